@@ -1,0 +1,1 @@
+"""The model graph: operators, importers, rewrites and the NumPy reference."""

@@ -1,0 +1,244 @@
+"""Convolutions, matrix products and pooling. Images are channels-last: [batch, *size, channels]."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from tilewright.graph.tensor import Array, Op, Shape, TensorType, broadcast, ceil_div, require
+
+
+@dataclass(frozen=True)
+class Slide:
+    """How a window moves along one axis of an image."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0  # padding
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def positions(self, size: int, ceil_mode: bool = False) -> int:
+        room = size + self.before + self.after - self.reach
+        if not ceil_mode:
+            return room // self.stride + 1
+        # The extra window counts only if it starts before the trailing padding.
+        return min(ceil_div(room, self.stride) + 1, ceil_div(size + self.before, self.stride))
+
+    def spread(self, size: int) -> int:
+        """The output size of a transposed convolution."""
+        return (size - 1) * self.stride + self.reach - self.before - self.after
+
+
+Window = tuple[Slide, ...]
+
+
+def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
+    """Each kernel position, with the part of the padded image that it touches."""
+    for tap in itertools.product(*(range(slide.kernel) for slide in window)):
+        parts = [
+            slice(t * slide.dilation, t * slide.dilation + (n - 1) * slide.stride + 1, slide.stride)
+            for t, slide, n in zip(tap, window, counts, strict=True)
+        ]
+        yield tap, (slice(None), *parts)
+
+
+def _padded(x: Array, window: Window, value: float = 0) -> Array:
+    return np.pad(
+        x, [(0, 0), *((s.before, s.after) for s in window), (0, 0)], constant_values=value
+    )
+
+
+def _mix_channels(x: Array, weights: Array) -> Array:
+    """[..., groups * in] times [groups, in, out] gives [..., groups * out]."""
+    groups, depth, _ = weights.shape
+    rows = x.reshape(-1, groups, depth)
+    mixed = rows * weights[:, 0] if depth == 1 else (rows.swapaxes(0, 1) @ weights).swapaxes(0, 1)
+    return np.asarray(mixed.reshape(*x.shape[:-1], -1))
+
+
+def _sum_dtype(data: str, weights: str) -> str:
+    require((data == "float32") == (weights == "float32"), f"it mixes {data} and {weights}")
+    return "float32" if data == "float32" else "int32"
+
+
+class Tunable(Op):
+    """An operator on data and weights whose schedule is searched for."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def attributes(self) -> dict[str, object]:
+        """What goes into a task's key. Defaults are left out, so a new field changes no key."""
+
+    @abstractmethod
+    def multiplies(self, data: TensorType, weights: TensorType) -> int:
+        """How many multiply-adds the plain algorithm does."""
+
+    @abstractmethod
+    def exact(self, data: Array, weights: Array) -> Array:
+        """The result in float64, which also holds every sum of 8-bit products exactly."""
+
+    def evaluate(self, *operands: Array) -> Array:
+        data, weights = operands
+        with np.errstate(all="ignore"):
+            result = self.exact(data.astype(np.float64), weights.astype(np.float64))
+            return result.astype(_sum_dtype(data.dtype.name, weights.dtype.name))
+
+
+@dataclass(frozen=True)
+class Convolution(Tunable):
+    """What an ordinary and a transposed convolution have in common."""
+
+    window: Window
+    groups: int = 1
+
+    def attributes(self) -> dict[str, object]:
+        found: dict[str, object] = {} if self.groups == 1 else {"groups": self.groups}
+        for field in ("stride", "dilation", "before", "after"):
+            values = [getattr(slide, field) for slide in self.window]
+            if set(values) != {getattr(Slide(), field)}:
+                found[field] = values
+        return found
+
+    def _result(self, x: TensorType, w: TensorType, cin: int, cout: int, size: Shape) -> TensorType:
+        require(w.shape[0] % self.groups == 0, f"its weights {w} do not form {self.groups} groups")
+        require(
+            x.shape[-1] == cin,
+            f"its weights expect {cin} input channels, but it gets {x.shape[-1]}",
+        )
+        require(min(size) > 0, f"an input of size {list(x.shape[1:-1])} leaves it no output")
+        return TensorType((x.shape[0], *size, cout), _sum_dtype(x.dtype, w.dtype))
+
+    @abstractmethod
+    def by_group(self, weights: Array) -> Array:
+        """The weights as [*kernel, groups, in, out]."""
+
+
+@dataclass(frozen=True)
+class Conv(Convolution):
+    """Weights are [out, in / groups, *kernel]."""
+
+    name = "conv2d"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, w = operands
+        return self._result(x, w, w.shape[1] * self.groups, w.shape[0], self._size(x.shape))
+
+    def _size(self, shape: Shape) -> Shape:
+        return tuple(map(Slide.positions, self.window, shape[1:-1]))
+
+    def multiplies(self, data: TensorType, weights: TensorType) -> int:
+        return self.infer(data, weights).size * (weights.size // weights.shape[0])
+
+    def by_group(self, weights: Array) -> Array:
+        grouped = weights.reshape(self.groups, -1, *weights.shape[1:])
+        return grouped.transpose(*range(3, grouped.ndim), 0, 2, 1)
+
+    def exact(self, data: Array, weights: Array) -> Array:
+        size, padded = self._size(data.shape), _padded(data, self.window)
+        result, kernel = np.zeros((len(data), *size, len(weights))), self.by_group(weights)
+        for tap, part in _taps(self.window, size):
+            result += _mix_channels(padded[part], np.ascontiguousarray(kernel[tap]))
+        return result
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Convolution):
+    """Weights are [in, out / groups, *kernel]. Padding crops the output; if negative, adds to it."""
+
+    name = "conv2d_transpose"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, w = operands
+        size = tuple(map(Slide.spread, self.window, x.shape[1:-1]))
+        return self._result(x, w, w.shape[0], w.shape[1] * self.groups, size)
+
+    def multiplies(self, data: TensorType, weights: TensorType) -> int:
+        return data.size * (weights.size // weights.shape[0])
+
+    def by_group(self, weights: Array) -> Array:
+        grouped = weights.reshape(self.groups, -1, *weights.shape[1:])
+        return grouped.transpose(*range(3, grouped.ndim), 0, 1, 2)
+
+    def exact(self, data: Array, weights: Array) -> Array:
+        size, kernel = data.shape[1:-1], self.by_group(weights)
+        sides = [(s.before, s.spread(n), s) for s, n in zip(self.window, size, strict=True)]
+        whole = [before + kept + max(s.after, 0) for before, kept, s in sides]
+        result = np.zeros((len(data), *whole, weights.shape[1] * self.groups))
+        for tap, part in _taps(self.window, size):
+            result[part] += _mix_channels(data, np.ascontiguousarray(kernel[tap]))
+        return result[:, *(slice(before, before + kept) for before, kept, _ in sides)]
+
+
+@dataclass(frozen=True)
+class Dense(Tunable):
+    """[..., m, k] times [..., k, n], of equal rank, with the leading axes broadcast."""
+
+    name = "dense"
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, b = operands
+        require(
+            a.shape[-1] == b.shape[-2],
+            f"its weights expect {b.shape[-2]} features, but it gets {a.shape[-1]}",
+        )
+        batch = broadcast(a.shape[:-2], b.shape[:-2])
+        return TensorType((*batch, a.shape[-2], b.shape[-1]), _sum_dtype(a.dtype, b.dtype))
+
+    def attributes(self) -> dict[str, object]:
+        return {}
+
+    def multiplies(self, data: TensorType, weights: TensorType) -> int:
+        return self.infer(data, weights).size * data.shape[-1]
+
+    def exact(self, data: Array, weights: Array) -> Array:
+        return np.asarray(data @ weights)
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    function: str  # "max" or "mean"
+    window: Window
+    ceil_mode: bool = False
+    count_padding: bool = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        size = self._size(x.shape)
+        require(min(size) > 0, f"an input of size {list(x.shape[1:-1])} leaves it no output")
+        require(
+            all(max(s.before, s.after) < s.reach for s in self.window),
+            "its padding is as wide as its window",
+        )
+        return replace(x, shape=(x.shape[0], *size, x.shape[-1]))
+
+    def _size(self, shape: Shape) -> Shape:
+        sizes = zip(self.window, shape[1:-1], strict=True)
+        return tuple(slide.positions(size, self.ceil_mode) for slide, size in sizes)
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        overhang = tuple(Slide(after=slide.stride) for slide in self.window)  # for ceil_mode
+
+        def gather(image: Array, inner: float, outer: float) -> list[Array]:
+            padded = _padded(_padded(image, self.window, inner), overhang, outer)
+            return [padded[part] for _, part in _taps(self.window, self._size(x.shape))]
+
+        if self.function == "max":
+            least = lowest(x.dtype.name)
+            return np.asarray(np.maximum.reduce(gather(x, least, least)))
+        counts = sum(gather(np.ones_like(x[..., :1]), self.count_padding, 0))
+        return np.asarray(sum(gather(x.astype(np.float64), 0, 0)) / counts).astype(x.dtype)
+
+
+def lowest(dtype: str) -> float:
+    """The value that a maximum starts from."""
+    return -np.inf if dtype == "float32" else int(np.iinfo(dtype).min)

@@ -1,0 +1,59 @@
+"""From a model file to a graph with fixed shapes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.errors import InputError
+from tilewright.graph.builder import TooLarge
+from tilewright.graph.input_shapes import Shapes, fix_shapes, parse_shapes, show
+from tilewright.graph.model import Graph
+from tilewright.graph.onnx_import.file import OnnxFile, read_onnx
+from tilewright.graph.onnx_import.importer import import_graph
+from tilewright.graph.tensor import Shape, ShapeError
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    name: str
+    content_hash: str
+    graph: Graph
+    notices: tuple[str, ...] = ()
+
+
+def load_model(path: Path, input_shapes: str | Shapes | None = None) -> LoadedModel:
+    given = parse_shapes(input_shapes)
+    file = read_onnx(path)
+    shapes, notices = fix_shapes(file.input_shapes, given)
+    try:
+        graph = import_graph(file, shapes)
+    except TooLarge as error:
+        raise InputError(f"{path}: {error}. Use a smaller batch or input size.") from None
+    except ShapeError as error:
+        raise InputError(f"{path}: {error}. {_remedy(file, shapes, bool(given))}") from None
+    return LoadedModel(path.name, file.content_hash, graph, tuple(notices))
+
+
+def _remedy(file: OnnxFile, shapes: Mapping[str, Shape], overridden: bool) -> str:
+    for other in _other_axis_orders(shapes):
+        try:
+            import_graph(file, other)
+        except (ShapeError, InputError):
+            continue
+        flag = " ".join(f"{name}:{show(shape)}" for name, shape in other.items())
+        return f'The other axis order fits: try --input-shapes "{flag}".'
+    if not overridden:
+        return "Export the model again, or set its input sizes with --input-shapes."
+    declared = [f"{name}:{show(shape)}" for name, shape in file.input_shapes.items() if shape]
+    return f"Check --input-shapes; the file declares {' '.join(declared) or 'no shapes'}."
+
+
+def _other_axis_orders(shapes: Mapping[str, Shape]) -> Iterator[dict[str, Shape]]:
+    """The shapes with the channels moved to the front or the back: in one input, then in all."""
+    images = {name: shape for name, shape in shapes.items() if len(shape) > 2}
+    first = {name: (s[0], s[-1], *s[1:-1]) for name, s in images.items()}
+    last = {name: (s[0], *s[2:], s[1]) for name, s in images.items()}
+    for moved in (first, last):
+        yield from ({**shapes, name: shape} for name, shape in moved.items())
+        if len(moved) > 1:
+            yield {**shapes, **moved}

@@ -1,0 +1,120 @@
+"""The graph: immutable nodes that point at their operands."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tilewright.graph.ops import Constant, Input
+from tilewright.graph.task import Operand, Task
+from tilewright.graph.tensor import Array, Op, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One value, and the task that computes it from `inputs`."""
+
+    name: str
+    task: Task
+    inputs: tuple["Node", ...] = field(default=(), repr=False)
+
+    @property
+    def op(self) -> Op:
+        return self.task.op
+
+    @property
+    def shape(self) -> Shape:
+        return self.task.result.stored_shape
+
+    @property
+    def dtype(self) -> str:
+        return self.task.result.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.task.result.rank
+
+    @property
+    def size(self) -> int:
+        return self.task.result.size
+
+    @property
+    def operand(self) -> Operand:
+        """This value as the tasks that read it see it."""
+        return Operand(self.shape, self.dtype, isinstance(self.op, Constant))
+
+    @property
+    def value(self) -> Array | None:
+        return self.op.value if isinstance(self.op, Constant) else None
+
+    def reading(self, inputs: tuple["Node", ...]) -> "Node":
+        """The same task on other inputs of the same types."""
+        if inputs == self.inputs:
+            return self
+        seen = tuple(
+            replace(operand, constant=node.value is not None)
+            for operand, node in zip(self.task.inputs, inputs, strict=True)
+        )
+        count = len(self.task.operands)
+        task = replace(self.task, operands=seen[:count], tail_operands=seen[count:])
+        return Node(self.name, task, inputs)
+
+
+def apply(name: str, op: Op, *inputs: Node) -> Node:
+    operands = tuple(node.operand for node in inputs)
+    result = op.infer(*operands)
+    return Node(name, Task(op, operands, Operand(result.shape, result.dtype)), inputs)
+
+
+def in_order(results: Iterable[Node]) -> list[Node]:
+    """All that `results` depend on, operands first. It does not recurse: models can be deep."""
+    done: dict[Node, None] = {}
+    stack = list(results)[::-1]
+    while stack:
+        waiting = [node for node in stack[-1].inputs if node not in done]
+        if waiting:
+            stack += waiting[::-1]
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+# A rule gets a node whose inputs are already rewritten, and a test for "has no other reader".
+Rule = Callable[[Node, Callable[[Node], bool]], Node]
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Mapping[str, Node]
+    outputs: Mapping[str, Node]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return in_order(self.outputs.values())
+
+    @cached_property
+    def uses(self) -> Counter[Node]:
+        """How often each value is read. Being an output counts as a read."""
+        return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs.values()])
+
+    def rewrite(self, rule: Rule) -> "Graph":
+        new: dict[Node, Node] = {}
+        uses: Counter[Node] = Counter()
+        for node in self.nodes:
+            updated = node.reading(tuple(new[x] for x in node.inputs))
+            new[node] = rule(updated, lambda x: uses[x] <= 1) if node.inputs else node
+            uses[new[node]] += self.uses[node]
+        return Graph(self.inputs, {name: new[node] for name, node in self.outputs.items()})
+
+    def evaluate(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """Runs the NumPy reference."""
+        values = {node: feeds[name] for name, node in self.inputs.items()}
+        remaining = self.uses.copy()
+        for node in self.nodes:
+            if not isinstance(node.op, Input):
+                values[node] = node.task.evaluate([values[x] for x in node.inputs])
+            for x in node.inputs:
+                remaining[x] -= 1
+                if not remaining[x]:
+                    del values[x]
+        return {name: values[node] for name, node in self.outputs.items()}

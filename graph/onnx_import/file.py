@@ -1,0 +1,154 @@
+"""Reads an ONNX file and its external data, and refuses damaged or oversized ones."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper, numpy_helper
+
+from tilewright.errors import InputError
+from tilewright.files import read_start
+from tilewright.graph.input_shapes import OpenShape
+from tilewright.graph.tensor import MAX_ELEMENTS, MAX_NODES, MAX_WEIGHT_BYTES, Array
+
+OLDEST_OPSET = 7
+DEFAULT_DOMAINS = ("", "ai.onnx")
+AGAIN = "Download or export the model again."
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    path: Path
+    graph: onnx.GraphProto
+    opset: int
+    content_hash: str
+
+    @property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        """Old exporters list the weights as inputs too."""
+        weights = {tensor.name for tensor in self.graph.initializer}
+        return [value for value in self.graph.input if value.name not in weights]
+
+    @property
+    def input_shapes(self) -> dict[str, OpenShape | None]:
+        tensors = {value.name: value.type.tensor_type for value in self.inputs}
+        return {
+            name: tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
+            if tensor.HasField("shape")
+            else None
+            for name, tensor in tensors.items()
+        }
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        try:
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError, onnx.checker.ValidationError):
+            raise InputError(
+                f"{self.path}: the data of {tensor.name!r} does not match its type. {AGAIN}"
+            ) from None
+
+
+def dtype_name(code: int) -> str:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code).name
+    except KeyError:
+        return "an unknown type"
+
+
+def read_onnx(path: Path) -> OnnxFile:
+    start = read_start(path, "model", "Give the path of an ONNX file.")
+    _check_weight_bytes(path, path.stat().st_size)
+    content = path.read_bytes()
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    # The opset follows the graph in the file, so this also finds a cut between two fields.
+    if not (model.graph.output and model.opset_import):
+        raise InputError(f"{path} is {_what_else(start)}")
+    opset = max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)
+    newest = onnx.defs.onnx_opset_version()
+    if opset and not OLDEST_OPSET <= opset <= newest:
+        raise InputError(
+            f"{path} uses ONNX opset {opset}, and {OLDEST_OPSET} to {newest} are supported. "
+            "Export it with one of those, or convert it with onnx.version_converter."
+        )
+    _check_limits(path, model.graph)
+    digest = hashlib.sha256(content)
+    for tensor in _tensors(model.graph):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = data = _external_data(path, tensor)
+            tensor.data_location = onnx.TensorProto.DEFAULT
+            digest.update(data)
+    return OnnxFile(path, model.graph, opset or newest, digest.hexdigest())
+
+
+def _what_else(start: bytes) -> str:
+    formats = {
+        "a TFLite model": start[4:8] == b"TFL3",
+        "an HDF5 file, such as a Keras model": start.startswith(b"\x89HDF"),
+        "a zip archive, such as a PyTorch or Keras model": start.startswith(b"PK\x03\x04"),
+    }
+    for name, found in formats.items():
+        if found:
+            return f"{name}, and only ONNX is supported. Export the model to ONNX."
+    return f"truncated, or not an ONNX model. {AGAIN}"
+
+
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+
+
+def _byte_count(tensor: onnx.TensorProto) -> int:
+    try:
+        return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    except KeyError:
+        return 0
+
+
+def _check_limits(path: Path, graph: onnx.GraphProto) -> None:
+    if len(graph.node) > MAX_NODES:
+        raise InputError(
+            f"{path} has {len(graph.node):,} nodes, over the limit of {MAX_NODES:,}. "
+            "Split it into smaller models."
+        )
+    for tensor in _tensors(graph):
+        if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > MAX_ELEMENTS:
+            raise InputError(
+                f"{path}: {tensor.name!r} has the shape {list(tensor.dims)}, outside the limit of "
+                f"{MAX_ELEMENTS:,} elements. Split it into smaller tensors."
+            )
+    _check_weight_bytes(path, sum(map(_byte_count, _tensors(graph))))
+
+
+def _check_weight_bytes(path: Path, count: int) -> None:
+    if count > MAX_WEIGHT_BYTES:
+        raise InputError(
+            f"{path} holds {count >> 20:,} MiB, over the limit of {MAX_WEIGHT_BYTES >> 20:,} MiB. "
+            "Split it into smaller models."
+        )
+
+
+def _external_data(model: Path, tensor: onnx.TensorProto) -> bytes:
+    fields = {entry.key: str(entry.value) for entry in tensor.external_data}
+    location, offset = fields.get("location", ""), fields.get("offset", "0")
+    if "\0" in location or not offset.isdecimal():
+        raise InputError(f"{model}: the external data of {tensor.name!r} is damaged. {AGAIN}")
+    path = model.parent / location
+    if not path.resolve().is_relative_to(model.parent.resolve()):
+        raise InputError(
+            f"{model} keeps {tensor.name!r} in {location!r}, which is outside the model's folder. "
+            "Save the model and its data in one folder, as files rather than links."
+        )
+    read_start(path, "external data file", f"Copy it into the folder of {model}.")
+    count = _byte_count(tensor)
+    if int(offset) + count > path.stat().st_size:
+        raise InputError(f"{path} is truncated: it ends before {tensor.name!r} does. {AGAIN}")
+    with path.open("rb") as file:
+        file.seek(int(offset))
+        return file.read(count)

@@ -1,0 +1,120 @@
+"""The sources of a graph, and the operators that move or reduce data."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.graph.tensor import Array, Op, Shape, TensorType, permuted, require
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+    def evaluate(self, *operands: Array) -> Array:
+        raise LookupError("an input has no value of its own")
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    value: Array
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.value.shape, self.value.dtype.name)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(
+            min(self.shape, default=0) >= 0 and math.prod(self.shape) == x.size,
+            f"it cannot reshape {list(x.shape)} into {list(self.shape)}",
+        )
+        return replace(x, shape=self.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    order: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(
+            sorted(self.order) == list(range(x.rank)),
+            f"{list(self.order)} is not an order of the axes of {list(x.shape)}",
+        )
+        return replace(x, shape=permuted(x.shape, self.order))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0].transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        first, axis = operands[0], self.axis
+        rests = {(x.dtype, x.rank, x.shape[:axis], x.shape[axis + 1 :]) for x in operands}
+        require(len(rests) == 1, f"it cannot join {', '.join(map(str, operands))} on axis {axis}")
+        total = sum(x.shape[axis] for x in operands)
+        return replace(first, shape=(*first.shape[:axis], total, *first.shape[axis + 1 :]))
+
+    def evaluate(self, *operands: Array) -> Array:
+        return np.concatenate(operands, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Surrounds a tensor with a constant. A negative amount crops."""
+
+    before: Shape
+    after: Shape
+    value: float
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        sides = list(zip(x.shape, self.before, self.after, strict=True))
+        require(
+            all(size + min(a, 0) + min(b, 0) > 0 for size, a, b in sides),
+            f"it crops all of {list(x.shape)} away",
+        )
+        return replace(x, shape=tuple(map(sum, sides)))
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        sides = list(zip(x.shape, self.before, self.after, strict=True))
+        kept = x[tuple(slice(max(-a, 0), size + min(b, 0)) for size, a, b in sides)]
+        widths = [(max(a, 0), max(b, 0)) for _, a, b in sides]
+        return np.pad(kept, widths, constant_values=self.value)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The sum, mean or max over some axes, which stay with size one."""
+
+    function: str
+    axes: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        return replace(x, shape=tuple(1 if a in self.axes else n for a, n in enumerate(x.shape)))
+
+    def evaluate(self, *operands: Array) -> Array:
+        (x,) = operands
+        wide = x.astype(np.float64) if x.dtype.kind == "f" else x
+        result = getattr(wide, self.function)(axis=self.axes, keepdims=True)
+        return np.asarray(result).astype(x.dtype)

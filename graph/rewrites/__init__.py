@@ -1,0 +1,18 @@
+"""The rewrites that each optimisation level switches on."""
+
+from tilewright.graph.model import Graph
+from tilewright.graph.rewrites.constants import fold_constant, fold_scale
+from tilewright.graph.rewrites.fusion import fuse_tails
+from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
+
+MAX_LEVEL = 3
+
+
+def optimise(graph: Graph, level: int = MAX_LEVEL) -> Graph:
+    if level >= 1:
+        graph = graph.rewrite(fold_constant).rewrite(sink_transpose).rewrite(drop_idle_transpose)
+    if level >= 2:
+        graph = graph.rewrite(fold_scale)
+    if level >= 3:
+        graph = fuse_tails(graph).rewrite(absorb_transposes)
+    return graph

@@ -1,0 +1,62 @@
+"""Arithmetic that can be done once, when compiling."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.elementwise import Elementwise
+from tilewright.graph.layers import Conv, ConvTranspose, Tunable
+from tilewright.graph.model import Node
+from tilewright.graph.tensor import Array
+
+
+def fold_constant(node: Node, sole: Callable[[Node], bool]) -> Node:
+    values = [x.value for x in node.inputs if x.value is not None]
+    if len(values) < len(node.inputs):
+        return node
+    return Builder(node.name).constant(node.task.evaluate(values))
+
+
+def fold_scale(node: Node, sole: Callable[[Node], bool]) -> Node:
+    """Moves a per-channel scale and shift, such as a BatchNorm, into the layer before it."""
+    for function in ("mul", "add"):
+        if found := _per_channel(node, function):
+            break
+    else:
+        return node
+    x, amount = found
+    layer, bias = _per_channel(x, "add") or (x, None)
+    if not (sole(x) and sole(layer) and isinstance(layer.op, Tunable)):
+        return node
+    g = Builder(layer.name)
+    if function == "add":
+        return node if bias is None else g.math("add", layer, g.constant(bias + amount))
+    data, weights = layer.inputs
+    if weights.value is None:
+        return node
+    scaled = g.apply(layer.op, data, g.constant(_scaled(layer, weights.value, amount)))
+    return scaled if bias is None else g.math("add", scaled, g.constant(bias * amount))
+
+
+def _per_channel(node: Node, function: str) -> tuple[Node, Array] | None:
+    """Splits `function(x, c)`, where c is a finite constant that varies by channel at most."""
+    if node.op != Elementwise(function, "float32") or not node.shape:
+        return None
+    for x, other in (node.inputs, node.inputs[::-1]):
+        value = other.value
+        by_channel = x.shape == node.shape and other.size == other.shape[-1]
+        if by_channel and value is not None and np.isfinite(value).all():
+            return x, value.ravel()
+    return None
+
+
+def _scaled(layer: Node, weights: Array, scale: Array) -> Array:
+    scale = np.broadcast_to(scale, layer.shape[-1])
+    kernel_axes = (1,) * (weights.ndim - 2)
+    if isinstance(layer.op, Conv):
+        scale = scale.reshape(-1, 1, *kernel_axes)
+    elif isinstance(layer.op, ConvTranspose):
+        by_group = scale.reshape(layer.op.groups, -1, *kernel_axes)
+        scale = by_group.repeat(len(weights) // layer.op.groups, axis=0)
+    return np.asarray(weights * scale)

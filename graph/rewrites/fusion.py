@@ -1,0 +1,87 @@
+"""Fuses elementwise operators into the kernel that produces their operand."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tilewright.graph.elementwise import COMPARISONS, Elementwise
+from tilewright.graph.layers import Tunable
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops import Reshape
+from tilewright.graph.task import Literal, Step
+
+MAX_TAIL = 32  # a tail is repeated for each register of a tile, so long ones bloat the code
+THRESHOLDS = ("min", "max", *COMPARISONS)
+
+
+def fuse_tails(graph: Graph) -> Graph:
+    groups = _groups(graph)
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node in groups:
+            new[node] = _fused(groups[node], new)
+        elif not node.inputs:
+            new[node] = node
+    return Graph(graph.inputs, {name: new[node] for name, node in graph.outputs.items()})
+
+
+def _groups(graph: Graph) -> dict[Node, list[Node]]:
+    """The nodes of each kernel, by its last node. Heavy layers pick their tails first."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for x in node.inputs:
+            readers[x].append(node)
+    free = {node for node in graph.nodes if node.inputs}
+
+    def grow(head: Node) -> list[Node]:
+        members, closed = [head], 1
+        while len(members) <= MAX_TAIL:
+            waiting = {r for member in members for r in readers[member]}.difference(members)
+            reader = min(waiting, key=position.__getitem__, default=None)
+            if reader is None or reader not in free:
+                break
+            if not isinstance(reader.op, Elementwise) or reader.shape != head.shape:
+                break
+            members.append(reader)
+            # A kernel stores one value, so nothing outside may read any of the others.
+            inside = Counter(x for member in members for x in member.inputs)
+            if all(inside[member] == graph.uses[member] for member in members[:-1]):
+                closed = len(members)
+        return members[:closed]
+
+    groups = {}
+    for head in sorted(graph.nodes, key=lambda node: not isinstance(node.op, Tunable)):
+        if head in free:
+            members = [head] if isinstance(head.op, Reshape) else grow(head)
+            free.difference_update(members)
+            groups[members[-1]] = members
+    return groups
+
+
+def _fused(members: Sequence[Node], new: Mapping[Node, Node]) -> Node:
+    head, *tail = members
+    arguments = [[_literal(node, x) or x for x in node.inputs] for node in tail]
+    outside = [x for row in arguments for x in row if isinstance(x, Node) and x not in members]
+    extras = list(dict.fromkeys(outside))
+    values = [head, *extras, *tail]
+    steps = [
+        Step(node.op, tuple(values.index(x) if isinstance(x, Node) else x for x in row))
+        for node, row in zip(tail, arguments, strict=True)
+        if isinstance(node.op, Elementwise)
+    ]
+    task = replace(
+        head.task,
+        result=members[-1].task.result,
+        tail=tuple(steps),
+        tail_operands=tuple(x.operand for x in extras),
+    )
+    return Node(head.name, task, tuple(new[x] for x in (*head.inputs, *extras)))
+
+
+def _literal(node: Node, x: Node) -> Literal | None:
+    """Thresholds become part of the task. Scales and biases do not, since training changes them."""
+    is_threshold = isinstance(node.op, Elementwise) and node.op.function in THRESHOLDS
+    if is_threshold and x.value is not None and x.size == 1:
+        return Literal(x.value.item(), x.dtype)
+    return None

@@ -1,0 +1,84 @@
+"""Removes the transposes that importers put around each channels-last operator."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.elementwise import Elementwise
+from tilewright.graph.layers import Convolution, Dense
+from tilewright.graph.model import Node
+from tilewright.graph.ops import Concat, Pad, Reduce, Transpose
+from tilewright.graph.tensor import Op, Shape, inverse, permuted
+
+FEW_CHANNELS = 4  # up to here, a kernel writes separate planes as fast as whole pixels
+
+
+def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
+    """Moves a transpose behind its reader, until it meets its opposite and both vanish."""
+    g = Builder(node.name)
+    if isinstance(node.op, Transpose):
+        return g.merged_transpose(node.inputs[0], node.op.order)
+    largest = max(node.inputs, key=lambda x: (x.size, isinstance(x.op, Transpose)))
+    if not isinstance(largest.op, Transpose):
+        return node
+    order = largest.op.order
+    op = _before_transpose(node.op, order)
+    if op is None:
+        return node
+    inputs = [g.merged_transpose(x, inverse(order)) for x in node.inputs]
+    return g.transpose(g.apply(op, *inputs), order)
+
+
+def _before_transpose(op: Op, order: Shape) -> Op | None:
+    """The operator that does the same to operands that are not yet transposed."""
+    match op:
+        case Elementwise():
+            return op
+        case Concat(axis):
+            return Concat(order[axis])
+        case Reduce(function, axes):
+            return Reduce(function, tuple(sorted(permuted(order, axes))))
+        case Pad(before, after, value):
+            return Pad(permuted(before, inverse(order)), permuted(after, inverse(order)), value)
+    return None
+
+
+def drop_idle_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
+    """A transpose that moves only axes of size one moves no data."""
+    if isinstance(node.op, Transpose):
+        (x,) = node.inputs
+        moved = [axis for axis in node.op.order if x.shape[axis] > 1]
+        if moved == sorted(moved):
+            return Builder(node.name).reshape(x, node.shape)
+    return node
+
+
+def absorb_transposes(node: Node, sole: Callable[[Node], bool]) -> Node:
+    """Lets a layer read, or write, another layout in place of a copy."""
+    if _is_bare_transpose(node):
+        return _absorb_output(node) if sole(node.inputs[0]) else node
+    if isinstance(node.op, Dense):
+        count = 2
+    elif isinstance(node.op, Convolution) and node.op.groups == 1:
+        count = 1
+    else:
+        return node
+    operands, inputs = list(node.task.operands), list(node.inputs)
+    for position, x in enumerate(node.inputs[:count]):
+        if isinstance(x.op, Transpose) and _is_bare_transpose(x) and sole(x):
+            operands[position] = replace(operands[position], layout=inverse(x.op.order))
+            inputs[position] = x.inputs[0]
+    return Node(node.name, replace(node.task, operands=tuple(operands)), tuple(inputs))
+
+
+def _is_bare_transpose(node: Node) -> bool:
+    return isinstance(node.op, Transpose) and not node.task.tail
+
+
+def _absorb_output(node: Node) -> Node:
+    (layer,) = node.inputs
+    assert isinstance(node.op, Transpose)
+    if not isinstance(layer.op, Convolution) or layer.shape[-1] > FEW_CHANNELS:
+        return node
+    result = replace(layer.task.result, layout=node.op.order)
+    return replace(layer, task=replace(layer.task, result=result))

@@ -1,0 +1,141 @@
+"""A task: all that one kernel computes, without the names and weights of any one model."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.graph.elementwise import Elementwise
+from tilewright.graph.layers import Convolution, Tunable
+from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
+
+
+@dataclass(frozen=True)
+class Operand(TensorType):
+    """A tensor as the operator sees it, and how it lies in memory."""
+
+    constant: bool = False
+    layout: Shape = ()  # the axes from slowest to fastest in memory; empty if in order
+
+    @property
+    def stored_shape(self) -> Shape:
+        return permuted(self.shape, self.layout) if self.layout else self.shape
+
+    def from_stored(self, array: Array) -> Array:
+        return array.transpose(inverse(self.layout)) if self.layout else array
+
+    def to_stored(self, array: Array) -> Array:
+        return array.transpose(self.layout) if self.layout else array
+
+    def describe(self) -> dict[str, object]:
+        fields = {
+            "shape": self.shape,
+            "dtype": self.dtype if self.dtype != "float32" else None,
+            "constant": self.constant,
+            "layout": self.layout,
+        }
+        return {name: value for name, value in fields.items() if value}
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A threshold that is written into the code, such as the zero of a ReLU."""
+
+    value: float
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation of a fused tail.
+
+    An argument is a literal or a position in the list of values, which holds the operator's
+    result, then the tail's operands, then the result of each step so far.
+    """
+
+    op: Elementwise
+    arguments: tuple[int | Literal, ...]
+
+    def describe(self) -> list[object]:
+        name = f"cast_{self.op.dtype}" if self.op.function == "cast" else self.op.function
+        return [name, *(a if isinstance(a, int) else repr(a.value) for a in self.arguments)]
+
+
+@dataclass(frozen=True)
+class Task:
+    op: Op
+    operands: tuple[Operand, ...]
+    result: Operand
+    tail: tuple[Step, ...] = ()
+    tail_operands: tuple[Operand, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return self.operands + self.tail_operands
+
+    @property
+    def tunable(self) -> Tunable:
+        assert isinstance(self.op, Tunable)
+        return self.op
+
+    @cached_property
+    def key(self) -> str:
+        """Canonical JSON. Logs are indexed by it, so what it gives for a task must never change."""
+        fields = {
+            "op": self.tunable.name,
+            **self.tunable.attributes(),
+            "operands": [operand.describe() for operand in self.operands],
+            "result": self.result.describe(),
+            "tail": [step.describe() for step in self.tail],
+            "tail_operands": [operand.describe() for operand in self.tail_operands],
+        }
+        present = {name: value for name, value in fields.items() if value}
+        return json.dumps(present, sort_keys=True, separators=(",", ":"))
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(self.key.encode()).hexdigest()[:12]
+
+    @property
+    def multiplies(self) -> int:
+        return self.tunable.multiplies(*self.operands)
+
+    @property
+    def title(self) -> str:
+        """One line for people: `conv2d 1x56x56x64 k3x3 s2x2 -> 128 +add+max`."""
+
+        def crossed(sizes: Sequence[int]) -> str:
+            return "x".join(map(str, sizes))
+
+        words = [self.tunable.name, crossed(self.operands[0].shape)]
+        if isinstance(self.op, Convolution):
+            words.append("k" + crossed([slide.kernel for slide in self.op.window]))
+            for field in ("stride", "dilation"):
+                if max(values := [getattr(slide, field) for slide in self.op.window]) > 1:
+                    words.append(field[0] + crossed(values))
+            if self.op.groups > 1:
+                words.append(f"g{self.op.groups}")
+        words += ["->", str(self.result.shape[-1])]
+        if self.tail:
+            words.append("".join(f"+{step.op.function}" for step in self.tail))
+        return " ".join(words)
+
+    def evaluate(self, stored: Sequence[Array]) -> Array:
+        """The reference result, from arrays as they lie in memory."""
+        arrays = list(map(Operand.from_stored, self.inputs, stored))
+        count = len(self.operands)
+        return self.result.to_stored(self.finish(self.op.evaluate(*arrays[:count]), arrays[count:]))
+
+    def finish(self, result: Array, tail_operands: Sequence[Array]) -> Array:
+        """Applies the tail to the operator's result."""
+        values = [result, *tail_operands]
+        for step in self.tail:
+            arguments = [
+                values[a] if isinstance(a, int) else np.asarray(a.value, a.dtype)
+                for a in step.arguments
+            ]
+            values.append(step.op.evaluate(*arguments))
+        return values[-1]

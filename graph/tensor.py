@@ -1,0 +1,83 @@
+"""Tensor types, the interface of an operator, and the limits on a model's size."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+DTYPES = ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
+MAX_ELEMENTS = 2**30
+MAX_NODES = 20_000
+MAX_WEIGHT_BYTES = 1900 * 2**20  # a library's code must reach its data with 32-bit offsets
+
+
+class ShapeError(Exception):
+    """The operands do not fit the operator. The importer adds the node's name."""
+
+
+class Unsupported(Exception):
+    """A valid use of an operator that Tilewright cannot compile."""
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: str
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Op(ABC):
+    """An operator with one result. Subclasses are frozen dataclasses of its attributes."""
+
+    @abstractmethod
+    def infer(self, *operands: TensorType) -> TensorType:
+        """The type of the result, or a ShapeError."""
+
+    @abstractmethod
+    def evaluate(self, *operands: Array) -> Array:
+        """The NumPy reference that generated code is checked against."""
+
+
+def require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ShapeError(problem)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    try:
+        return tuple(np.broadcast_shapes(*shapes))
+    except ValueError:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise ShapeError(f"the shapes {listed} cannot be broadcast together") from None
+
+
+def permuted(values: Shape, order: Shape) -> Shape:
+    return tuple(values[axis] for axis in order)
+
+
+def inverse(order: Shape) -> Shape:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
