@@ -152,7 +152,7 @@ class Conv(Convolution):
 
 @dataclass(frozen=True)
 class ConvTranspose(Convolution):
-    """Weights are [in, out / groups, *kernel]. Padding crops the output; if negative, adds to it."""
+    """Weights are [in, out / groups, *kernel]. Padding crops the output, or adds if negative."""
 
     name = "conv2d_transpose"
 

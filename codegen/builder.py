@@ -1,0 +1,139 @@
+"""Writes a kernel's statements. Python loops unroll; a `with` block opens a run-time one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir import Condition, Index, Type, Value
+
+ALIGNMENT = 64  # a cache line
+
+
+def aligned(count: int) -> int:
+    return -(-count // ALIGNMENT) * ALIGNMENT
+
+
+class KernelBuilder:
+    def __init__(self) -> None:
+        self._stages: list[ir.Stage] = []
+        self._blocks: list[list[ir.Statement]] = []
+        self._scratch = {"shared": 0, "local": 0}
+
+    def finish(self) -> ir.Kernel:
+        return ir.Kernel(tuple(self._stages), self._scratch["shared"], self._scratch["local"])
+
+    def argument(self, position: int, dtype: str) -> Value:
+        return Value("argument", Type(dtype, pointer=True), detail=position)
+
+    def shared(self, dtype: str, count: int) -> Value:
+        """Scratch that one stage can leave for the next. It starts out holding anything."""
+        return self._reserve("shared", dtype, count)
+
+    def local(self, dtype: str, count: int) -> Value:
+        """Scratch of the running thread, good for one item."""
+        return self._reserve("local", dtype, count)
+
+    def zeros(self, dtype: str, count: int) -> Value:
+        return Value("table", Type(dtype, pointer=True), detail=(0,) * count)
+
+    def look_up(self, table: Sequence[int], index: Index) -> Index:
+        if isinstance(index, int):
+            return table[index]
+        if len(set(table)) == 1:
+            return table[0]
+        return self.load(Value("table", Type("int64", pointer=True), detail=tuple(table)) + index)
+
+    def load(self, address: Value, lanes: int = 1) -> Value:
+        result = Value("load", Type(address.dtype, lanes))
+        self._blocks[-1].append(ir.Load(result, address))
+        return result
+
+    def store(self, address: Value, value: Value) -> None:
+        assert address.dtype == value.dtype, f"cannot store {value.type} through {address.type}"
+        self._blocks[-1].append(ir.Store(address, value))
+
+    def prefetch(self, address: Value) -> None:
+        self._blocks[-1].append(ir.Prefetch(address))
+
+    def variable(self, start: Value) -> "Variable":
+        slot = Value("variable", Type(start.dtype, pointer=True), detail=start.type)
+        self.store(slot, start)
+        return Variable(self, slot)
+
+    @contextmanager
+    def parallel(self, items: int, threads: int = 0) -> Iterator[Index]:
+        assert not self._blocks, "stages do not nest"
+        stage = ir.Stage(Value("counter", ir.INDEX), items, 1 if items == 1 else threads)
+        self._stages.append(stage)
+        with self._inside(stage.body):
+            yield stage.item if items > 1 else 0
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index | None = None) -> Iterator[Index]:
+        """Counts like `range`."""
+        if stop is None:
+            start, stop = 0, start
+        if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
+            yield start
+            return
+        loop = ir.Loop(Value("counter", ir.INDEX), ir.as_value(start), ir.as_value(stop))
+        self._blocks[-1].append(loop)
+        with self._inside(loop.body):
+            yield loop.counter
+
+    @contextmanager
+    def when(self, condition: Condition) -> Iterator[None]:
+        if condition is True:
+            yield
+            return
+        branch = ir.If(ir.as_value(condition, Type("bool")))
+        self._blocks[-1].append(branch)
+        with self._inside(branch.then):
+            yield
+
+    def branches(self, condition: Condition) -> Iterator[bool]:
+        """Yields True inside the one arm of an `if`, then False inside the other."""
+        if isinstance(condition, bool):
+            yield condition
+            return
+        branch = ir.If(condition)
+        self._blocks[-1].append(branch)
+        for taken, body in ((True, branch.then), (False, branch.otherwise)):
+            with self._inside(body):
+                yield taken
+
+    def spans(self, total: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Covers a range with (start, length): a loop over whole spans, then the remainder."""
+        if total >= size:
+            with self.loop(total // size) as step:
+                yield step * size, size
+        if total % size:
+            yield total - total % size, total % size
+
+    @contextmanager
+    def _inside(self, block: list[ir.Statement]) -> Iterator[None]:
+        self._blocks.append(block)
+        yield
+        self._blocks.pop()
+
+    def _reserve(self, kind: str, dtype: str, count: int) -> Value:
+        offset = aligned(self._scratch[kind])
+        self._scratch[kind] = offset + count * np.dtype(dtype).itemsize
+        return Value(kind, Type(dtype, pointer=True), detail=offset)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A value that changes in a loop. It lives in a register."""
+
+    builder: KernelBuilder
+    slot: Value
+
+    def get(self) -> Value:
+        return self.builder.load(self.slot, self.slot.detail.lanes)
+
+    def set(self, value: Value) -> None:
+        self.builder.store(self.slot, value)

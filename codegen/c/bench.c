@@ -1,0 +1,20 @@
+/* What a measuring worker calls: the pool that libraries use, with a clock around it. */
+#define _GNU_SOURCE
+#include <time.h>
+
+#include "pool.h"
+
+#pragma GCC visibility push(default)
+
+tw_pool *tw_bench_create(int threads) { return tw_pool_create(threads); }
+void tw_bench_rest(tw_pool *pool) { tw_pool_rest(pool); }
+
+/* Runs the stages once and returns the seconds that took. */
+double tw_bench_run(tw_pool *pool, const tw_stage *stages, int count, void *const *arguments,
+                    void *shared, char *local, size_t local_stride) {
+    struct timespec start, end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    tw_pool_run(pool, stages, count, arguments, shared, local, local_stride);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    return (end.tv_sec - start.tv_sec) + (end.tv_nsec - start.tv_nsec) * 1e-9;
+}

@@ -1,0 +1,98 @@
+"""The LLVM spelling of each type and pure operation of the kernel IR."""
+
+import struct
+
+import numpy as np
+
+from tilewright.codegen.ir import Type, Value
+
+_SCALARS = {"float32": "float", "bool": "i1", "int8": "i8", "uint8": "i8", "int16": "i16"}
+_SCALARS |= {"int32": "i32", "int64": "i64"}
+
+# For floats, signed integers and unsigned integers.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "quotient": ("", "udiv", "udiv"),
+    "remainder": ("", "urem", "urem"),
+    "shift_left": ("", "shl", "shl"),
+    "shift_right": ("", "ashr", "lshr"),
+    "and": ("", "and", "and"),
+    "less": ("fcmp olt", "icmp slt", "icmp ult"),
+    "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
+    "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "unequal": ("fcmp une", "icmp ne", "icmp ne"),
+    "below": ("", "icmp ult", "icmp ult"),
+}
+INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "round": "roundeven"}
+
+
+def spell(type_: Type) -> str:
+    if type_.pointer:
+        return "ptr"
+    scalar = _SCALARS[type_.dtype]
+    return scalar if type_.lanes == 1 else f"<{type_.lanes} x {scalar}>"
+
+
+def in_memory(type_: Type) -> Type:
+    """A boolean takes a byte, as in NumPy."""
+    return Type("uint8" if type_.dtype == "bool" else type_.dtype, type_.lanes)
+
+
+def literal(number: float, type_: Type) -> str:
+    if type_.lanes > 1:
+        scalar = Type(type_.dtype)
+        return f"splat ({spell(scalar)} {literal(number, scalar)})"
+    if type_.dtype == "float32":  # LLVM takes a float as the bits of the equal double
+        return "0x" + struct.pack(">d", float(np.float32(number))).hex()
+    return str(int(number))
+
+
+def intrinsic(value: Value) -> str:
+    """The result type and name of the function behind a value."""
+    suffix = "f32" if value.lanes == 1 else f"v{value.lanes}f32"
+    return f"{spell(value.type)} @llvm.{INTRINSICS[value.op]}.{suffix}"
+
+
+def instruction(value: Value, names: list[str]) -> str:
+    """The one instruction that computes a value from its named arguments."""
+    typed = [f"{spell(arg.type)} {name}" for arg, name in zip(value.args, names, strict=True)]
+    source = value.args[0].type
+    if value.op == "add" and source.pointer:
+        return f"getelementptr {spell(in_memory(source))}, {', '.join(typed)}"
+    if value.op in _BINARY:
+        kind = 0 if source.dtype == "float32" else 1 if source.dtype.startswith("int") else 2
+        return f"{_BINARY[value.op][kind]} {typed[0]}, {names[1]}"
+    if value.op in INTRINSICS:
+        return f"call {intrinsic(value)}({', '.join(typed)})"
+    match value.op:
+        case "neg":
+            return f"fneg {typed[0]}"
+        case "select":
+            return f"select {', '.join(typed)}"
+        case "cast":
+            return f"{_conversion(source.dtype, value.dtype)} {typed[0]} to {spell(value.type)}"
+        case "reinterpret":
+            return f"bitcast {typed[0]} to {spell(value.type)}"
+        case "pick" if value.lanes == 1:
+            return f"extractelement {typed[0]}, i32 {value.detail}"
+        case "pick":
+            lanes = ", ".join(f"i32 {value.detail + lane}" for lane in range(value.lanes))
+            return (
+                f"shufflevector {typed[0]}, {spell(source)} poison, <{value.lanes} x i32> <{lanes}>"
+            )
+    raise ValueError(f"the IR has no operation {value.op!r}")
+
+
+def _conversion(source: str, result: str) -> str:
+    signed = source.startswith("int")
+    if source == "float32":
+        return "fptosi" if result.startswith("int") else "fptoui"
+    if result == "float32":
+        return "sitofp" if signed else "uitofp"
+    before, after = (int(_SCALARS[dtype][1:]) for dtype in (source, result))
+    if before < after:
+        return "sext" if signed else "zext"
+    return "trunc" if before > after else "bitcast"

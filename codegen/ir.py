@@ -1,0 +1,271 @@
+"""The kernel IR.
+
+    Kernel    = Stage*                    stages run one after another
+    Stage     = for item in parallel: Statement*
+    Statement = Load | Store | Prefetch | Loop | If
+    Value     = a pure expression over constants, pointers, loop counters and loads
+
+Expressions have no place of their own: lowering computes each once, in the outermost loop that
+has its operands. Plain Python integers stand for indices that are known when compiling.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: str
+    lanes: int = 1
+    pointer: bool = False
+
+    def __str__(self) -> str:
+        return self.dtype + (f"x{self.lanes}" if self.lanes > 1 else "") + "*" * self.pointer
+
+
+INDEX = Type("int64")
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    op: str
+    type: Type
+    args: tuple["Value", ...] = ()
+    detail: Any = None  # a constant's value, an argument's position, a lane's number
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.type.lanes
+
+    def __add__(self, other: "Operand") -> "Value":
+        if self.type != INDEX and not self.type.pointer:
+            return binary("add", self, other)
+        # Constant terms move outwards, where they become part of an address for free.
+        (a, a_constant), (b, b_constant) = _terms(self), _terms(other)
+        total = a if b is None else b if a is None else Value("add", a.type, (a, b))
+        offset = constant(a_constant + b_constant)
+        if total is None:
+            return offset
+        return Value("add", total.type, (total, offset)) if offset.detail else total
+
+    def __mul__(self, other: "Operand") -> "Value":
+        if self.type != INDEX or not isinstance(other, int):
+            return binary("mul", self, other)
+        rest, offset = _terms(self)
+        if rest is None or other == 0:
+            return constant(offset * other)
+        return (rest if other == 1 else binary("mul", rest, other)) + offset * other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: "Operand") -> "Value":
+        if self.type == INDEX and isinstance(other, int):
+            return self + -other
+        return binary("sub", self, other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return binary("sub", other, self)
+
+    def __truediv__(self, other: "Operand") -> "Value":
+        return binary("div", self, other)
+
+    def __floordiv__(self, divisor: int) -> "Value":
+        """For indices that are not negative."""
+        return self if divisor == 1 else binary("quotient", self, divisor)
+
+    def __mod__(self, divisor: int) -> "Value":
+        return constant(0) if divisor == 1 else binary("remainder", self, divisor)
+
+    def __lt__(self, other: "Operand") -> "Value":
+        return compare("less", self, other)
+
+    def __le__(self, other: "Operand") -> "Value":
+        return compare("less_equal", self, other)
+
+    def __gt__(self, other: "Operand") -> "Value":
+        return compare("less", other, self)
+
+    def __ge__(self, other: "Operand") -> "Value":
+        return compare("less_equal", other, self)
+
+    def __and__(self, other: "Value | bool") -> "Value":
+        return self if other is True else binary("and", self, other)
+
+    __rand__ = __and__
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value cannot steer Python; use `when` or `select`")
+
+
+Operand: TypeAlias = Value | float
+Index: TypeAlias = Value | int
+Condition: TypeAlias = Value | bool
+
+
+def _terms(x: Operand) -> tuple[Value | None, int]:
+    """An index or pointer as a run-time part and a constant."""
+    if not isinstance(x, Value):
+        return None, int(x)
+    if x.op == "constant":
+        return None, x.detail
+    if x.op == "add" and x.args[1].op == "constant":
+        return x.args[0], x.args[1].detail
+    return x, 0
+
+
+def constant(number: float, type_: Type = INDEX) -> Value:
+    return Value("constant", type_, detail=number)
+
+
+def as_value(x: Operand, type_: Type = INDEX) -> Value:
+    return x if isinstance(x, Value) else constant(x, type_)
+
+
+def splat(x: Value, lanes: int) -> Value:
+    if x.lanes == lanes:
+        return x
+    assert x.lanes == 1, f"cannot widen {x.type} to {lanes} lanes"
+    wide = replace(x.type, lanes=lanes)
+    return constant(x.detail, wide) if x.op == "constant" else Value("splat", wide, (x,))
+
+
+def _alike(*operands: Operand) -> tuple[Value, ...]:
+    """Gives numbers the type of the values beside them, and scalars the lanes of the vectors."""
+    types = [x.type for x in operands if isinstance(x, Value)] or [INDEX]
+    assert len({t.dtype for t in types}) == 1, f"mixed types: {', '.join(map(str, types))}"
+    widest = max(types, key=lambda t: t.lanes)
+    return tuple(splat(as_value(x, widest), widest.lanes) for x in operands)
+
+
+def binary(op: str, a: Operand, b: Operand) -> Value:
+    args = _alike(a, b)
+    return Value(op, args[0].type, args)
+
+
+def unary(op: str, x: Value) -> Value:
+    return Value(op, x.type, (x,))
+
+
+def compare(op: str, a: Operand, b: Operand) -> Value:
+    args = _alike(a, b)
+    return Value(op, Type("bool", args[0].lanes), args)
+
+
+def within(index: Index, size: int) -> Condition:
+    """0 <= index < size, in one comparison."""
+    return 0 <= index < size if isinstance(index, int) else compare("below", index, size)
+
+
+def select(condition: Condition, a: Operand, b: Operand) -> Value:
+    x, y = _alike(a, b)
+    if isinstance(condition, bool):
+        return x if condition else y
+    lanes = max(condition.lanes, x.lanes)
+    args = (splat(condition, lanes), splat(x, lanes), splat(y, lanes))
+    return Value("select", args[1].type, args)
+
+
+def smaller(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, a, b)
+
+
+def larger(a: Index, b: Index) -> Index:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else select(a < b, b, a)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c, fused where the type and the target allow."""
+    args = _alike(a, b, c)
+    if args[0].dtype == "float32":
+        return Value("fma", args[0].type, args)
+    return binary("add", args[2], binary("mul", args[0], args[1]))
+
+
+def cast(x: Value, dtype: str) -> Value:
+    return x if x.dtype == dtype else Value("cast", Type(dtype, x.lanes), (x,))
+
+
+def reinterpret(x: Value, dtype: str) -> Value:
+    return Value("reinterpret", Type(dtype, x.lanes), (x,))
+
+
+def vector(scalars: list[Value]) -> Value:
+    if len(scalars) == 1:
+        return scalars[0]
+    return Value("vector", Type(scalars[0].dtype, len(scalars)), tuple(scalars))
+
+
+def pick(x: Value, first: int, count: int = 1) -> Value:
+    """Some neighbouring lanes of a vector."""
+    return x if count == x.lanes else Value("pick", Type(x.dtype, count), (x,), first)
+
+
+def unravel(index: Index, *sizes: int) -> list[Index]:
+    """The coordinates of a flat index in a row-major box."""
+    coordinates: list[Index] = []
+    for position in reversed(range(len(sizes))):
+        if sizes[position] == 1:
+            coordinates.append(0)
+        elif all(size == 1 for size in sizes[:position]):
+            coordinates.append(index)
+        else:
+            coordinates.append(index % sizes[position])
+            index = index // sizes[position]
+    return coordinates[::-1]
+
+
+@dataclass(frozen=True)
+class Load:
+    result: Value
+    address: Value
+
+
+@dataclass(frozen=True)
+class Store:
+    address: Value
+    value: Value
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    address: Value  # may lie outside any buffer
+
+
+@dataclass(frozen=True)
+class Loop:
+    counter: Value
+    start: Value
+    stop: Value
+    body: list["Statement"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Value
+    then: list["Statement"] = field(default_factory=list)
+    otherwise: list["Statement"] = field(default_factory=list)
+
+
+Statement: TypeAlias = Load | Store | Prefetch | Loop | If
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Independent items of work, shared among at most `threads` threads (0: all of them)."""
+
+    item: Value
+    items: int
+    threads: int
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    stages: tuple[Stage, ...]
+    shared_bytes: int  # scratch that lasts from stage to stage
+    local_bytes: int  # scratch of each thread

@@ -1,0 +1,192 @@
+"""Kernel IR to LLVM IR.
+
+Each stage becomes `void f(void **arguments, i64 begin, i64 end, void *shared, void *local)`.
+Equal expressions are computed once, outside every loop that they do not depend on. That leaves
+LLVM nothing to do but generate code, which is why a candidate builds in milliseconds.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.instructions import (
+    INTRINSICS,
+    in_memory,
+    instruction,
+    intrinsic,
+    literal,
+    spell,
+)
+from tilewright.codegen.target import InstructionSet
+
+PLACEHOLDER = "@kernel"  # stands for the kernel's symbol, which is a hash of this text
+
+Named = tuple[str, int]  # a value's LLVM name, and the depth of the block that holds it
+
+
+def lower(kernel: ir.Kernel, isa: InstructionSet) -> str:
+    globals_: dict[str, str] = {}
+    functions = [_Function(globals_).lower(stage, i) for i, stage in enumerate(kernel.stages)]
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    attributes = (
+        f'attributes #0 = {{ nounwind "target-features"="{features}" "tune-cpu"="{isa.name}" '
+        f'"min-legal-vector-width"="{isa.lanes * 32}" }}'
+    )
+    return "\n".join(
+        [f'target triple = "{isa.triple}"', *globals_.values(), *functions, attributes]
+    )
+
+
+@dataclass(frozen=True)
+class _Block:
+    lines: list[str] = field(default_factory=list)
+    computed: dict[str, str] = field(default_factory=dict)  # names, by their instruction
+
+
+class _Function:
+    def __init__(self, globals_: dict[str, str]) -> None:
+        self._globals = globals_
+        self._blocks = [_Block()]
+        self._names: dict[ir.Value, Named] = {}
+        self._serial = itertools.count()
+
+    def lower(self, stage: ir.Stage, index: int) -> str:
+        self._loop(stage.item, "%begin", "%end", stage.body)
+        parameters = "ptr %arguments, i64 %begin, i64 %end, ptr %shared, ptr %local"
+        head = f"define hidden void {PLACEHOLDER}_{index}({parameters}) #0 {{"
+        return "\n".join([head, *self._blocks[0].lines, "  ret void", "}"])
+
+    def _emit(self, *lines: str) -> None:
+        self._blocks[-1].lines.extend(line if line[-1] == ":" else f"  {line}" for line in lines)
+
+    def _compute(self, text: str, depth: int, reuse: bool = True) -> str:
+        """An outer block is still open for more lines, since an inner one joins it only later."""
+        block = self._blocks[depth]
+        if not reuse or text not in block.computed:
+            block.computed[text] = f"%v{next(self._serial)}"
+            block.lines.append(f"  {block.computed[text]} = {text}")
+        return block.computed[text]
+
+    def _nested(self, body: list[ir.Statement]) -> list[str]:
+        self._blocks.append(_Block())
+        for statement in body:
+            self._statement(statement)
+        return self._blocks.pop().lines
+
+    def _loop(self, counter: ir.Value, start: str, stop: str, body: list[ir.Statement]) -> None:
+        n = f"loop{next(self._serial)}"
+        self._names[counter] = f"%{n}.i", len(self._blocks)
+        lines = self._nested(body)
+        self._emit(
+            f"br label %{n}.enter",
+            f"{n}.enter:",
+            f"%{n}.any = icmp slt i64 {start}, {stop}",
+            f"br i1 %{n}.any, label %{n}, label %{n}.exit",
+            f"{n}:",
+            f"%{n}.i = phi i64 [{start}, %{n}.enter], [%{n}.next, %{n}.latch]",
+        )
+        self._blocks[-1].lines.extend(lines)
+        self._emit(
+            f"br label %{n}.latch",
+            f"{n}.latch:",
+            f"%{n}.next = add nsw i64 %{n}.i, 1",
+            f"%{n}.more = icmp ne i64 %{n}.next, {stop}",
+            f"br i1 %{n}.more, label %{n}, label %{n}.exit",
+            f"{n}.exit:",
+        )
+
+    def _branch(self, branch: ir.If) -> None:
+        n, condition = f"if{next(self._serial)}", self._name(branch.condition)
+        arms = {"then": self._nested(branch.then), "else": self._nested(branch.otherwise)}
+        self._emit(f"br i1 {condition}, label %{n}.then, label %{n}.else")
+        for label, lines in arms.items():
+            self._blocks[-1].lines.extend([f"{n}.{label}:", *lines, f"  br label %{n}.end"])
+        self._emit(f"{n}.end:")
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Load(result, address):
+                stored, depth = in_memory(result.type), len(self._blocks) - 1
+                text = f"load {spell(stored)}, {self._address(address)}"
+                name = self._compute(text, depth, reuse=False)
+                if result.dtype == "bool":
+                    name = self._compute(f"icmp ne {spell(stored)} {name}, zeroinitializer", depth)
+                self._names[result] = name, depth
+            case ir.Store(address, value):
+                value = ir.cast(value, in_memory(value.type).dtype)
+                self._emit(
+                    f"store {spell(value.type)} {self._name(value)}, {self._address(address)}"
+                )
+            case ir.Prefetch(address):
+                self._globals["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+                # A read of data, into the second-level cache.
+                self._emit(
+                    f"call void @llvm.prefetch.p0(ptr {self._name(address)}, i32 0, i32 2, i32 1)"
+                )
+            case ir.Loop(counter, start, stop, body):
+                self._loop(counter, self._name(start), self._name(stop), body)
+            case ir.If():
+                self._branch(statement)
+
+    def _address(self, address: ir.Value) -> str:
+        return f"ptr {self._name(address)}, align {np.dtype(address.dtype).itemsize}"
+
+    def _name(self, value: ir.Value) -> str:
+        return self._named(value)[0]
+
+    def _named(self, value: ir.Value) -> Named:
+        if value not in self._names:
+            self._names[value] = self._expression(value) if value.args else (self._leaf(value), 0)
+        return self._names[value]
+
+    def _leaf(self, value: ir.Value) -> str:
+        match value.op:
+            case "constant":
+                return literal(value.detail, value.type)
+            case "argument":
+                slot = self._compute(f"getelementptr ptr, ptr %arguments, i64 {value.detail}", 0)
+                return self._compute(f"load ptr, ptr {slot}", 0)
+            case "shared" | "local":
+                return self._compute(f"getelementptr i8, ptr %{value.op}, i64 {value.detail}", 0)
+            case "variable":
+                name = f"%variable{next(self._serial)}"
+                self._blocks[0].lines.insert(
+                    0, f"  {name} = alloca {spell(in_memory(value.detail))}"
+                )
+                return name
+            case "table":
+                return self._table(value)
+        raise ValueError(f"a {value.op} is used outside the block that defines it")
+
+    def _table(self, value: ir.Value) -> str:
+        name, element = f"@table{len(self._globals)}", ir.Type(value.dtype)
+        content = "zeroinitializer"
+        if any(value.detail):
+            content = (
+                f"[{', '.join(f'{spell(element)} {literal(x, element)}' for x in value.detail)}]"
+            )
+        shape = f"[{len(value.detail)} x {spell(element)}]"
+        self._globals[name] = f"{name} = private constant {shape} {content}, align 64"
+        return name
+
+    def _expression(self, value: ir.Value) -> Named:
+        named = [self._named(arg) for arg in value.args]
+        names, depth = [name for name, _ in named], max(depth for _, depth in named)
+        if value.op in ("splat", "vector"):
+            return self._vector(value, names, depth), depth
+        if value.op in INTRINSICS:
+            parameters = ", ".join(spell(arg.type) for arg in value.args)
+            self._globals[intrinsic(value)] = f"declare {intrinsic(value)}({parameters})"
+        return self._compute(instruction(value, names), depth), depth
+
+    def _vector(self, value: ir.Value, scalars: list[str], depth: int) -> str:
+        whole, part, result = spell(value.type), spell(value.args[0].type), "poison"
+        for lane, scalar in enumerate(scalars):
+            text = f"insertelement {whole} {result}, {part} {scalar}, i32 {lane}"
+            result = self._compute(text, depth)
+        if value.op == "vector":
+            return result
+        lanes = f"<{value.lanes} x i32> zeroinitializer"
+        return self._compute(f"shufflevector {whole} {result}, {whole} poison, {lanes}", depth)

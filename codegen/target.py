@@ -1,0 +1,61 @@
+"""What code is generated for: an instruction set, a kind of machine and a thread count."""
+
+from dataclasses import dataclass
+
+from tilewright.codegen.machine import Machine, this_machine, usable_cores
+from tilewright.errors import InputError, suggestion
+from tilewright.runtime.model import check_threads
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    lanes: int  # 32-bit values in a vector register
+    registers: int
+    features: tuple[str, ...]  # all that the code may use; a library checks for each at start
+    triple: str = "x86_64-unknown-linux-gnu"
+
+    def runs_on(self, machine: Machine) -> bool:
+        return set(self.features) <= set(machine.features)
+
+
+_V2 = ("ssse3", "sse4.1", "sse4.2", "popcnt")
+_V3 = (*_V2, "avx", "avx2", "fma", "bmi", "bmi2")
+_V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+INSTRUCTION_SETS = (  # widest first
+    InstructionSet("x86-64-v4", 16, 32, _V4),
+    InstructionSet("x86-64-v3", 8, 16, _V3),
+    InstructionSet("x86-64-v2", 4, 16, _V2),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    isa: InstructionSet
+    machine: Machine
+    threads: int
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes
+
+
+def make_target(
+    name: str | None = None, threads: int | None = None, machine: Machine | None = None
+) -> Target:
+    """By default: this machine, its widest instruction set, and all usable cores."""
+    machine = machine or this_machine()
+    check_threads(threads)
+    return Target(_instruction_set(name, machine), machine, threads or usable_cores())
+
+
+def _instruction_set(name: str | None, machine: Machine) -> InstructionSet:
+    if name is None or name == "native":
+        return next((isa for isa in INSTRUCTION_SETS if isa.runs_on(machine)), INSTRUCTION_SETS[-1])
+    known = {isa.name: isa for isa in INSTRUCTION_SETS}
+    if name not in known:
+        raise InputError(
+            f"There is no target {name!r}.{suggestion(name, known)} "
+            f"The targets are native, {', '.join(known)}."
+        )
+    return known[name]

@@ -1,0 +1,155 @@
+"""Tensors in memory, addressed by coordinates, whatever their layout or broadcasting."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.codegen import functions, ir
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Index, Value
+from tilewright.graph.task import Operand, Step, Task
+from tilewright.graph.tensor import Shape
+
+Run = tuple[int, int]  # size and stride
+Axis = tuple[Run, ...]  # an axis that is not evenly spaced has several runs, slowest first
+
+
+def _joined(runs: Sequence[Run]) -> Axis:
+    joined: list[Run] = []
+    for size, stride in runs:
+        if joined and joined[-1][1] == size * stride:
+            joined[-1] = joined[-1][0] * size, stride
+        elif size > 1:
+            joined.append((size, stride))
+    return tuple(joined)
+
+
+@dataclass(frozen=True)
+class View:
+    builder: KernelBuilder
+    pointer: Value
+    axes: tuple[Axis, ...]
+
+    @staticmethod
+    def dense(builder: KernelBuilder, pointer: Value, shape: Shape) -> "View":
+        runs = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+        return View(builder, pointer, tuple(_joined([run]) for run in runs))
+
+    @staticmethod
+    def scratch(builder: KernelBuilder, dtype: str, shape: Shape) -> "View":
+        return View.dense(builder, builder.shared(dtype, math.prod(shape)), shape)
+
+    @staticmethod
+    def of(builder: KernelBuilder, position: int, operand: Operand) -> "View":
+        """A kernel's argument."""
+        stored = View.dense(
+            builder, builder.argument(position, operand.dtype), operand.stored_shape
+        )
+        order = operand.layout or range(operand.rank)
+        return stored.transposed([order.index(axis) for axis in range(operand.rank)])
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(math.prod(size for size, _ in axis) for axis in self.axes)
+
+    @property
+    def dtype(self) -> str:
+        return self.pointer.dtype
+
+    def transposed(self, order: Sequence[int]) -> "View":
+        return replace(self, axes=tuple(self.axes[axis] for axis in order))
+
+    def broadcast(self, shape: Shape) -> "View":
+        pairs = zip(self.axes, shape, strict=True)
+        return replace(self, axes=tuple(axis or _joined([(size, 0)]) for axis, size in pairs))
+
+    def grouped(self, *counts: int) -> "View":
+        """Merges each `count` neighbouring axes into one. A count of 0 adds an axis of size 1."""
+        assert sum(counts) == len(self.axes)
+        ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        merged = [_joined([run for axis in self.axes[a:b] for run in axis]) for a, b in ends]
+        return replace(self, axes=tuple(merged))
+
+    def stride(self, axis: int) -> int | None:
+        """The distance between neighbours along an axis, if it is even."""
+        runs = self.axes[axis]
+        return None if len(runs) > 1 else runs[0][1] if runs else 1
+
+    def step(self, axis: int) -> int:
+        """The stride of an axis that is known to be even."""
+        stride = self.stride(axis)
+        assert stride is not None
+        return stride
+
+    def address(self, *index: Index) -> Value:
+        address = self.pointer
+        for axis, coordinate in zip(self.axes, index, strict=True):
+            parts = ir.unravel(coordinate, *(size for size, _ in axis))
+            for part, (_, stride) in zip(parts, axis, strict=True):
+                address += part * stride
+        return address
+
+    def load(self, index: Sequence[Index], lanes: int = 1, along: int = -1, step: int = 1) -> Value:
+        """`lanes` elements from `index` on, `step` apart along one axis."""
+        if lanes == 1 or self.stride(along) == 0 or not self.axes[along]:
+            return ir.splat(self.builder.load(self.address(*index)), lanes)
+        if step == self.stride(along) == 1:
+            return self.builder.load(self.address(*index), lanes)
+        return ir.vector([self.builder.load(a) for a in self._each(index, lanes, along, step)])
+
+    def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
+        if value.lanes == 1 or step == self.stride(along) == 1:
+            self.builder.store(self.address(*index), value)
+            return
+        for lane, address in enumerate(self._each(index, value.lanes, along, step)):
+            self.builder.store(address, ir.pick(value, lane))
+
+    def _each(self, index: Sequence[Index], lanes: int, along: int, step: int) -> list[Value]:
+        along %= len(index)
+        return [
+            self.address(*index[:along], index[along] + lane * step, *index[along + 1 :])
+            for lane in range(lanes)
+        ]
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a kernel's results go. Storing one applies the task's fused tail first."""
+
+    result: View
+    operands: tuple[View, ...]
+    tail: tuple[Step, ...]
+
+    @staticmethod
+    def of(builder: KernelBuilder, task: Task) -> "Output":
+        """A kernel's arguments are its task's inputs, and then its result."""
+        positions = enumerate(task.tail_operands, start=len(task.operands))
+        operands = [View.of(builder, i, x).broadcast(task.result.shape) for i, x in positions]
+        return Output(View.of(builder, len(task.inputs), task.result), tuple(operands), task.tail)
+
+    @property
+    def shape(self) -> Shape:
+        return self.result.shape
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (self.result, *self.operands)
+
+    def transposed(self, order: Sequence[int]) -> "Output":
+        result, *operands = (view.transposed(order) for view in self.views)
+        return Output(result, tuple(operands), self.tail)
+
+    def grouped(self, *counts: int) -> "Output":
+        result, *operands = (view.grouped(*counts) for view in self.views)
+        return Output(result, tuple(operands), self.tail)
+
+    def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
+        values = [value, *(view.load(index, value.lanes, along, step) for view in self.operands)]
+        for operation in self.tail:
+            arguments = [
+                values[a] if isinstance(a, int) else ir.constant(a.value, ir.Type(a.dtype))
+                for a in operation.arguments
+            ]
+            values.append(functions.apply(operation.op, arguments))
+        self.result.store(index, values[-1], along, step)

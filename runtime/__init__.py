@@ -1,0 +1,1 @@
+"""Loads a compiled library and runs it. Nothing here needs more than NumPy."""

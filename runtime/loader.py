@@ -1,0 +1,29 @@
+"""Loads a private copy of a shared library."""
+
+import ctypes
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+from typing import BinaryIO
+
+
+def load_copy(file: BinaryIO) -> ctypes.CDLL:
+    """The system's loader hands back old code for a path that it has seen, and a process crashes
+    when a file that it has mapped is overwritten. A copy in memory under a new name avoids both.
+    """
+    with (
+        os.fdopen(os.memfd_create("tilewright"), "wb") as copy,
+        tempfile.TemporaryDirectory(prefix="tilewright-") as folder,
+    ):
+        file.seek(0)
+        shutil.copyfileobj(file, copy, 1 << 20)
+        copy.flush()
+        name = Path(folder, f"{uuid.uuid4().hex}.so")
+        name.symlink_to(f"/proc/self/fd/{copy.fileno()}")
+        return ctypes.CDLL(str(name))
+
+
+def unload(library: ctypes.CDLL) -> None:
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(library._handle))

@@ -1,0 +1,71 @@
+"""What a library says about itself. It is read from the file, so no stranger's code is run."""
+
+import json
+import os
+import struct
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from tilewright.errors import InputError
+
+SECTION = ".tilewright"
+FORMAT = 1
+REMEDY = "Give a library made by `tilewright compile`."
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One input or output of a compiled model."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    module: str
+    target: str
+    threads: int
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format": FORMAT, **asdict(self)}).encode()
+
+
+def read_manifest(file: BinaryIO, path: Path) -> Manifest:
+    try:
+        fields = json.loads(_section(file, SECTION))
+        newer = fields["format"] > FORMAT
+        if not newer:
+            inputs, outputs = (
+                tuple(TensorInfo(t["name"], tuple(t["shape"]), t["dtype"]) for t in fields[role])
+                for role in ("inputs", "outputs")
+            )
+            return Manifest(fields["module"], fields["target"], fields["threads"], inputs, outputs)
+    except (ValueError, LookupError, TypeError, struct.error):
+        raise InputError(f"{path} is truncated, or not a compiled model. {REMEDY}") from None
+    raise InputError(f"{path} was compiled by a newer Tilewright. Upgrade, or compile it again.")
+
+
+def _section(file: BinaryIO, name: str) -> bytes:
+    """One section of a little-endian ELF64 file. Their table comes last, so a cut is noticed."""
+    file_size = file.seek(0, os.SEEK_END)
+
+    def read(offset: int, count: int) -> bytes:
+        if offset + count > file_size:
+            raise ValueError("the file ends early")
+        file.seek(offset)
+        return file.read(count)
+
+    magic, table, entry_size, count, names_index = struct.unpack("<6s34xQ10xHHH", read(0, 64))
+    if magic != b"\x7fELF\x02\x01":
+        raise ValueError("not an ELF64 file")
+    sections = [struct.unpack("<I20xQQ24x", read(table + i * entry_size, 64)) for i in range(count)]
+    names = read(*sections[names_index][1:])
+    for name_offset, offset, size in sections:
+        if names.startswith(name.encode() + b"\0", name_offset):
+            return read(offset, size)
+    raise LookupError(name)

@@ -1,0 +1,151 @@
+"""A compiled model in Python."""
+
+import ctypes
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tilewright.errors import InputError, TilewrightError, suggestion
+from tilewright.files import read_start
+from tilewright.runtime.loader import load_copy, unload
+from tilewright.runtime.manifest import REMEDY, TensorInfo, read_manifest
+
+MAX_THREADS = 1024
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"Cannot use {threads} threads. Give a count from 1 to {MAX_THREADS}.")
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("threads", ctypes.c_int32))
+
+
+class _Library:
+    """The C interface. The library is unloaded when the last reference to this goes."""
+
+    def __init__(self, library: ctypes.CDLL, module: str, threads: int) -> None:
+        def function(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments)((f"{module}_{name}", library))
+
+        pointer = ctypes.c_void_p
+        self.run = function("run", ctypes.c_int, pointer, pointer, pointer)
+        self.threads = function("threads", ctypes.c_int32, pointer)
+        self._create = function("create", ctypes.c_int, pointer, pointer)
+        self._status_text = function("status_text", ctypes.c_char_p, ctypes.c_int)
+        self._options = _Options(ctypes.sizeof(_Options), threads)
+        self.idle: list[int] = []  # contexts that no call is using
+        destroy = function("destroy", None, pointer)
+        # Not at exit: a daemon thread may still be inside the library then.
+        weakref.finalize(self, _release, library, destroy, self.idle).atexit = False
+
+    def take_context(self) -> int:
+        """No lock is held, so `fork` cannot catch one locked. A list's `pop` is atomic."""
+        try:
+            return self.idle.pop()
+        except IndexError:
+            context = ctypes.c_void_p()
+            self.check(self._create(ctypes.byref(self._options), ctypes.byref(context)))
+            return context.value or 0
+
+    def check(self, status: int) -> None:
+        if status:
+            raise TilewrightError(self._status_text(status).decode())
+
+
+def _release(library: ctypes.CDLL, destroy: Any, contexts: list[int]) -> None:
+    for context in contexts:
+        destroy(context)
+    unload(library)
+
+
+class Model:
+    """A loaded library. Any number of threads may call it, and so may children of `fork`."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    threads: int
+
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        check_threads(threads)
+        read_start(path, "library", REMEDY)
+        with path.open("rb") as file:
+            manifest = read_manifest(file, path)
+            try:
+                library = _Library(load_copy(file), manifest.module, threads or 0)
+            except (OSError, AttributeError) as error:
+                cause = str(error).rpartition(".so: ")[2]
+                raise InputError(f"Cannot load {path}: {cause}. Compile it again here.") from None
+        context = library.take_context()
+        library.idle.append(context)
+        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        self.threads = library.threads(context)
+        self._library: _Library | None = library
+        self._names = {info.name for info in self.inputs}
+        self._dtypes = [np.dtype(info.dtype) for info in self.inputs]
+        self._input_list = ctypes.c_void_p * len(self.inputs)
+        self._output_list = ctypes.c_void_p * len(self.outputs)
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Returns new arrays, in the model's order of outputs."""
+        library = self._library
+        if library is None:
+            raise InputError("This model is closed. Load it again.")
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
+            raise InputError(self._naming_problem(inputs))
+        arrays = [
+            _checked(inputs[info.name], info, dtype)
+            for info, dtype in zip(self.inputs, self._dtypes, strict=True)
+        ]
+        results = {info.name: np.empty(info.shape, info.dtype) for info in self.outputs}
+        sources = self._input_list(*[array.ctypes.data for array in arrays])
+        targets = self._output_list(*[array.ctypes.data for array in results.values()])
+        context = library.take_context()
+        try:
+            library.check(library.run(context, sources, targets))
+        finally:
+            library.idle.append(context)
+        return results
+
+    def close(self) -> None:
+        """Ends the threads and frees the memory, as soon as running calls have returned."""
+        self._library = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _naming_problem(self, inputs: object) -> str:
+        names = [info.name for info in self.inputs]
+        wanted = f"Give exactly these inputs, by name: {', '.join(map(repr, names))}."
+        if not isinstance(inputs, Mapping):
+            return f"The inputs are a {type(inputs).__name__}, not a dict. {wanted}"
+        for name in inputs:
+            if name not in names:
+                return f"The model has no input {name!r}.{suggestion(str(name), names)} {wanted}"
+        missing = [repr(name) for name in names if name not in inputs]
+        return f"The input {', '.join(missing)} is missing. {wanted}"
+
+
+def _checked(given: ArrayLike, info: TensorInfo, dtype: np.dtype[Any]) -> NDArray[Any]:
+    array = np.asarray(given)
+    if array.shape != info.shape:
+        raise InputError(
+            f"The input {info.name!r} has the shape {list(array.shape)}, and the library takes "
+            f"{list(info.shape)}. Rearrange it, or compile with other --input-shapes."
+        )
+    if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
+        raise InputError(
+            f"The input {info.name!r} is {array.dtype.name}, and the library takes {info.dtype}. "
+            f'Convert it with .astype("{info.dtype}").'
+        )
+    flags = array.flags
+    ready = flags.c_contiguous and flags.aligned and array.dtype == dtype
+    return array if ready else np.array(array, dtype, order="C")

@@ -1,0 +1,114 @@
+"""Any convolution, as a product of pixels by output channels. No patches are copied out."""
+
+from functools import cached_property
+
+from tilewright.codegen import ir
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Condition, Index, Value
+from tilewright.codegen.view import Output, View
+from tilewright.graph.layers import Convolution
+from tilewright.graph.tensor import Array
+from tilewright.search_space.cpu.geometry import Geometry
+from tilewright.search_space.cpu.product import Product, Tile
+from tilewright.search_space.cpu.product_template import ProductTemplate
+from tilewright.search_space.template import Config, Knobs
+
+THIN = 32  # with fewer input channels, testing each tap for padding costs more than a copy
+
+
+class Direct(ProductTemplate):
+    name = "conv.direct"
+
+    def applies(self) -> bool:
+        return isinstance(self.task.op, Convolution)
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.task)
+
+    @cached_property
+    def product(self) -> Product:
+        g = self.geometry
+        return Product(
+            batch=g.y.phases * g.x.phases * g.groups,
+            rows=g.batch * g.y.positions * g.x.positions,
+            columns=g.outputs,
+            depth=g.inputs,
+            taps=g.y.most_taps * g.x.most_taps,
+        )
+
+    def _sources(self) -> tuple[str, ...]:
+        """The input is read where it lies, or first copied into a padded channels-last frame."""
+        padded = self.geometry.y.padded or self.geometry.x.padded
+        if self.task.operands[0].layout:
+            return ("copy",) if padded else ("in_place", "copy")
+        return ("in_place", "copy") if padded else ("in_place",)
+
+    def knobs(self) -> Knobs:
+        return {**super().knobs(), "source": self._sources()}
+
+    def fallback(self) -> Config:
+        copy = self.geometry.inputs < THIN or bool(self.task.operands[0].layout)
+        return {**super().fallback(), "source": self._sources()[-1 if copy else 0]}
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        p, by_phase = self.product, self.geometry.by_phase(weights)
+        return self.blocking(config).pack(by_phase.reshape(p.batch, p.taps, p.depth, p.columns))
+
+    def emit(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        g, blocking, threads = self.geometry, self.blocking(config), self.parallel(config)
+        image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
+        if config["source"] == "copy":
+            shape = (g.batch, g.y.padded_size, g.x.padded_size, image.shape[3])
+            frame = View.scratch(b, image.dtype, shape)
+            g.copy_padded(b, image, frame, 3, self.lanes, threads)
+            image = frame
+
+        for tile in blocking.tiles(b, blocking.packed(b, weights, (self.product.batch,)), threads):
+            py, px, group = ir.unravel(tile.place.batch, g.y.phases, g.x.phases, g.groups)
+            pixels = [ir.unravel(row, g.batch, g.y.positions, g.x.positions) for row in tile.rows]
+            self._multiply(tile, image, pixels, py, px, group * g.inputs + tile.first_channel)
+            for row, column, sums in tile.results():
+                channel = group * g.outputs + column
+                if g.y.phases == g.x.phases == 1:
+                    output.grouped(3, 1).store((tile.rows[row], channel), sums)
+                    continue
+                n, y, x = pixels[row]
+                y, x = y * g.y.phases + py, x * g.x.phases + px
+                with b.when(g.y.has_output(y) & g.x.has_output(x)):
+                    output.store((n, y, x, channel), sums)
+
+    def _multiply(
+        self, tile: Tile, image: View, pixels: list[list[Index]], py: Index, px: Index, c: Index
+    ) -> None:
+        b, g, framed = tile.b, self.geometry, tile.config["source"] == "copy"
+        if g.y.pointwise and g.x.pointwise:
+            flat = image.grouped(3, 1)
+            tile.multiply([flat.address(row, c) for row in tile.rows], image.step(3))
+            return
+        top = b.look_up(g.y.starts, py) + g.y.before * framed
+        left = b.look_up(g.x.starts, px) + g.x.before * framed
+        corners = [(n, top + y * g.y.stride, left + x * g.x.stride) for n, y, x in pixels]
+        test_y, test_x = g.y.padded and not framed, g.x.padded and not framed
+        # Where a row of the window is contiguous, its taps run as one long one.
+        contiguous = image.step(2) * g.x.step == image.step(3) * tile.blocking.depth
+        run = (
+            g.x.most_taps
+            if contiguous and not test_x and min(g.x.tap_counts) == g.x.most_taps
+            else 1
+        )
+        zeros = b.zeros(image.dtype, tile.blocking.depth * run)
+
+        with (
+            b.loop(b.look_up(g.y.tap_counts, py)) as ty,
+            b.loop(b.look_up(g.x.tap_counts, px) // run) as tx,
+        ):
+            dy, dx, rows = ty * g.y.step, tx * g.x.step, []
+            for n, y, x in corners:
+                inside: Condition = ir.within(y + dy, g.y.size) if test_y else True
+                inside &= ir.within(x + dx, g.x.size) if test_x else True
+                address = image.address(n, y, x, c) + (dy * image.step(1) + dx * image.step(2))
+                rows.append(ir.select(inside, address, zeros))
+            tile.multiply(rows, image.step(3), ty * g.x.most_taps + tx, run)

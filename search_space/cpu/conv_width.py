@@ -1,0 +1,121 @@
+"""A convolution with too few output channels to fill a vector, vectorised along the width.
+
+The input is first copied into a padded frame in which each channel has its own lines, and a line
+is dealt out by the stride, so that what neighbouring outputs read lies side by side.
+"""
+
+import math
+from functools import cached_property
+
+from tilewright.codegen import ir
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.view import Output, View
+from tilewright.graph.layers import Convolution
+from tilewright.graph.tensor import Array, ceil_div
+from tilewright.search_space.cpu.geometry import Geometry
+from tilewright.search_space.cpu.tiling import (
+    RegisterTile,
+    Tiling,
+    tile_features,
+    too_many_registers,
+)
+from tilewright.search_space.template import Config, Knobs, Template, filled, up_to
+
+
+class AlongWidth(Template):
+    name = "conv.width"
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.task)
+
+    def applies(self) -> bool:
+        return isinstance(self.task.op, Convolution) and self.geometry.outputs < self.lanes
+
+    def rating(self) -> float:
+        g = self.geometry
+        uses = self.task.multiplies / self.task.operands[0].size  # of each value that is copied
+        return 0.7 * filled(g.x.positions, self.lanes) * uses / (uses + 12)
+
+    def knobs(self) -> Knobs:
+        g = self.geometry
+        return {
+            "channels": up_to(min(g.outputs, 8)),
+            "vectors": up_to(min(ceil_div(g.x.positions, self.lanes), 10)),
+            "unroll": (1, 2, 4),
+            "threads": self.thread_counts(),
+        }
+
+    def rejects(self, config: Config) -> str | None:
+        return too_many_registers(self.target, config["channels"], config["vectors"])
+
+    def fallback(self) -> Config:
+        g = self.geometry
+        channels = Tiling(g.outputs, 4, even=True).lengths[0][0]
+        fitting = [v for v in up_to(8) if not too_many_registers(self.target, channels, v)]
+        across = Tiling(ceil_div(g.x.positions, self.lanes), max(fitting), even=True)
+        config = {"channels": channels, "vectors": across.lengths[0][0], "unroll": 2}
+        return {**config, "threads": self.default_threads()}
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        return self.geometry.by_phase(weights)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        g, threads = self.geometry, self.parallel(config)
+        image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
+        line = ceil_div(g.x.padded_size, g.x.stride) + self.lanes  # a last vector may hang over
+        frame = View.scratch(
+            b, image.dtype, (g.batch, g.y.padded_size, image.shape[3], g.x.stride, line)
+        )
+        frame = frame.transposed((0, 1, 4, 3, 2)).grouped(1, 1, 2, 1)
+        g.copy_padded(b, image, frame, 2, self.lanes, threads)
+        taps = (g.y.most_taps, g.x.most_taps, g.inputs, g.outputs)
+        kernel = View.dense(b, weights, (g.y.phases, g.x.phases, g.groups, *taps))
+
+        def tile(x: Index, count: int, first: Index, channels: int) -> None:
+            position, py = ir.unravel(y, g.y.positions, g.y.phases)
+            top = b.look_up(g.y.starts, py) + g.y.before + position * g.y.stride
+            left = b.look_up(g.x.starts, px) + g.x.before
+            sums = RegisterTile(
+                b, self.sum_dtype, channels, [self.lanes] * ceil_div(count, self.lanes)
+            )
+            with (
+                b.loop(b.look_up(g.y.tap_counts, py)) as ty,
+                b.loop(b.look_up(g.x.tap_counts, px)) as tx,
+            ):
+                for start, steps in b.spans(g.inputs, config["unroll"]):
+                    for c in (start + step for step in range(steps)):
+                        at = (n, top + ty * g.y.step, left + tx * g.x.step, group * g.inputs + c)
+                        scalars = kernel.address(py, px, group, ty, tx, c, first)
+                        sums.step([scalars + i for i in range(channels)], frame.address(*at) + x)
+            for i, offset, value in sums.results(count):
+                index = (n, y, (x + offset) * g.x.phases + px, group * g.outputs + first + i)
+                output.store(index, value, along=2, step=g.x.phases)
+
+        sizes = self._items(config)
+        with b.parallel(math.prod(sizes), threads) as item:
+            n, y, group, x_tile, px = ir.unravel(item, *sizes)
+            # The later phases may be one output short.
+            for whole in b.branches(g.x.has_output((g.x.positions - 1) * g.x.phases + px)):
+                across = Tiling(g.x.positions - (not whole), config["vectors"] * self.lanes)
+                with b.when(x_tile < across.count):
+                    for x, count in across.cases(b, x_tile):
+                        for first, channels in b.spans(g.outputs, config["channels"]):
+                            tile(x, count, first, channels)
+
+    def _items(self, config: Config) -> tuple[int, ...]:
+        g = self.geometry
+        tiles = ceil_div(g.x.positions, config["vectors"] * self.lanes)
+        return g.batch, g.y.outputs, g.groups, tiles, g.x.phases
+
+    def features(self, config: Config) -> dict[str, float]:
+        g, channels, vectors = self.geometry, config["channels"], config["vectors"]
+        return {
+            **tile_features(self.target, channels, vectors),
+            **self.balance(config, math.prod(self._items(config))),
+            "tile_fill": filled(g.outputs, channels) * filled(g.x.positions, vectors * self.lanes),
+            "steps": g.y.most_taps * g.x.most_taps * g.inputs,
+        }

@@ -1,0 +1,82 @@
+"""A dense layer or batched matrix product, vectorised along the output's columns."""
+
+import math
+from functools import cached_property
+
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Value
+from tilewright.codegen.view import Output, View
+from tilewright.graph.layers import Dense
+from tilewright.graph.task import Task
+from tilewright.graph.tensor import Array, Shape
+from tilewright.search_space.cpu.product import Product
+from tilewright.search_space.cpu.product_template import ProductTemplate
+from tilewright.search_space.template import Config
+
+
+def batch_shape(task: Task) -> Shape:
+    """The leading axes up to the last one in which the weights differ. The rest are just rows."""
+    weights = task.operands[1].shape[:-2]
+    count = max((axis + 1 for axis, size in enumerate(weights) if size > 1), default=0)
+    return task.result.shape[:count]
+
+
+def dense_product(task: Task) -> Product:
+    batch, columns = math.prod(batch_shape(task)), task.result.shape[-1]
+    return Product(batch, task.result.size // batch // columns, columns, task.operands[0].shape[-1])
+
+
+def as_matrices(task: Task, data: View, weights: View, output: Output) -> tuple[View, View, Output]:
+    """All three as [batch, rows, columns]."""
+    *leading, rows, _ = task.result.shape
+    batch, depth = batch_shape(task), task.operands[0].shape[-1]
+    groups = (len(batch), len(leading) - len(batch) + 1, 1)
+    spread = (*batch, *weights.shape[len(batch) :])
+    return (
+        data.broadcast((*leading, rows, depth)).grouped(*groups),
+        weights.broadcast(spread).grouped(*groups),
+        output.grouped(*groups),
+    )
+
+
+class TiledDense(ProductTemplate):
+    name = "dense.tiled"
+
+    def applies(self) -> bool:
+        return isinstance(self.task.op, Dense)
+
+    @cached_property
+    def product(self) -> Product:
+        return dense_product(self.task)
+
+    @property
+    def _can_read_in_place(self) -> bool:
+        weights = self.task.operands[1]
+        return not weights.constant and weights.layout[-1:] in ((), (weights.rank - 1,))
+
+    def fallback(self) -> Config:
+        in_place = {"packing": "plain", "prefetch": "none"} if self._can_read_in_place else {}
+        return {**super().fallback(), **in_place}
+
+    def packs(self, config: Config) -> bool:
+        return not (self._can_read_in_place and config["packing"] == "plain")
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        return self.blocking(config).pack(weights.reshape(-1, 1, *weights.shape[-2:]))
+
+    def emit(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        blocking, operand = self.blocking(config), self.task.operands[1]
+        if self.packs(config):
+            matrix = blocking.packed(b, weights, operand.shape[:-2])
+        else:
+            matrix = View.of(b, 1, operand)
+        data, matrix, output = as_matrices(self.task, data, matrix, output)
+
+        for tile in blocking.tiles(b, matrix, self.parallel(config)):
+            batch = tile.place.batch
+            rows = [data.address(batch, row, tile.first_channel) for row in tile.rows]
+            tile.multiply(rows, data.step(2))
+            for row, column, sums in tile.results():
+                output.store((batch, tile.rows[row], column), sums)

@@ -1,0 +1,167 @@
+"""Ordinary and transposed convolutions, 1-D and 2-D, as one thing.
+
+Along each axis, the outputs fall into interleaved phases, and each phase is an ordinary
+convolution with some of the kernel's taps. An ordinary convolution has one phase. So a transposed
+one needs no inserted zeros, and both use the same templates.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Condition, Index
+from tilewright.codegen.view import View
+from tilewright.graph.layers import Conv, Convolution, Slide
+from tilewright.graph.task import Task
+from tilewright.graph.tensor import Array, ceil_div
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Output `position * phases + phase` reads `starts[phase] + position * stride + tap * step`."""
+
+    size: int  # of the input
+    outputs: int
+    stride: int
+    step: int
+    starts: tuple[int, ...]
+    taps: tuple[tuple[int, ...], ...]  # each phase's positions in the kernel
+
+    @staticmethod
+    def ordinary(slide: Slide, size: int) -> "Sweep":
+        taps = (tuple(range(slide.kernel)),)
+        return Sweep(
+            size, slide.positions(size), slide.stride, slide.dilation, (-slide.before,), taps
+        )
+
+    @staticmethod
+    def transposed(slide: Slide, size: int) -> "Sweep":
+        outputs = slide.spread(size)
+        # With one input the stride is free. A large one gives each output its own single tap.
+        stride = slide.stride if size > 1 else outputs + slide.before + slide.reach
+        by_phase = defaultdict(list)
+        for tap in reversed(range(slide.kernel)):
+            by_phase[(tap * slide.dilation - slide.before) % stride].append(tap)
+        taps = tuple(tuple(by_phase[phase]) for phase in range(min(stride, outputs)))
+        starts = tuple(
+            (phase + slide.before - own[0] * slide.dilation) // stride if own else 0
+            for phase, own in enumerate(taps)
+        )
+        step = slide.dilation // math.gcd(stride, slide.dilation)
+        return Sweep(size, outputs, 1, step, starts, taps)
+
+    @property
+    def phases(self) -> int:
+        return len(self.starts)
+
+    @property
+    def positions(self) -> int:
+        """Of the longest phase. Later phases may have one fewer."""
+        return ceil_div(self.outputs, self.phases)
+
+    @property
+    def tap_counts(self) -> tuple[int, ...]:
+        return tuple(map(len, self.taps))
+
+    @property
+    def most_taps(self) -> int:
+        return max(1, *self.tap_counts)
+
+    @property
+    def before(self) -> int:
+        return max(0, -min(self.starts))
+
+    @property
+    def padded_size(self) -> int:
+        """The input and the zeros around it that any phase reads."""
+        ends = [s + (n - 1) * self.step for s, n in zip(self.starts, self.tap_counts, strict=True)]
+        return self.before + max(self.size, max(ends) + (self.positions - 1) * self.stride + 1)
+
+    @property
+    def padded(self) -> bool:
+        return self.padded_size > self.size
+
+    @property
+    def pointwise(self) -> bool:
+        """Each output reads just the input at its own coordinate."""
+        return (self.starts, self.tap_counts, self.stride, self.outputs) == (
+            (0,),
+            (1,),
+            1,
+            self.size,
+        )
+
+    def has_output(self, coordinate: Index) -> Condition:
+        """False for the position that a shorter phase lacks."""
+        return coordinate < self.outputs if self.outputs % self.phases else True
+
+
+@dataclass(frozen=True)
+class Geometry:
+    op: Convolution
+    batch: int
+    inputs: int  # channels of one group
+    outputs: int
+    y: Sweep
+    x: Sweep
+
+    @staticmethod
+    def of(task: Task) -> "Geometry":
+        op, (batch, *size, channels) = task.op, task.operands[0].shape
+        assert isinstance(op, Convolution)
+        sweep = Sweep.ordinary if isinstance(op, Conv) else Sweep.transposed
+        y, x = [Sweep.ordinary(Slide(), 1), *map(sweep, op.window, size)][-2:]
+        return Geometry(op, batch, channels // op.groups, task.result.shape[-1] // op.groups, y, x)
+
+    @property
+    def groups(self) -> int:
+        return self.op.groups
+
+    @property
+    def image_axes(self) -> tuple[int, ...]:
+        """What `grouped` takes to make an image [batch, y, x, channel], also a 1-D one."""
+        return (1, len(self.op.window) - 1, 1, 1)
+
+    def by_phase(self, weights: Array) -> Array:
+        """The weights as [phase y, phase x, group, tap y, tap x, in, out], filled up with zeros."""
+        kernel = self.op.by_group(weights)
+        kernel = kernel.reshape(-1, *kernel.shape[-4:])
+        if isinstance(self.op, Conv):
+            return kernel.transpose(2, 0, 1, 3, 4)[None, None]
+        shape = (self.groups, self.y.most_taps, self.x.most_taps, self.inputs, self.outputs)
+        result = np.zeros((self.y.phases, self.x.phases, *shape), weights.dtype)
+        for py, rows in enumerate(self.y.taps):
+            for px, columns in enumerate(self.x.taps):
+                own = kernel[np.ix_(rows, columns)].transpose(2, 0, 1, 3, 4)
+                result[py, px, :, : len(rows), : len(columns)] = own
+        return result
+
+    def copy_padded(
+        self, b: KernelBuilder, image: View, padded: View, along: int, lanes: int, threads: int
+    ) -> None:
+        """A stage that copies an image into a frame of zeros, whose rows are each contiguous."""
+        across = 5 - along  # of the axes 2 and 3, the one that is not vectorised
+        row_size = math.prod(padded.shape[2:])
+        with b.parallel(self.batch * self.y.padded_size, threads) as item:
+            n, row = ir.unravel(item, self.batch, self.y.padded_size)
+            for start, count in b.spans(row_size, lanes):
+                zeros = ir.constant(0, ir.Type(image.dtype, count))
+                b.store(padded.address(n, row, 0, 0) + start, zeros)
+            y = row - self.y.before
+            with b.when(ir.within(y, self.y.size)), b.loop(image.shape[across]) as other:
+                width = lanes if padded.stride(along) == 1 else 1
+                for start, count in b.spans(image.shape[along], width):
+                    x, channel = (start, other) if along == 2 else (other, start)
+                    value = image.load((n, y, x, channel), count, along)
+                    padded.store((n, row, x + self.x.before, channel), value, along)
+
+
+def taps_inside(first: Index, taps: int, step: int, size: int) -> tuple[Index, Index]:
+    """The range of taps t for which `first + t * step` lies in an axis of `size`."""
+    low = (ir.larger(0 - first, 0) + (step - 1)) // step
+    high = (ir.larger(size - first, 0) + (step - 1)) // step
+    return ir.smaller(low, taps), ir.smaller(high, taps)

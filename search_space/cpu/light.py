@@ -1,0 +1,169 @@
+"""Kernels for the operators that only move or reduce data. They have no knobs."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from tilewright.codegen import functions, ir
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Condition, Value
+from tilewright.codegen.target import Target
+from tilewright.codegen.view import Output, View
+from tilewright.graph.elementwise import Elementwise
+from tilewright.graph.layers import Pool, Slide, lowest
+from tilewright.graph.ops import Concat, Pad, Reduce, Reshape, Transpose
+from tilewright.graph.task import Task
+from tilewright.search_space.cpu.geometry import taps_inside
+from tilewright.search_space.cpu.tiling import sweep
+
+CHAINS = 4  # vectors reduced side by side, since each addition waits for the one before
+PARTIAL_SUM = 1024  # terms; adding up in two levels keeps the rounding error of long sums small
+
+
+def light_kernel(task: Task, target: Target) -> ir.Kernel:
+    b, lanes = KernelBuilder(), target.lanes
+    inputs = [View.of(b, position, operand) for position, operand in enumerate(task.operands)]
+    output = Output.of(b, task)
+    match op := task.op:
+        case Elementwise():
+            sources = [view.broadcast(output.shape) for view in inputs]
+            _map(b, sources, output, lanes, lambda *values: functions.apply(op, values))
+        case Transpose(order):
+            _map(b, [inputs[0].transposed(order)], output, lanes, lambda value: value)
+        case Reshape(shape):
+            _map(b, [View.dense(b, inputs[0].pointer, shape)], output, lanes, lambda value: value)
+        case Concat(axis):
+            _concat(b, inputs, output, lanes, axis)
+        case Pad():
+            _pad(b, inputs[0], output, lanes, op)
+        case Reduce():
+            _reduce(b, inputs[0], output, lanes * CHAINS, op)
+        case Pool():
+            _pool(b, inputs[0], output, lanes * CHAINS, op)
+        case _:
+            raise NotImplementedError(f"{op} has no kernel")
+    return b.finish()
+
+
+def _even_suffix(views: Sequence[View]) -> tuple[int, int]:
+    """Splits the axes into rows, and as long an end as every view steps through evenly."""
+    rank = len(views[0].axes)
+    splits = [(rows, rank - rows) for rows in range(rank + 1)]
+    return next(s for s in splits if all(v.grouped(*s).stride(1) is not None for v in views))
+
+
+def _map(
+    b: KernelBuilder, inputs: list[View], output: Output, lanes: int, compute: Callable[..., Value]
+) -> None:
+    split = _even_suffix([*inputs, *output.views])
+    inputs, output = [view.grouped(*split) for view in inputs], output.grouped(*split)
+    # A transpose reads one value from a cache line; the rows below it need the others.
+    strided = any(view.step(1) > 1 for view in inputs)
+    cost = 1 + len(output.tail)
+    rows, length = output.shape
+    for row, column, count in sweep(b, rows, length, lanes, cost, by_column=strided):
+        output.store((row, column), compute(*(view.load((row, column), count) for view in inputs)))
+
+
+def _concat(b: KernelBuilder, inputs: list[View], output: Output, lanes: int, axis: int) -> None:
+    split, offset = (axis, len(output.shape) - axis), 0
+    for part in (view.grouped(*split) for view in inputs):
+        rows, length = part.shape
+        for row, column, count in sweep(b, rows, length, lanes):
+            output.grouped(*split).store((row, offset + column), part.load((row, column), count))
+        offset += length
+
+
+def _pad(b: KernelBuilder, source: View, output: Output, lanes: int, op: Pad) -> None:
+    *outer, length = output.shape
+    left = max(op.before[-1], 0)
+    kept = length - left - max(op.after[-1], 0)
+    for row, _, _ in sweep(b, math.prod(outer), 1, 1, cost=length):
+        index = ir.unravel(row, *outer)
+        origin = [at - before for at, before in zip(index, op.before, strict=False)]
+        present: Condition = True
+        for at, size in zip(origin, source.shape, strict=False):
+            present &= ir.within(at, size)
+        for inside in b.branches(present):
+            margins = [(0, left), (left + kept, length - left - kept)] if inside else [(0, length)]
+            for start, size in margins:
+                for column, count in b.spans(size, lanes):
+                    fill = ir.constant(op.value, ir.Type(source.dtype, count))
+                    output.store((*index, start + column), fill)
+            for column, count in b.spans(kept if inside else 0, lanes):
+                value = source.load((*origin, left - op.before[-1] + column), count)
+                output.store((*index, left + column), value)
+
+
+def _reducer(function: str, dtype: str) -> tuple[Callable[[Value, Value], Value], float]:
+    """How two values combine, and the value to start from."""
+    return (functions.maximum, lowest(dtype)) if function == "max" else (operator.add, 0)
+
+
+def _reduce(b: KernelBuilder, source: View, output: Output, width: int, op: Reduce) -> None:
+    combine, start = _reducer(op.function, source.dtype)
+    kept = [axis for axis in range(len(source.axes)) if axis not in op.axes]
+    order = [*kept, *op.axes]
+    # Neighbouring results make a vector if they read neighbouring values.
+    inner = len(source.axes) - 1 - max(op.axes)
+    split = (len(kept) - inner, inner, len(op.axes))
+    source, output = (
+        source.transposed(order).grouped(*split),
+        output.transposed(order).grouped(*split),
+    )
+    rows, length, terms = source.shape
+
+    def reduced(count: int, lanes: int, term: Callable[[ir.Index], Value]) -> Value:
+        nothing = ir.constant(start, ir.Type(source.dtype, lanes))
+        total = b.variable(nothing)
+        for first, size in b.spans(count, PARTIAL_SUM):
+            partial = b.variable(nothing)
+            with b.loop(size) as i:
+                partial.set(combine(partial.get(), term(first + i)))
+            total.set(combine(total.get(), partial.get()))
+        return total.get()
+
+    def side_by_side(row: ir.Index, column: ir.Index, lanes: int) -> Value:
+        return reduced(terms, lanes, lambda i: source.load((row, column, i), lanes, along=1))
+
+    def one(row: ir.Index) -> Value:
+        lanes = min(width, terms)
+        vector = reduced(terms // lanes, lanes, lambda i: source.load((row, 0, i * lanes), lanes))
+        total = functions.across_lanes(combine, vector)
+        if rest := terms % lanes:
+            last = functions.across_lanes(combine, source.load((row, 0, terms - rest), rest))
+            total = combine(total, last)
+        return total
+
+    for row, column, lanes in sweep(b, rows, length, width, cost=terms):
+        value = side_by_side(row, column, lanes) if length > 1 else one(row)
+        output.store((row, column, 0), value / terms if op.function == "mean" else value, along=1)
+
+
+def _pool(b: KernelBuilder, source: View, output: Output, width: int, op: Pool) -> None:
+    combine, start = _reducer(op.function, source.dtype)
+    axes = (1, len(op.window) - 1, 1, 1)
+    image, output = source.grouped(*axes), output.grouped(*axes)
+    down, across = (Slide(), *op.window)[-2:]
+    *pixels, channels = output.shape
+
+    def window(slide: Slide, position: ir.Index, size: int) -> tuple[ir.Index, ...]:
+        """The first coordinate, the range of taps in the image, and the number that count."""
+        first = position * slide.stride - slide.before
+        low, high = taps_inside(first, slide.kernel, slide.dilation, size)
+        padded = taps_inside(first, slide.kernel, slide.dilation, size + slide.after)[1]
+        return first, low, high, padded if op.count_padding else high - low
+
+    cost = down.kernel * across.kernel
+    for pixel, channel, lanes in sweep(b, math.prod(pixels), channels, width, cost):
+        n, y, x = ir.unravel(pixel, *pixels)
+        top, first_y, end_y, rows = window(down, y, image.shape[1])
+        left, first_x, end_x, columns = window(across, x, image.shape[2])
+        total = b.variable(ir.constant(start, ir.Type(image.dtype, lanes)))
+        with b.loop(first_y, end_y) as ty, b.loop(first_x, end_x) as tx:
+            at = (n, top + ty * down.dilation, left + tx * across.dilation, channel)
+            total.set(combine(total.get(), image.load(at, lanes)))
+        value = total.get()
+        if op.function == "mean":
+            value /= ir.cast(ir.as_value(rows * columns), "float32")
+        output.store((n, y, x, channel), value)

@@ -1,0 +1,75 @@
+"""All the schedules of one task, across the templates that compete for it."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+from tilewright.codegen.target import Target
+from tilewright.graph.task import Task
+from tilewright.search_space.cpu import TEMPLATES
+from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.template import Config, Template
+
+Templates = Sequence[type[Template]]
+
+
+class NoSuchSchedule(Exception):
+    """A record from a log does not describe a schedule of this release."""
+
+
+class Space:
+    def __init__(self, task: Task, target: Target, templates: Templates = TEMPLATES) -> None:
+        self.task, self.target = task, target
+        candidates = [kind(task, target) for kind in templates]
+        applying = [template for template in candidates if template.applies()]
+        applying.sort(key=lambda template: -template.rating())
+        self.templates = {template.name: template for template in applying}
+        self.knobs = {template.name: template.knobs() for template in applying}
+        self.fallback = Schedule(applying[0], applying[0].fallback())
+
+    def size(self, name: str) -> int:
+        """The combinations of one template's knobs, including those that it rejects."""
+        return math.prod(map(len, self.knobs[name].values()))
+
+    def __iter__(self) -> Iterator[Schedule]:
+        for name, knobs in self.knobs.items():
+            for values in itertools.product(*knobs.values()):
+                if schedule := self.schedule(name, dict(zip(knobs, values, strict=True))):
+                    yield schedule
+
+    def schedule(self, name: str, config: Config) -> Schedule | None:
+        template = self.templates[name]
+        return None if template.rejects(config) else Schedule(template, config)
+
+    def sample(self, rng: random.Random) -> Schedule:
+        """Each template is as likely as any other, whatever the size of its space."""
+        name = rng.choice(list(self.templates))
+        for _ in range(100):
+            config = {knob: rng.choice(values) for knob, values in self.knobs[name].items()}
+            if schedule := self.schedule(name, config):
+                return schedule
+        return Schedule(self.templates[name], self.templates[name].fallback())
+
+    def neighbour(self, schedule: Schedule, rng: random.Random) -> Schedule | None:
+        """The schedule with one to three knobs turned, unless its template rejects that."""
+        name, config = schedule.template.name, dict(schedule.config)
+        free = [knob for knob, values in self.knobs[name].items() if len(values) > 1]
+        for knob in rng.sample(free, min(len(free), rng.choice((1, 1, 2, 2, 3)))):
+            config[knob] = rng.choice([v for v in self.knobs[name][knob] if v != config[knob]])
+        return self.schedule(name, config)
+
+    def restore(self, name: str, knobs: object) -> Schedule:
+        """The schedule that a record names. A knob that is newer takes the fallback's value."""
+        if name not in self.templates:
+            raise NoSuchSchedule(f"its template {name!r} does not apply")
+        if not isinstance(knobs, dict) or not knobs:
+            raise NoSuchSchedule("its knobs are damaged")
+        template = self.templates[name]
+        config = {knob: knobs.get(knob, default) for knob, default in template.fallback().items()}
+        for knob, value in config.items():
+            if type(value) not in (int, str) or value not in self.knobs[name][knob]:
+                raise NoSuchSchedule(f"{knob}={value!r} is not a value of that knob")
+        if problem := template.rejects(config):
+            raise NoSuchSchedule(problem)
+        return Schedule(template, config)
