@@ -59,3 +59,8 @@ def _instruction_set(name: str | None, machine: Machine) -> InstructionSet:
             f"The targets are native, {', '.join(known)}."
         )
     return known[name]
+
+
+def require_runnable(isa: InstructionSet, what: str, remedy: str) -> None:
+    if not isa.runs_on(this_machine()):
+        raise InputError(f"{what} has to run {isa.name} code, which this CPU cannot. {remedy}")

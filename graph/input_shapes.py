@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
-from tilewright.errors import InputError, suggestion
+from tilewright.errors import InputError
 from tilewright.graph.tensor import Shape
 
 OpenShape = tuple[int | None, ...]  # None is an axis of any size
@@ -54,12 +54,6 @@ def fix_shapes(
     declared: Mapping[str, OpenShape | None], given: Mapping[str, OpenShape]
 ) -> tuple[dict[str, Shape], list[str]]:
     """The shape of every input, and notices about the batch axes that were set to 1."""
-    for name in given:
-        if name not in declared:
-            raise InputError(
-                f"The model has no input {name!r}.{suggestion(name, declared)} "
-                f"Its inputs are: {', '.join(map(repr, declared))}."
-            )
     shapes, notices = {}, []
     for name, in_file in declared.items():
         shape = given.get(name, in_file)

@@ -1,12 +1,12 @@
 """From a model file to a graph with fixed shapes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.errors import InputError
+from tilewright.errors import InputError, suggestion
 from tilewright.graph.builder import TooLarge
-from tilewright.graph.input_shapes import Shapes, fix_shapes, parse_shapes, show
+from tilewright.graph.input_shapes import OpenShape, Shapes, fix_shapes, parse_shapes, show
 from tilewright.graph.model import Graph
 from tilewright.graph.onnx_import.file import OnnxFile, read_onnx
 from tilewright.graph.onnx_import.importer import import_graph
@@ -22,8 +22,24 @@ class LoadedModel:
 
 
 def load_model(path: Path, input_shapes: str | Shapes | None = None) -> LoadedModel:
-    given = parse_shapes(input_shapes)
-    file = read_onnx(path)
+    return load_models([path], input_shapes)[0]
+
+
+def load_models(paths: Sequence[Path], input_shapes: str | Shapes | None) -> list[LoadedModel]:
+    """Each model takes the shapes of the inputs that it has."""
+    given, files = parse_shapes(input_shapes), [read_onnx(path) for path in paths]
+    names = [name for file in files for name in file.input_shapes]
+    for name in given:
+        if name not in names:
+            raise InputError(
+                f"There is no input {name!r}.{suggestion(name, names)} "
+                f"The inputs are: {', '.join(map(repr, names)) or 'none'}."
+            )
+    return [_imported(file, given) for file in files]
+
+
+def _imported(file: OnnxFile, given: Mapping[str, OpenShape]) -> LoadedModel:
+    path = file.path
     shapes, notices = fix_shapes(file.input_shapes, given)
     try:
         graph = import_graph(file, shapes)

@@ -1,0 +1,11 @@
+"""Tunes a neural network for your CPU and compiles it into one standalone library.
+
+The names in `__all__` are public. Every module is internal.
+"""
+
+from tilewright.api import compile, load, tune
+from tilewright.errors import InputError, TilewrightError
+from tilewright.runtime.model import Model
+from tilewright.version import VERSION as __version__
+
+__all__ = ["InputError", "Model", "TilewrightError", "__version__", "compile", "load", "tune"]

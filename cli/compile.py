@@ -1,0 +1,63 @@
+"""`tilewright compile`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tilewright import api
+from tilewright.cli.options import AsJson, InputShapes, ModelFile, TargetName, Threads
+from tilewright.cli.output import by_kind, counted, print_json, print_table, say, table
+
+
+def compile_model(
+    model: ModelFile,
+    output: Annotated[
+        Path, Option("--output", "-o", help="The library, NAME.so. NAME.h goes beside it.")
+    ],
+    tuning_log: Annotated[
+        Path | None, Option("--tuning-log", "--tuning-records", help="A log that `tune` wrote.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Fail unless every task is tuned.")] = False,
+    verify: Annotated[
+        bool, Option("--verify", help="Check the library against the NumPy reference.")
+    ] = False,
+    machine: Annotated[str | None, Option(help="Use this machine's records from the log.")] = None,
+    opt_level: Annotated[int, Option("-O", "--opt-level", help="Graph rewrites, 0 to 3.")] = 3,
+    module_name: Annotated[str, Option(help="The prefix of the C symbols.")] = "model",
+    dump_code: Annotated[str, Option(help="Also write any of ir,ll,asm.")] = "",
+    target: TargetName = None,
+    threads: Threads = None,
+    input_shapes: InputShapes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model into a standalone library and its C header."""
+    result = api.compile(
+        model,
+        output,
+        tuning_log=tuning_log,
+        strict=strict,
+        verify=verify,
+        machine=machine,
+        opt_level=opt_level,
+        module_name=module_name,
+        dump_code=dump_code,
+        target=target,
+        threads=threads,
+        input_shapes=input_shapes,
+    )
+    if as_json:
+        print_json(result)
+        return
+    if result.tasks:
+        rows = [
+            (t.id, t.title, len(t.layers), f"{t.schedule}: {t.reason}" if t.reason else t.schedule)
+            for t in result.tasks
+        ]
+        print_table(table(["task", "operator", ">layers", "schedule"], rows))
+        say(f"Tasks: {by_kind(Counter(task.schedule for task in result.tasks))}.")
+    if result.verified:
+        say("Verified against the NumPy reference.")
+    files = ", ".join(map(str, (result.library, result.header, *result.dumps)))
+    say(f"Wrote {files} for {result.target} and {counted(result.threads, 'thread')}.")

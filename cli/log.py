@@ -1,0 +1,46 @@
+"""`tilewright log`."""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from tilewright.cli.options import AsJson
+from tilewright.cli.output import counted, gain, print_json, print_table, say, seconds, table
+
+
+def show(
+    log: Annotated[Path, Argument(help="A log that `tune` wrote.", show_default=False)],
+    as_json: AsJson = False,
+) -> None:
+    """Show each task's trials, winner and failures, for each machine."""
+    from tilewright.db.log import TuningLog
+    from tilewright.db.summary import summarise
+
+    with TuningLog(log) as opened:
+        summary = summarise(opened)
+    if as_json:
+        print_json(summary)
+        return
+    trials = sum(task.trials for task in summary.tasks)
+    say(f"{log}: {counted(trials, 'trial')} from {counted(summary.runs, 'run')}")
+    for model in summary.models:
+        say(f"Model: {model['name']} ({str(model['content_hash'])[:12]})")
+    places = groupby(summary.tasks, lambda task: (task.machine, task.target, task.threads))
+    for (machine, target, threads), group in places:
+        tasks, described = list(group), summary.machines.get(machine)
+        cpu = described.get("model") if isinstance(described, dict) else "unknown"
+        print()
+        say(f"Machine {machine} ({cpu}), target {target}, {counted(threads, 'thread')}")
+        rows = [
+            (
+                *(t.id, t.title, t.trials, t.template or "-", seconds(t.best_seconds)),
+                gain(t.best_seconds, t.fallback_seconds),
+            )
+            for t in tasks
+        ]
+        print_table(table(["task", "operator", ">trials", "winner", ">best", ">gain"], rows))
+        for task in tasks:
+            for failure in task.failures:
+                say(f"{task.id}: {failure.count} {failure.kind}, such as: {failure.example}")

@@ -1,0 +1,77 @@
+"""The program's entry: its commands, and the one place where errors become exit codes."""
+
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from tilewright.cli import log
+from tilewright.cli.compile import compile_model
+from tilewright.cli.output import warn
+from tilewright.cli.run import run
+from tilewright.cli.tasks import tasks
+from tilewright.cli.tune import tune
+from tilewright.errors import InputError, TilewrightError
+from tilewright.version import VERSION
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"tilewright {VERSION}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the release.")
+    ] = False,
+) -> None:
+    """Tune a neural network for your CPU, and compile it into one standalone library."""
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_program,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.command()(tune)
+    app.command("compile")(compile_model)
+    app.command()(run)
+    app.command()(tasks)
+    logs = typer.Typer(help="Look into a tuning log.", no_args_is_help=True)
+    logs.command()(log.show)
+    app.add_typer(logs, name="log")
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the locale
+    logger, handler = logging.getLogger("tilewright"), _Notices()
+    logger.addHandler(handler)
+    try:
+        make_app()(arguments, prog_name="tilewright")
+    except TilewrightError as error:
+        warn(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        warn("error: Out of memory. Free some, or use a smaller batch or input size.")
+        sys.exit(1)
+    except OSError as error:
+        warn(f"error: {error}. Check the path, its permissions, and that the disk has room.")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,19 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+ModelFile = Annotated[Path, Argument(help="An ONNX file.", show_default=False)]
+TargetName = Annotated[
+    str | None,
+    Option("--target", help="native (the default), x86-64-v4, x86-64-v3 or x86-64-v2."),
+]
+Threads = Annotated[
+    int | None, Option("--threads", help="Default: the cores that this process may use.")
+]
+InputShapes = Annotated[
+    str | None, Option("--input-shapes", help='Such as "a:[1,3,224,224] b:[1,10]".')
+]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]

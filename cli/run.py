@@ -1,0 +1,76 @@
+"""`tilewright run`."""
+
+import statistics
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+from tilewright.cli.arrays import read_arrays, write_arrays
+from tilewright.cli.options import AsJson
+from tilewright.cli.output import counted, print_json, print_table, say, seconds, table, warn
+from tilewright.files import check_destination
+from tilewright.graph.tensor import Array
+from tilewright.runtime.model import Model
+from tilewright.runtime.samples import sample_array
+
+TIMING_SECONDS = 1.0
+FEWEST_RUNS = 10
+
+
+def run(
+    library: Annotated[Path, Argument(help="A library from `compile`.", show_default=False)],
+    inputs: Annotated[
+        Path | None, Option(help="An .npz file of arrays by name. Default: random data.")
+    ] = None,
+    outputs: Annotated[Path | None, Option(help="Write the results to this .npz file.")] = None,
+    print_time: Annotated[bool, Option("--print-time", help="Time it for a second.")] = False,
+    threads: Annotated[
+        int | None, Option(help="Default: those it was compiled for, up to the usable cores.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a compiled library."""
+    if outputs:
+        check_destination(outputs, library, inputs)
+    with Model(library, threads) as model:
+        if inputs:
+            feeds = read_arrays(inputs)
+        else:
+            warn("No --inputs were given, so the inputs are seeded random numbers.")
+            rng = np.random.default_rng(0)
+            feeds = {info.name: sample_array(info.shape, info.dtype, rng) for info in model.inputs}
+        results = model.run(feeds)
+        timing = _time(model, feeds) if print_time else None
+    if outputs:
+        write_arrays(outputs, results)
+    if as_json:
+        print_json({"outputs": model.outputs, "threads": model.threads, "time": timing})
+        return
+    rows = [
+        (name, array.dtype, list(array.shape), f"{array.min():.6g}", f"{array.max():.6g}")
+        for name, array in results.items()
+    ]
+    print_table(table(["output", "dtype", "shape", ">min", ">max"], rows))
+    if timing:
+        figures = [f"{key} {seconds(timing[f'{key}_seconds'])}" for key in ("median", "min", "max")]
+        runs = counted(int(timing["runs"]), "run")
+        say(f"Time: {', '.join(figures)} ({runs} on {counted(model.threads, 'thread')}).")
+
+
+def _time(model: Model, feeds: Mapping[str, Array]) -> dict[str, float]:
+    times: list[float] = []
+    end = time.perf_counter() + TIMING_SECONDS
+    while len(times) < FEWEST_RUNS or time.perf_counter() < end:
+        start = time.perf_counter()
+        model.run(feeds)
+        times.append(time.perf_counter() - start)
+    return {
+        "median_seconds": statistics.median(times),
+        "min_seconds": min(times),
+        "max_seconds": max(times),
+        "runs": len(times),
+    }

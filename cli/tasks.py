@@ -1,0 +1,43 @@
+"""`tilewright tasks`."""
+
+from typing import Any
+
+from tilewright.cli.options import AsJson, InputShapes, ModelFile, TargetName, Threads
+from tilewright.cli.output import counted, print_json, say, warn
+
+
+def tasks(
+    model: ModelFile,
+    target: TargetName = None,
+    threads: Threads = None,
+    input_shapes: InputShapes = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a model's tunable operators, with their ids and knobs."""
+    from tilewright.codegen.target import make_target
+    from tilewright.compiler.workload import Workload
+    from tilewright.graph.load import load_model
+    from tilewright.search_space.space import Space
+
+    chosen = make_target(target, threads)
+    workload = Workload.of(load_model(model, input_shapes))
+    listed: list[dict[str, Any]] = []
+    for task in workload.tasks:
+        space = Space(task, chosen)
+        templates = [
+            {"name": name, "size": space.size(name), "knobs": knobs}
+            for name, knobs in space.knobs.items()
+        ]
+        about = {"id": task.id, "title": task.title, "layers": workload.layers(task)}
+        listed.append({**about, "size": sum(map(space.size, space.knobs)), "templates": templates})
+    if not listed:
+        warn("There is nothing to tune: no convolution and no dense layer.")
+    if as_json:
+        print_json({"target": chosen.isa.name, "threads": chosen.threads, "tasks": listed})
+        return
+    for entry in listed:
+        say(f"{entry['id']}  {entry['title']}  ({counted(len(entry['layers']), 'layer')})")
+        for template in entry["templates"]:
+            say(f"  {template['name']}: {counted(template['size'], 'combination')}")
+            for knob, values in template["knobs"].items():
+                say(f"    {knob}: {' '.join(map(str, values))}")

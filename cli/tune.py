@@ -1,0 +1,77 @@
+"""`tilewright tune`."""
+
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tilewright.api import words
+from tilewright.cli.options import AsJson, InputShapes, TargetName, Threads
+from tilewright.cli.output import by_kind, print_json, print_table, say, warn
+
+ENDINGS = {
+    "time": "the time was up",
+    "trials": "the trials were used up",
+    "converged": "more trials had stopped helping",
+    "exhausted": "nothing was left to try",
+}
+
+
+def tune(
+    output: Annotated[Path, Option("--output", "-o", help="The log to create or add to.")],
+    models: Annotated[list[Path] | None, Argument(help="ONNX files.", show_default=False)] = None,
+    op: Annotated[
+        list[str] | None, Option(help='One operator, such as "dense m=128 k=768 n=3072".')
+    ] = None,
+    time: Annotated[str | None, Option(help="For the whole run: 30s, 10m, 1h30m.")] = None,
+    trials: Annotated[int | None, Option(help="For all tasks together.")] = None,
+    tuner: Annotated[str, Option(help="xgb, optuna, random or grid.")] = "xgb",
+    early_stopping: Annotated[
+        int | None, Option(help="Leave a task after this many trials with no new winner.")
+    ] = None,
+    timeout: Annotated[str, Option(help="For building a candidate, and for running it.")] = "10s",
+    tasks: Annotated[str, Option(help="Only these task ids, joined by commas.")] = "",
+    seed: Annotated[int, Option(help="For the search's random choices.")] = 0,
+    target: TargetName = None,
+    threads: Threads = None,
+    input_shapes: InputShapes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for fast schedules on this machine, and add them to a log."""
+    started = monotonic()
+    from tilewright.cli.progress import display, task_table, totals
+    from tilewright.tuner.job import TuneJob, run_tune
+
+    job = TuneJob(
+        models=models or [],
+        output=output,
+        ops=op or [],
+        time=time,
+        trials=trials,
+        tuner=tuner,
+        early_stopping=early_stopping,
+        timeout=timeout,
+        tasks=words(tasks),
+        seed=seed,
+        target=target,
+        threads=threads,
+        input_shapes=input_shapes,
+        started=started,
+    )
+    try:
+        with display() as on_progress:
+            result = run_tune(job, on_progress)
+    except KeyboardInterrupt:
+        warn(f"Interrupted. Every finished trial is in {output}; the same command resumes.")
+        raise
+    if as_json:
+        print_json(result)
+    elif result.tasks:
+        print_table(task_table(result.tasks))
+        say(f"{totals(result.tasks)}.")
+        say(
+            f"Stopped after {result.seconds:.0f} s: {ENDINGS[result.stopped]}. The log is {output}."
+        )
+    if result.failures:
+        warn(f"Failed trials: {by_kind(result.failures)}. `tilewright log show` has their text.")

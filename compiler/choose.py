@@ -1,0 +1,69 @@
+"""Picks each task's schedule from the log, and says why if it is not a tuned one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tilewright.compiler.assemble import Built
+from tilewright.compiler.workload import notices, platform_of
+from tilewright.db.log import TuningLog
+from tilewright.db.records import Platform, Trial, decoded
+from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.space import NoSuchSchedule, Space
+
+Status = Literal["tuned", "stale", "borrowed", "fallback"]
+
+
+@dataclass(frozen=True)
+class Choice:
+    built: Built
+    status: Status
+    reason: str | None = None
+
+
+def restore(space: Space, trial: Trial) -> Schedule:
+    if trial.status != "ok":
+        raise NoSuchSchedule(f"its trial has the status {trial.status!r}")
+    return space.restore(trial.template, decoded(trial.knobs))
+
+
+def fall_back(space: Space, reason: str) -> Choice:
+    return Choice(Built(space.fallback, space.fallback.build()), "fallback", reason)
+
+
+def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
+    """The newest winner that still builds. Earlier winners are the next best: each beat the
+    fallback in a race, which a trial that merely has a low time did not.
+    """
+    platform, lost = platform_of(space.target), None
+    for verdict in log.verdicts(space.task.id, platform, model_id):
+        try:
+            schedule = restore(space, verdict.trial)
+            built = Built(schedule, schedule.build())
+        except Exception as error:  # whatever a record holds, the model must compile
+            lost = lost or f"its best record no longer builds ({error})"
+            continue
+        if lost and schedule == space.fallback:
+            break
+        if lost:
+            notices.warning(f"Task {space.task.id}: {lost}; using the next best.")
+        if built.code.hash == verdict.trial.code_hash:
+            return Choice(built, "tuned")
+        return Choice(built, "stale", "its knobs now give other code than was timed; tune again")
+    return fall_back(space, f"{lost}; tune again" if lost else _why_untuned(space, log, platform))
+
+
+def _why_untuned(space: Space, log: TuningLog, here: Platform) -> str:
+    if trials := log.trials(space.task.id, here):
+        if all(trial.status != "ok" for trial in trials):
+            return "all of its trials failed; see `tilewright log show`"
+        return "none of its trials has a verdict; tune again"
+    elsewhere = log.platforms([space.task.id])
+    if not elsewhere:
+        return "the log has no record of it; tune this model with the same --input-shapes"
+    other = min(elsewhere, key=lambda p: (p.machine_id != here.machine_id, p.target != here.target))
+    if other.machine_id != here.machine_id:
+        return f"it was tuned on another machine; tune here, or pass --machine {other.machine_id}"
+    flags = f"--threads {other.threads}"
+    if other.target != here.target:
+        flags = f"--target {other.target} {flags}"
+    return f"it was tuned for {flags}; pass that, or tune again"

@@ -1,0 +1,156 @@
+"""The whole of `compile`."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.codegen.library import check_module_name, header, library_files
+from tilewright.codegen.linker import find_compiler, linked
+from tilewright.codegen.machine_code import assembly, llvm_text
+from tilewright.codegen.printer import to_text
+from tilewright.codegen.target import Target, make_target, require_runnable
+from tilewright.compiler.assemble import Built, assemble, kernels
+from tilewright.compiler.choose import Choice, Status, choose, fall_back
+from tilewright.compiler.platforms import choose_target
+from tilewright.compiler.verify import verify_library
+from tilewright.compiler.workload import Workload
+from tilewright.db.log import TuningLog
+from tilewright.errors import InputError, TilewrightError
+from tilewright.files import check_destination, replacing
+from tilewright.graph.input_shapes import Shapes
+from tilewright.graph.load import load_model
+from tilewright.graph.rewrites import MAX_LEVEL
+from tilewright.graph.task import Task
+from tilewright.search_space.space import Space
+
+DUMP_SUFFIXES = {"ir": ".ir", "ll": ".ll", "asm": ".s"}
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    model: Path
+    output: Path
+    tuning_log: Path | None = None
+    target: str | None = None
+    threads: int | None = None
+    input_shapes: str | Shapes | None = None
+    machine: str | None = None
+    opt_level: int = MAX_LEVEL
+    strict: bool = False
+    verify: bool = False
+    module_name: str = "model"
+    dump_code: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class CompiledTask:
+    id: str
+    title: str
+    layers: tuple[str, ...]
+    schedule: Status
+    reason: str | None
+    template: str
+    knobs: dict[str, int | str]
+
+
+@dataclass(frozen=True)
+class CompileResult:
+    library: Path
+    header: Path
+    dumps: tuple[Path, ...]
+    machine: str
+    target: str
+    threads: int
+    verified: bool
+    tasks: tuple[CompiledTask, ...]
+
+
+def run_compile(job: CompileJob) -> CompileResult:
+    header_path, dump_paths = _check(job)
+    workload, target, choices = _plan(job)
+    tasks = tuple(_reported(task, choice, workload) for task, choice in choices.items())
+    if job.strict:
+        _require_tuned(tasks)
+    if job.verify:
+        require_runnable(target.isa, "--verify", "Leave it out, or compile on such a machine.")
+    compiler = find_compiler()
+    chosen = {task: choice.built for task, choice in choices.items()}
+    program = assemble(workload.graph, target, chosen)
+    texts = {header_path: header(program, job.module_name)}
+    texts |= {path: _dump(kind, workload, target, chosen) for kind, path in dump_paths.items()}
+
+    with linked(compiler, library_files(program, job.module_name)) as library:
+        if job.verify:
+            verify_library(library, workload.model.graph)
+        with ExitStack() as drafts:  # no file is replaced until all are written
+            shutil.copy(library, drafts.enter_context(replacing(job.output)))
+            for path, text in texts.items():
+                drafts.enter_context(replacing(path)).write_text(text, encoding="utf-8")
+    where = (target.machine.name, target.isa.name, target.threads)
+    return CompileResult(
+        job.output, header_path, (*dump_paths.values(),), *where, job.verify, tasks
+    )
+
+
+def _check(job: CompileJob) -> tuple[Path, dict[str, Path]]:
+    """Refuses bad settings before any work. Returns where the header and the dumps go."""
+    if job.opt_level not in range(MAX_LEVEL + 1):
+        raise InputError(f"There is no level -O {job.opt_level}. Give 0 to {MAX_LEVEL}.")
+    if job.machine and not job.tuning_log:
+        raise InputError("--machine names a machine in a log. Pass --tuning-log too.")
+    for kind in job.dump_code:
+        if kind not in DUMP_SUFFIXES:
+            raise InputError(f"Cannot dump {kind!r}. Choose from {', '.join(DUMP_SUFFIXES)}.")
+    check_module_name(job.module_name)
+    check_destination(job.output, job.model, job.tuning_log)
+    if job.output.suffix != ".so":
+        raise InputError(f"The output {job.output} is a shared library. End its name in .so.")
+    header_path = job.output.with_suffix(".h")
+    dump_paths = {kind: job.output.with_suffix(DUMP_SUFFIXES[kind]) for kind in job.dump_code}
+    for path in (header_path, *dump_paths.values()):
+        check_destination(path, job.model, job.tuning_log)
+    return header_path, dump_paths
+
+
+def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:
+    target = make_target(job.target, job.threads)
+    with ExitStack() as stack:
+        log = stack.enter_context(TuningLog(job.tuning_log)) if job.tuning_log else None
+        workload = Workload.of(load_model(job.model, job.input_shapes), job.opt_level)
+        if log:
+            target = choose_target(log, workload, job.target, job.threads, job.machine)
+
+        def choice(space: Space) -> Choice:
+            if log is None:
+                return fall_back(space, "no tuning log was given")
+            if job.opt_level < MAX_LEVEL and not log.platforms([space.task.id]):
+                return fall_back(space, f"`tune` tunes the tasks of -O {MAX_LEVEL}; use that level")
+            return choose(space, log, workload.record.id)
+
+        return workload, target, {task: choice(Space(task, target)) for task in workload.tasks}
+
+
+def _reported(task: Task, choice: Choice, workload: Workload) -> CompiledTask:
+    schedule = choice.built.schedule
+    how = (choice.status, choice.reason, schedule.template.name, dict(schedule.config))
+    return CompiledTask(task.id, task.title, workload.layers(task), *how)
+
+
+def _require_tuned(tasks: Sequence[CompiledTask]) -> None:
+    if untuned := [task for task in tasks if task.schedule != "tuned"]:
+        lines = [f"--strict: {len(untuned)} of {len(tasks)} tasks are not tuned."]
+        lines += [f"  - {task.id} {task.title}: {task.reason}" for task in untuned]
+        raise TilewrightError("\n".join([*lines, "Tune them, or compile without --strict."]))
+
+
+def _dump(kind: str, workload: Workload, target: Target, chosen: Mapping[Task, Built]) -> str:
+    parts = []
+    for title, kernel in kernels(workload.graph, target, chosen).items():
+        if kind == "ll":
+            parts.append(f"; {title}\n{llvm_text(kernel, target.isa)[1]}\n")
+        else:
+            text = to_text(kernel) if kind == "ir" else assembly(kernel, target.isa)
+            parts.append(f"# {title}\n{text}")
+    return "\n".join(parts)

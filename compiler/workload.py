@@ -1,0 +1,55 @@
+"""A model after its rewrites, and the tasks that it needs."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.codegen.target import Target
+from tilewright.db.records import ModelRecord, Platform, TaskUse
+from tilewright.graph.layers import Tunable
+from tilewright.graph.load import LoadedModel
+from tilewright.graph.model import Graph
+from tilewright.graph.rewrites import MAX_LEVEL, optimise
+from tilewright.graph.task import Task
+
+notices = logging.getLogger("tilewright")
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: LoadedModel
+    graph: Graph
+
+    @staticmethod
+    def of(model: LoadedModel, level: int = MAX_LEVEL) -> "Workload":
+        for notice in model.notices:
+            notices.warning(notice)
+        return Workload(model, optimise(model.graph, level))
+
+    @cached_property
+    def tasks(self) -> Counter[Task]:
+        """The distinct tunable tasks in the order that they run, and how often each does."""
+        return Counter(node.task for node in self.graph.nodes if isinstance(node.op, Tunable))
+
+    def layers(self, task: Task) -> tuple[str, ...]:
+        return tuple(node.name for node in self.graph.nodes if node.task == task)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(node.value.nbytes for node in self.graph.nodes if node.value is not None)
+
+    @cached_property
+    def record(self) -> ModelRecord:
+        inputs = json.dumps({name: node.shape for name, node in self.graph.inputs.items()})
+        content_hash = self.model.content_hash
+        identity = hashlib.sha256((content_hash + inputs).encode()).hexdigest()[:32]
+        uses = tuple(TaskUse(task.id, task.key, task.title, n) for task, n in self.tasks.items())
+        name = self.model.name.encode(errors="replace").decode()  # a file name may be any bytes
+        return ModelRecord(identity, content_hash, name, inputs, uses)
+
+
+def platform_of(target: Target) -> Platform:
+    return Platform(target.machine.name, target.isa.name, target.threads)

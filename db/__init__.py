@@ -1,0 +1,1 @@
+"""The tuning log: every trial and every verdict, in SQLite."""

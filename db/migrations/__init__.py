@@ -1,0 +1,1 @@
+"""Alembic revisions of the log. A released revision never changes."""

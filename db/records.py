@@ -1,0 +1,71 @@
+"""What goes into the log, and comes back out."""
+
+import json
+import math
+from dataclasses import dataclass
+
+
+def decoded(text: str) -> object:
+    """A JSON column's value, or None if it is damaged. One bad record must not spoil the rest."""
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError):
+        return None
+
+
+def duration(seconds: object) -> float | None:
+    """A time from the log, or None if it is missing or damaged."""
+    return seconds if isinstance(seconds, float) and 0 < seconds < math.inf else None
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Where a time was measured. It counts as tuned there and nowhere else."""
+
+    machine_id: str
+    target: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    id: str
+    task_id: str
+    template: str
+    template_version: int
+    knobs: str  # JSON; a reader must expect it to be damaged
+    is_fallback: bool
+    code_hash: str | None
+    cache_state: str
+    predicted_seconds: float | None
+    seconds: float | None
+    samples: str
+    status: str
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The winner of a race. Both times come from that one race."""
+
+    trial: Trial
+    seconds: float
+    fallback_seconds: float | None
+    model_id: str | None = None  # set if the race ran inside that model, and holds only for it
+
+
+@dataclass(frozen=True)
+class TaskUse:
+    id: str
+    key: str
+    title: str
+    count: int
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    id: str
+    content_hash: str
+    name: str
+    inputs: str
+    tasks: tuple[TaskUse, ...]

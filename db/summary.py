@@ -1,0 +1,88 @@
+"""What a log holds, for `log show`."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from tilewright.db import schema
+from tilewright.db.log import TuningLog
+from tilewright.db.records import Platform, decoded, duration
+
+
+@dataclass(frozen=True)
+class Failures:
+    kind: str
+    count: int
+    example: str
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    id: str
+    title: str
+    machine: str
+    target: str
+    threads: int
+    trials: int
+    failures: tuple[Failures, ...]
+    template: str | None
+    knobs: object
+    best_seconds: float | None
+    fallback_seconds: float | None
+
+
+@dataclass(frozen=True)
+class LogSummary:
+    runs: int
+    machines: dict[str, object]
+    models: tuple[dict[str, object], ...]
+    tasks: tuple[TaskSummary, ...]
+
+
+def summarise(log: TuningLog) -> LogSummary:
+    uses: dict[str, dict[str, int]] = defaultdict(dict)
+    for model_id, task_id, count in log.rows(sa.select(schema.model_tasks)):
+        uses[model_id][task_id] = count
+    models = tuple(
+        {
+            "name": m.name,
+            "content_hash": m.content_hash,
+            "inputs": decoded(m.inputs),
+            "tasks": uses[m.id],
+        }
+        for m in log.rows(sa.select(schema.models))
+    )
+    machines = {name: decoded(description) for name, description in log.machines().items()}
+    ((runs,),) = log.rows(sa.select(sa.func.count()).select_from(schema.runs))
+    return LogSummary(runs, machines, models, tuple(_tasks(log)))
+
+
+def _tasks(log: TuningLog) -> list[TaskSummary]:
+    t = schema.trials.c
+    titles = {row.id: row.title for row in log.rows(sa.select(schema.tasks))}
+    group = (t.machine_id, t.target, t.threads, t.task_id, t.status)
+    counted = sa.select(*group, sa.func.count(), sa.func.max(t.error)).group_by(*group)
+    outcomes: dict[tuple[Platform, str], list[Failures]] = defaultdict(list)
+    for machine, target, threads, task_id, *outcome in log.rows(counted.order_by(*group)):
+        outcomes[Platform(machine, target, threads), task_id].append(Failures(*outcome))
+
+    summaries = []
+    for (platform, task_id), kinds in outcomes.items():
+        winner = next(iter(log.verdicts(task_id, platform)), None)
+        summaries.append(
+            TaskSummary(
+                task_id,
+                titles.get(task_id, ""),
+                platform.machine_id,
+                platform.target,
+                platform.threads,
+                trials=sum(kind.count for kind in kinds),
+                failures=tuple(kind for kind in kinds if kind.kind != "ok"),
+                template=winner.trial.template if winner else None,
+                knobs=decoded(winner.trial.knobs) if winner else None,
+                best_seconds=duration(winner.seconds) if winner else None,
+                fallback_seconds=duration(winner.fallback_seconds) if winner else None,
+            )
+        )
+    return summaries

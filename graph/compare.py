@@ -1,0 +1,39 @@
+"""What it means for a result to be right."""
+
+import numpy as np
+
+from tilewright.graph.tensor import Array
+
+TOLERANCE = 1e-4  # for floats, as a share of the largest magnitude; other types must be equal
+
+
+def allowed_error(expected: Array) -> float:
+    if expected.dtype.kind != "f":
+        return 0
+    return TOLERANCE * float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+
+
+def differs(got: Array, expected: Array, allowed: float) -> Array:
+    """Which elements are wrong. An expected NaN or infinity must be matched."""
+    if expected.dtype.kind != "f":
+        return np.asarray(got != expected)
+    with np.errstate(all="ignore"):
+        wrong = np.asarray(~(np.abs(got - expected) <= allowed))
+    if wrong.any():
+        wrong &= (got != expected) & ~(np.isnan(got) & np.isnan(expected))
+    return wrong
+
+
+def first_of(wrong: Array, got: Array, expected: Array) -> str | None:
+    if not wrong.any():
+        return None
+    at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    return (
+        f"{wrong.sum()} of {wrong.size} values differ from the reference; "
+        f"at {list(at)} it is {got[at]:.7g} and should be {expected[at]:.7g}"
+    )
+
+
+def mismatch(got: Array, expected: Array) -> str | None:
+    """A description of what is wrong, if anything is."""
+    return first_of(differs(got, expected, allowed_error(expected)), got, expected)

@@ -1,0 +1,118 @@
+"""The measurement pool. All workers build; the first one also checks and times."""
+
+import math
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from typing import Any, Self, cast
+
+from tilewright.codegen.machine import usable_cores
+from tilewright.codegen.target import Target
+from tilewright.compiler.assemble import Built
+from tilewright.graph.task import Task
+from tilewright.measure.bench import CacheState
+from tilewright.measure.harness import link_harness
+from tilewright.measure.outcome import Failure, OutOfTime, Timing
+from tilewright.measure.race import FEWEST_ROUNDS, Race
+from tilewright.measure.worker import Died, Raised, Worker
+from tilewright.search_space.schedule import Schedule
+
+MOST_WORKERS = 16  # timing is serial, so more builders would only wait
+REFERENCE_SECONDS = 600
+
+
+class Pool:
+    """Each call returns with every worker idle, so nothing builds while something is timed."""
+
+    def __init__(self, target: Target, timeout: float, workers: int | None = None) -> None:
+        self.size = workers or min(usable_cores(), MOST_WORKERS)
+        self.deadline = math.inf  # on the monotonic clock; past it, calls raise OutOfTime
+        self._target, self._timeout = target, timeout
+        self._harness = link_harness()
+        self._workers: dict[int, Worker] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for index in list(self._workers):
+            self._retire(index)
+
+    def start(self, count: int) -> None:
+        """Workers start side by side, and without holding up the caller."""
+        for index in range(min(count, self.size)):
+            self._worker(index)
+
+    def build(self, schedules: Sequence[Schedule]) -> list[Built | Failure]:
+        results: dict[int, Built | Failure] = {}
+        waiting = list(range(len(schedules)))
+        busy: dict[int, tuple[int, float]] = {}  # by worker: the job, and when its time is up
+        self.start(len(schedules))
+        while waiting or busy:
+            for index in range(self.size):
+                if waiting and index not in busy:
+                    self._worker(index).request("build", schedules[waiting[0]])
+                    busy[index] = waiting.pop(0), time.monotonic() + self._timeout
+            soonest = min(self.deadline, *(due for _, due in busy.values()))
+            wait([self._workers[i].link for i in busy], max(0, soonest - time.monotonic()))
+            for index, (job, due) in list(busy.items()):
+                if self._workers[index].link.poll() or time.monotonic() >= min(due, self.deadline):
+                    del busy[index]
+                    answer = self._answer(index, due, building=True)
+                    failed = isinstance(answer, Failure)
+                    results[job] = answer if failed else Built(schedules[job], answer)
+        return [results[job] for job in range(len(schedules))]
+
+    def prepare(self, task: Task) -> Failure | None:
+        return cast(Failure | None, self._ask(REFERENCE_SECONDS, "prepare", task))
+
+    def measure(
+        self, built: Built, cache: CacheState, cutoff: float = math.inf
+    ) -> Timing | Failure:
+        answer = self._on_bench(built, self._timeout, "measure", built, cache, cutoff)
+        return cast(Timing | Failure, answer)
+
+    def retime(self, built: Built, cache: CacheState) -> Timing | Failure:
+        return cast(Timing | Failure, self._on_bench(built, self._timeout, "retime", built, cache))
+
+    def race(self, incumbent: Built, challenger: Built, cache: CacheState) -> Race | Failure:
+        limit = FEWEST_ROUNDS * self._timeout
+        answer = self._on_bench(incumbent, limit, "race", incumbent, challenger, cache)
+        return cast(Race | Failure, answer)
+
+    def _on_bench(self, built: Built, limit: float, method: str, *arguments: object) -> Any:
+        # A worker that replaces a crashed one has to run the reference again.
+        return self.prepare(built.schedule.template.task) or self._ask(limit, method, *arguments)
+
+    def _ask(self, limit: float, method: str, *arguments: object) -> Any:
+        self.start(1)
+        for worker in self._workers.values():  # one that is still starting would disturb a timing
+            worker.wait_until_ready()
+        self._workers[0].request(method, *arguments)
+        return self._answer(0, time.monotonic() + limit, building=False)
+
+    def _answer(self, index: int, due: float, building: bool) -> Any:
+        worker = self._workers[index]
+        try:
+            if worker.link.poll(max(0, min(due, self.deadline) - time.monotonic())):
+                return worker.receive()
+        except Raised as error:
+            return Failure("build_error" if building else "crash", str(error))
+        except Died as error:
+            self._retire(index)
+            return Failure("build_error" if building else "crash", str(error))
+        self._retire(index)
+        if self.deadline < due:
+            raise OutOfTime
+        text = f"it took longer than the limit of {self._timeout:g} s, which --timeout sets"
+        return Failure("build_timeout" if building else "run_timeout", text)
+
+    def _worker(self, index: int) -> Worker:
+        if index in self._workers and not self._workers[index].alive:
+            self._retire(index)
+        if index not in self._workers:
+            self._workers[index] = Worker(self._harness, self._target)
+        return self._workers[index]
+
+    def _retire(self, index: int) -> None:
+        self._workers.pop(index).stop()

@@ -1,0 +1,93 @@
+"""The data that a candidate is checked on, chosen so that no error can hide.
+
+A ReLU turns half of all sums into zero, and a wrong sum with them. So the first probe is searched
+for: of several scales and shifts, it takes the one under which most outputs respond to their sum.
+The second has the opposite data and plain operands, and so also exercises the tail itself.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.graph.compare import allowed_error, differs, first_of
+from tilewright.graph.task import Operand, Task
+from tilewright.graph.tensor import Array
+from tilewright.runtime.samples import sample_array
+
+SCALES = (1.0, 2.0**-1, 2.0**-3, 2.0**3, 2.0**-7, 2.0**7)
+SHIFTS = (0.0, 6.0, -6.0)  # of the tail's operands, in standard deviations
+ROUNDING = 3e-5  # how far a right sum may be off, as a share of the largest
+NUDGE = 1e-2  # the same, for an error that has to show
+SEARCHED = 20_000  # outputs that are enough to judge a scale and a shift by
+
+
+@dataclass(frozen=True)
+class Probe:
+    inputs: tuple[Array, ...]  # as they lie in memory
+    expected: Array
+    allowed: float
+    judged: Array  # false where rounding alone could flip the result, as at a comparison
+
+    def problem(self, got: Array) -> str | None:
+        return first_of(differs(got, self.expected, self.allowed) & self.judged, got, self.expected)
+
+
+def make_probes(task: Task) -> tuple[Probe, Probe]:
+    rng = np.random.default_rng(0)
+
+    def draw(*operands: Operand) -> list[Array]:
+        return [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
+
+    data, weights = draw(*task.operands)
+    extras = draw(*task.tail_operands)
+    if data.dtype != np.float32:
+        other, *other_extras = draw(task.operands[0], *task.tail_operands)
+        return (
+            _probe(task, [data, weights, *extras], task.op.evaluate(data, weights)),
+            _probe(task, [other, weights, *other_extras], task.op.evaluate(other, weights)),
+        )
+
+    # Scaling by a power of two is exact, so the reference runs only once.
+    sums = task.op.evaluate(data, weights)
+    unit = 2.0 ** -round(math.log2(float(np.sqrt(np.mean(sums * sums))) or 1))
+    weights, sums = weights * unit, sums * unit
+    scale, shift = _most_responsive(task, sums, extras)
+    shifted = _moved(extras, scale, shift)
+    return (
+        _probe(task, [data * scale, weights, *shifted], sums * scale),
+        _probe(task, [-data, weights, *draw(*task.tail_operands)], -sums),
+    )
+
+
+def _moved(extras: list[Array], scale: float, shift: float) -> list[Array]:
+    return [(x + shift) * scale if x.dtype == np.float32 else x for x in extras]
+
+
+def _most_responsive(task: Task, sums: Array, extras: list[Array]) -> tuple[float, float]:
+    chosen = np.unravel_index(np.arange(0, sums.size, sums.size // SEARCHED + 1), sums.shape)
+    sums, extras = sums[chosen], [np.broadcast_to(x, sums.shape)[chosen] for x in extras]
+
+    def responding(setting: tuple[float, float]) -> float:
+        scaled, operands = sums * setting[0], _moved(extras, *setting)
+        result = task.finish(scaled, operands)
+        nudged = task.finish(scaled + NUDGE * np.abs(scaled).max(), operands)
+        return float(np.mean(differs(nudged, result, allowed_error(result)) & np.isfinite(result)))
+
+    return max(itertools.product(SCALES, SHIFTS), key=responding)
+
+
+def _probe(task: Task, arrays: list[Array], sums: Array) -> Probe:
+    extras = arrays[2:]
+    expected = task.finish(sums, extras)
+    allowed, judged = allowed_error(expected), np.ones(expected.shape, bool)
+    if task.tail and sums.dtype == np.float32:
+        slack = ROUNDING * np.abs(sums).max()
+        for error in (slack, -slack):
+            judged &= ~differs(task.finish(sums + error, extras), expected, allowed)
+    inputs = [
+        np.ascontiguousarray(o.to_stored(x)) for o, x in zip(task.inputs, arrays, strict=True)
+    ]
+    expected, judged = (np.ascontiguousarray(task.result.to_stored(x)) for x in (expected, judged))
+    return Probe(tuple(inputs), expected, allowed, judged)

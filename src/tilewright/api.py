@@ -1,0 +1,110 @@
+"""`tune` and `compile`. The compiler is imported on first use, so that `load` needs only NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from tilewright.runtime.model import Model
+
+if TYPE_CHECKING:
+    from tilewright.compiler.job import CompileResult
+    from tilewright.tuner.report import TuneResult
+
+FileName = str | PathLike[str]
+InputShapes = str | Mapping[str, Sequence[int | None]]
+
+
+def words(given: str | Sequence[str]) -> list[str]:
+    """A list, from a list or from text with commas."""
+    parts = given.split(",") if isinstance(given, str) else given
+    return [part.strip() for part in parts if part.strip()]
+
+
+def tune(
+    models: FileName | Sequence[FileName] = (),
+    output: FileName = "tuning.db",
+    *,
+    op: str | Sequence[str] = (),
+    time: str | float | None = None,
+    trials: int | None = None,
+    tuner: str = "xgb",
+    early_stopping: int | None = None,
+    timeout: str | float = "10s",
+    tasks: str | Sequence[str] = (),
+    seed: int = 0,
+    target: str | None = None,
+    threads: int | None = None,
+    input_shapes: InputShapes | None = None,
+) -> TuneResult:
+    """Searches for fast schedules and adds them to the log at `output`.
+
+    The arguments are the flags of `tilewright tune`. A time is seconds, or text such as "2m".
+    """
+    started = monotonic()
+    from tilewright.tuner.job import TuneJob, run_tune
+
+    paths = [models] if isinstance(models, str | PathLike) else models
+    job = TuneJob(
+        models=[Path(path) for path in paths],
+        output=Path(output),
+        ops=[op] if isinstance(op, str) else op,
+        time=time,
+        trials=trials,
+        tuner=tuner,
+        early_stopping=early_stopping,
+        timeout=timeout,
+        tasks=words(tasks),
+        seed=seed,
+        target=target,
+        threads=threads,
+        input_shapes=input_shapes,
+        started=started,
+    )
+    return run_tune(job)
+
+
+def compile(
+    model: FileName,
+    output: FileName,
+    *,
+    tuning_log: FileName | None = None,
+    strict: bool = False,
+    verify: bool = False,
+    machine: str | None = None,
+    opt_level: int = 3,
+    module_name: str = "model",
+    dump_code: str | Sequence[str] = (),
+    target: str | None = None,
+    threads: int | None = None,
+    input_shapes: InputShapes | None = None,
+) -> CompileResult:
+    """Writes the library `output`, and its C header beside it.
+
+    The arguments are the flags of `tilewright compile`.
+    """
+    from tilewright.compiler.job import CompileJob, run_compile
+
+    job = CompileJob(
+        model=Path(model),
+        output=Path(output),
+        tuning_log=None if tuning_log is None else Path(tuning_log),
+        target=target,
+        threads=threads,
+        input_shapes=input_shapes,
+        machine=machine,
+        opt_level=opt_level,
+        strict=strict,
+        verify=verify,
+        module_name=module_name,
+        dump_code=words(dump_code),
+    )
+    return run_compile(job)
+
+
+def load(path: FileName, threads: int | None = None) -> Model:
+    """Loads a compiled library, by default on as many threads as it was compiled for."""
+    return Model(Path(path), threads)

@@ -1,0 +1,1 @@
+"""The search: its budget, its strategies and its cost model."""

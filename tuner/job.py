@@ -1,0 +1,133 @@
+"""The whole of `tune`."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+
+from tilewright.codegen.target import Target, make_target, require_runnable
+from tilewright.compiler.workload import Workload, notices, platform_of
+from tilewright.db.log import TuningLog
+from tilewright.errors import InputError, TilewrightError, suggestion
+from tilewright.files import check_destination
+from tilewright.graph.input_shapes import Shapes
+from tilewright.graph.load import load_models
+from tilewright.graph.op_spec import model_of_op
+from tilewright.graph.task import Task
+from tilewright.measure.bench import CacheState
+from tilewright.measure.lock import MachineLock
+from tilewright.measure.pool import Pool
+from tilewright.search_space.cpu import TEMPLATES
+from tilewright.search_space.space import Space, Templates
+from tilewright.tuner.budget import Budget, parse_duration
+from tilewright.tuner.report import Progress, TuneResult
+from tilewright.tuner.session import Session
+from tilewright.tuner.strategies import NAMES, strategy_maker
+from tilewright.tuner.task_search import TaskSearch
+
+MOST_PASSING_BYTES = 256 << 20  # enough to empty any cache
+
+
+@dataclass(frozen=True)
+class TuneJob:
+    models: Sequence[Path]
+    output: Path
+    ops: Sequence[str] = ()
+    time: str | float | None = None
+    trials: int | None = None
+    tuner: str = "xgb"
+    early_stopping: int | None = None
+    timeout: str | float = "10s"
+    tasks: Sequence[str] = ()
+    seed: int = 0
+    target: str | None = None
+    threads: int | None = None
+    input_shapes: str | Shapes | None = None
+    started: float = field(default_factory=monotonic)
+    templates: Templates = TEMPLATES
+
+
+def run_tune(job: TuneJob, on_progress: Callable[[Progress], None] = lambda _: None) -> TuneResult:
+    budget, timeout = _check(job), parse_duration(job.timeout, "--timeout")
+    target = make_target(job.target, job.threads)
+    require_runnable(target.isa, "Tuning", "Tune on a machine that can.")
+    with MachineLock() as lock:
+        models = [*load_models(job.models, job.input_shapes), *map(model_of_op, job.ops)]
+        workloads = [Workload.of(model) for model in models]
+        counts = _chosen_tasks(workloads, job.tasks)
+        with Pool(target, timeout) as pool, TuningLog(job.output, write=True) as log:
+            pool.start(pool.size if counts else 0)
+            settings = {"tuner": job.tuner, "seed": job.seed, "timeout": timeout}
+            settings |= {"time": budget.seconds, "trials": job.trials}
+            records = [workload.record for workload in workloads]
+            run = log.start_run(platform_of(target), target.machine.description, records, settings)
+            make_strategy, searches = strategy_maker(job.tuner, job.seed), []
+            for task, count in counts.items():
+                space, cache = Space(task, target, job.templates), _cache(task, workloads, target)
+                searches.append(TaskSearch(space, count, cache, make_strategy(space), pool, run))
+            stopped = Session(searches, budget, pool, lock, on_progress).run(log)
+    _judge(searches, job.output)
+    return TuneResult(
+        log=job.output,
+        machine=target.machine.name,
+        target=target.isa.name,
+        threads=target.threads,
+        trials=sum(search.trials for search in searches),
+        failures=dict(sum((search.failures for search in searches), Counter())),
+        seconds=monotonic() - job.started,
+        stopped=stopped,
+        tasks=tuple(search.report() for search in searches),
+    )
+
+
+def _check(job: TuneJob) -> Budget:
+    if not job.models and not job.ops:
+        raise InputError('Nothing to tune. Give a model file, or --op "dense m=128 k=768 n=3072".')
+    if job.tuner not in NAMES:
+        raise InputError(
+            f"There is no tuner {job.tuner!r}.{suggestion(job.tuner, NAMES)} "
+            f"The tuners are {', '.join(NAMES)}."
+        )
+    if job.trials is not None and job.trials < 0:
+        raise InputError(f"Cannot run {job.trials} trials. Give 0 or more.")
+    if job.early_stopping is not None and job.early_stopping < 1:
+        raise InputError(f"Cannot stop after {job.early_stopping} trials. Give 1 or more.")
+    check_destination(job.output, *job.models)
+    seconds = None if job.time is None else parse_duration(job.time, "--time")
+    return Budget(job.started, seconds, job.trials, job.early_stopping)
+
+
+def _chosen_tasks(workloads: Sequence[Workload], ids: Sequence[str]) -> dict[Task, int]:
+    counts = sum((workload.tasks for workload in workloads), Counter())
+    known = [task.id for task in counts]
+    for wanted in ids:
+        if wanted not in known:
+            raise InputError(
+                f"There is no task {wanted!r}.{suggestion(wanted, known)} "
+                "`tilewright tasks MODEL` lists the ids."
+            )
+    return {task: count for task, count in counts.items() if not ids or task.id in ids}
+
+
+def _cache(task: Task, workloads: Sequence[Workload], target: Target) -> CacheState:
+    """The state in the largest model that runs the task."""
+    passing = max(workload.weight_bytes for workload in workloads if task in workload.tasks)
+    cold = task.operands[1].constant and passing > max(
+        target.machine.l2, 2 * task.operands[1].nbytes
+    )
+    return CacheState(min(passing, MOST_PASSING_BYTES) if cold else 0)
+
+
+def _judge(searches: Sequence[TaskSearch], log: Path) -> None:
+    if not searches:
+        notices.warning("There is nothing to tune: no convolution and no dense layer.")
+    lost = [(s.space.task.id, s.last_failure) for s in searches if s.last_failure and not s.verdict]
+    if lost and len(lost) == len(searches):
+        failure = lost[0][1]
+        raise TilewrightError(
+            f"No candidate could be measured. The last failed with {failure.kind}: {failure.text}. "
+            f"`tilewright log show {log}` has the rest."
+        )
+    for task_id, failure in lost:
+        notices.warning(f"Task {task_id} stays untuned. {failure.kind}: {failure.text}.")

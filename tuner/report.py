@@ -1,0 +1,36 @@
+"""What a run says about itself, while it goes on and when it is over."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class TunedTask:
+    id: str
+    title: str
+    count: int  # of layers that run it
+    trials: int  # in this run
+    failures: dict[str, int]  # by kind
+    best_seconds: float | None
+    fallback_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    tasks: tuple[TunedTask, ...]
+    seconds: float
+    seconds_left: float | None
+    trials_left: int | None
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    log: Path
+    machine: str
+    target: str
+    threads: int
+    trials: int
+    failures: dict[str, int]
+    seconds: float
+    stopped: str  # "time", "trials", "converged" or "exhausted"
+    tasks: tuple[TunedTask, ...]

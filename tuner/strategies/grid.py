@@ -1,0 +1,15 @@
+"""Walks through the whole space in order."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from tilewright.tuner.strategies.strategy import Proposal, Strategy
+
+
+class Grid(Strategy):
+    @cached_property
+    def _walk(self) -> Iterator[Proposal]:
+        return map(Proposal, self.space)
+
+    def propose(self, count: int) -> Iterator[Proposal]:
+        return self._walk
