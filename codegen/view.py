@@ -82,12 +82,17 @@ class View:
         assert stride is not None
         return stride
 
+    def offset(self, axis: int, coordinate: Index) -> Index:
+        """In elements. An axis of size one gives none, whatever the coordinate."""
+        runs = self.axes[axis]
+        parts = ir.unravel(coordinate, *(size for size, _ in runs))
+        return sum((part * stride for part, (_, stride) in zip(parts, runs, strict=True)), 0)
+
     def address(self, *index: Index) -> Value:
+        assert len(index) == len(self.axes)
         address = self.pointer
-        for axis, coordinate in zip(self.axes, index, strict=True):
-            parts = ir.unravel(coordinate, *(size for size, _ in axis))
-            for part, (_, stride) in zip(parts, axis, strict=True):
-                address += part * stride
+        for axis, coordinate in enumerate(index):
+            address += self.offset(axis, coordinate)
         return address
 
     def load(self, index: Sequence[Index], lanes: int = 1, along: int = -1, step: int = 1) -> Value:

@@ -109,6 +109,6 @@ class Direct(ProductTemplate):
             for n, y, x in corners:
                 inside: Condition = ir.within(y + dy, g.y.size) if test_y else True
                 inside &= ir.within(x + dx, g.x.size) if test_x else True
-                address = image.address(n, y, x, c) + (dy * image.step(1) + dx * image.step(2))
+                address = image.address(n, y, x, c) + (image.offset(1, dy) + image.offset(2, dx))
                 rows.append(ir.select(inside, address, zeros))
             tile.multiply(rows, image.step(3), ty * g.x.most_taps + tx, run)

@@ -1,0 +1,64 @@
+import os
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import tilewright
+from support.nets import small_net
+from tilewright.cli.main import main
+
+
+@dataclass(frozen=True)
+class Finished:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. An exception that would be a traceback fails the test."""
+
+    def run(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as end:
+            main([str(word) for word in words])
+        return Finished(end.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def sql():
+    def run(path, statement, *values):
+        with closing(sqlite3.connect(path, timeout=60)) as link, link:
+            return link.execute(statement, values).fetchall()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return small_net().save(tmp_path_factory.mktemp("model") / "small.onnx")
+
+
+@pytest.fixture(scope="session")
+def library(model):
+    return tilewright.compile(model, model.with_suffix(".so"), threads=2).library
+
+
+@pytest.fixture(scope="session")
+def _tuned_once(model):
+    return tilewright.tune(model, model.with_suffix(".db"), trials=12, threads=2).log
+
+
+@pytest.fixture
+def log(_tuned_once, tmp_path):
+    """A log of `model` for two threads, which the test may change."""
+    copy = tmp_path / "log.db"
+    copy.write_bytes(_tuned_once.read_bytes())
+    return copy

@@ -1,0 +1,75 @@
+"""What the commands print."""
+
+import json
+import os
+import pty
+import re
+from contextlib import suppress
+
+import numpy as np
+
+from support import processes
+from support.nets import Net, assert_same, small_net
+from tilewright.graph.input_shapes import parse_shapes
+
+
+def test_the_three_commands(cli, model, tmp_path):
+    log, library, net = tmp_path / "log.db", tmp_path / "m.so", small_net()
+    tuned = cli("tune", model, "-o", log, "--trials", 5, "--json")
+    assert json.loads(tuned.out)["trials"] == 5
+    assert re.search(r"conv2d .*: 1 trial, best [\d.]+ .s, gain 1.00x\n", tuned.err)
+
+    compiled = cli("compile", model, "--tuning-records", log, "--output", library, "--json")
+    tasks = json.loads(compiled.out)["tasks"]
+    assert [(task["schedule"], task["reason"]) for task in tasks] == [("tuned", None)] * 3
+
+    np.savez_compressed(tmp_path / "x.npz", **net.feeds)
+    files = ["--inputs", tmp_path / "x.npz", "--outputs", tmp_path / "y.npz"]
+    ran = cli("run", library, *files, "--print-time")
+    assert re.search(r"logits +float32 +\[1, 10\].*\nTime: median [\d.]+ .s", ran.out)
+    assert_same(np.load(tmp_path / "y.npz").values(), net.expected())
+
+
+def test_compile_says_why_and_strict_fails(cli, model, tmp_path):
+    assert cli("compile", model, "-o", tmp_path / "m.so").out.count("fallback: no tuning log") == 3
+    assert cli("compile", model, "-o", tmp_path / "m.so", "--strict").code == 1
+
+
+def test_tasks(cli, model):
+    listed = json.loads(cli("tasks", model, "--json").out)["tasks"]
+    assert [len(task["layers"]) for task in listed] == [1, 2, 1]
+    for template in listed[1]["templates"]:
+        assert template["size"] == np.prod([len(values) for values in template["knobs"].values()])
+    assert f"{listed[1]['id']}  conv2d 1x24x24x16 k3x3 -> 16" in cli("tasks", model).out
+
+
+def test_open_axes(cli, tmp_path):
+    n = Net()
+    batch = n.returning(n.Relu(n.input("batch", 4, name="in/put:0"))).save(tmp_path / "batch.onnx")
+    assert "using [1,4]" in cli("compile", batch, "-o", tmp_path / "m.so").err
+    assert (
+        cli("compile", batch, "-o", tmp_path / "m.so", "--input-shapes", "in/put:0:[5,4]").err == ""
+    )
+    assert json.loads(cli("run", tmp_path / "m.so", "--json").out)["outputs"][0]["shape"] == [5, 4]
+
+
+def test_input_shapes_as_people_write_them():
+    shapes = parse_shapes(" a:0:[1, 3 ,2], b/c:[None,10] scalar:[]\n")
+    assert shapes == {"a:0": (1, 3, 2), "b/c": (None, 10), "scalar": ()}
+
+
+def test_a_terminal_gets_a_live_table(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(processes.ENVIRONMENT, "TERM", "xterm")
+    monkeypatch.setitem(processes.ENVIRONMENT, "COLUMNS", "120")
+    ours, theirs = pty.openpty()
+    words = ["tune", model, "-o", tmp_path / "log.db", "--time", "10m", "--trials", 30]
+    process = processes.start_python("-m", "tilewright", *words, stderr=theirs)
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError):  # the terminal's way to say that it was closed
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    os.close(ours)
+    assert "30 trials" in process.communicate()[0]
+    for text in (b"s left", b"trials", b"best", b"gain", b"\x1b[2K"):
+        assert text in screen

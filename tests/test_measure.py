@@ -1,0 +1,163 @@
+"""The pool catches what a bad candidate can do, and races are not won by luck."""
+
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from support.planted import FAULTS, Planted
+from tilewright.codegen.target import make_target
+from tilewright.compiler.workload import Workload
+from tilewright.graph.builder import Builder
+from tilewright.graph.layers import Dense
+from tilewright.graph.load import LoadedModel
+from tilewright.graph.model import Graph
+from tilewright.graph.op_spec import model_of_op
+from tilewright.graph.ops import Input
+from tilewright.graph.tensor import TensorType
+from tilewright.measure.bench import CacheState
+from tilewright.measure.lock import MachineLock
+from tilewright.measure.outcome import Failure, OutOfTime, Timing
+from tilewright.measure.pool import Pool
+from tilewright.measure.probes import make_probes
+from tilewright.measure.race import run_race
+from tilewright.search_space.schedule import Schedule
+
+TARGET = make_target(threads=2)
+(TASK,) = Workload.of(model_of_op("dense m=9 k=21 n=19 tail=bias,relu")).tasks
+
+
+def planted(fault):
+    return Schedule(Planted(TASK, TARGET), {"fault": fault})
+
+
+def outcome(pool, fault, cutoff=np.inf, cache=None):
+    (built,) = pool.build([planted(fault)])
+    return (
+        built if isinstance(built, Failure) else pool.measure(built, cache or CacheState(), cutoff)
+    )
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with Pool(TARGET, timeout=3, workers=1) as one_worker:
+        yield one_worker
+
+
+@pytest.mark.parametrize("fault", [name for name, kind in FAULTS.items() if kind])
+def test_a_planted_fault_gets_its_name_and_the_pool_goes_on(pool, fault):
+    failure = outcome(pool, fault)
+    assert isinstance(failure, Failure)
+    assert failure.kind == FAULTS[fault]
+    words = {"wrong_result": "should be", "crash": "signal 11", "build_error": "planted in"}
+    assert words.get(failure.kind, "--timeout") in failure.text
+    assert isinstance(outcome(pool, "none"), Timing)
+
+
+def test_a_clearly_slow_candidate_is_left_early(pool):
+    assert len(outcome(pool, "none", cutoff=1e-12).samples) == 2
+    assert len(outcome(pool, "none", cache=CacheState(1 << 20)).samples) >= 5
+
+
+def test_many_workers_keep_their_results_in_order():
+    faults = ["none", "raises", "slightly_off", "raises", "hangs", "dawdles", "none"]
+    with Pool(TARGET, timeout=60, workers=5) as many:
+        builds = many.build([planted(fault) for fault in faults])
+    for fault, built in zip(faults, builds, strict=True):
+        if fault == "raises":
+            assert built.kind == "build_error"
+        else:
+            assert built.code == planted(fault).build()
+
+
+def test_the_end_of_the_run_is_not_the_candidates_fault():
+    with Pool(TARGET, timeout=600, workers=1) as short:
+        (built,) = short.build([planted("hangs")])
+        short.deadline = time.monotonic() + 0.5
+        with pytest.raises(OutOfTime):
+            short.measure(built, CacheState())
+
+
+TAILS = {
+    "relu": lambda g, y: g.math("max", y, 0),
+    "bias and relu6": lambda g, y: g.math("min", g.math("max", g.math("add", y, np_bias(g)), 0), 6),
+    "narrow clip": lambda g, y: g.math("min", g.math("max", y, -0.02), 0.02),
+    "sigmoid": lambda g, y: g.math("sigmoid", y),
+}
+
+
+def np_bias(g):
+    return g.constant(np.ones(50, np.float32))
+
+
+def dense_with(tail):
+    g = Builder("dense")
+    x = g.apply(Input(TensorType((40, 3000), "float32")))
+    y = tail(g, g.apply(Dense(), x, g.constant(np.ones((3000, 50), np.float32))))
+    (task,) = Workload.of(LoadedModel("", "", Graph({"x": x}, {"y": y}))).tasks
+    return task
+
+
+@pytest.mark.parametrize("tail", TAILS)
+def test_no_activation_hides_an_error_in_a_sum(tail):
+    task = dense_with(TAILS[tail])
+    probes, seen = make_probes(task), False
+    for probe in probes:
+        sums = task.op.evaluate(*probe.inputs[:2])
+        wrong = task.finish(sums + 0.01 * np.abs(sums).max(), probe.inputs[2:])
+        seen |= (np.abs(wrong - probe.expected) > probe.allowed) & probe.judged
+        assert probe.problem(task.evaluate(probe.inputs)) is None
+    assert seen.mean() > 0.97
+    assert not np.array_equal(probes[0].inputs[0], probes[1].inputs[0])
+
+
+def test_rounding_at_a_threshold_is_not_an_error():
+    task = dense_with(lambda g, y: g.math("less", y, 0))
+    for probe in make_probes(task):
+        sums = task.op.evaluate(*probe.inputs)
+        assert probe.problem(task.finish(sums + 2e-5 * np.abs(sums).max(), [])) is None
+        assert probe.problem(task.finish(sums + 1e-2 * np.abs(sums).max(), []))
+
+
+def simulated_wins(speed, noise, lucky=0.0, drift=0.0):
+    """The share of races that a challenger wins, on a simulated machine."""
+    rng, clock = random.Random(0), iter(range(10**9))
+
+    def contender(seconds, luck):
+        return lambda: (
+            seconds
+            * rng.lognormvariate(0, noise)
+            * (1 - drift) ** (next(clock) % 2000)
+            * (0.2 if rng.random() < luck else 1)
+        )
+
+    return np.mean([run_race(contender(1, 0), contender(speed, lucky)).won for _ in range(400)])
+
+
+def test_only_a_real_gain_wins_a_race():
+    assert simulated_wins(speed=0.9, noise=0.03) > 0.95
+    assert simulated_wins(speed=1.0, noise=0.2) < 0.04
+    assert simulated_wins(speed=0.997, noise=0.0001) == 0
+    assert simulated_wins(speed=1.1, noise=0.02, lucky=0.2) == 0
+    assert simulated_wins(speed=1.0, noise=0.001, drift=0.03) == 0
+
+
+def test_timing_waits_for_other_work_and_other_work_for_timing(tmp_path):
+    events = []
+
+    def other_tune():
+        with MachineLock(tmp_path):
+            events.append("other works")
+
+    with MachineLock(tmp_path) as lock:
+        with MachineLock(tmp_path), pytest.raises(OutOfTime), lock.alone(time.monotonic() + 0.1):
+            events.append("timed beside other work")
+        with lock.alone():
+            thread = threading.Thread(target=other_tune)
+            thread.start()
+            thread.join(0.3)
+            events.append("timed")
+        thread.join()
+    assert events == ["timed", "other works"]

@@ -1,0 +1,158 @@
+"""Seeded shapes and configurations of every template, against the NumPy reference.
+
+They run in a measuring worker, so that poison and guard pages catch stray accesses too.
+Set TILEWRIGHT_TEST_DRAWS for a longer hunt.
+"""
+
+import os
+import random
+import re
+
+import numpy as np
+import pytest
+
+from tilewright.codegen.machine import this_machine
+from tilewright.codegen.machine_code import assembly
+from tilewright.codegen.target import INSTRUCTION_SETS, make_target
+from tilewright.compiler.workload import Workload
+from tilewright.graph.builder import Builder
+from tilewright.graph.layers import Conv, ConvTranspose, Dense, Slide
+from tilewright.graph.load import LoadedModel
+from tilewright.graph.model import Graph
+from tilewright.graph.op_spec import model_of_op
+from tilewright.graph.ops import Input
+from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
+from tilewright.measure.bench import CacheState
+from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.pool import Pool
+from tilewright.search_space.cpu import TEMPLATES
+from tilewright.search_space.space import Space
+
+DRAWS = int(os.environ.get("TILEWRIGHT_TEST_DRAWS", 20))
+CHANNELS = (1, 1, 2, 3, 5, 8, 13, 16, 17, 32, 48, 67)
+
+
+def only_task(model):
+    (task,) = Workload.of(model).tasks
+    return task
+
+
+def draw_task(rng):
+    g = Builder("drawn")
+    dtype = rng.choice(["float32"] * 5 + ["int8", "uint8"])
+
+    def tensor(shape, dtype=dtype, constant=False, order=None):
+        if constant:
+            return g.constant(np.ones(shape, dtype))
+        order = order or tuple(range(len(shape)))
+        return g.transpose(
+            g.apply(Input(TensorType(permuted(shape, inverse(order)), dtype))), order
+        )
+
+    def some_order(rank):
+        return tuple(rng.sample(range(rank), rank)) if rng.random() < 0.3 else None
+
+    constant, kind = rng.random() < 0.7, rng.choice([Conv, Conv, ConvTranspose, Dense])
+    cin, cout = rng.choice(CHANNELS), rng.choice(CHANNELS)
+    if kind is Dense:
+        batch = [rng.randint(1, 3) for _ in range(rng.randint(0, 2))]
+        a, b = ([rng.choice([1, size, size]) for size in batch] for _ in range(2))
+        depth, rank = cin * rng.randint(1, 3), len(batch) + 2
+        data = tensor((*a, rng.choice([1, rng.randint(2, 40)]), depth), order=some_order(rank))
+        y = g.apply(Dense(), data, tensor((*b, depth, cout), dtype, constant, some_order(rank)))
+    else:
+        rank, groups, least = rng.choice([1, 2, 2, 2]), rng.choice([1, 1, 1, 2, 3]), 0
+        if rng.random() < 0.25:
+            groups, cin, cout = cin + 1, 1, rng.choice([1, 1, 1, 2])
+        if kind is ConvTranspose:
+            least = -2
+        window = tuple(
+            Slide(
+                *map(rng.choice, ((1, 2, 3, 3, 4, 5), (1, 1, 2, 3), (1, 1, 2))),
+                rng.randint(0, 3),
+                rng.randint(least, 3),
+            )
+            for _ in range(rank)
+        )
+        if rng.random() < 0.3:  # the layers that most networks are made of
+            kernel = rng.choice([1, 3, 3])
+            window = (
+                Slide(kernel, 1, 1, rng.randint(0, kernel // 2), rng.randint(0, kernel - 1)),
+            ) * rank
+        size = [rng.choice([1, rng.randint(2, 9), rng.randint(5, 40)]) for _ in range(rank)]
+        data = tensor((rng.choice([1, 1, 2]), *size, groups * cin), order=some_order(rank + 2))
+        channels = (groups * cout, cin) if kind is Conv else (groups * cin, cout)
+        weights = tensor((*channels, *(slide.kernel for slide in window)), dtype, constant)
+        y = g.apply(kind(window, groups), data, weights)
+    for _ in range(rng.randint(0, 2)):
+        y = g.math("add", y, tensor(tuple(rng.choice([1, n]) for n in y.shape), y.dtype))
+    if rng.random() < 0.5:
+        y = g.math("max", y, 0)
+    if rng.random() < 0.3:
+        y = g.channels_first(y)
+    return only_task(LoadedModel("drawn", "", Graph({}, {"y": y})))
+
+
+def draw_space(rng, target, template):
+    while True:
+        try:
+            task = draw_task(rng)
+        except ShapeError:
+            continue
+        if template(task, target).applies():
+            return Space(task, target, [template])
+
+
+@pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda isa: f"{isa.lanes}_lanes")
+def bench(request):
+    if not request.param.runs_on(this_machine()):
+        pytest.skip(f"this CPU cannot run {request.param.name}")
+    target = make_target(request.param.name, threads=3)
+    with Pool(target, timeout=60) as pool:
+        yield target, pool
+
+
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
+def test_drawn_schedules_match_the_reference(bench, template):
+    target, pool = bench
+    for draw in range(DRAWS):
+        rng = random.Random(f"{template.name} {target.lanes} {draw}")
+        space = draw_space(rng, target, template)
+        schedules = [space.fallback, space.sample(rng), space.sample(rng)]
+        for schedule, built in zip(schedules, pool.build(schedules), strict=True):
+            result = built if isinstance(built, Failure) else pool.measure(built, CacheState(), 0)
+            assert isinstance(result, Timing), (result, space.task.key, schedule.config)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
+def test_every_fallback_is_a_point_of_its_own_space(template, isa):
+    rng = random.Random(template.name)
+    for _ in range(60):
+        space = draw_space(rng, make_target(isa.name, rng.choice([1, 2, 3, 64])), template)
+        assert space.restore(template.name, dict(space.fallback.config)) == space.fallback
+
+
+LAYERS = {
+    "conv2d h=28 w=28 cin=64 cout=64 kernel=3 stride=2 pad=1": "conv.direct",
+    "conv2d h=56 w=56 cin=96 cout=96 groups=96 kernel=3 pad=1": "conv.depthwise",
+    "conv2d_transpose h=8 w=8 cin=256 cout=128 kernel=5 stride=2 pad=1": "conv.direct",
+    "conv2d_transpose h=64 w=64 cin=64 cout=1 kernel=4 stride=2 pad=1": "conv.width",
+    "dense m=97 k=769 n=1009": "dense.tiled",
+    "dense m=4096 k=512 n=1": "dense.dot",
+}
+MULTIPLY = {16: r"vfmadd\w+ps.*%zmm", 8: r"vfmadd\w+ps.*%ymm", 4: r"\tmulps.*%xmm"}
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_fallbacks_are_threaded_and_use_the_whole_vector(layer, isa):
+    fallback = Space(only_task(model_of_op(layer)), make_target(isa.name, 4)).fallback
+    assert fallback.template.name == LAYERS[layer]
+    kernel = fallback.kernel()
+    assert kernel.stages[-1].threads == 0
+    assert kernel.stages[-1].items >= 4
+    text = assembly(kernel, isa)
+    assert re.search(MULTIPLY[isa.lanes], text)
+    assert ("zmm" in text, "ymm" in text and isa.lanes < 8) == (isa.lanes == 16, False)
+    assert "call" not in text

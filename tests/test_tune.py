@@ -1,0 +1,255 @@
+"""`tune`: its budgets, its strategies, and its promises."""
+
+import fcntl
+import json
+import os
+import random
+import signal
+from collections import Counter
+
+import pytest
+
+import tilewright
+from support import planted, processes
+from support.nets import Net
+from tilewright.codegen.target import make_target
+from tilewright.compiler.workload import Workload
+from tilewright.graph.op_spec import model_of_op
+from tilewright.measure.lock import FOLDER
+from tilewright.measure.pool import Pool
+from tilewright.search_space.space import Space
+from tilewright.tuner.budget import parse_duration
+from tilewright.tuner.job import TuneJob, run_tune
+from tilewright.tuner.strategies import NAMES, strategy_maker
+
+DENSE = "dense m=9 k=21 n=19 tail=bias,relu"
+WINNER = """SELECT knobs FROM verdicts JOIN trials ON trials.id = trial_id
+            ORDER BY verdicts.created_at DESC LIMIT 1"""
+
+
+def tune_planted(log, template, **settings):
+    return run_tune(TuneJob([], log, [DENSE], templates=[template], **settings))
+
+
+def trial_count(sql, log):
+    tables = sql(log, "SELECT name FROM sqlite_master") if log.exists() else []
+    return sql(log, "SELECT count(*) FROM trials")[0][0] if ("trials",) in tables else 0
+
+
+def test_failures_are_counted_kept_and_never_win(tmp_path, sql, cli):
+    log = tmp_path / "log.db"
+    result = tune_planted(log, planted.Planted, timeout=3)
+    assert result.failures == {"wrong_result": 1, "crash": 1, "run_timeout": 1}
+    assert (result.trials, result.stopped) == (4, "exhausted")
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
+    shown = cli("log", "show", log).out
+    for text in ("1 wrong_result", "differ from the reference", "signal 11", "--timeout"):
+        assert text in shown
+
+
+def test_a_run_that_can_measure_nothing_fails(tmp_path, sql):
+    with pytest.raises(tilewright.TilewrightError, match=r"No candidate.*wrong_result"):
+        tune_planted(tmp_path / "log.db", planted.Broken)
+    assert sql(tmp_path / "log.db", "SELECT status FROM trials") == [("wrong_result",)] * 2
+    assert sql(tmp_path / "log.db", "SELECT * FROM verdicts") == []
+
+
+def test_a_faster_candidate_wins_through_a_race(tmp_path, sql):
+    log = tmp_path / "log.db"
+    for _ in range(3):  # a noisy race may be lost; resuming races the fastest again
+        result = tune_planted(log, planted.SlowFallback)
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
+    assert sql(log, "SELECT is_fallback FROM trials ORDER BY created_at") == [(1,), (0,), (0,)]
+    ((evidence,),) = sql(log, "SELECT evidence FROM verdicts ORDER BY created_at DESC LIMIT 1")
+    assert len(json.loads(evidence)["races"][0]["challenger"]) >= 7
+    assert result.tasks[0].best_seconds < result.tasks[0].fallback_seconds
+
+
+def test_the_lowest_time_ever_seen_is_not_a_winner(tmp_path, sql):
+    log = tmp_path / "log.db"
+    tune_planted(log, planted.FastFallback)
+    sql(log, "UPDATE trials SET seconds = 1e-9 WHERE knobs LIKE '%longer%'")
+    tune_planted(log, planted.FastFallback)
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
+
+
+def test_all_timing_holds_the_machine_lock(tmp_path, monkeypatch):
+    held = []
+
+    def spying(name):
+        real = getattr(Pool, name)
+
+        def method(*arguments):
+            with (FOLDER / "tilewright-timing.lock").open() as file, pytest.raises(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            held.append(name)
+            return real(*arguments)
+
+        monkeypatch.setattr(Pool, name, method)
+
+    for name in ("measure", "retime", "race"):
+        spying(name)
+    tune_planted(tmp_path / "log.db", planted.SlowFallback)
+    assert set(held) == {"measure", "retime", "race"}
+
+
+@pytest.mark.parametrize("tuner", NAMES)
+def test_trials_add_to_the_log_and_never_repeat(tuner, model, tmp_path, sql):
+    log = tmp_path / "log.db"
+    for _ in range(2):
+        result = tilewright.tune(model, log, trials=15, tuner=tuner)
+        assert (result.trials, result.stopped, result.failures) == (15, "trials", {})
+    assert sql(log, "SELECT count(*), count(DISTINCT task_id || code_hash) FROM trials") == [
+        (30, 30)
+    ]
+    predicted = sql(log, "SELECT count(predicted_seconds) FROM trials")[0][0]
+    assert (predicted > 0) == (tuner == "xgb")
+
+
+def test_every_fallback_is_measured_and_a_repeated_layer_once(model, tmp_path):
+    result = tilewright.tune(model, tmp_path / "log.db", time=0.001)
+    assert [(task.count, task.trials) for task in result.tasks] == [(1, 1), (2, 1), (1, 1)]
+    assert result.stopped == "time"
+    tilewright.compile(model, tmp_path / "m.so", tuning_log=result.log, strict=True)
+
+
+def test_the_budget_goes_where_the_time_is(tmp_path):
+    ops = ["dense m=8 k=8 n=64", "dense m=256 k=256 n=256"]
+    light, heavy = tilewright.tune(output=tmp_path / "log.db", op=ops, trials=20).tasks
+    assert heavy.trials > 3 * light.trials
+
+
+def test_the_time_limit_ends_a_hanging_candidate_without_blaming_it(tmp_path):
+    result = tune_planted(tmp_path / "log.db", planted.Hanging, time=4, timeout="1h", tuner="grid")
+    assert (result.stopped, result.trials, result.failures) == ("time", 1, {})
+    assert result.seconds >= 4
+
+
+def test_early_stopping_and_chosen_tasks(model, tmp_path, cli):
+    wanted = json.loads(cli("tasks", model, "--json").out)["tasks"][1]["id"]
+    result = tilewright.tune(model, tmp_path / "log.db", early_stopping=2, tasks=wanted)
+    assert ([task.id for task in result.tasks], result.stopped) == ([wanted], "converged")
+
+
+def test_with_no_budget_it_stops_by_itself(tmp_path):
+    assert tilewright.tune(output=tmp_path / "log.db", op=DENSE).stopped == "converged"
+
+
+def test_a_model_with_nothing_to_tune(tmp_path, cli):
+    n = Net()
+    model, log = n.returning(n.Relu(n.input(4))).save(tmp_path / "m.onnx"), tmp_path / "log.db"
+    done = cli("tune", model, "-o", log)
+    assert done.code == 0
+    assert "nothing to tune" in done.err
+    assert cli("compile", model, "-o", tmp_path / "m.so", "--tuning-log", log, "--strict").code == 0
+
+
+def test_an_operator_given_as_text_serves_a_model(tmp_path):
+    n = Net()
+    n.returning(n.Relu(n.Gemm(n.input(9, 21), n.weights(19, 21), n.weights(19), transB=1)))
+    log = tilewright.tune(output=tmp_path / "log.db", op=DENSE, trials=3).log
+    n.check(tmp_path, levels=[3], tuning_log=log, strict=True)
+
+
+@pytest.mark.parametrize(("how", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_killed_run_leaves_a_sound_log_and_resumes(how, code, model, tmp_path, sql):
+    log = tmp_path / "log.db"
+    process = processes.start_python("-m", "tilewright", "tune", model, "-o", log, "--time", "10m")
+    processes.wait_until(lambda: trial_count(sql, log) >= 10)
+    before, workers = set(sql(log, "SELECT id FROM trials")), processes.children(process.pid)
+    process.send_signal(how)
+    _, err = process.communicate()
+    assert (process.returncode, "Traceback" in err) == (code, False)
+    assert workers
+    processes.wait_until(lambda: not any(map(processes.status, workers)), 20)
+
+    tilewright.compile(model, tmp_path / "m.so", tuning_log=log, strict=True, verify=True)
+    assert sql(log, "PRAGMA integrity_check") == [("ok",)]
+    kept = set(sql(log, "SELECT id FROM trials"))
+    assert before <= kept
+    tilewright.tune(model, log, trials=4)
+    assert trial_count(sql, log) == len(kept) + 4
+    assert sql(log, "SELECT count(*) FROM trials WHERE is_fallback") == [(3,)]
+
+
+def test_a_hanging_worker_dies_with_its_parent(tmp_path, sql):
+    log = tmp_path / "log.db"
+    script = f"""
+from pathlib import Path
+from support.planted import Hanging
+from tilewright.tuner.job import TuneJob, run_tune
+run_tune(TuneJob([], Path({str(log)!r}), [{DENSE!r}], timeout="1h", templates=[Hanging]))
+"""
+    process = processes.start_python("-c", script)
+    processes.wait_until(lambda: trial_count(sql, log) == 1)
+    workers = processes.children(process.pid)
+    start = sum(map(processes.cpu_ticks, workers))
+    processes.wait_until(lambda: sum(map(processes.cpu_ticks, workers)) > start + 150)
+    process.kill()
+    process.communicate()
+    processes.wait_until(lambda: not any(map(processes.status, workers)), 20)
+
+
+def test_two_runs_write_one_log_while_compile_reads_it(model, tmp_path, sql):
+    log = tmp_path / "log.db"
+    words = ["-m", "tilewright", "tune", model, "-o", log, "--trials", 25, "--seed"]
+    runs = [processes.start_python(*words, seed) for seed in (1, 2)]
+    processes.wait_until(lambda: trial_count(sql, log) > 0)
+    while any(run.poll() is None for run in runs):
+        tilewright.compile(model, tmp_path / "m.so", tuning_log=log)
+    assert [(run.communicate()[1].count("error"), run.returncode) for run in runs] == [(0, 0)] * 2
+    assert sql(log, "SELECT count(*) FROM trials GROUP BY run_id") == [(25,), (25,)]
+
+
+def test_a_script_on_one_core_with_no_main_guard(model, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import os, tilewright
+os.sched_setaffinity(0, {{{min(os.sched_getaffinity(0))}}})
+result = tilewright.tune({str(model)!r}, {str(tmp_path / "log.db")!r}, trials=5)
+print(result.threads, result.trials)
+""")
+    assert processes.python(script) == "1 5\n"
+
+
+def space_of(op, threads=2):
+    (task,) = Workload.of(model_of_op(op)).tasks
+    return Space(task, make_target("x86-64-v3", threads))
+
+
+@pytest.mark.parametrize("tuner", NAMES)
+def test_a_strategy_offers_each_schedule_once_and_then_ends(tuner):
+    space = space_of("conv2d h=4 w=4 cin=8 cout=8 groups=8 kernel=3")
+    space = Space(space.task, space.target, [type(space.templates["conv.depthwise"])])
+    strategy, offered = strategy_maker(tuner, 0)(space), Counter()
+    while proposals := strategy.ask(3):
+        for proposal in proposals:
+            offered[proposal.schedule] += 1
+            strategy.tell(proposal.schedule, random.choice([None, 1.0, 2.0]))
+    assert offered == Counter(space)
+
+
+def test_the_cost_model_beats_chance_on_simulated_times():
+    space = space_of("dense m=128 k=768 n=768")
+    goal = {"rows": 5, "vectors": 2, "unroll": 3, "order": "rows", "prefetch": "next"}
+    goal |= {"split": "columns", "threads": 2, "depth_parts": 4}
+
+    def misses(tuner, seed):
+        strategy = strategy_maker(tuner, seed)(space)
+        for _ in range(24):
+            for proposal in strategy.ask(6):
+                wrong = sum(proposal.schedule.config[knob] != goal[knob] for knob in goal)
+                strategy.tell(proposal.schedule, 1.0 + wrong)
+        return min(strategy.known.values()) - 1
+
+    assert sum(misses("xgb", seed) for seed in range(4)) * 3 <= sum(
+        misses("random", seed) for seed in range(4)
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("2m", 120), ("90 min", 5400), ("1h30m", 5400), (" 1.5H ", 5400), ("500ms", 0.5)],
+)
+def test_durations(text, seconds):
+    assert parse_duration(text, "--time") == seconds
