@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tilewright import api
-from tilewright.cli.options import AsJson, InputShapes, ModelFile, TargetName, Threads
+from tilewright.cli.options import AsJson, InputShapes, ModelFile, NoWinograd, TargetName, Threads
 from tilewright.cli.output import by_kind, counted, print_json, print_table, say, table
 
 
@@ -30,6 +30,7 @@ def compile_model(
     target: TargetName = None,
     threads: Threads = None,
     input_shapes: InputShapes = None,
+    no_winograd: NoWinograd = False,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model into a standalone library and its C header."""
@@ -46,6 +47,7 @@ def compile_model(
         target=target,
         threads=threads,
         input_shapes=input_shapes,
+        winograd=not no_winograd,
     )
     if as_json:
         print_json(result)

@@ -16,4 +16,7 @@ Threads = Annotated[
 InputShapes = Annotated[
     str | None, Option("--input-shapes", help='Such as "a:[1,3,224,224] b:[1,10]".')
 ]
+NoWinograd = Annotated[
+    bool, Option("--no-winograd", help="Keep to direct arithmetic: smaller weights, less rounding.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]

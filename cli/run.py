@@ -28,6 +28,9 @@ def run(
     ] = None,
     outputs: Annotated[Path | None, Option(help="Write the results to this .npz file.")] = None,
     print_time: Annotated[bool, Option("--print-time", help="Time it for a second.")] = False,
+    with_profile: Annotated[
+        bool, Option("--profile", help="Time each kernel, against the machine's limits.")
+    ] = False,
     threads: Annotated[
         int | None, Option(help="Default: those it was compiled for, up to the usable cores.")
     ] = None,
@@ -45,16 +48,25 @@ def run(
             feeds = {info.name: sample_array(info.shape, info.dtype, rng) for info in model.inputs}
         results = model.run(feeds)
         timing = _time(model, feeds) if print_time else None
+        kernels = None
+        if with_profile:
+            from tilewright.cli.profile import print_profile, profile
+
+            kernels = profile(model, feeds)
     if outputs:
         write_arrays(outputs, results)
     if as_json:
-        print_json({"outputs": model.outputs, "threads": model.threads, "time": timing})
+        print_json(
+            {"outputs": model.outputs, "threads": model.threads, "time": timing, "profile": kernels}
+        )
         return
     rows = [
         (name, array.dtype, list(array.shape), f"{array.min():.6g}", f"{array.max():.6g}")
         for name, array in results.items()
     ]
     print_table(table(["output", "dtype", "shape", ">min", ">max"], rows))
+    if kernels:
+        print_profile(kernels)
     if timing:
         figures = [f"{key} {seconds(timing[f'{key}_seconds'])}" for key in ("median", "min", "max")]
         runs = counted(int(timing["runs"]), "run")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tilewright.cli.options import AsJson, InputShapes, ModelFile, TargetName, Threads
+from tilewright.cli.options import AsJson, InputShapes, ModelFile, NoWinograd, TargetName, Threads
 from tilewright.cli.output import counted, print_json, say, warn
 
 
@@ -11,6 +11,7 @@ def tasks(
     target: TargetName = None,
     threads: Threads = None,
     input_shapes: InputShapes = None,
+    no_winograd: NoWinograd = False,
     as_json: AsJson = False,
 ) -> None:
     """List a model's tunable operators, with their ids and knobs."""
@@ -19,7 +20,7 @@ def tasks(
     from tilewright.graph.load import load_model
     from tilewright.search_space.space import Space
 
-    chosen = make_target(target, threads)
+    chosen = make_target(target, threads, winograd=not no_winograd)
     workload = Workload.of(load_model(model, input_shapes))
     listed: list[dict[str, Any]] = []
     for task in workload.tasks:

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilewright.api import words
-from tilewright.cli.options import AsJson, InputShapes, TargetName, Threads
-from tilewright.cli.output import by_kind, print_json, print_table, say, warn
+from tilewright.arguments import words
+from tilewright.cli.options import AsJson, InputShapes, NoWinograd, TargetName, Threads
+from tilewright.cli.output import by_kind, gain, print_json, print_table, say, seconds, warn
 
 ENDINGS = {
     "time": "the time was up",
@@ -36,6 +36,7 @@ def tune(
     target: TargetName = None,
     threads: Threads = None,
     input_shapes: InputShapes = None,
+    no_winograd: NoWinograd = False,
     as_json: AsJson = False,
 ) -> None:
     """Search for fast schedules on this machine, and add them to a log."""
@@ -57,6 +58,7 @@ def tune(
         target=target,
         threads=threads,
         input_shapes=input_shapes,
+        winograd=not no_winograd,
         started=started,
     )
     try:
@@ -70,6 +72,10 @@ def tune(
     elif result.tasks:
         print_table(task_table(result.tasks))
         say(f"{totals(result.tasks)}.")
+        for model in result.models:
+            ahead = gain(model.best_seconds, model.fallback_seconds)
+            best = seconds(model.best_seconds)
+            say(f"Raced whole, {model.name} takes {best}, {ahead} over untuned.")
         say(
             f"Stopped after {result.seconds:.0f} s: {ENDINGS[result.stopped]}. The log is {output}."
         )

@@ -16,7 +16,9 @@ from tilewright.codegen.ir import (
     pick,
     reinterpret,
     select,
+    shuffle,
     unary,
+    vector,
 )
 from tilewright.graph.elementwise import Elementwise
 
@@ -135,3 +137,31 @@ def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     half = x.lanes // 2
     result = across_lanes(combine, combine(pick(x, 0, half), pick(x, half, half)))
     return combine(result, pick(x, x.lanes - 1)) if x.lanes % 2 else result
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Up to four vectors, as one short vector for each of their lanes.
+
+    The shuffles stay within groups of four lanes, where they are cheap at every vector width.
+    """
+    count, lanes = len(rows), rows[0].lanes
+    if count == 1 or lanes == 1:
+        return [vector([pick(row, lane) for row in rows]) for lane in range(lanes)]
+    width = -(-lanes // 4) * 4
+    a, b, c, d = (
+        shuffle(row, row, (min(lane, lanes - 1) for lane in range(width)))
+        for row in (*rows, *rows)[:4]
+    )
+
+    def mixed(x: Value, y: Value, *pattern: int) -> Value:
+        return shuffle(
+            x, y, (g + p % 4 + p // 4 * width for g in range(0, width, 4) for p in pattern)
+        )
+
+    halves = ((0, 4, 1, 5), (2, 6, 3, 7))
+    quads = [
+        mixed(mixed(a, b, *half), mixed(c, d, *half), *pair)
+        for half in halves
+        for pair in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
+    return [pick(quads[lane % 4], lane - lane % 4, count) for lane in range(lanes)]

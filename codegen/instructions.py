@@ -76,13 +76,11 @@ def instruction(value: Value, names: list[str]) -> str:
             return f"{_conversion(source.dtype, value.dtype)} {typed[0]} to {spell(value.type)}"
         case "reinterpret":
             return f"bitcast {typed[0]} to {spell(value.type)}"
-        case "pick" if value.lanes == 1:
+        case "lane":
             return f"extractelement {typed[0]}, i32 {value.detail}"
-        case "pick":
-            lanes = ", ".join(f"i32 {value.detail + lane}" for lane in range(value.lanes))
-            return (
-                f"shufflevector {typed[0]}, {spell(source)} poison, <{value.lanes} x i32> <{lanes}>"
-            )
+        case "shuffle":
+            lanes = ", ".join(f"i32 {lane}" for lane in value.detail)
+            return f"shufflevector {', '.join(typed)}, <{value.lanes} x i32> <{lanes}>"
     raise ValueError(f"the IR has no operation {value.op!r}")
 
 

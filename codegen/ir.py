@@ -9,6 +9,7 @@ Expressions have no place of their own: lowering computes each once, in the oute
 has its operands. Plain Python integers stand for indices that are known when compiling.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -202,7 +203,15 @@ def vector(scalars: list[Value]) -> Value:
 
 def pick(x: Value, first: int, count: int = 1) -> Value:
     """Some neighbouring lanes of a vector."""
-    return x if count == x.lanes else Value("pick", Type(x.dtype, count), (x,), first)
+    if count == 1 < x.lanes:
+        return Value("lane", Type(x.dtype), (x,), first)
+    return x if count == x.lanes else shuffle(x, x, range(first, first + count))
+
+
+def shuffle(a: Value, b: Value, lanes: Iterable[int]) -> Value:
+    """Lanes of two vectors, counted through a and then through b."""
+    chosen = tuple(lanes)
+    return Value("shuffle", Type(a.dtype, len(chosen)), (a, b), chosen)
 
 
 def unravel(index: Index, *sizes: int) -> list[Index]:

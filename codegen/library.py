@@ -1,5 +1,6 @@
 """The files that a compiled model is linked from: its tables, weights, header and manifest."""
 
+import ctypes
 import re
 import string
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,17 +15,18 @@ from tilewright.codegen.machine_code import MachineCode
 from tilewright.codegen.target import Target
 from tilewright.errors import InputError
 from tilewright.graph.tensor import Array, TensorType
-from tilewright.runtime.manifest import SECTION, Manifest, TensorInfo
+from tilewright.runtime.manifest import SECTION, KernelInfo, Manifest, TensorInfo
 
 PAGE = 4096
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a kernel's argument lies: at a byte offset, or in the caller's n-th buffer."""
+    """Where a kernel's argument lies."""
 
     space: Literal["arena", "weights", "input", "output"]
-    position: int
+    offset: int = 0  # in bytes
+    index: int = 0  # of the caller's input or output
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,11 @@ def check_module_name(name: str) -> None:
             f"The module name {name!r} cannot start a C symbol. "
             "Use up to 64 letters, digits and underscores, with a letter first."
         )
-    if name.lower().split("_")[0] == "tw":
-        raise InputError(f"The module name {name!r} is the runtime's own prefix. Choose another.")
+    in_libc = any(hasattr(ctypes.CDLL("libc.so.6"), f"{name}_{f}") for f in ("create", "destroy"))
+    if in_libc or name.lower().split("_")[0] == "tw":
+        raise InputError(
+            f"The runtime already has symbols that start with {name}_. Choose another name."
+        )
 
 
 def header(program: Program, name: str) -> str:
@@ -64,14 +69,14 @@ def header(program: Program, name: str) -> str:
     return _filled("model.h.in", name, summary="\n".join(summary))
 
 
-def library_files(program: Program, name: str) -> dict[str, Content]:
+def library_files(program: Program, name: str, kernels: Sequence[KernelInfo]) -> dict[str, Content]:
     objects = {call.code.launches[0].symbol: call.code.object_file for call in program.calls}
     return {
         "model.h": header(program, name).encode(),
         "model.c": _filled("model.c.in", name).encode(),
         "plan.h": "\n".join(_plan(program, name)).encode(),
         "data.s": _DATA.encode(),
-        "manifest.json": _manifest(program, name),
+        "manifest.json": _manifest(program, name, kernels),
         "weights.bin": _weight_bytes(program.weights),
         **{f"{symbol}.o": content for symbol, content in objects.items()},
     }
@@ -107,13 +112,15 @@ def _weight_bytes(weights: Sequence[Array]) -> Iterator[bytes | memoryview]:
     yield bytes(1)  # an assembler warns about an empty file
 
 
-def _manifest(program: Program, name: str) -> bytes:
+def _manifest(program: Program, name: str, kernels: Sequence[KernelInfo]) -> bytes:
     def described(tensors: Mapping[str, TensorType]) -> tuple[TensorInfo, ...]:
         return tuple(TensorInfo(key, value.shape, value.dtype) for key, value in tensors.items())
 
     target = program.target
     inputs, outputs = described(program.inputs), described(program.outputs)
-    return Manifest(name, target.isa.name, target.threads, inputs, outputs).to_json()
+    return Manifest(
+        name, target.isa.name, target.threads, inputs, outputs, tuple(kernels)
+    ).to_json()
 
 
 def _plan(program: Program, name: str) -> Iterator[str]:
@@ -142,7 +149,7 @@ def _plan(program: Program, name: str) -> Iterator[str]:
     yield "};"
 
     yield "static const tw_place tw_places[] = {"
-    yield from (f"{{TW_{place.space.upper()}, {place.position}}}," for place in places)
+    yield from (f"{{TW_{place.space.upper()}, {place.index}, {place.offset}}}," for place in places)
     yield "};"
 
     symbols = dict.fromkeys(launch.symbol for code in codes for launch in code.launches)

@@ -34,6 +34,7 @@ class Target:
     isa: InstructionSet
     machine: Machine
     threads: int
+    winograd: bool = True  # False keeps to direct arithmetic
 
     @property
     def lanes(self) -> int:
@@ -41,12 +42,15 @@ class Target:
 
 
 def make_target(
-    name: str | None = None, threads: int | None = None, machine: Machine | None = None
+    name: str | None = None,
+    threads: int | None = None,
+    machine: Machine | None = None,
+    winograd: bool = True,
 ) -> Target:
     """By default: this machine, its widest instruction set, and all usable cores."""
     machine = machine or this_machine()
     check_threads(threads)
-    return Target(_instruction_set(name, machine), machine, threads or usable_cores())
+    return Target(_instruction_set(name, machine), machine, threads or usable_cores(), winograd)
 
 
 def _instruction_set(name: str | None, machine: Machine) -> InstructionSet:

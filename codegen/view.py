@@ -43,9 +43,9 @@ class View:
     @staticmethod
     def of(builder: KernelBuilder, position: int, operand: Operand) -> "View":
         """A kernel's argument."""
-        stored = View.dense(
-            builder, builder.argument(position, operand.dtype), operand.stored_shape
-        )
+        runs = zip(operand.stored_shape, operand.strides, strict=True)
+        axes = tuple(_joined([run]) for run in runs)
+        stored = View(builder, builder.argument(position, operand.dtype), axes)
         order = operand.layout or range(operand.rank)
         return stored.transposed([order.index(axis) for axis in range(operand.rank)])
 
@@ -110,12 +110,38 @@ class View:
         for lane, address in enumerate(self._each(index, value.lanes, along, step)):
             self.builder.store(address, ir.pick(value, lane))
 
+    def store_rows(
+        self,
+        index: Sequence[Index],
+        rows: Sequence[Value],
+        across: int,
+        along: int = -1,
+        step: int = 1,
+        row_step: int = 1,
+    ) -> None:
+        """Stores vectors that are `row_step` apart on the axis `across`.
+
+        If that is the contiguous axis, they are transposed in registers first.
+        """
+        if step == self.stride(along) == 1 or not row_step == self.stride(across) == 1:
+            for row, value in enumerate(rows):
+                self.store(moved(index, across, row * row_step), value, along, step)
+            return
+        groups = [functions.transposed(rows[first : first + 4]) for first in range(0, len(rows), 4)]
+        for address, parts in zip(
+            self._each(index, rows[0].lanes, along, step), zip(*groups, strict=True), strict=True
+        ):
+            for group, value in enumerate(parts):
+                self.builder.store(address + 4 * group, value)
+
     def _each(self, index: Sequence[Index], lanes: int, along: int, step: int) -> list[Value]:
-        along %= len(index)
-        return [
-            self.address(*index[:along], index[along] + lane * step, *index[along + 1 :])
-            for lane in range(lanes)
-        ]
+        return [self.address(*moved(index, along, lane * step)) for lane in range(lanes)]
+
+
+def moved(index: Sequence[Index], axis: int, amount: Index) -> list[Index]:
+    result = list(index)
+    result[axis] += amount
+    return result
 
 
 @dataclass(frozen=True)
@@ -123,8 +149,8 @@ class Output:
     """Where a kernel's results go. Storing one applies the task's fused tail first."""
 
     result: View
-    operands: tuple[View, ...]
-    tail: tuple[Step, ...]
+    operands: tuple[View, ...] = ()
+    tail: tuple[Step, ...] = ()
 
     @staticmethod
     def of(builder: KernelBuilder, task: Task) -> "Output":
@@ -150,6 +176,24 @@ class Output:
         return Output(result, tuple(operands), self.tail)
 
     def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
+        self.result.store(index, self._finished(index, value, along, step), along, step)
+
+    def store_rows(
+        self,
+        index: Sequence[Index],
+        rows: Sequence[Value],
+        across: int,
+        along: int = -1,
+        step: int = 1,
+        row_step: int = 1,
+    ) -> None:
+        finished = [
+            self._finished(moved(index, across, row * row_step), value, along, step)
+            for row, value in enumerate(rows)
+        ]
+        self.result.store_rows(index, finished, across, along, step, row_step)
+
+    def _finished(self, index: Sequence[Index], value: Value, along: int, step: int) -> Value:
         values = [value, *(view.load(index, value.lanes, along, step) for view in self.operands)]
         for operation in self.tail:
             arguments = [
@@ -157,4 +201,4 @@ class Output:
                 for a in operation.arguments
             ]
             values.append(functions.apply(operation.op, arguments))
-        self.result.store(index, values[-1], along, step)
+        return values[-1]

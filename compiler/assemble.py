@@ -1,14 +1,16 @@
 """Puts kernels, packed weights and the memory plan together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.builder import aligned
 from tilewright.codegen.library import Call, Place, Program
 from tilewright.codegen.machine_code import MachineCode, generate
 from tilewright.codegen.target import Target
-from tilewright.compiler.memory import plan_memory, storage
+from tilewright.compiler.memory import plan_memory, unreshaped
 from tilewright.errors import InputError
 from tilewright.graph.layers import Tunable
 from tilewright.graph.model import Graph, Node
@@ -24,42 +26,61 @@ class Built:
     code: MachineCode
 
 
-def assemble(graph: Graph, target: Target, chosen: Mapping[Task, Built]) -> Program:
-    plan, weights = plan_memory(graph), _Weights()
-    codes = {task: built.code for task, built in chosen.items()}
+class Assembler:
+    """Plans a graph's memory and builds its light kernels, which no choice of schedule changes."""
 
-    def place(node: Node) -> Place:
-        home = storage(node)
-        return plan.places[home] if home.value is None else weights.add(home.value, home)
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target, self._plan = graph, target, plan_memory(graph)
+        self.steps = self._plan.steps
+        light = dict.fromkeys(s.task for s in self.steps if not isinstance(s.op, Tunable))
+        self._light = {task: generate(light_kernel(task, target), target.isa) for task in light}
 
-    calls = []
-    for step in plan.steps:
-        if step.task not in codes:
-            codes[step.task] = generate(light_kernel(step.task, target), target.isa)
-        schedule = chosen[step.task].schedule if isinstance(step.op, Tunable) else None
-        arguments = [
-            weights.add(schedule.packed(x.value), (x, schedule))
-            if schedule and position == 1 and x.value is not None
-            else place(x)
-            for position, x in enumerate(step.inputs)
-        ]
-        arguments.append(plan.places[step])
-        if schedule:
-            arguments += [weights.add(table, schedule) for table in schedule.extra_arguments()]
-        calls.append(Call(codes[step.task], tuple(arguments)))
-    inputs, outputs = _types(graph.inputs), _types(graph.outputs)
-    return Program(target, inputs, outputs, calls, weights.arrays, plan.arena_bytes)
+    def program(self, chosen: Mapping[Task, Built]) -> Program:
+        return self._assemble(chosen, Schedule.packed)
 
+    def hollow(self, chosen: Mapping[Task, Built]) -> Program:
+        """For timing only: packed weights have their size, but are zeros that take no memory."""
 
-def kernels(graph: Graph, target: Target, chosen: Mapping[Task, Built]) -> dict[str, ir.Kernel]:
-    """Each distinct kernel, under the name of the first layer that runs it."""
-    first = {step.task: step for step in reversed(plan_memory(graph).steps)}
-    return {
-        f"{index}: {type(task.op).__name__} {step.name!a}": (
-            chosen[task].schedule.kernel() if task in chosen else light_kernel(task, target)
-        )
-        for index, (task, step) in enumerate(reversed(first.items()))
-    }
+        def zeros(schedule: Schedule, weights: Array) -> Array:
+            return np.broadcast_to(np.zeros((), weights.dtype), schedule.packed_size)
+
+        return self._assemble(chosen, zeros)
+
+    def kernels(self, chosen: Mapping[Task, Built]) -> dict[str, ir.Kernel]:
+        """Each distinct kernel, under the name of the first layer that runs it."""
+        first: dict[Task, Node] = {}
+        for step in self.steps:
+            first.setdefault(step.task, step)
+        return {
+            f"{index}: {type(task.op).__name__} {step.name!a}": (
+                chosen[task].schedule.kernel()
+                if task in chosen
+                else light_kernel(task, self._target)
+            )
+            for index, (task, step) in enumerate(first.items())
+        }
+
+    def _assemble(
+        self, chosen: Mapping[Task, Built], pack: Callable[[Schedule, Array], Array]
+    ) -> Program:
+        weights, calls = _Weights(), []
+
+        def place(x: Node, packing: Schedule | None = None) -> Place:
+            if packing and x.value is not None:
+                return weights.add(pack(packing, x.value), (x, packing))
+            value = unreshaped(x).value
+            return self._plan.places[x] if value is None else weights.add(value, unreshaped(x))
+
+        for step in self.steps:
+            built = chosen.get(step.task)
+            schedule = built.schedule if built else None
+            arguments = [place(x, schedule if i == 1 else None) for i, x in enumerate(step.inputs)]
+            arguments.append(self._plan.places[step])
+            if schedule:
+                arguments += [weights.add(table, schedule) for table in schedule.extra_arguments()]
+            calls.append(Call(built.code if built else self._light[step.task], tuple(arguments)))
+        inputs, outputs = _types(self._graph.inputs), _types(self._graph.outputs)
+        return Program(self._target, inputs, outputs, calls, weights.arrays, self._plan.arena_bytes)
 
 
 def _types(values: Mapping[str, Node]) -> dict[str, TensorType]:

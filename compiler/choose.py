@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.compiler.assemble import Built
-from tilewright.compiler.workload import notices, platform_of
+from tilewright.compiler.workload import DIRECT, notices, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, Trial, decoded
 from tilewright.search_space.schedule import Schedule
@@ -35,7 +35,7 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
     fallback in a race, which a trial that merely has a low time did not.
     """
     platform, lost = platform_of(space.target), None
-    for verdict in log.verdicts(space.task.id, platform, model_id):
+    for verdict in log.verdicts(space.task.id, platform, [model_id]):
         try:
             schedule = restore(space, verdict.trial)
             built = Built(schedule, schedule.build())
@@ -57,13 +57,15 @@ def _why_untuned(space: Space, log: TuningLog, here: Platform) -> str:
         if all(trial.status != "ok" for trial in trials):
             return "all of its trials failed; see `tilewright log show`"
         return "none of its trials has a verdict; tune again"
-    elsewhere = log.platforms([space.task.id])
+    elsewhere = [platform for platform in log.platforms([space.task.id]) if platform != here]
     if not elsewhere:
         return "the log has no record of it; tune this model with the same --input-shapes"
     other = min(elsewhere, key=lambda p: (p.machine_id != here.machine_id, p.target != here.target))
     if other.machine_id != here.machine_id:
         return f"it was tuned on another machine; tune here, or pass --machine {other.machine_id}"
     flags = f"--threads {other.threads}"
-    if other.target != here.target:
-        flags = f"--target {other.target} {flags}"
+    if (name := other.target.removesuffix(DIRECT)) != space.target.isa.name:
+        flags = f"--target {name} {flags}"
+    if other.target.endswith(DIRECT) == space.target.winograd:
+        flags += " with --no-winograd" if space.target.winograd else " without --no-winograd"
     return f"it was tuned for {flags}; pass that, or tune again"

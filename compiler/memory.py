@@ -1,12 +1,14 @@
 """Gives every value a place, and lets values that are never alive together share one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.codegen.builder import aligned
 from tilewright.codegen.library import Place
 from tilewright.graph.model import Graph, Node, apply
-from tilewright.graph.ops import Reshape
+from tilewright.graph.ops import Concat, Reshape
+
+Home = tuple[Node, int]  # the value that owns the memory, and a byte offset into it
 
 
 @dataclass(frozen=True)
@@ -16,27 +18,55 @@ class MemoryPlan:
     arena_bytes: int
 
 
-def storage(node: Node) -> Node:
-    """The value whose memory this one uses: a reshape is only another view of it."""
+def unreshaped(node: Node) -> Node:
     while isinstance(node.op, Reshape):
         node = node.inputs[0]
     return node
 
 
-def plan_memory(graph: Graph) -> MemoryPlan:
-    steps = [node for node in graph.nodes if node.inputs and not isinstance(node.op, Reshape)]
-    places = {node: Place("input", index) for index, node in enumerate(graph.inputs.values())}
-    for index, node in enumerate(graph.outputs.values()):
-        home = storage(node)
-        if home in places or not home.inputs:  # an input, a constant or another output: copy it
-            home = apply(node.name, Reshape(node.shape), node)
-            steps.append(home)
-        places[home] = Place("output", index)
+def _needs_kernel(node: Node) -> bool:
+    if isinstance(node.op, Concat) and node.op.in_place:
+        return not all(node.op.in_place)
+    return bool(node.inputs) and not isinstance(node.op, Reshape)
 
-    last_read = {storage(x): time for time, step in enumerate(steps) for x in step.inputs}
-    lives = {step: (time, last_read[step]) for time, step in enumerate(steps) if step not in places}
+
+def _homes(graph: Graph) -> dict[Node, Home]:
+    """A reshape is another view of its operand, and a part of a concatenation may lie in it."""
+    homes = {node: (node, 0) for node in graph.nodes}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Concat):
+            (owner, offset), result = homes[node], node.task.result
+            step = result.strides[node.op.axis] * result.itemsize
+            for x, in_place in zip(node.inputs, node.op.in_place, strict=False):
+                if in_place:
+                    homes[x] = owner, offset
+                offset += x.shape[node.op.axis] * step
+    return {node: homes[unreshaped(node)] for node in graph.nodes}
+
+
+def plan_memory(graph: Graph) -> MemoryPlan:
+    steps, homes = list(filter(_needs_kernel, graph.nodes)), _homes(graph)
+    owned = {node: Place("input", index=i) for i, node in enumerate(graph.inputs.values())}
+    for index, node in enumerate(graph.outputs.values()):
+        owner = homes[node][0]
+        if owner in owned or not owner.inputs or owner is not unreshaped(node):
+            owner = apply(node.name, Reshape(node.shape), node)  # its memory is taken: copy it
+            steps.append(owner)
+            homes[owner] = owner, 0
+        owned[owner] = Place("output", index=index)
+
+    lives: dict[Node, tuple[int, int]] = {}  # the first and the last step that touches it
+    for time, step in enumerate(steps):
+        for owner, _ in (homes[x] for x in (*step.inputs, step)):
+            if owner.inputs and owner not in owned:
+                lives[owner] = lives.get(owner, (time,))[0], time
     offsets, arena_bytes = _pack(lives)
-    places.update({node: Place("arena", offset) for node, offset in offsets.items()})
+    owned.update({node: Place("arena", offset) for node, offset in offsets.items()})
+    places = {
+        node: replace(owned[owner], offset=owned[owner].offset + offset)
+        for node, (owner, offset) in homes.items()
+        if owner in owned
+    }
     return MemoryPlan(steps, places, arena_bytes)
 
 

@@ -2,21 +2,27 @@
 
 from tilewright.codegen.machine import Machine
 from tilewright.codegen.target import Target, make_target
-from tilewright.compiler.workload import Workload, notices
+from tilewright.compiler.workload import DIRECT, Workload, notices
 from tilewright.db.log import TuningLog
 from tilewright.errors import InputError, suggestion
 
 
 def choose_target(
-    log: TuningLog, workload: Workload, name: str | None, threads: int | None, machine: str | None
+    log: TuningLog,
+    workload: Workload,
+    here: Target,
+    name: str | None,
+    threads: int | None,
+    machine: str | None,
 ) -> Target:
     """This machine, unless another is named, or is the only one that fits an explicit target."""
-    here = make_target(name, threads)
     explicit = name not in (None, "native")
     fitting = [
         platform
         for platform in log.platforms([task.id for task in workload.tasks])
-        if (not explicit or platform.target == name) and threads in (None, platform.threads)
+        if platform.target.endswith(DIRECT) != here.winograd
+        and (not explicit or platform.target.removesuffix(DIRECT) == name)
+        and threads in (None, platform.threads)
     ]
     if machine is None:
         others = sorted({platform.machine_id for platform in fitting})
@@ -41,8 +47,8 @@ def choose_target(
     if described is None or described.name != machine:
         raise InputError(f"The log's record of {machine} is damaged. Restore the log from a copy.")
     if newest := next((p for p in fitting if p.machine_id == machine), None):
-        name, threads = newest.target, newest.threads
-    target = make_target(name, threads, described)
+        name, threads = newest.target.removesuffix(DIRECT), newest.threads
+    target = make_target(name, threads, described, here.winograd)
     notices.warning(
         f"Using the records of {machine}: {target.isa.name}, --threads {target.threads}."
     )

@@ -1,14 +1,19 @@
 """Checks a finished library against the NumPy reference of the graph as it was imported."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from tilewright.errors import TilewrightError
-from tilewright.graph.compare import mismatch
+from tilewright.graph.compare import allowed_error, differs, first_of
 from tilewright.graph.model import Graph
+from tilewright.graph.tensor import Array
 from tilewright.runtime.model import Model
 from tilewright.runtime.samples import sample_array
+
+ROUNDING = 1e-5  # noise on the inputs that stands in for it
+SHAKES = 2
 
 
 def verify_library(library: Path, graph: Graph) -> None:
@@ -18,8 +23,29 @@ def verify_library(library: Path, graph: Graph) -> None:
             feeds = {info.name: sample_array(info.shape, info.dtype, rng) for info in model.inputs}
             results = model.run(feeds)
             for name, expected in graph.evaluate(feeds).items():
-                if problem := mismatch(results[name], expected):
+                wrong = differs(results[name], expected, allowed_error(expected))
+                if wrong.any():
+                    wrong &= ~_unsteady(graph, feeds, name, expected, rng)
+                if problem := first_of(wrong, results[name], expected):
                     raise TilewrightError(
                         f"The library is wrong, so it was not written. In the output {name!r}, "
                         f"{problem}. Try without the log or with a lower -O, and report this."
                     )
+
+
+def _unsteady(
+    graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array, rng: np.random.Generator
+) -> Array:
+    """The outputs that rounding alone can move too far, as beside a pole or a threshold."""
+    unsteady = np.zeros(expected.shape, bool)
+    for _ in range(SHAKES):
+        noise = {
+            key: rng.normal(0, ROUNDING, x.shape) for key, x in feeds.items() if x.dtype.kind == "f"
+        }
+        for sign in (1, -1):
+            shaken = {
+                key: np.asarray(feeds[key] + sign * n, np.float32) for key, n in noise.items()
+            }
+            result = graph.evaluate({**feeds, **shaken})[name]
+            unsteady |= differs(result, expected, allowed_error(expected))
+    return unsteady

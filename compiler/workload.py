@@ -15,6 +15,8 @@ from tilewright.graph.model import Graph
 from tilewright.graph.rewrites import MAX_LEVEL, optimise
 from tilewright.graph.task import Task
 
+DIRECT = "+direct"  # ends the target in the records of --no-winograd
+
 notices = logging.getLogger("tilewright")
 
 
@@ -52,4 +54,6 @@ class Workload:
 
 
 def platform_of(target: Target) -> Platform:
-    return Platform(target.machine.name, target.isa.name, target.threads)
+    """Direct arithmetic has winners of its own, so that neither kind of run undoes the other's."""
+    name = target.isa.name + ("" if target.winograd else DIRECT)
+    return Platform(target.machine.name, name, target.threads)

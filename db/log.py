@@ -70,15 +70,15 @@ class TuningLog:
         return [Trial(*row) for row in self.rows(query.order_by(schema.trials.c.created_at))]
 
     def verdicts(
-        self, task_id: str, platform: Platform, model_id: str | None = None
+        self, task_id: str, platform: Platform, model_ids: Sequence[str] = ()
     ) -> list[Verdict]:
-        """Newest first: those for the task by itself, and those from inside the given model."""
+        """Newest first: those for the task by itself, and those from inside the given models."""
         v = schema.verdicts.c
         query = (
             sa.select(*_TRIAL, v.seconds, v.fallback_seconds, v.model_id)
             .join_from(schema.verdicts, schema.trials, v.trial_id == schema.trials.c.id)
             .where(*_at(schema.verdicts, task_id, platform))
-            .where(v.model_id.is_(None) | (v.model_id == model_id))
+            .where(v.model_id.is_(None) | v.model_id.in_(model_ids))
             .order_by(v.created_at.desc(), v.id.desc())
         )
         return [Verdict(Trial(*row[:-3]), *row[-3:]) for row in self.rows(query)]
@@ -119,24 +119,24 @@ class Run:
         with self.database.transaction(write=True) as connection:
             connection.execute(schema.trials.insert(), row)
 
-    def add_verdict(self, verdict: Verdict, evidence: Mapping[str, object]) -> None:
-        task_id, created_at = verdict.trial.task_id, schema.verdicts.c.created_at
-        newest = sa.select(sa.func.max(created_at)).where(
-            *_at(schema.verdicts, task_id, self.platform)
-        )
+    def add_verdicts(self, verdicts: Sequence[Verdict], evidence: Mapping[str, object]) -> None:
+        """The results of one race: for a task, or for all the tasks of a model at once."""
+        shared = {"run_id": self.id, **asdict(self.platform), "evidence": json.dumps(evidence)}
+        newest = sa.select(sa.func.max(schema.verdicts.c.created_at))
         with self.database.transaction(write=True) as connection:
-            previous = connection.scalar(newest)
-            row = {
-                "id": new_id(),
-                "run_id": self.id,
-                "task_id": task_id,
-                "model_id": verdict.model_id,
-                "trial_id": verdict.trial.id,
-                **asdict(self.platform),
-                # The newest verdict wins, so a clock that was set back must not bury this one.
-                "created_at": max(_now(), previous + 1 if isinstance(previous, int) else 0),
-                "seconds": verdict.seconds,
-                "fallback_seconds": verdict.fallback_seconds,
-                "evidence": json.dumps(evidence),
-            }
-            connection.execute(schema.verdicts.insert(), row)
+            for verdict in verdicts:
+                task_id = verdict.trial.task_id
+                last = connection.scalar(
+                    newest.where(*_at(schema.verdicts, task_id, self.platform))
+                )
+                row = {
+                    "id": new_id(),
+                    "task_id": task_id,
+                    "model_id": verdict.model_id,
+                    "trial_id": verdict.trial.id,
+                    # The newest verdict wins, so a clock that was set back must not bury this one.
+                    "created_at": max(_now(), last + 1 if isinstance(last, int) else 0),
+                    "seconds": verdict.seconds,
+                    "fallback_seconds": verdict.fallback_seconds,
+                }
+                connection.execute(schema.verdicts.insert(), {**shared, **row})

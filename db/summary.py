@@ -55,10 +55,10 @@ def summarise(log: TuningLog) -> LogSummary:
     )
     machines = {name: decoded(description) for name, description in log.machines().items()}
     ((runs,),) = log.rows(sa.select(sa.func.count()).select_from(schema.runs))
-    return LogSummary(runs, machines, models, tuple(_tasks(log)))
+    return LogSummary(runs, machines, models, tuple(_tasks(log, list(uses))))
 
 
-def _tasks(log: TuningLog) -> list[TaskSummary]:
+def _tasks(log: TuningLog, model_ids: list[str]) -> list[TaskSummary]:
     t = schema.trials.c
     titles = {row.id: row.title for row in log.rows(sa.select(schema.tasks))}
     group = (t.machine_id, t.target, t.threads, t.task_id, t.status)
@@ -69,7 +69,7 @@ def _tasks(log: TuningLog) -> list[TaskSummary]:
 
     summaries = []
     for (platform, task_id), kinds in outcomes.items():
-        winner = next(iter(log.verdicts(task_id, platform)), None)
+        winner = next(iter(log.verdicts(task_id, platform, model_ids)), None)
         summaries.append(
             TaskSummary(
                 task_id,

@@ -1,7 +1,7 @@
 /* Runs a compiled model with no Python. It reads the bytes of each input from stdin, in order,
  * and writes those of each output to stdout.
  *
- *     cc run_model.c -I. ./model.so -o run_model
+ *     cc run_model.c -I. -L. -l:model.so -Wl,-rpath,'$ORIGIN' -o run_model
  *     ./run_model [THREADS] < inputs.bin > outputs.bin
  */
 #include <stdio.h>

@@ -9,7 +9,9 @@ from tilewright.graph.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.model import Graph, Node, apply, in_order
 from tilewright.graph.ops import Constant, Input, Reshape, Transpose
 from tilewright.graph.tensor import (
+    DTYPES,
     MAX_ELEMENTS,
+    MAX_WEIGHT_BYTES,
     Array,
     Op,
     Shape,
@@ -22,6 +24,13 @@ from tilewright.graph.tensor import (
 
 class TooLarge(ShapeError):
     """A tensor is over the limit on size."""
+
+
+def check_weight_bytes(count: int) -> None:
+    if count > MAX_WEIGHT_BYTES:
+        raise TooLarge(
+            f"{count >> 20:,} MiB of constants are over the limit of {MAX_WEIGHT_BYTES >> 20:,} MiB"
+        )
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,8 @@ class Builder:
                 f"a tensor of shape {list(node.shape)} is over the limit of "
                 f"{MAX_ELEMENTS:,} elements"
             )
+        if isinstance(op, Constant):
+            check_weight_bytes(op.value.nbytes)
         return node
 
     def constant(self, value: ArrayLike, dtype: str | None = None) -> Node:
@@ -93,7 +104,9 @@ class Builder:
         if x.dtype == dtype:
             return x
         op = Elementwise("cast", dtype)
-        return self.apply(op, x) if x.value is None else self.constant(op.evaluate(x.value))
+        if x.value is None and x.dtype in DTYPES:
+            return self.apply(op, x)
+        return self.constant(op.evaluate(self.known(x, f"{x.dtype} data")))
 
 
 def axis_of(x: Node, axis: int, rank: int | None = None) -> int:

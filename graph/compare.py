@@ -32,8 +32,3 @@ def first_of(wrong: Array, got: Array, expected: Array) -> str | None:
         f"{wrong.sum()} of {wrong.size} values differ from the reference; "
         f"at {list(at)} it is {got[at]:.7g} and should be {expected[at]:.7g}"
     )
-
-
-def mismatch(got: Array, expected: Array) -> str | None:
-    """A description of what is wrong, if anything is."""
-    return first_of(differs(got, expected, allowed_error(expected)), got, expected)

@@ -1,13 +1,13 @@
 """Fixing the shapes of a model's inputs, from the file and from `--input-shapes`."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
 from tilewright.errors import InputError
 from tilewright.graph.tensor import Shape
 
-OpenShape = tuple[int | None, ...]  # None is an axis of any size
+OpenShape = tuple[int | str | None, ...]  # an axis of any size is None, or has a name
 Shapes = Mapping[str, Sequence[int | None]]
 
 EXAMPLE = '--input-shapes "a:[1,3,224,224] b:[1,10]"'
@@ -15,8 +15,10 @@ _ENTRY = re.compile(r"[\s,]*(.+?)\s*:\s*\[([^\[\]]*)\][\s,]*", re.DOTALL)
 
 
 def parse_shapes(given: str | Shapes | None) -> dict[str, OpenShape]:
-    if not isinstance(given, str):
+    if given is None or isinstance(given, Mapping):
         return {name: _shape(name, sizes) for name, sizes in (given or {}).items()}
+    if not isinstance(given, str):
+        raise InputError('Input shapes go by name. Write them as {"a": [1, 3, 224, 224]}.')
     shapes: dict[str, OpenShape] = {}
     text = given.strip()
     while text:
@@ -43,20 +45,28 @@ def _shape(name: str, sizes: Sequence[object]) -> OpenShape:
             )
         return int(str(word))
 
-    return tuple(map(size, sizes))
+    return tuple(map(size, sizes if isinstance(sizes, Iterable) else [sizes]))
 
 
 def show(shape: OpenShape) -> str:
-    return f"[{','.join('?' if size is None else str(size) for size in shape)}]"
+    return f"[{','.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
 
 
 def fix_shapes(
     declared: Mapping[str, OpenShape | None], given: Mapping[str, OpenShape]
 ) -> tuple[dict[str, Shape], list[str]]:
     """The shape of every input, and notices about the batch axes that were set to 1."""
+    # Axes of one name have one size, so a size given for one input carries over to the others.
+    named = {
+        axis: size
+        for name, shape in given.items()
+        for axis, size in zip(declared.get(name) or (), shape, strict=False)
+        if isinstance(axis, str)
+    }
     shapes, notices = {}, []
     for name, in_file in declared.items():
-        shape = given.get(name, in_file)
+        bound = in_file and tuple(named.get(n) if isinstance(n, str) else n for n in in_file)
+        shape = given.get(name, bound)
         if shape is None or None in shape[1:]:
             sizes = "[...]" if shape is None else show(shape)
             raise InputError(
@@ -68,7 +78,7 @@ def fix_shapes(
                 f"The input {name!r} has the shape {show(in_file)}, so {show(shape)} has the "
                 f"wrong number of axes. Give {len(in_file)} sizes."
             )
-        shapes[name] = tuple(size or 1 for size in shape)
+        shapes[name] = tuple(size if isinstance(size, int) else 1 for size in shape)
         if None in shape:
             notices.append(
                 f"The input {name!r} has an open batch axis; using {show(shapes[name])}. "

@@ -218,6 +218,12 @@ class Pool(Op):
             all(max(s.before, s.after) < s.reach for s in self.window),
             "its padding is as wide as its window",
         )
+        for s, extent, count in zip(self.window, x.shape[1:-1], size, strict=True):
+            starts = range(-s.before, min(0, count * s.stride - s.before), s.stride)
+            require(
+                s.dilation <= extent or all(start % s.dilation < extent for start in starts),
+                "one of its dilated windows covers nothing but padding",
+            )
         return replace(x, shape=(x.shape[0], *size, x.shape[-1]))
 
     def _size(self, shape: Shape) -> Shape:

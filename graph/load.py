@@ -44,7 +44,9 @@ def _imported(file: OnnxFile, given: Mapping[str, OpenShape]) -> LoadedModel:
     try:
         graph = import_graph(file, shapes)
     except TooLarge as error:
-        raise InputError(f"{path}: {error}. Use a smaller batch or input size.") from None
+        raise InputError(
+            f"{path}: {error}. Use a smaller batch or input size, or split the model."
+        ) from None
     except ShapeError as error:
         raise InputError(f"{path}: {error}. {_remedy(file, shapes, bool(given))}") from None
     return LoadedModel(path.name, file.content_hash, graph, tuple(notices))

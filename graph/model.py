@@ -41,7 +41,8 @@ class Node:
     @property
     def operand(self) -> Operand:
         """This value as the tasks that read it see it."""
-        return Operand(self.shape, self.dtype, isinstance(self.op, Constant))
+        constant = isinstance(self.op, Constant)
+        return Operand(self.shape, self.dtype, constant, within=self.task.result.within)
 
     @property
     def value(self) -> Array | None:
@@ -52,7 +53,7 @@ class Node:
         if inputs == self.inputs:
             return self
         seen = tuple(
-            replace(operand, constant=node.value is not None)
+            replace(operand, constant=node.value is not None, within=node.task.result.within)
             for operand, node in zip(self.task.inputs, inputs, strict=True)
         )
         count = len(self.task.operands)

@@ -65,6 +65,7 @@ class Transpose(Op):
 @dataclass(frozen=True)
 class Concat(Op):
     axis: int
+    in_place: tuple[bool, ...] = ()  # the operands that their producers write into the result
 
     def infer(self, *operands: TensorType) -> TensorType:
         first, axis = operands[0], self.axis

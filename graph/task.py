@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Convolution, Tunable
+from tilewright.graph.layers import Convolution, Pool, Tunable
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
 
@@ -19,10 +20,22 @@ class Operand(TensorType):
 
     constant: bool = False
     layout: Shape = ()  # the axes from slowest to fastest in memory; empty if in order
+    within: Shape = ()  # the stored shape of a larger tensor that it is a part of, with gaps
 
     @property
     def stored_shape(self) -> Shape:
         return permuted(self.shape, self.layout) if self.layout else self.shape
+
+    @property
+    def strides(self) -> Shape:
+        """Of the stored axes, in elements."""
+        whole = self.within or self.stored_shape
+        return tuple(math.prod(whole[axis + 1 :]) for axis in range(self.rank))
+
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last, gaps included."""
+        return 1 + sum((n - 1) * s for n, s in zip(self.stored_shape, self.strides, strict=True))
 
     def from_stored(self, array: Array) -> Array:
         return array.transpose(inverse(self.layout)) if self.layout else array
@@ -36,6 +49,7 @@ class Operand(TensorType):
             "dtype": self.dtype if self.dtype != "float32" else None,
             "constant": self.constant,
             "layout": self.layout,
+            "within": self.within,
         }
         return {name: value for name, value in fields.items() if value}
 
@@ -110,15 +124,20 @@ class Task:
         def crossed(sizes: Sequence[int]) -> str:
             return "x".join(map(str, sizes))
 
-        words = [self.tunable.name, crossed(self.operands[0].shape)]
-        if isinstance(self.op, Convolution):
+        name = getattr(self.op, "function", type(self.op).__name__.lower())
+        words = [
+            self.op.name if isinstance(self.op, Tunable) else name,
+            crossed(self.operands[0].shape) or "1",
+        ]
+        if isinstance(self.op, Convolution | Pool):
             words.append("k" + crossed([slide.kernel for slide in self.op.window]))
             for field in ("stride", "dilation"):
                 if max(values := [getattr(slide, field) for slide in self.op.window]) > 1:
                     words.append(field[0] + crossed(values))
-            if self.op.groups > 1:
-                words.append(f"g{self.op.groups}")
-        words += ["->", str(self.result.shape[-1])]
+        if isinstance(self.op, Convolution) and self.op.groups > 1:
+            words.append(f"g{self.op.groups}")
+        if isinstance(self.op, Tunable):
+            words += ["->", str(self.result.shape[-1])]
         if self.tail:
             words.append("".join(f"+{step.op.function}" for step in self.tail))
         return " ".join(words)

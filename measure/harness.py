@@ -5,10 +5,12 @@ import io
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from tilewright.codegen.linker import c_source, find_compiler, linked
 from tilewright.codegen.machine_code import MachineCode, target_machine
 from tilewright.codegen.target import Target
+from tilewright.graph.tensor import Array
 from tilewright.runtime.loader import load_copy
 
 
@@ -35,15 +37,32 @@ class LoadedKernel:
         self._engine = llvm.create_mcjit_compiler(empty, target_machine(target.isa))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
         self._engine.finalize_object()
-        stages = [
+        self.stages = [
             _Stage(self._engine.get_function_address(launch.symbol), launch.items, launch.threads)
             for launch in code.launches
         ]
-        self.stages = (_Stage * len(stages))(*stages)
 
     def close(self) -> None:
         self._engine.close()
         self._context.close()
+
+
+class Script:
+    """Kernels with the addresses of their arguments, and (shared, local, stride) of the scratch."""
+
+    def __init__(
+        self, calls: Sequence[tuple[LoadedKernel, Sequence[int]]], scratch: tuple[int, int, int]
+    ) -> None:
+        stages: list[_Stage] = []
+        arguments: list[int] = []
+        for kernel, own in calls:
+            stages += [
+                _Stage(s.function, s.items, s.threads, len(arguments)) for s in kernel.stages
+            ]
+            arguments += own
+        self.stages = (_Stage * len(stages))(*stages)
+        self.arguments = (ctypes.c_void_p * len(arguments))(*arguments)
+        self.scratch = scratch
 
 
 class Harness:
@@ -54,15 +73,25 @@ class Harness:
         self._pool = pointer(self._library.tw_bench_create(threads))
         self._run = self._library.tw_bench_run
         self._run.restype = ctypes.c_double
-        self._run.argtypes = (pointer, pointer, ctypes.c_int, *[pointer] * 3, ctypes.c_size_t)
+        self._run.argtypes = (
+            pointer,
+            pointer,
+            ctypes.c_int,
+            *[pointer] * 3,
+            ctypes.c_size_t,
+            pointer,
+        )
 
-    def run(
-        self, kernel: LoadedKernel, arguments: Sequence[int], shared: int, local: int, stride: int
-    ) -> float:
-        """Takes addresses, and returns the seconds that the kernel took."""
-        table = (ctypes.c_void_p * len(arguments))(*arguments)
-        stages = kernel.stages
-        return float(self._run(self._pool, stages, len(stages), table, shared, local, stride))
+    def run(self, script: Script, each: int | None = None) -> float:
+        """Returns the seconds that it took."""
+        what = (script.stages, len(script.stages), script.arguments)
+        return float(self._run(self._pool, *what, *script.scratch, each))
+
+    def profile(self, script: Script) -> Array:
+        """The seconds of each stage."""
+        seconds = np.zeros(len(script.stages))
+        self.run(script, seconds.ctypes.data)
+        return seconds
 
     def rest(self) -> None:
         self._library.tw_bench_rest(self._pool)

@@ -15,7 +15,7 @@ from tilewright.measure.outcome import OutOfTime
 
 FOLDER = Path("/tmp")  # not TMPDIR, which differs between users and jobs
 POLL_SECONDS = 0.004
-PATIENCE_SECONDS = 20
+PATIENCE_SECONDS = 5
 
 
 class MachineLock:
@@ -60,7 +60,7 @@ def _wait_for(file: int, mode: int, deadline: float) -> None:
         if time.monotonic() > deadline:
             raise OutOfTime
         if time.monotonic() > complain_at:
-            notices.warning("Waiting for another `tune` on this machine. Is one suspended?")
+            notices.warning("Waiting for another `tune` on this machine, which may be suspended.")
             complain_at = math.inf
         time.sleep(POLL_SECONDS)
 

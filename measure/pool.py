@@ -10,15 +10,17 @@ from tilewright.codegen.machine import usable_cores
 from tilewright.codegen.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Task
+from tilewright.graph.tensor import Array
 from tilewright.measure.bench import CacheState
 from tilewright.measure.harness import link_harness
 from tilewright.measure.outcome import Failure, OutOfTime, Timing
 from tilewright.measure.race import FEWEST_ROUNDS, Race
+from tilewright.measure.rehearsal import Rehearsal
 from tilewright.measure.worker import Died, Raised, Worker
 from tilewright.search_space.schedule import Schedule
 
 MOST_WORKERS = 16  # timing is serial, so more builders would only wait
-REFERENCE_SECONDS = 600
+REFERENCE_SECONDS = MODEL_SECONDS = 600  # limits on work that has no unchecked code in it
 
 
 class Pool:
@@ -79,6 +81,15 @@ class Pool:
         limit = FEWEST_ROUNDS * self._timeout
         answer = self._on_bench(incumbent, limit, "race", incumbent, challenger, cache)
         return cast(Race | Failure, answer)
+
+    def profile(
+        self, variants: Sequence[Rehearsal], seconds: float, rounds: float
+    ) -> list[Array] | Failure:
+        limit = max(seconds, 0) + MODEL_SECONDS
+        return cast(list[Array] | Failure, self._ask(limit, "profile", variants, seconds, rounds))
+
+    def race_models(self, incumbent: Rehearsal, challenger: Rehearsal) -> Race | Failure:
+        return cast(Race | Failure, self._ask(MODEL_SECONDS, "race_models", incumbent, challenger))
 
     def _on_bench(self, built: Built, limit: float, method: str, *arguments: object) -> Any:
         # A worker that replaces a crashed one has to run the reference again.

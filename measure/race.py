@@ -9,6 +9,8 @@ from dataclasses import dataclass
 MOST_ROUNDS = 21
 FEWEST_ROUNDS = 7  # winning fewer, even all of them, could be luck
 LONGEST_SECONDS = 1.0  # after the fewest rounds
+TURN_SECONDS, MOST_RUNS = 0.0005, 25  # of one turn
+LONG_SECONDS = 0.05  # a run this long needs no warming up
 MARGIN = 0.01  # the least gain that is worth a change
 CHANCE = 0.015  # how often equal contenders may win as many rounds
 
@@ -38,6 +40,26 @@ class Race:
 
 def _beyond_luck(losses: int, rounds: int) -> bool:
     return bool(sum(math.comb(rounds, k) for k in range(losses + 1)) / 2**rounds <= CHANCE)
+
+
+def turn(run: Callable[[], float]) -> Callable[[], float]:
+    """A contender's turn: one run to get its data back into the caches, then those that count."""
+
+    def take() -> float:
+        first = run()
+        if first > LONG_SECONDS:
+            return first
+        return statistics.median(
+            run() for _ in range(min(MOST_RUNS, int(TURN_SECONDS / first) + 1))
+        )
+
+    return take
+
+
+def longest_race(seconds: float) -> float:
+    """About how long two contenders can race, if a run takes `seconds`."""
+    each_round = 2 * (2 * seconds + TURN_SECONDS)
+    return min(MOST_ROUNDS * each_round, max(FEWEST_ROUNDS * each_round, LONGEST_SECONDS))
 
 
 def run_race(incumbent: Callable[[], float], challenger: Callable[[], float]) -> Race:

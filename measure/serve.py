@@ -11,7 +11,10 @@ from multiprocessing.connection import Connection
 from tilewright.codegen.machine_code import MachineCode
 from tilewright.codegen.target import Target
 from tilewright.graph.task import Task
+from tilewright.graph.tensor import Array
 from tilewright.measure.bench import Bench
+from tilewright.measure.race import Race
+from tilewright.measure.rehearsal import Rehearsal, Rehearser
 from tilewright.search_space.schedule import Schedule
 
 PR_SET_PDEATHSIG = 1
@@ -32,6 +35,16 @@ class Service:
 
     def prepare(self, task: Task) -> None:
         self.bench.prepare(task)
+
+    @cached_property
+    def _rehearser(self) -> Rehearser:
+        return Rehearser(self.bench.harness, self.bench.ballast, self._target)
+
+    def profile(self, variants: list[Rehearsal], seconds: float, rounds: float) -> list[Array]:
+        return self._rehearser.profile(variants, seconds, rounds)
+
+    def race_models(self, incumbent: Rehearsal, challenger: Rehearsal) -> Race:
+        return self._rehearser.race(incumbent, challenger)
 
 
 def serve(link: Connection, parent: int) -> None:

@@ -24,12 +24,26 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class KernelInfo:
+    """One call of a kernel, for the profile."""
+
+    layer: str
+    title: str
+    stages: int
+    flops: int  # of the direct algorithm
+    bytes: int  # of its operands, packed weights and result
+    schedule: str | None
+    template: str | None
+
+
+@dataclass(frozen=True)
 class Manifest:
     module: str
     target: str
     threads: int
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    kernels: tuple[KernelInfo, ...]
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}).encode()
@@ -44,7 +58,9 @@ def read_manifest(file: BinaryIO, path: Path) -> Manifest:
                 tuple(TensorInfo(t["name"], tuple(t["shape"]), t["dtype"]) for t in fields[role])
                 for role in ("inputs", "outputs")
             )
-            return Manifest(fields["module"], fields["target"], fields["threads"], inputs, outputs)
+            kernels = tuple(KernelInfo(**kernel) for kernel in fields["kernels"])
+            about = fields["module"], fields["target"], fields["threads"]
+            return Manifest(*about, inputs, outputs, kernels)
     except (ValueError, LookupError, TypeError, struct.error):
         raise InputError(f"{path} is truncated, or not a compiled model. {REMEDY}") from None
     raise InputError(f"{path} was compiled by a newer Tilewright. Upgrade, or compile it again.")

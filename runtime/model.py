@@ -35,6 +35,7 @@ class _Library:
 
         pointer = ctypes.c_void_p
         self.run = function("run", ctypes.c_int, pointer, pointer, pointer)
+        self.profile = function("internal_profile", ctypes.c_int, *[pointer] * 4)
         self.threads = function("threads", ctypes.c_int32, pointer)
         self._create = function("create", ctypes.c_int, pointer, pointer)
         self._status_text = function("status_text", ctypes.c_char_p, ctypes.c_int)
@@ -86,6 +87,7 @@ class Model:
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.threads = library.threads(context)
         self._library: _Library | None = library
+        self._manifest = manifest
         self._names = {info.name for info in self.inputs}
         self._dtypes = [np.dtype(info.dtype) for info in self.inputs]
         self._input_list = ctypes.c_void_p * len(self.inputs)
@@ -93,6 +95,16 @@ class Model:
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Returns new arrays, in the model's order of outputs."""
+        return self._run(inputs, None)
+
+    def _kernel_seconds(self, inputs: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
+        """Runs once, and returns the time of each kernel in the manifest."""
+        ends = np.cumsum([0, *(kernel.stages for kernel in self._manifest.kernels)])
+        seconds = np.zeros(ends[-1])
+        self._run(inputs, seconds.ctypes.data)
+        return np.add.reduceat(seconds, ends[:-1])
+
+    def _run(self, inputs: Mapping[str, ArrayLike], seconds: int | None) -> dict[str, NDArray[Any]]:
         library = self._library
         if library is None:
             raise InputError("This model is closed. Load it again.")
@@ -107,7 +119,10 @@ class Model:
         targets = self._output_list(*[array.ctypes.data for array in results.values()])
         context = library.take_context()
         try:
-            library.check(library.run(context, sources, targets))
+            if seconds is None:
+                library.check(library.run(context, sources, targets))
+            else:
+                library.check(library.profile(context, sources, targets, seconds))
         finally:
             library.idle.append(context)
         return results

@@ -55,6 +55,12 @@ class Schedule:
             return weights
         return self.template.pack(self.config, operand.from_stored(weights))
 
+    @cached_property
+    def packed_size(self) -> int:
+        """The elements of what `packed` gives."""
+        operand = self.template.task.operands[1]
+        return self.template.packed_size(self.config) if operand.constant else operand.size
+
     def extra_arguments(self) -> list[Array]:
         """Weights that arrive at run time are packed through a table, which is what `pack` makes
         of their positions, counted from 1. A zero in it is padding.

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Value
 from tilewright.codegen.target import Target
@@ -56,6 +58,11 @@ class Template(ABC):
         """The weights as the kernel reads them. Unless the template applies only to constant
         weights, this may move values and add zeros, and nothing else.
         """
+
+    def packed_size(self, config: Config) -> int:
+        """The elements that `pack` gives. Worth overriding if packing is slow."""
+        operand = self.task.operands[1]
+        return self.pack(config, np.broadcast_to(np.zeros((), operand.dtype), operand.shape)).size
 
     @abstractmethod
     def emit(

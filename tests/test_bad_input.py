@@ -119,6 +119,9 @@ def test_oversized_models(refused_model):
     n = Net()
     assert "over the limit" in refused_model(n.returning(n.ConstantOfShape(np.int64([10**6] * 3))))
     n = Net()
+    huge = n.Add(n.weights(2**15, 1), n.weights(1, 2**15))
+    assert "4,096 MiB of constants" in refused_model(n.returning(n.MatMul(n.input(1, 2**15), huge)))
+    n = Net()
     y = n.input(1)
     for _ in range(MAX_NODES + 1):
         y = n.Neg(y)
@@ -231,6 +234,8 @@ def test_no_linker(name, value, refused, model, monkeypatch):
         ("tune m.onnx -o new.db --tasks 123", "tilewright tasks"),
         ("tune -o new.db --op conv2", "Did you mean 'conv2d'"),
         ("tune -o new.db --op dense", "lacks m, k, n"),
+        ("tune m.onnx -o sqlite:///log.db", "looks like a URL"),
+        ("compile m.onnx -o out.so --module-name pthread", "already has symbols"),
         ("run gone.so", "does not exist"),
         ("run m.onnx", "not a compiled model"),
     ],
@@ -238,6 +243,16 @@ def test_no_linker(name, value, refused, model, monkeypatch):
 def test_bad_flags(words, message, refused, tmp_path):
     (tmp_path / "m.onnx").write_bytes(WHOLE)
     assert message in refused(*words.split())
+
+
+def test_an_oversized_operator(refused):
+    assert "over the limit" in refused("tune", "-o", "new.db", "--op", "dense m=1 k=30000 n=30000")
+
+
+def test_a_pooling_window_with_nothing_in_it(refused_model):
+    n = Net()
+    y = n.MaxPool(n.input(1, 1, 2, 2), kernel_shape=[2, 2], dilations=[3, 3], pads=[1] * 4)
+    assert "nothing but padding" in refused_model(n.returning(y))
 
 
 def test_bad_files_for_run(refused, library, tmp_path):

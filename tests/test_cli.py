@@ -7,7 +7,9 @@ import re
 from contextlib import suppress
 
 import numpy as np
+import pytest
 
+import tilewright
 from support import processes
 from support.nets import Net, assert_same, small_net
 from tilewright.graph.input_shapes import parse_shapes
@@ -73,3 +75,26 @@ def test_a_terminal_gets_a_live_table(model, tmp_path, monkeypatch):
     assert "30 trials" in process.communicate()[0]
     for text in (b"s left", b"trials", b"best", b"gain", b"\x1b[2K"):
         assert text in screen
+
+
+def test_axes_of_one_name_get_one_size(cli, tmp_path):
+    n = Net()
+    model = n.returning(n.Add(n.input("N", 4), n.input("N", 4))).save(tmp_path / "m.onnx")
+    assert cli("compile", model, "-o", tmp_path / "m.so", "--input-shapes", "x0:[8,4]").err == ""
+    assert [info.shape for info in tilewright.load(tmp_path / "m.so").inputs] == [(8, 4)] * 2
+
+
+def test_profile(cli, model, log, tmp_path):
+    cli("compile", model, "-o", tmp_path / "m.so", "--tuning-log", log, "--threads", 2)
+    profile = json.loads(cli("run", tmp_path / "m.so", "--profile", "--json").out)["profile"]
+    kernels = profile["kernels"]
+    assert [k["schedule"] for k in kernels] == ["tuned"] * 3 + [None, None, "tuned"]
+    assert sum(k["share"] for k in kernels) == pytest.approx(1)
+    stem = kernels[0]
+    assert stem["gflops"] * 1e9 * stem["seconds"] == pytest.approx(2 * 24 * 24 * 27 * 16)
+    assert stem["share_of_peak"] == pytest.approx(
+        stem["gflops"] * 1e9 / profile["flops_per_second"]
+    )
+    assert re.search(
+        r"stem +conv2d .*% +tuned conv", cli("run", tmp_path / "m.so", "--profile").out
+    )

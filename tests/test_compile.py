@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import tilewright
@@ -224,3 +225,26 @@ def test_external_data(tmp_path):
     inline = tilewright.compile(n.save(tmp_path / "b.onnx"), tmp_path / "b.so")
     assert (tmp_path / "a.onnx").stat().st_size < 2000
     assert external.library.read_bytes() == inline.library.read_bytes()
+
+
+def test_a_header_of_the_users_own_is_not_replaced(compile_with, tmp_path):
+    (tmp_path / "m.h").write_text("precious")
+    with pytest.raises(tilewright.InputError, match="did not write"):
+        compile_with()
+    assert (tmp_path / "m.h").read_text() == "precious"
+
+
+def test_verify_allows_for_rounding_beside_a_pole(tmp_path):
+    n = Net()
+    n.returning(n.Div(1.0, n.MatMul(n.input(300, 500), n.weights(500, 300))))
+    assert tilewright.compile(n.save(tmp_path / "m.onnx"), tmp_path / "m.so", verify=True).verified
+
+
+def test_python_arguments(compile_with):
+    assert (
+        compile_with(threads=np.int64(2), input_shapes={"image": np.array([1, 3, 24, 24])}).threads
+        == 2
+    )
+    for flags in ({"threads": True}, {"threads": 2.0}, {"input_shapes": [1, 3]}, {"tuning_log": 5}):
+        with pytest.raises(tilewright.InputError):
+            compile_with(**flags)

@@ -50,7 +50,7 @@ def test_a_clock_set_back_does_not_bury_a_verdict(log, sql):
     with TuningLog(log, write=True) as opened:
         platform = Platform(*where)
         verdict = replace(opened.verdicts(task, platform)[0], seconds=123.0)
-        opened.start_run(platform, "", [], {}).add_verdict(verdict, {})
+        opened.start_run(platform, "", [], {}).add_verdicts([verdict], {})
         assert opened.verdicts(task, platform)[0] == verdict
 
 

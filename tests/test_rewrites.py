@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.nets import Net, assert_same
+from tilewright.compiler.memory import plan_memory
 from tilewright.graph.load import load_model
 from tilewright.graph.ops import Reshape
 from tilewright.graph.rewrites import optimise
@@ -65,6 +66,42 @@ def test_a_tail_stops_where_a_value_escapes_or_grows(tmp_path):
     y = n.Relu(n.MatMul(n.input(1, 6), n.weights(6, 6)))
     n.returning(n.Add(n.Add(y, n.MatMul(y, n.weights(6, 6))), n.input(3, 6)))
     assert kernels(n, tmp_path) == ["Dense+max", "Dense+add", "add"]
+
+
+def test_rounding_by_a_large_number_is_not_folded_away(tmp_path):
+    n = Net()
+    y = n.Add(n.Add(n.MatMul(n.input(4, 6), n.weights(6, 5) * 9), 12582912.0), -12582912.0)
+    assert kernels(n.returning(y), tmp_path) == ["Dense+add+add"]
+
+
+def test_unused_nodes_and_float64_constants_do_no_harm(tmp_path):
+    n = Net()
+    x = n.input(3)
+    n.Cos(x)
+    assert kernels(n.returning(n.Mul(x, n.Cast(n.Sqrt(np.float64(2)), to=1))), tmp_path) == ["mul"]
+
+
+def test_concatenations_are_written_in_place(tmp_path):
+    n = Net()
+    x = n.Conv(n.input(2, 3, 9, 9), n.weights(8, 3, 1, 1))
+    for channels in (8, 19, 30):  # each layer reads all that came before it
+        x = n.Concat(x, n.Relu(n.Conv(x, n.weights(11, channels, 3, 3), **SAME)), axis=1)
+    n.returning(n.Conv(x, n.weights(2, 41, 1, 1))).check(tmp_path)
+    steps = plan_memory(optimise(load_model(tmp_path / "net.onnx").graph)).steps
+    assert [type(step.op).__name__ for step in steps] == ["Conv"] * 5
+
+
+@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("batch", [1, 2])
+def test_parts_that_cannot_lie_in_a_concatenation_are_copied(axis, batch, tmp_path):
+    n = Net()
+    x = n.input(batch, 5, 5)
+    twice, output, flattened, weights, free = (n.Add(x, float(i)) for i in range(5))
+    joined = n.Concat(
+        x, twice, free, twice, output, flattened, n.weights(batch, 5, 5), weights, axis=axis
+    )
+    others = [n.Flatten(flattened), n.MatMul(free, weights), n.Concat(free, joined, axis=axis)]
+    n.returning(joined, output, *others).check(tmp_path)
 
 
 def test_a_deep_graph_needs_no_recursion(tmp_path):

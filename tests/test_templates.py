@@ -20,7 +20,7 @@ from tilewright.graph.layers import Conv, ConvTranspose, Dense, Slide
 from tilewright.graph.load import LoadedModel
 from tilewright.graph.model import Graph
 from tilewright.graph.op_spec import model_of_op
-from tilewright.graph.ops import Input
+from tilewright.graph.ops import Concat, Input
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.measure.bench import CacheState
 from tilewright.measure.outcome import Failure, Timing
@@ -38,12 +38,16 @@ def only_task(model):
 
 
 def draw_task(rng):
-    g = Builder("drawn")
+    g, outputs = Builder("drawn"), {}
     dtype = rng.choice(["float32"] * 5 + ["int8", "uint8"])
 
     def tensor(shape, dtype=dtype, constant=False, order=None):
         if constant:
             return g.constant(np.ones(shape, dtype))
+        if order is None and rng.random() < 0.2:  # a part of a concatenation, with gaps
+            part = g.math("neg", g.apply(Input(TensorType(shape, dtype))))
+            outputs[f"joined{len(outputs)}"] = g.apply(Concat(len(shape) - 1), part, part)
+            return part
         order = order or tuple(range(len(shape)))
         return g.transpose(
             g.apply(Input(TensorType(permuted(shape, inverse(order)), dtype))), order
@@ -90,7 +94,9 @@ def draw_task(rng):
         y = g.math("max", y, 0)
     if rng.random() < 0.3:
         y = g.channels_first(y)
-    return only_task(LoadedModel("drawn", "", Graph({}, {"y": y})))
+    if rng.random() < 0.3:
+        y = g.apply(Concat(rng.randrange(y.rank)), g.math("neg", y), y)
+    return only_task(LoadedModel("drawn", "", Graph({}, {"y": y, **outputs})))
 
 
 def draw_space(rng, target, template):
@@ -134,9 +140,10 @@ def test_every_fallback_is_a_point_of_its_own_space(template, isa):
 
 
 LAYERS = {
-    "conv2d h=28 w=28 cin=64 cout=64 kernel=3 stride=2 pad=1": "conv.direct",
+    "conv2d h=28 w=28 cin=64 cout=64 kernel=1 stride=2": "conv.direct",
+    "conv2d h=29 w=29 cin=96 cout=96 kernel=3 pad=1": "conv.winograd",
     "conv2d h=56 w=56 cin=96 cout=96 groups=96 kernel=3 pad=1": "conv.depthwise",
-    "conv2d_transpose h=8 w=8 cin=256 cout=128 kernel=5 stride=2 pad=1": "conv.direct",
+    "conv2d_transpose h=8 w=8 cin=256 cout=128 kernel=2 stride=2": "conv.direct",
     "conv2d_transpose h=64 w=64 cin=64 cout=1 kernel=4 stride=2 pad=1": "conv.width",
     "dense m=97 k=769 n=1009": "dense.tiled",
     "dense m=4096 k=512 n=1": "dense.dot",
@@ -151,7 +158,7 @@ def test_fallbacks_are_threaded_and_use_the_whole_vector(layer, isa):
     assert fallback.template.name == LAYERS[layer]
     kernel = fallback.kernel()
     assert kernel.stages[-1].threads == 0
-    assert kernel.stages[-1].items >= 4
+    assert kernel.stages[-1].items >= 3
     text = assembly(kernel, isa)
     assert re.search(MULTIPLY[isa.lanes], text)
     assert ("zmm" in text, "ymm" in text and isa.lanes < 8) == (isa.lanes == 16, False)

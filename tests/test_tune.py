@@ -6,6 +6,7 @@ import os
 import random
 import signal
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 
@@ -15,12 +16,15 @@ from support.nets import Net
 from tilewright.codegen.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.op_spec import model_of_op
-from tilewright.measure.lock import FOLDER
+from tilewright.measure.lock import FOLDER, MachineLock
+from tilewright.measure.outcome import Failure
 from tilewright.measure.pool import Pool
+from tilewright.measure.race import Race
 from tilewright.search_space.space import Space
 from tilewright.tuner.budget import parse_duration
 from tilewright.tuner.job import TuneJob, run_tune
 from tilewright.tuner.strategies import NAMES, strategy_maker
+from tilewright.tuner.task_search import TaskSearch
 
 DENSE = "dense m=9 k=21 n=19 tail=bias,relu"
 WINNER = """SELECT knobs FROM verdicts JOIN trials ON trials.id = trial_id
@@ -122,7 +126,7 @@ def test_the_budget_goes_where_the_time_is(tmp_path):
 def test_the_time_limit_ends_a_hanging_candidate_without_blaming_it(tmp_path):
     result = tune_planted(tmp_path / "log.db", planted.Hanging, time=4, timeout="1h", tuner="grid")
     assert (result.stopped, result.trials, result.failures) == ("time", 1, {})
-    assert result.seconds >= 4
+    assert 4 <= result.seconds < 60  # only a limit that is ignored comes near the bound
 
 
 def test_early_stopping_and_chosen_tasks(model, tmp_path, cli):
@@ -253,3 +257,75 @@ def test_the_cost_model_beats_chance_on_simulated_times():
 )
 def test_durations(text, seconds):
     assert parse_duration(text, "--time") == seconds
+
+
+def test_a_run_does_not_bury_the_winner_of_another(tmp_path, sql, monkeypatch):
+    log, resume = tmp_path / "log.db", TaskSearch.resume
+
+    def overtaken(search, *arguments):
+        """Another run crowns a winner just after this one has read the log."""
+        schedules = resume(search, *arguments)
+        monkeypatch.undo()
+        for _ in range(3):
+            tune_planted(log, planted.SlowFallback)
+        return schedules
+
+    monkeypatch.setattr(TaskSearch, "resume", overtaken)
+    with patch.object(MachineLock, "_take"):
+        tune_planted(log, planted.SlowFallback, trials=0)
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
+
+
+def test_a_crash_in_a_race_is_counted_and_bars_the_candidate(tmp_path, sql, monkeypatch):
+    log = tmp_path / "log.db"
+    monkeypatch.setattr(Pool, "race", lambda *_: Failure("crash", "planted"))
+    assert tune_planted(log, planted.SlowFallback).failures == {"crash": 1}
+    monkeypatch.undo()
+    tune_planted(log, planted.SlowFallback)
+    assert sql(log, "SELECT error FROM trials WHERE status = 'crash'") == [("when raced, planted",)]
+    assert sql(log, WINNER) == [('{"fault":"dawdles"}',)]
+
+
+def test_the_whole_model_overrules_a_task_and_compile_follows(tmp_path, sql, monkeypatch):
+    n = Net()
+    y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
+    model, log = n.returning(y).save(tmp_path / "m.onnx"), tmp_path / "log.db"
+    # By itself the better candidate loses, as one does that gains only from its neighbours.
+    monkeypatch.setattr(Pool, "race", lambda *_: Race((1.0,) * 7, (2.0,) * 7))
+    for _ in range(3):
+        result = run_tune(TuneJob([model], log, templates=[planted.SlowFallback]))
+    assert result.models[0].best_seconds < result.models[0].fallback_seconds
+    assert sql(log, "SELECT count(*) FROM verdicts WHERE model_id IS NULL") == [(1,)]
+
+    monkeypatch.setattr(Space.__init__, "__defaults__", ([planted.SlowFallback],))
+    (task,) = tilewright.compile(model, tmp_path / "m.so", tuning_log=log, strict=True).tasks
+    assert task.knobs == {"fault": "none"}
+    n.graph.name = "another model with the same task"
+    other = tilewright.compile(n.save(tmp_path / "b.onnx"), tmp_path / "m.so", tuning_log=log)
+    assert other.tasks[0].knobs == {"fault": "dawdles"}
+
+
+def test_a_stale_verdict_for_a_model_is_renewed_whatever_the_budget(model, log, sql, tmp_path):
+    sql(log, "CREATE TABLE t AS SELECT * FROM trials")
+    sql(log, "UPDATE t SET id = id || 'old', code_hash = 'old'")
+    sql(log, "INSERT INTO trials SELECT * FROM t")
+    sql(log, "UPDATE verdicts SET trial_id = trial_id || 'old' WHERE model_id IS NOT NULL")
+    flags = {"tuning_log": log, "threads": 2}
+    assert {t.schedule for t in tilewright.compile(model, tmp_path / "m.so", **flags).tasks} == {
+        "stale"
+    }
+    tilewright.tune(model, log, time=0.001, threads=2)
+    tilewright.compile(model, tmp_path / "m.so", strict=True, **flags)
+
+
+def test_direct_arithmetic_has_records_of_its_own(model, log, tmp_path, sql):
+    flags = {"tuning_log": log, "threads": 2}
+    before = tilewright.compile(model, tmp_path / "m.so", **flags).library.read_bytes()
+    untuned = tilewright.compile(model, tmp_path / "m.so", winograd=False, **flags)
+    assert "without --no-winograd" in untuned.tasks[1].reason
+    tilewright.tune(model, log, trials=20, threads=2, winograd=False)
+    tilewright.compile(model, tmp_path / "m.so", winograd=False, strict=True, **flags)
+    used = sql(log, "SELECT DISTINCT template FROM trials WHERE target LIKE '%+direct'")
+    assert ("conv.direct",) in used
+    assert ("conv.winograd",) not in used
+    assert tilewright.compile(model, tmp_path / "m.so", **flags).library.read_bytes() == before

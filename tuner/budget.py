@@ -4,6 +4,7 @@ import math
 import re
 import time
 from dataclasses import dataclass
+from numbers import Real
 
 from tilewright.errors import InputError
 
@@ -19,7 +20,7 @@ LONGEST_SECONDS = 14 * 24 * 3600
 
 def parse_duration(given: str | float, flag: str) -> float:
     """Reads `90`, `90s`, `2m`, `90 min` or `1h30m` as seconds."""
-    seconds = math.nan if isinstance(given, str) else float(given)
+    seconds = float(given) if isinstance(given, Real) else math.nan
     if isinstance(given, str) and re.fullmatch(f"(?:{_PART})+", text := given.strip().lower()):
         parts = re.findall(_PART, text)
         if len(parts) == 1 or all(unit for _, unit in parts):

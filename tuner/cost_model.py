@@ -6,11 +6,14 @@ so what is learnt on one layer guides the search on the others.
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xgboost
 
 from tilewright.search_space.schedule import Schedule
+
+if TYPE_CHECKING:
+    import xgboost
 
 FEWEST_RESULTS = 8
 MOST_RESULTS = 4000  # the newest; training stays short however long the log is
@@ -56,6 +59,8 @@ class CostModel:
         return [best / max(float(speed), 1e-3) for speed in speeds]
 
     def _train(self) -> None:
+        import xgboost  # slow to import, and a very short run never gets here
+
         results = self._results[-MOST_RESULTS:]
         self._features = {s: self._features.get(s) or features(s) for s, _ in results}
         rows = [self._features[schedule] for schedule, _ in results]

@@ -21,6 +21,8 @@ from tilewright.measure.pool import Pool
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.space import Space, Templates
 from tilewright.tuner.budget import Budget, parse_duration
+from tilewright.tuner.finale import Finale
+from tilewright.tuner.ledger import Ledger
 from tilewright.tuner.report import Progress, TuneResult
 from tilewright.tuner.session import Session
 from tilewright.tuner.strategies import NAMES, strategy_maker
@@ -44,13 +46,14 @@ class TuneJob:
     target: str | None = None
     threads: int | None = None
     input_shapes: str | Shapes | None = None
+    winograd: bool = True
     started: float = field(default_factory=monotonic)
     templates: Templates = TEMPLATES
 
 
 def run_tune(job: TuneJob, on_progress: Callable[[Progress], None] = lambda _: None) -> TuneResult:
     budget, timeout = _check(job), parse_duration(job.timeout, "--timeout")
-    target = make_target(job.target, job.threads)
+    target = make_target(job.target, job.threads, winograd=job.winograd)
     require_runnable(target.isa, "Tuning", "Tune on a machine that can.")
     with MachineLock() as lock:
         models = [*load_models(job.models, job.input_shapes), *map(model_of_op, job.ops)]
@@ -65,19 +68,23 @@ def run_tune(job: TuneJob, on_progress: Callable[[Progress], None] = lambda _: N
             make_strategy, searches = strategy_maker(job.tuner, job.seed), []
             for task, count in counts.items():
                 space, cache = Space(task, target, job.templates), _cache(task, workloads, target)
-                searches.append(TaskSearch(space, count, cache, make_strategy(space), pool, run))
-            stopped = Session(searches, budget, pool, lock, on_progress).run(log)
+                strategy, ledger = make_strategy(space), Ledger(space, log, run)
+                searches.append(TaskSearch(space, count, cache, strategy, pool, ledger))
+            by_task = {search.space.task: search for search in searches}
+            finales = [Finale(workload, by_task, run, pool, lock) for workload in workloads]
+            stopped, raced = Session(searches, finales, budget, pool, lock, on_progress).run()
     _judge(searches, job.output)
     return TuneResult(
         log=job.output,
         machine=target.machine.name,
         target=target.isa.name,
         threads=target.threads,
-        trials=sum(search.trials for search in searches),
-        failures=dict(sum((search.failures for search in searches), Counter())),
+        trials=sum(search.ledger.trials for search in searches),
+        failures=dict(sum((search.ledger.failures for search in searches), Counter())),
         seconds=monotonic() - job.started,
         stopped=stopped,
         tasks=tuple(search.report() for search in searches),
+        models=tuple(raced),
     )
 
 
@@ -122,7 +129,11 @@ def _cache(task: Task, workloads: Sequence[Workload], target: Target) -> CacheSt
 def _judge(searches: Sequence[TaskSearch], log: Path) -> None:
     if not searches:
         notices.warning("There is nothing to tune: no convolution and no dense layer.")
-    lost = [(s.space.task.id, s.last_failure) for s in searches if s.last_failure and not s.verdict]
+    lost = [
+        (s.space.task.id, s.ledger.last_failure)
+        for s in searches
+        if s.ledger.last_failure and not s.verdict
+    ]
     if lost and len(lost) == len(searches):
         failure = lost[0][1]
         raise TilewrightError(

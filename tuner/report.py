@@ -16,6 +16,15 @@ class TunedTask:
 
 
 @dataclass(frozen=True)
+class TunedModel:
+    """The outcome of racing inside the whole model."""
+
+    name: str
+    best_seconds: float
+    fallback_seconds: float
+
+
+@dataclass(frozen=True)
 class Progress:
     tasks: tuple[TunedTask, ...]
     seconds: float
@@ -34,3 +43,4 @@ class TuneResult:
     seconds: float
     stopped: str  # "time", "trials", "converged" or "exhausted"
     tasks: tuple[TunedTask, ...]
+    models: tuple[TunedModel, ...]

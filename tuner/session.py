@@ -1,24 +1,28 @@
-"""The loop of a run: every fallback first, then batches for whichever task has most to gain."""
+"""The loop of a run: every fallback first, then batches, then whole models."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from tilewright.db.log import TuningLog
 from tilewright.measure.lock import MachineLock
 from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.pool import Pool
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.report import Progress
+from tilewright.tuner.finale import LEAST_RUNS, WANTED_RUNS, Finale
+from tilewright.tuner.report import Progress, TunedModel
 from tilewright.tuner.task_search import TaskSearch
 
 SMALLEST_BATCH = 6
+FINALE_SHARE = 0.2  # of the time, at most
 GRACE_SECONDS = 0.7  # past the deadline, for the batch in hand and its race
 
 
 @dataclass(frozen=True)
 class Session:
     searches: Sequence[TaskSearch]
+    finales: Sequence[Finale]
     budget: Budget
     pool: Pool
     lock: MachineLock
@@ -26,32 +30,55 @@ class Session:
 
     @property
     def trials(self) -> int:
-        return sum(search.trials for search in self.searches)
+        return sum(search.ledger.trials for search in self.searches)
 
-    def run(self, log: TuningLog) -> str:
-        """Returns why it stopped."""
+    def run(self) -> tuple[str, list[TunedModel]]:
+        """Returns why the search stopped, and what came of the whole models."""
         self._show()
         for search in self.searches:
-            schedules = search.resume(log)
+            schedules = search.resume([finale.workload.record.id for finale in self.finales])
             builds = self.pool.build(schedules)
             self.pool.prepare(search.space.task)
             with self.lock.alone():
                 search.open(schedules, builds)
             self._show()
+        shares = self._shares()
+        later = sum(seconds for _, seconds in shares)
+        stopped = self._search(self.budget.deadline - later)
+        results = []
+        for finale, seconds in shares:
+            later -= seconds
+            # Like a fallback, a winner whose code has changed is measured whatever the budget.
+            self.pool.deadline = (
+                math.inf if finale.is_owed() else self.budget.deadline + GRACE_SECONDS
+            )
+            with suppress(OutOfTime):
+                results.append(finale.hold(self.budget.deadline - later, fill=stopped == "time"))
+        return stopped, [result for result in results if result]
+
+    def _shares(self) -> list[tuple[Finale, float]]:
+        """The models that will be raced whole, each with the seconds that are set aside for it."""
+        possible = [finale for finale in self.finales if finale.possible]
+        left = self.budget.seconds_left()
+        each = math.inf if left is None else left * FINALE_SHARE / max(1, len(possible))
+        return [
+            (finale, min(each, finale.seconds_for(WANTED_RUNS)))
+            for finale in possible
+            if each >= finale.seconds_for(LEAST_RUNS) or finale.is_owed()
+        ]
+
+    def _search(self, end: float) -> str:
         self.pool.deadline = self.budget.deadline + GRACE_SECONDS
-        try:
-            while True:
+        with suppress(OutOfTime):
+            while time.monotonic() < end:
                 if self.budget.trials_left(self.trials) <= 0:
                     return "trials"
-                if self.budget.seconds_left() == 0:
-                    return "time"
                 open_tasks = [s for s in self.searches if not s.exhausted]
                 hopeful = [s for s in open_tasks if s.since_winner < self.budget.patience]
                 if not hopeful:
                     return "converged" if open_tasks else "exhausted"
                 self._batch(max(hopeful, key=lambda search: search.priority))
-        except OutOfTime:
-            return "time"
+        return "time"
 
     def _batch(self, search: TaskSearch) -> None:
         limits = (self.budget.trials_left(self.trials), self.budget.patience - search.since_winner)

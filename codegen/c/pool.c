@@ -171,7 +171,7 @@ static void run_in_parallel(tw_pool *pool, const tw_stage *stage, int lanes) {
 }
 
 void tw_pool_run(tw_pool *pool, const tw_stage *stages, int count, void *const *arguments,
-                 void *shared, char *local, size_t local_stride) {
+                 void *shared, char *local, size_t local_stride, double *seconds) {
     if (pool->wanted > 1 && pool->process != getpid()) start(pool, pool->wanted);
     pool->arguments = arguments;
     pool->shared = shared;
@@ -181,9 +181,11 @@ void tw_pool_run(tw_pool *pool, const tw_stage *stages, int count, void *const *
     for (int i = 0; i < count && !parallel; i++) parallel = lanes_of(pool, &stages[i]) > 1;
     if (parallel) announce(pool, RUNNING);
     for (const tw_stage *stage = stages; stage < stages + count; stage++) {
+        int64_t started = seconds ? nanoseconds() : 0;
         int lanes = lanes_of(pool, stage);
         if (lanes > 1) run_in_parallel(pool, stage, lanes);
         else call(pool, stage, 0, stage->items, 0);
+        if (seconds) *seconds++ = (nanoseconds() - started) * 1e-9;
     }
     if (parallel) atomic_store(&pool->state, BETWEEN_RUNS);
 }

@@ -20,10 +20,12 @@ typedef struct tw_pool tw_pool;
 
 int tw_usable_cores(void);
 
-/* Thread t gets the scratch at local + t * local_stride. Returns NULL if out of memory. */
+/* Returns NULL if out of memory. */
 tw_pool *tw_pool_create(int threads);
+/* Thread t gets the scratch at local + t * local_stride. `seconds`, unless it is NULL, receives
+ * the time of each stage. */
 void tw_pool_run(tw_pool *pool, const tw_stage *stages, int count, void *const *arguments,
-                 void *shared, char *local, size_t local_stride);
+                 void *shared, char *local, size_t local_stride, double *seconds);
 /* Sends the threads to sleep now, rather than after their short wait for another run. */
 void tw_pool_rest(tw_pool *pool);
 void tw_pool_destroy(tw_pool *pool);

@@ -35,13 +35,15 @@ class OnnxFile:
 
     @property
     def input_shapes(self) -> dict[str, OpenShape | None]:
-        tensors = {value.name: value.type.tensor_type for value in self.inputs}
-        return {
-            name: tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
-            if tensor.HasField("shape")
-            else None
-            for name, tensor in tensors.items()
-        }
+        def shape(type_: onnx.TypeProto) -> OpenShape | None:
+            if not type_.HasField("tensor_type"):
+                return ()  # the importer refuses it for its type
+            if not type_.tensor_type.HasField("shape"):
+                return None
+            axes = type_.tensor_type.shape.dim
+            return tuple(a.dim_value if a.dim_value > 0 else a.dim_param or None for a in axes)
+
+        return {value.name: shape(value.type) for value in self.inputs}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:
@@ -56,7 +58,7 @@ def dtype_name(code: int) -> str:
     try:
         return helper.tensor_dtype_to_np_dtype(code).name
     except KeyError:
-        return "an unknown type"
+        return "a type that is no known tensor"
 
 
 def read_onnx(path: Path) -> OnnxFile:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import onnx
 
 from tilewright.errors import InputError
+from tilewright.graph.builder import check_weight_bytes
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.onnx_import import arithmetic, layers, shapes
 from tilewright.graph.onnx_import.converter import Scope
@@ -32,10 +33,9 @@ def import_graph(file: OnnxFile, input_shapes: Mapping[str, Shape]) -> Graph:
             unsupported[f"an input of {dtype}"].append(spec.name)
         values[spec.name] = inputs.get(spec.name)
 
-    read = {name for node in file.graph.node for name in node.input}
-    read.update(output.name for output in file.graph.output)
+    nodes, read = _needed(file.graph)
     misfit = None
-    for node in file.graph.node:
+    for node in nodes:
         name, result = str(node.name or next(iter(node.output), "")), None
         problems = list(_problems(file, node, read))
         operands = [_look_up(file, values, x) if x else None for x in node.input]
@@ -61,9 +61,30 @@ def import_graph(file: OnnxFile, input_shapes: Mapping[str, Shape]) -> Graph:
         raise InputError(_refusal(file, unsupported))
     if misfit:
         raise misfit
-    if not all(isinstance(name, str) for name in (*inputs, *outputs)):
-        raise InputError(f"{file.path} has an input or output name that is not UTF-8. {AGAIN}")
+    if not all(isinstance(name, str) and "\0" not in name for name in (*inputs, *outputs)):
+        raise InputError(f"{file.path} has an input or output name that is not text. {AGAIN}")
+    check_weight_bytes(_folded_bytes(graph))
     return graph
+
+
+def _needed(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that the outputs depend on, and the values that are read."""
+    nodes, read = [], {output.name for output in graph.output}
+    for node in reversed(graph.node):
+        if read.intersection(node.output):
+            nodes.append(node)
+            read.update(filter(None, node.input))
+    return nodes[::-1], read
+
+
+def _folded_bytes(graph: Graph) -> int:
+    """The size of the weights once constants are folded, which can be far more than the file's."""
+    varying = set(graph.inputs.values())
+    for node in graph.nodes:
+        if varying.intersection(node.inputs):
+            varying.add(node)
+    kept = {x for node in varying for x in node.inputs}.union(graph.outputs.values()) - varying
+    return sum(node.task.result.nbytes for node in kept)
 
 
 def _input(file: OnnxFile, name: str, type_: TensorType) -> Node:

@@ -1,6 +1,7 @@
 """The rewrites that each optimisation level switches on."""
 
 from tilewright.graph.model import Graph
+from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
 from tilewright.graph.rewrites.fusion import fuse_tails
 from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
@@ -14,5 +15,5 @@ def optimise(graph: Graph, level: int = MAX_LEVEL) -> Graph:
     if level >= 2:
         graph = graph.rewrite(fold_scale)
     if level >= 3:
-        graph = fuse_tails(graph).rewrite(absorb_transposes)
+        graph = concatenate_in_place(fuse_tails(graph).rewrite(absorb_transposes))
     return graph

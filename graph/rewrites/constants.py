@@ -10,6 +10,9 @@ from tilewright.graph.layers import Conv, ConvTranspose, Tunable
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Array
 
+# Adding a huge number and taking it away again is a way to round, which folding would undo.
+LARGEST_FOLDED = 4096
+
 
 def fold_constant(node: Node, sole: Callable[[Node], bool]) -> Node:
     values = [x.value for x in node.inputs if x.value is not None]
@@ -40,13 +43,13 @@ def fold_scale(node: Node, sole: Callable[[Node], bool]) -> Node:
 
 
 def _per_channel(node: Node, function: str) -> tuple[Node, Array] | None:
-    """Splits `function(x, c)`, where c is a finite constant that varies by channel at most."""
+    """Splits `function(x, c)`, where c is a modest constant that varies by channel at most."""
     if node.op != Elementwise(function, "float32") or not node.shape:
         return None
     for x, other in (node.inputs, node.inputs[::-1]):
         value = other.value
         by_channel = x.shape == node.shape and other.size == other.shape[-1]
-        if by_channel and value is not None and np.isfinite(value).all():
+        if by_channel and value is not None and np.abs(value).max() < LARGEST_FOLDED:
             return x, value.ravel()
     return None
 

@@ -10,8 +10,6 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops import Concat, Pad, Reduce, Transpose
 from tilewright.graph.tensor import Op, Shape, inverse, permuted
 
-FEW_CHANNELS = 4  # up to here, a kernel writes separate planes as fast as whole pixels
-
 
 def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
     """Moves a transpose behind its reader, until it meets its opposite and both vanish."""
@@ -59,7 +57,7 @@ def absorb_transposes(node: Node, sole: Callable[[Node], bool]) -> Node:
         return _absorb_output(node) if sole(node.inputs[0]) else node
     if isinstance(node.op, Dense):
         count = 2
-    elif isinstance(node.op, Convolution) and node.op.groups == 1:
+    elif isinstance(node.op, Convolution):
         count = 1
     else:
         return node
@@ -78,7 +76,7 @@ def _is_bare_transpose(node: Node) -> bool:
 def _absorb_output(node: Node) -> Node:
     (layer,) = node.inputs
     assert isinstance(node.op, Transpose)
-    if not isinstance(layer.op, Convolution) or layer.shape[-1] > FEW_CHANNELS:
+    if not isinstance(layer.op, Convolution):
         return node
     result = replace(layer.task.result, layout=node.op.order)
     return replace(layer, task=replace(layer.task, result=result))

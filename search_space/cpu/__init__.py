@@ -3,7 +3,8 @@
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
+from tilewright.search_space.cpu.conv_winograd import Winograd
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 
-TEMPLATES = (Direct, Depthwise, AlongWidth, TiledDense, Dot)
+TEMPLATES = (Direct, Winograd, Depthwise, AlongWidth, TiledDense, Dot)

@@ -9,6 +9,7 @@ from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.view import Output, View
 from tilewright.graph.layers import Conv
 from tilewright.graph.tensor import Array, ceil_div
+from tilewright.search_space.cpu.copying import copy_tensor
 from tilewright.search_space.cpu.geometry import Geometry, taps_inside
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, tile_features, widths
 from tilewright.search_space.template import (
@@ -77,6 +78,10 @@ class Depthwise(Template):
     ) -> None:
         g, channels, blocks = self.geometry, self._channels(config), config["channel_blocks"]
         image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
+        if self.task.operands[0].layout:
+            copy = View.scratch(b, image.dtype, image.shape)
+            copy_tensor(b, image, Output(copy), self.lanes)
+            image = copy
         kernel = View.dense(b, weights, (g.y.most_taps, g.x.most_taps, g.groups))
 
         def tile(n: Index, y: Index, x: Index, pixels: int, c: Index, count: int) -> None:
@@ -96,8 +101,8 @@ class Depthwise(Template):
                                 index = (n, top + ty * g.y.step, left + dx, at)
                                 loaded[dx] = image.load(index, width)
                             sums.add(pixel, v, loaded[dx], weight)
-            for pixel, offset, value in sums.results(count):
-                output.store((n, y, x + pixel, c + offset), value)
+            for offset, values in sums.results(count):
+                output.store_rows((n, y, x, c + offset), values, across=2)
 
         with b.parallel(g.batch * g.y.outputs * blocks, self.parallel(config)) as item:
             if config["split"] == "rows":

@@ -61,24 +61,21 @@ class Direct(ProductTemplate):
         g, blocking, threads = self.geometry, self.blocking(config), self.parallel(config)
         image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
         if config["source"] == "copy":
-            shape = (g.batch, g.y.padded_size, g.x.padded_size, image.shape[3])
-            frame = View.scratch(b, image.dtype, shape)
-            g.copy_padded(b, image, frame, 3, self.lanes, threads)
-            image = frame
+            image = g.framed(b, image, g.y.padded_size, g.x.padded_size, self.lanes, threads)
 
         for tile in blocking.tiles(b, blocking.packed(b, weights, (self.product.batch,)), threads):
             py, px, group = ir.unravel(tile.place.batch, g.y.phases, g.x.phases, g.groups)
             pixels = [ir.unravel(row, g.batch, g.y.positions, g.x.positions) for row in tile.rows]
             self._multiply(tile, image, pixels, py, px, group * g.inputs + tile.first_channel)
-            for row, column, sums in tile.results():
+            for column, sums in tile.results():
                 channel = group * g.outputs + column
                 if g.y.phases == g.x.phases == 1:
-                    output.grouped(3, 1).store((tile.rows[row], channel), sums)
+                    output.grouped(3, 1).store_rows((tile.rows[0], channel), sums, across=0)
                     continue
-                n, y, x = pixels[row]
-                y, x = y * g.y.phases + py, x * g.x.phases + px
-                with b.when(g.y.has_output(y) & g.x.has_output(x)):
-                    output.store((n, y, x, channel), sums)
+                for (n, y, x), value in zip(pixels, sums, strict=True):
+                    y, x = y * g.y.phases + py, x * g.x.phases + px
+                    with b.when(g.y.has_output(y) & g.x.has_output(x)):
+                        output.store((n, y, x, channel), value)
 
     def _multiply(
         self, tile: Tile, image: View, pixels: list[list[Index]], py: Index, px: Index, c: Index

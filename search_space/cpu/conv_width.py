@@ -71,7 +71,7 @@ class AlongWidth(Template):
             b, image.dtype, (g.batch, g.y.padded_size, image.shape[3], g.x.stride, line)
         )
         frame = frame.transposed((0, 1, 4, 3, 2)).grouped(1, 1, 2, 1)
-        g.copy_padded(b, image, frame, 2, self.lanes, threads)
+        g.copy_padded(b, image, frame, self.lanes, threads)
         taps = (g.y.most_taps, g.x.most_taps, g.inputs, g.outputs)
         kernel = View.dense(b, weights, (g.y.phases, g.x.phases, g.groups, *taps))
 
@@ -91,9 +91,9 @@ class AlongWidth(Template):
                         at = (n, top + ty * g.y.step, left + tx * g.x.step, group * g.inputs + c)
                         scalars = kernel.address(py, px, group, ty, tx, c, first)
                         sums.step([scalars + i for i in range(channels)], frame.address(*at) + x)
-            for i, offset, value in sums.results(count):
-                index = (n, y, (x + offset) * g.x.phases + px, group * g.outputs + first + i)
-                output.store(index, value, along=2, step=g.x.phases)
+            for offset, values in sums.results(count):
+                index = (n, y, (x + offset) * g.x.phases + px, group * g.outputs + first)
+                output.store_rows(index, values, across=3, along=2, step=g.x.phases)
 
         sizes = self._items(config)
         with b.parallel(math.prod(sizes), threads) as item:

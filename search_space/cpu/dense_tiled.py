@@ -78,5 +78,5 @@ class TiledDense(ProductTemplate):
             batch = tile.place.batch
             rows = [data.address(batch, row, tile.first_channel) for row in tile.rows]
             tile.multiply(rows, data.step(2))
-            for row, column, sums in tile.results():
-                output.store((batch, tile.rows[row], column), sums)
+            for column, sums in tile.results():
+                output.store_rows((batch, tile.rows[0], column), sums, across=1)

@@ -14,10 +14,11 @@ import numpy as np
 from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Condition, Index
-from tilewright.codegen.view import View
+from tilewright.codegen.view import Output, View
 from tilewright.graph.layers import Conv, Convolution, Slide
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, ceil_div
+from tilewright.search_space.cpu.copying import copy_plane
 
 
 @dataclass(frozen=True)
@@ -140,24 +141,36 @@ class Geometry:
                 result[py, px, :, : len(rows), : len(columns)] = own
         return result
 
+    def framed(
+        self, b: KernelBuilder, image: View, height: int, width: int, lanes: int, threads: int
+    ) -> View:
+        """A channels-last copy of the image, with its padding."""
+        frame = View.scratch(b, image.dtype, (self.batch, height, width, image.shape[3]))
+        self.copy_padded(b, image, frame, lanes, threads)
+        return frame
+
     def copy_padded(
-        self, b: KernelBuilder, image: View, padded: View, along: int, lanes: int, threads: int
+        self, b: KernelBuilder, image: View, frame: View, lanes: int, threads: int
     ) -> None:
         """A stage that copies an image into a frame of zeros, whose rows are each contiguous."""
-        across = 5 - along  # of the axes 2 and 3, the one that is not vectorised
-        row_size = math.prod(padded.shape[2:])
-        with b.parallel(self.batch * self.y.padded_size, threads) as item:
-            n, row = ir.unravel(item, self.batch, self.y.padded_size)
-            for start, count in b.spans(row_size, lanes):
-                zeros = ir.constant(0, ir.Type(image.dtype, count))
-                b.store(padded.address(n, row, 0, 0) + start, zeros)
+        _, height, width, channels = frame.shape
+        with b.parallel(self.batch * height, threads) as item:
+            n, row = ir.unravel(item, self.batch, height)
             y = row - self.y.before
-            with b.when(ir.within(y, self.y.size)), b.loop(image.shape[across]) as other:
-                width = lanes if padded.stride(along) == 1 else 1
-                for start, count in b.spans(image.shape[along], width):
-                    x, channel = (start, other) if along == 2 else (other, start)
-                    value = image.load((n, y, x, channel), count, along)
-                    padded.store((n, row, x + self.x.before, channel), value, along)
+            for inside in b.branches(ir.within(y, self.y.size)):
+                margins = [(0, width * channels)]
+                if inside and frame.stride(2) == channels:  # whole pixels, so only the two ends
+                    end = (self.x.before + self.x.size) * channels
+                    margins = [(0, self.x.before * channels), (end, width * channels - end)]
+                for first, length in margins:
+                    for start, count in b.spans(length, lanes):
+                        zeros = ir.constant(0, ir.Type(image.dtype, count))
+                        b.store(frame.address(n, row, 0, 0) + first + start, zeros)
+                if inside:
+                    corner = (n, row, self.x.before, 0)
+                    copy_plane(
+                        b, image, (n, y, 0, 0), Output(frame), corner, image.shape[2:], lanes
+                    )
 
 
 def taps_inside(first: Index, taps: int, step: int, size: int) -> tuple[Index, Index]:

@@ -1,8 +1,9 @@
 """Kernels for the operators that only move or reduce data. They have no knobs."""
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tilewright.codegen import functions, ir
 from tilewright.codegen.builder import KernelBuilder
@@ -13,6 +14,7 @@ from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.layers import Pool, Slide, lowest
 from tilewright.graph.ops import Concat, Pad, Reduce, Reshape, Transpose
 from tilewright.graph.task import Task
+from tilewright.search_space.cpu.copying import copy_tensor, map_tensors
 from tilewright.search_space.cpu.geometry import taps_inside
 from tilewright.search_space.cpu.tiling import sweep
 
@@ -27,13 +29,13 @@ def light_kernel(task: Task, target: Target) -> ir.Kernel:
     match op := task.op:
         case Elementwise():
             sources = [view.broadcast(output.shape) for view in inputs]
-            _map(b, sources, output, lanes, lambda *values: functions.apply(op, values))
+            map_tensors(b, sources, output, lanes, lambda *values: functions.apply(op, values))
         case Transpose(order):
-            _map(b, [inputs[0].transposed(order)], output, lanes, lambda value: value)
+            copy_tensor(b, inputs[0].transposed(order), output, lanes)
         case Reshape(shape):
-            _map(b, [View.dense(b, inputs[0].pointer, shape)], output, lanes, lambda value: value)
-        case Concat(axis):
-            _concat(b, inputs, output, lanes, axis)
+            copy_tensor(b, View.dense(b, inputs[0].pointer, shape), output, lanes)
+        case Concat():
+            _concat(b, inputs, output, lanes, op)
         case Pad():
             _pad(b, inputs[0], output, lanes, op)
         case Reduce():
@@ -45,31 +47,12 @@ def light_kernel(task: Task, target: Target) -> ir.Kernel:
     return b.finish()
 
 
-def _even_suffix(views: Sequence[View]) -> tuple[int, int]:
-    """Splits the axes into rows, and as long an end as every view steps through evenly."""
-    rank = len(views[0].axes)
-    splits = [(rows, rank - rows) for rows in range(rank + 1)]
-    return next(s for s in splits if all(v.grouped(*s).stride(1) is not None for v in views))
-
-
-def _map(
-    b: KernelBuilder, inputs: list[View], output: Output, lanes: int, compute: Callable[..., Value]
-) -> None:
-    split = _even_suffix([*inputs, *output.views])
-    inputs, output = [view.grouped(*split) for view in inputs], output.grouped(*split)
-    # A transpose reads one value from a cache line; the rows below it need the others.
-    strided = any(view.step(1) > 1 for view in inputs)
-    cost = 1 + len(output.tail)
-    rows, length = output.shape
-    for row, column, count in sweep(b, rows, length, lanes, cost, by_column=strided):
-        output.store((row, column), compute(*(view.load((row, column), count) for view in inputs)))
-
-
-def _concat(b: KernelBuilder, inputs: list[View], output: Output, lanes: int, axis: int) -> None:
-    split, offset = (axis, len(output.shape) - axis), 0
-    for part in (view.grouped(*split) for view in inputs):
+def _concat(b: KernelBuilder, inputs: list[View], output: Output, lanes: int, op: Concat) -> None:
+    split, offset = (op.axis, len(output.shape) - op.axis), 0
+    for view, in_place in itertools.zip_longest(inputs, op.in_place):
+        part = view.grouped(*split)
         rows, length = part.shape
-        for row, column, count in sweep(b, rows, length, lanes):
+        for row, column, count in () if in_place else sweep(b, rows, length, lanes):
             output.grouped(*split).store((row, offset + column), part.load((row, column), count))
         offset += length
 

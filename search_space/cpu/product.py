@@ -21,11 +21,9 @@ from tilewright.codegen.builder import KernelBuilder, Variable
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.view import View
 from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.panel import Panel
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, widths
 from tilewright.search_space.template import Config
-
-LINE = 16  # floats in a cache line
-AHEAD = 512  # floats between a load and its prefetch, when that is a fixed distance
 
 
 @dataclass(frozen=True)
@@ -146,9 +144,12 @@ class Tile:
         self.b, self.blocking, self.place, self.config = b, blocking, place, blocking.config
         self.rows = [place.row + row for row in range(place.rows)]
         self.first_channel = place.part * blocking.depth
-        self._steps = blocking.product.taps * blocking.depth
-        self._panel = weights.address(place.batch, place.part * self._steps, place.column)
-        self._stride = weights.step(1)
+        steps = blocking.product.taps * blocking.depth
+        start = weights.address(place.batch, place.part * steps, place.column)
+        reuse = (
+            (place.turn, blocking.block_tiles[0]) if self.config["order"] == "columns" else (0, 1)
+        )
+        self._panel = Panel(start, weights.step(1), steps, *reuse)
         lanes = widths(place.columns, blocking.lanes)
         if self.config["packing"] == "panels":  # padded with zeros, so whole vectors can be read
             lanes = [blocking.lanes] * len(lanes)
@@ -165,19 +166,15 @@ class Tile:
 
     def multiply(self, data: Sequence[Value], stride: int, tap: Index = 0, taps: int = 1) -> None:
         """Adds `taps` neighbouring taps. Each row's channels start at data[row], `stride` apart."""
-        b, first = self.b, tap * self.blocking.depth
-        panel = self._panel + first * self._stride
-        for start, count in b.spans(taps * self.blocking.depth, self.config["unroll"]):
-            self._prefetch(first + start, count)
-            for k in (start + step for step in range(count)):
-                self._sums.step([row + k * stride for row in data], panel + k * self._stride)
+        lines = (tap * self.blocking.depth, taps * self.blocking.depth)
+        self._panel.multiply(self.b, self.config, self._sums, data, stride, lines)
 
-    def results(self) -> Iterator[tuple[int, Index, Value]]:
-        """(row of the tile, column, sums) after the last part. Earlier parts park their sums."""
+    def results(self) -> Iterator[tuple[Index, list[Value]]]:
+        """(column, sums of each row) after the last part. Earlier parts park their sums."""
         for last in self.b.branches(self.place.part >= self.config["depth_parts"] - 1):
             if last:
-                for row, offset, value in self._sums.results(self.place.columns):
-                    yield row, self.place.column + offset, value
+                for offset, sums in self._sums.results(self.place.columns):
+                    yield self.place.column + offset, sums
             else:
                 for total, address, _ in self._parking():
                     self.b.store(address, total.get())
@@ -188,16 +185,3 @@ class Tile:
             for vector, (total, count) in enumerate(zip(sums, self._sums.lanes, strict=True)):
                 slot = row * self.config["vectors"] + vector
                 yield total, self._parked + slot * self.blocking.lanes, count
-
-    def _prefetch(self, step: Index, count: int) -> None:
-        if self.config["prefetch"] == "none":
-            return
-        pace, start = self._stride, self._panel + AHEAD
-        if self.config["prefetch"] == "next":
-            # The row tiles that use this panel each fetch a share of the next one.
-            start = self._panel + self._steps * self._stride
-            if self.config["order"] == "columns":
-                pace = ceil_div(self._stride, self.blocking.block_tiles[0])
-                start += self.place.turn * (pace * self._steps)
-        for offset in range(0, count * pace, LINE):
-            self.b.prefetch(start + step * pace + offset)

@@ -3,11 +3,14 @@
 from abc import abstractmethod
 
 from tilewright.graph.tensor import ceil_div
+from tilewright.search_space.cpu.panel import PREFETCHES
 from tilewright.search_space.cpu.product import Blocking, Product
 from tilewright.search_space.cpu.tiling import (
-    Tiling,
-    step_cycles,
+    FLOAT,
+    best_tile,
+    product_cycles,
     tile_features,
+    tile_heights,
     too_many_registers,
 )
 from tilewright.search_space.template import (
@@ -20,9 +23,7 @@ from tilewright.search_space.template import (
     up_to,
 )
 
-MOST_ROWS = 14  # each row needs an address register
 LEAST_DEPTH = 16  # of a part; any less, and parking the sums takes longer than making them
-FLOAT = 4
 
 
 class ProductTemplate(Template):
@@ -39,11 +40,9 @@ class ProductTemplate(Template):
     def knobs(self) -> Knobs:
         p = self.product
         vectors = ceil_div(p.columns, self.lanes)
-        # Tiles are evened out, so of the sizes that give the same number only the least counts.
-        rows = {Tiling(p.rows, size, even=True).lengths[0][0] for size in up_to(MOST_ROWS)}
         parts = [n for n in up_to(min(48, p.depth // LEAST_DEPTH)) if p.depth % n == 0]
         return {
-            "rows": tuple(sorted(rows)),
+            "rows": tile_heights(p.rows),
             "vectors": up_to(min(vectors, 8)),
             "row_block": doublings(min(ceil_div(p.rows, 4), 256)),
             "column_block": doublings(vectors),
@@ -52,7 +51,7 @@ class ProductTemplate(Template):
             "split": ("rows", "columns"),
             "unroll": (1, 2, 3, 4, 8),
             "packing": ("panels", "plain"),
-            "prefetch": ("none", "ahead", "next"),
+            "prefetch": PREFETCHES,
             "threads": self.thread_counts(),
         }
 
@@ -61,22 +60,9 @@ class ProductTemplate(Template):
             return "only panels can be prefetched"
         return too_many_registers(self.target, config["rows"], config["vectors"])
 
-    def cycles(self, rows: int, vectors: int) -> float:
-        """A model of one step of the depth, over all tiles."""
-        p = self.product
-        return sum(
-            down * across * step_cycles(height, width)
-            for height, down in Tiling(p.rows, rows, even=True).lengths
-            for width, across in Tiling(ceil_div(p.columns, self.lanes), vectors).lengths
-        )
-
     def fallback(self) -> Config:
         p, knobs, l2 = self.product, self.knobs(), self.target.machine.l2
-        tiles = [(int(r), int(v)) for r in knobs["rows"] for v in knobs["vectors"]]
-        rows, vectors = min(
-            (tile for tile in tiles if not too_many_registers(self.target, *tile)),
-            key=lambda tile: self.cycles(*tile) * (1 + (1 / tile[0] + 0.5 / tile[1]) / 8),
-        )
+        rows, vectors = best_tile(self.target, p.rows, ceil_div(p.columns, self.lanes))
         weight_bytes = p.taps * p.depth * p.columns * FLOAT
         # Weights that fit in the cache stay there while the rows go by. Larger ones pass through
         # once, a panel at a time, against as many rows as the cache can hold.
@@ -100,11 +86,12 @@ class ProductTemplate(Template):
         p, blocking, machine = self.product, self.blocking(config), self.target.machine
         rows, vectors = config["rows"], config["vectors"]
         row_tiles, column_tiles = blocking.block_tiles
+        cycles = product_cycles(p.rows, ceil_div(p.columns, self.lanes), rows, vectors)
         steps, width = p.taps * blocking.depth, vectors * self.lanes
         return {
             **tile_features(self.target, rows, vectors),
             **self.balance(config, blocking.items),
-            "modelled_peak": p.rows * p.columns / self.lanes / 2 / self.cycles(rows, vectors),
+            "modelled_peak": p.rows * p.columns / self.lanes / 2 / cycles,
             "steps": steps,
             "steps_per_tap": blocking.depth,
             "panel_over_l1": steps * width * FLOAT / machine.l1,

@@ -11,6 +11,9 @@ from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.target import Target
 from tilewright.graph.tensor import ceil_div
 
+FLOAT = 4  # bytes
+MOST_ROWS = 14  # of a register tile; each needs an address
+BYTES_PER_CYCLE = 5  # from memory, for one core
 ITEM_ELEMENTS = 4096  # a light operator's item of work
 SMALL_SWEEP = 4 * ITEM_ELEMENTS  # one thread does less than this by itself
 
@@ -37,6 +40,11 @@ class Tiling:
             kinds = [(self.size, self.extent // self.size), (self.extent % self.size, 1)]
         return [(length, number) for length, number in kinds if length and number]
 
+    def start(self, tile: Index) -> Index:
+        """Of an even tile. The tile after the last starts at the extent."""
+        short, longer = divmod(self.extent, self.count)
+        return tile * short + (ir.smaller(tile, longer) if longer else 0)
+
     def cases(self, b: KernelBuilder, tile: Index) -> Iterator[tuple[Index, int]]:
         """A tile's start and length. Each length gets its own code, so that edges cost nothing."""
         (long, number), *rest = self.lengths
@@ -61,19 +69,16 @@ def widths(count: int, lanes: int) -> list[int]:
 
 
 def sweep(
-    b: KernelBuilder, rows: int, length: int, width: int, cost: int = 1, by_column: bool = False
+    b: KernelBuilder, rows: int, length: int, width: int, cost: int = 1
 ) -> Iterator[tuple[Index, Index, int]]:
     """A stage that visits a matrix, `width` elements at a time: yields (row, column, lanes).
 
-    `cost` is the work for each element. `by_column` goes down a strip before it moves right.
+    `cost` is the work for each element.
     """
-    chunks = Tiling(length, width * (4 if by_column else ceil_div(ITEM_ELEMENTS, cost * width)))
+    chunks = Tiling(length, width * ceil_div(ITEM_ELEMENTS, cost * width))
     threads = 1 if rows * length * cost < SMALL_SWEEP else 0
     with b.parallel(rows * chunks.count, threads) as item:
-        if by_column:
-            chunk, row = ir.unravel(item, chunks.count, rows)
-        else:
-            row, chunk = ir.unravel(item, rows, chunks.count)
+        row, chunk = ir.unravel(item, rows, chunks.count)
         for start, count in chunks.cases(b, chunk):
             for offset, lanes in b.spans(count, width):
                 yield row, start + offset, lanes
@@ -91,9 +96,36 @@ def too_many_registers(target: Target, rows: int, vectors: int) -> str | None:
     return f"its tile needs {needed} of the {target.isa.registers} registers"
 
 
-def step_cycles(rows: int, vectors: int) -> float:
-    """One step of a tile, on a core with two FMA units of latency four and two load ports."""
-    return max(rows * vectors / 2, (rows + vectors) / 1.8, 4.4)
+def product_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
+    """A model of one step of a product's depth, over all of its tiles.
+
+    The core has two FMA units with a latency of four, and two load ports.
+    """
+    return sum(
+        down * across * max(height * width / 2, (height + width) / 1.8, 4.4)
+        for height, down in Tiling(rows, tile_rows, even=True).lengths
+        for width, across in Tiling(vectors, tile_vectors).lengths
+    )
+
+
+def memory_cycles(computing: float, weight_bytes: int) -> float:
+    """Adds reading the weights from memory, which mostly overlaps with the arithmetic."""
+    reading = weight_bytes / BYTES_PER_CYCLE
+    return max(computing, reading) + min(computing, reading) / 4
+
+
+def tile_heights(rows: int) -> tuple[int, ...]:
+    """Tiles are evened out, so of the heights that give the same number only the least counts."""
+    return tuple(sorted({Tiling(rows, n + 1, even=True).lengths[0][0] for n in range(MOST_ROWS)}))
+
+
+def best_tile(target: Target, rows: int, vectors: int) -> tuple[int, int]:
+    """The fastest in the model. Among equals, the one that loads least, weights above all."""
+    tiles = itertools.product(tile_heights(rows), range(1, min(vectors, 8) + 1))
+    return min(
+        (tile for tile in tiles if not too_many_registers(target, *tile)),
+        key=lambda t: product_cycles(rows, vectors, *t) * (1 + (1 / t[0] + 0.5 / t[1]) / 8),
+    )
 
 
 def tile_features(target: Target, rows: int, vectors: int) -> dict[str, float]:
@@ -129,10 +161,10 @@ class RegisterTile:
         for row, vector in pairs:
             self.add(row, vector, left(row), right(vector))
 
-    def results(self, count: int) -> Iterator[tuple[int, int, Value]]:
-        """(row, offset, sums) for the first `count` lanes of each row."""
-        for row, sums in enumerate(self.sums):
-            offset = 0
-            for total, lanes in zip(sums, self.lanes, strict=True):
-                yield row, offset, ir.pick(total.get(), 0, min(lanes, count - offset))
-                offset += lanes
+    def results(self, count: int) -> Iterator[tuple[int, list[Value]]]:
+        """For each vector: its offset, and each row's sums. Lanes past `count` are dropped."""
+        offset = 0
+        for vector, lanes in enumerate(self.lanes):
+            kept = min(lanes, count - offset)
+            yield offset, [ir.pick(row[vector].get(), 0, kept) for row in self.sums]
+            offset += lanes

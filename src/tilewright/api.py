@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from tilewright.arguments import file_name, whole, whole_or_none, words
 from tilewright.runtime.model import Model
 
 if TYPE_CHECKING:
@@ -16,12 +16,6 @@ if TYPE_CHECKING:
 
 FileName = str | PathLike[str]
 InputShapes = str | Mapping[str, Sequence[int | None]]
-
-
-def words(given: str | Sequence[str]) -> list[str]:
-    """A list, from a list or from text with commas."""
-    parts = given.split(",") if isinstance(given, str) else given
-    return [part.strip() for part in parts if part.strip()]
 
 
 def tune(
@@ -39,6 +33,7 @@ def tune(
     target: str | None = None,
     threads: int | None = None,
     input_shapes: InputShapes | None = None,
+    winograd: bool = True,
 ) -> TuneResult:
     """Searches for fast schedules and adds them to the log at `output`.
 
@@ -47,21 +42,22 @@ def tune(
     started = monotonic()
     from tilewright.tuner.job import TuneJob, run_tune
 
-    paths = [models] if isinstance(models, str | PathLike) else models
+    paths = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     job = TuneJob(
-        models=[Path(path) for path in paths],
-        output=Path(output),
+        models=[file_name(path, "A model") for path in paths],
+        output=file_name(output, "output"),
         ops=[op] if isinstance(op, str) else op,
         time=time,
-        trials=trials,
+        trials=whole_or_none(trials, "trials"),
         tuner=tuner,
-        early_stopping=early_stopping,
+        early_stopping=whole_or_none(early_stopping, "early_stopping"),
         timeout=timeout,
         tasks=words(tasks),
-        seed=seed,
+        seed=whole(seed, "seed"),
         target=target,
-        threads=threads,
+        threads=whole_or_none(threads, "threads"),
         input_shapes=input_shapes,
+        winograd=winograd,
         started=started,
     )
     return run_tune(job)
@@ -81,6 +77,7 @@ def compile(
     target: str | None = None,
     threads: int | None = None,
     input_shapes: InputShapes | None = None,
+    winograd: bool = True,
 ) -> CompileResult:
     """Writes the library `output`, and its C header beside it.
 
@@ -89,14 +86,15 @@ def compile(
     from tilewright.compiler.job import CompileJob, run_compile
 
     job = CompileJob(
-        model=Path(model),
-        output=Path(output),
-        tuning_log=None if tuning_log is None else Path(tuning_log),
+        model=file_name(model, "model"),
+        output=file_name(output, "output"),
+        tuning_log=None if tuning_log is None else file_name(tuning_log, "tuning_log"),
         target=target,
-        threads=threads,
+        threads=whole_or_none(threads, "threads"),
         input_shapes=input_shapes,
+        winograd=winograd,
         machine=machine,
-        opt_level=opt_level,
+        opt_level=whole(opt_level, "opt_level"),
         strict=strict,
         verify=verify,
         module_name=module_name,
@@ -107,4 +105,4 @@ def compile(
 
 def load(path: FileName, threads: int | None = None) -> Model:
     """Loads a compiled library, by default on as many threads as it was compiled for."""
-    return Model(Path(path), threads)
+    return Model(file_name(path, "path"), whole_or_none(threads, "threads"))

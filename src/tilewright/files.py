@@ -34,6 +34,8 @@ def check_destination(path: Path, *sources: Path | None) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"The output {path} is not a file. Give a file name.")
     if not path.parent.is_dir():
+        if path.parts[0].endswith(":"):
+            raise InputError(f"{path} looks like a URL. Give the path of a file.")
         raise InputError(f"The folder {path.parent} does not exist. Create it, or write elsewhere.")
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"The folder {path.parent} is read-only. Write elsewhere.")

@@ -1,6 +1,7 @@
 """Templates with planted faults. Workers import this module, as they do any template's."""
 
 from tilewright.codegen import ir
+from tilewright.codegen.view import moved
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 
 FAULTS = {
@@ -80,6 +81,10 @@ class _Spoilt:
 
     def grouped(self, *counts):
         return _Spoilt(self.b, self.output.grouped(*counts), self.fault)
+
+    def store_rows(self, index, rows, across):
+        for row, value in enumerate(rows):
+            self.store(moved(index, across, row), value)
 
     def store(self, index, value):
         corner = ir.compare("equal", index[1], 0) & ir.compare("equal", index[2], 0)

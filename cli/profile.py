@@ -1,0 +1,63 @@
+"""`run --profile`: where the time goes, and how far each kernel is from the machine's limits."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from tilewright.cli.output import print_table, say, seconds, table
+from tilewright.codegen.target import make_target
+from tilewright.graph.tensor import Array
+from tilewright.measure.limits import measure_limits
+from tilewright.runtime.model import Model
+
+PROFILE_SECONDS = 1.0
+FEWEST_RUNS = 10
+
+
+def profile(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
+    kernels = model._manifest.kernels
+    runs: list[Array] = []
+    end = time.perf_counter() + PROFILE_SECONDS
+    while len(runs) < FEWEST_RUNS or time.perf_counter() < end:
+        runs.append(model._kernel_seconds(feeds))
+    times = np.median(runs, axis=0).tolist()
+    limits = measure_limits(make_target(model._manifest.target, model.threads))
+    rows = [
+        {
+            "layer": kernel.layer,
+            "title": kernel.title,
+            "schedule": kernel.schedule,
+            "template": kernel.template,
+            "seconds": own,
+            "share": own / sum(times),
+            "gflops": kernel.flops / own / 1e9,
+            "share_of_peak": kernel.flops / own / limits.flops_per_second,
+            "share_of_bandwidth": kernel.bytes / own / limits.bytes_per_second,
+        }
+        for kernel, own in zip(kernels, times, strict=True)
+    ]
+    return {**asdict(limits), "seconds": sum(times), "kernels": rows}
+
+
+def print_profile(result: Mapping[str, Any]) -> None:
+    rows = [
+        (
+            *(row["layer"], row["title"], seconds(row["seconds"]), f"{row['share']:.1%}"),
+            *((f"{row['gflops']:.0f}", f"{row['share_of_peak']:.0%}") if row["gflops"] else "--"),
+            f"{row['share_of_bandwidth']:.0%}",
+            f"{row['schedule']} {row['template']}" if row["schedule"] else "-",
+        )
+        for row in result["kernels"]
+    ]
+    headings = ["layer", "kernel", ">time", ">share", ">GFLOPS", ">of peak", ">of memory"]
+    print()
+    print_table(table([*headings, "schedule"], rows))
+    say(
+        f"The kernels take {seconds(result['seconds'])}. Measured on these threads: a peak of "
+        f"{result['flops_per_second'] / 1e9:.0f} GFLOPS, and "
+        f"{result['bytes_per_second'] / 1e9:.0f} GB/s from memory."
+    )
+    say("Winograd can pass 100% of the peak, and data in the caches 100% of the memory's speed.")

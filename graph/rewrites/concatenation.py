@@ -1,0 +1,44 @@
+"""Lets the producers of a concatenation write straight into it."""
+
+from dataclasses import replace
+
+from tilewright.graph.layers import Tunable
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops import Concat, Reshape
+from tilewright.graph.tensor import Shape
+
+
+def concatenate_in_place(graph: Graph) -> Graph:
+    # A reshape and the packing of weights both take their operand to be without gaps.
+    gapless = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Reshape)}
+    gapless |= {node.inputs[1] for node in graph.nodes if isinstance(node.op, Tunable)}
+    outputs = set(graph.outputs.values())
+    within: dict[Node, Shape] = {}
+    in_place: dict[Node, list[bool]] = {}
+    for node in reversed(graph.nodes):  # an outer concatenation decides where an inner one lies
+        if not isinstance(node.op, Concat) or node.task.tail:
+            continue
+        whole, in_place[node] = within.get(node) or node.shape, []
+        for x in node.inputs:
+            has_gaps = replace(x.operand, within=whole).span > x.size
+            computed = bool(x.inputs) and not isinstance(x.op, Reshape)
+            fits = (
+                computed
+                and x not in within
+                and x not in outputs
+                and not (has_gaps and x in gapless)
+            )
+            if fits:
+                within[x] = whole if has_gaps else ()
+            in_place[node].append(fits)
+
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        updated = node.reading(tuple(new[x] for x in node.inputs))
+        task = updated.task
+        if within.get(node):
+            task = replace(task, result=replace(task.result, within=within[node]))
+        if isinstance(task.op, Concat) and node in in_place:
+            task = replace(task, op=replace(task.op, in_place=tuple(in_place[node])))
+        new[node] = updated if task is updated.task else replace(updated, task=task)
+    return Graph(graph.inputs, {name: new[node] for name, node in graph.outputs.items()})

@@ -1,0 +1,155 @@
+"""Winograd convolution: F(2,3), F(4,3) and their relatives, with far fewer multiplications.
+
+Tiles of the image are transformed, multiplied by transformed weights, and transformed back. That
+also serves the phases of a transposed convolution, and a strided one once its stride is folded
+into the channels. The price is larger weights and a little more rounding.
+"""
+
+import itertools
+import math
+from functools import cached_property
+
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Value
+from tilewright.codegen.view import Output, View
+from tilewright.graph.layers import Convolution
+from tilewright.graph.tensor import Array, ceil_div
+from tilewright.search_space.cpu.geometry import Geometry, Sweep
+from tilewright.search_space.cpu.panel import PREFETCHES
+from tilewright.search_space.cpu.tiling import (
+    FLOAT,
+    MOST_ROWS,
+    best_tile,
+    memory_cycles,
+    tile_features,
+    too_many_registers,
+)
+from tilewright.search_space.cpu.toom_cook import MOST_PRODUCTS
+from tilewright.search_space.cpu.winograd_kernel import emit_winograd
+from tilewright.search_space.cpu.winograd_plan import Plan, folded_taps
+from tilewright.search_space.template import Config, Knobs, Template, at_most, doublings, up_to
+
+LEAST_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
+CAUTION = 0.88  # an untuned layer takes on larger weights only for a clear gain
+
+
+def _tile_sizes(sweep: Sweep) -> tuple[int, ...]:
+    taps = folded_taps(sweep)
+    return up_to(min(sweep.positions, MOST_PRODUCTS - taps + 1) if taps > 1 else 1)
+
+
+class Winograd(Template):
+    name = "conv.winograd"
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.task)
+
+    def plan(self, config: Config) -> Plan:
+        return Plan(self.geometry, config, self.target)
+
+    def applies(self) -> bool:
+        weights = self.task.operands[1]
+        if not (self.target.winograd and isinstance(self.task.op, Convolution)):
+            return False
+        g = self.geometry
+        sizes = [len(_tile_sizes(sweep)) for sweep in (g.y, g.x)]
+        wide = min(g.inputs * g.y.stride * g.x.stride, g.outputs) >= LEAST_CHANNELS
+        fits = g.y.step == g.x.step == 1 and min(sizes) >= 1 and max(sizes) >= 2
+        return weights.constant and weights.dtype == "float32" and wide and fits
+
+    def rating(self) -> float:
+        direct = self.task.multiplies / self.lanes / 2
+        direct = memory_cycles(direct, self.task.operands[1].nbytes)
+        return CAUTION * direct / self.plan(self.fallback()).cycles
+
+    def knobs(self) -> Knobs:
+        g, vectors = self.geometry, ceil_div(self.geometry.outputs, self.lanes)
+        return {
+            "tile_height": _tile_sizes(g.y),
+            "tile_width": _tile_sizes(g.x),
+            "rows": up_to(MOST_ROWS),
+            "vectors": up_to(min(vectors, 8)),
+            "row_block": (1, 2, 3, 4, 6, 8, 12, 16),
+            "column_block": doublings(vectors),
+            "column_parts": doublings(min(vectors, 2 * self.target.threads)),
+            "unroll": (1, 2, 4, 8),
+            "prefetch": PREFETCHES,
+            "source": ("copy",) if self.task.operands[0].layout else ("in_place", "copy"),
+            "threads": self.thread_counts(),
+        }
+
+    def rejects(self, config: Config) -> str | None:
+        if config["tile_height"] == config["tile_width"] == 1:
+            return "a tile of one output saves nothing"
+        return too_many_registers(self.target, config["rows"], config["vectors"])
+
+    def fallback(self) -> Config:
+        return self._fallback
+
+    @cached_property
+    def _fallback(self) -> Config:
+        sizes = itertools.product(_tile_sizes(self.geometry.y), _tile_sizes(self.geometry.x))
+        configs = [self._config_for(*size) for size in sizes if size != (1, 1)]
+        return min(configs, key=lambda config: self.plan(config).cycles)
+
+    def _config_for(self, height: int, width: int) -> Config:
+        g, knobs, threads = self.geometry, self.knobs(), self.default_threads()
+        sized = self.plan({"tile_height": height, "tile_width": width})
+        tiles = math.prod(sized.grid)
+        rows, vectors = best_tile(self.target, tiles, ceil_div(g.outputs, self.lanes))
+        # Every block reads all the weights, so it needs enough tiles to be worth that. With few
+        # tiles the threads share out the columns, and each reads only its own weights.
+        fitting = self.target.machine.l2 // (4 * sized.points * sized.depth * FLOAT)
+        few = tiles < 24 * threads
+        parts = ceil_div(threads, math.prod(sized.batch)) if few else 1
+        return {
+            **sized.config,
+            "rows": rows,
+            "vectors": vectors,
+            "row_block": at_most(knobs["row_block"], ceil_div(min(48, max(24, fitting)), rows)),
+            "column_block": at_most(knobs["column_block"], 64 // (vectors * self.lanes)),
+            "column_parts": at_most(knobs["column_parts"], parts),
+            "unroll": 4,
+            "prefetch": "next",
+            "source": knobs["source"][-1 if g.inputs < LEAST_CHANNELS else 0],
+            "threads": threads,
+        }
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        return self.plan(config).pack(weights)
+
+    def packed_size(self, config: Config) -> int:
+        return math.prod(self.plan(config).packed_shape)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        g, plan, threads = self.geometry, self.plan(config), self.parallel(config)
+        image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
+        if config["source"] == "copy":
+            height, width = (
+                max(
+                    s.padded_size,
+                    s.before + max(s.starts) + (n * f.outputs + f.taps - 1) * s.stride,
+                )
+                for s, f, n in zip((g.y, g.x), (plan.y, plan.x), plan.grid[1:], strict=True)
+            )
+            image = g.framed(b, image, height, width, self.lanes, threads)
+        emit_winograd(b, plan, image, weights, output, threads)
+
+    def features(self, config: Config) -> dict[str, float]:
+        plan, machine = self.plan(config), self.target.machine
+        scratch = math.prod(plan.spread_shape) + math.prod(plan.products_shape)
+        return {
+            **tile_features(self.target, config["rows"], config["vectors"]),
+            **self.balance(config, math.prod(plan.items)),
+            "modelled_peak": self.task.multiplies / self.lanes / 2 / plan.cycles,
+            "transform_share": plan.transform_cycles / plan.cycles,
+            "weight_bytes_per_cycle": plan.weight_bytes / plan.product_cycles,
+            "steps": plan.depth,
+            "block_data_over_l2": scratch * FLOAT / machine.l2,
+            "block_weights_over_l2": plan.weight_bytes / plan.column_parts / machine.l2,
+            "rows_per_weight_pass": plan.rows.extent / plan.row_blocks,
+            "columns_per_data_pass": plan.chunk * plan.columns.size,
+        }

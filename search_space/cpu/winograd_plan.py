@@ -1,0 +1,172 @@
+"""How one configuration of the Winograd template cuts up a convolution, and what that costs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.codegen.target import Target
+from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.geometry import Geometry, Sweep
+from tilewright.search_space.cpu.panel import LINE
+from tilewright.search_space.cpu.tiling import FLOAT, Tiling, memory_cycles, product_cycles
+from tilewright.search_space.cpu.toom_cook import Filtering
+from tilewright.search_space.template import Config
+
+TRANSFORM_CYCLES = 3.5  # for each vector that goes into the products, or comes out of them
+
+
+def folded_taps(sweep: Sweep) -> int:
+    """A stride is folded into the channels, which leaves a shorter filter with a stride of one."""
+    return ceil_div(sweep.most_taps, sweep.stride)
+
+
+def pitch(count: int) -> int:
+    """Whole cache lines, and an odd number, so that a tile's points fall into different sets."""
+    return (ceil_div(count, LINE) | 1) * LINE
+
+
+@dataclass(frozen=True)
+class Plan:
+    geometry: Geometry
+    config: Config
+    target: Target
+
+    @cached_property
+    def y(self) -> Filtering:
+        return Filtering(self.config["tile_height"], folded_taps(self.geometry.y))
+
+    @cached_property
+    def x(self) -> Filtering:
+        return Filtering(self.config["tile_width"], folded_taps(self.geometry.x))
+
+    @property
+    def points(self) -> int:
+        return self.y.products * self.x.products
+
+    @property
+    def depth(self) -> int:
+        g = self.geometry
+        return g.y.stride * g.x.stride * g.inputs
+
+    @property
+    def batch(self) -> Shape:
+        """The separate convolutions: one for each phase and group."""
+        return self.geometry.y.phases, self.geometry.x.phases, self.geometry.groups
+
+    @cached_property
+    def grid(self) -> Shape:
+        """The tiles of the image, which are the rows of each point's product."""
+        g = self.geometry
+        return (
+            g.batch,
+            ceil_div(g.y.positions, self.y.outputs),
+            ceil_div(g.x.positions, self.x.outputs),
+        )
+
+    @cached_property
+    def rows(self) -> Tiling:
+        return Tiling(math.prod(self.grid), self.config["rows"], even=True)
+
+    @cached_property
+    def columns(self) -> Tiling:
+        return Tiling(self.geometry.outputs, self.config["vectors"] * self.target.lanes)
+
+    @cached_property
+    def chunk(self) -> int:
+        """The column tiles that go through the products and the output transform together."""
+        most = min(
+            self.config["column_block"], ceil_div(self.columns.count, self.config["column_parts"])
+        )
+        return ceil_div(self.columns.count, ceil_div(self.columns.count, most))
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.columns.count, self.chunk)
+
+    @property
+    def column_parts(self) -> int:
+        """Parts of the columns that are separate items. Each repeats the input transform."""
+        return int(min(self.config["column_parts"], self.chunks))
+
+    @cached_property
+    def row_blocks(self) -> int:
+        sharing = ceil_div(self.config["threads"], math.prod(self.batch) * self.column_parts)
+        wanted = ceil_div(self.rows.count, self.config["row_block"])
+        return int(min(self.rows.count, ceil_div(wanted, sharing) * sharing))
+
+    @property
+    def turns(self) -> int:
+        """The most row tiles in a block."""
+        return ceil_div(self.rows.count, self.row_blocks)
+
+    @property
+    def items(self) -> Shape:
+        return self.column_parts, self.row_blocks, *self.batch
+
+    @property
+    def spread_shape(self) -> Shape:
+        return self.turns * self.rows.size, self.points, pitch(self.depth)
+
+    @property
+    def products_shape(self) -> Shape:
+        return self.turns * self.rows.size, self.points, pitch(self.chunk * self.columns.size)
+
+    @property
+    def packed_shape(self) -> Shape:
+        """The weights, in the order that they are read."""
+        return *self.batch, self.chunks, self.points, self.chunk, self.depth, self.columns.size
+
+    def pack(self, weights: Array) -> Array:
+        g, (sy, sx) = self.geometry, (self.geometry.y.stride, self.geometry.x.stride)
+        kernel = g.by_phase(weights).reshape(-1, g.y.most_taps, g.x.most_taps, g.inputs, g.outputs)
+        wanted = (
+            self.y.taps * sy,
+            self.x.taps * sx,
+            g.inputs,
+            self.chunks * self.chunk * self.columns.size,
+        )
+        kernel = np.pad(
+            kernel, [(0, 0), *((0, a - b) for a, b in zip(wanted, kernel.shape[1:], strict=True))]
+        )
+        kernel = kernel.reshape(
+            -1,
+            self.y.taps,
+            sy,
+            self.x.taps,
+            sx,
+            g.inputs,
+            self.chunks,
+            self.chunk,
+            self.columns.size,
+        )
+        taps = kernel.transpose(0, 6, 1, 3, 7, 2, 4, 5, 8).reshape(
+            -1, self.y.taps * self.x.taps, self.chunk * self.depth * self.columns.size
+        )
+        matrix = np.kron(self.y.kernel_matrix(), self.x.kernel_matrix()).astype(np.float32)
+        # Not through BLAS, whose rounding differs between machines and thread counts.
+        return np.asarray(np.einsum("pt,btk->bpk", matrix, taps))
+
+    @property
+    def transform_cycles(self) -> float:
+        vectors = [ceil_div(n, self.target.lanes) for n in (self.depth, self.geometry.outputs)]
+        tiles = math.prod(self.batch) * self.rows.extent
+        return (
+            tiles * self.points * (vectors[0] * self.column_parts + vectors[1]) * TRANSFORM_CYCLES
+        )
+
+    @property
+    def product_cycles(self) -> float:
+        shape = (self.rows.extent, ceil_div(self.geometry.outputs, self.target.lanes))
+        step = product_cycles(*shape, self.config["rows"], self.config["vectors"])
+        return math.prod(self.batch) * self.points * (self.depth + 4) * step
+
+    @property
+    def weight_bytes(self) -> int:
+        return math.prod(self.packed_shape) * FLOAT
+
+    @property
+    def cycles(self) -> float:
+        """A model of the whole kernel, summed over the threads."""
+        return self.transform_cycles + memory_cycles(self.product_cycles, self.weight_bytes)

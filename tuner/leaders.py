@@ -1,0 +1,45 @@
+"""The fastest candidates of a task, kept ready for the race inside the whole model."""
+
+from dataclasses import dataclass
+
+from tilewright.compiler.assemble import Built
+from tilewright.db.records import Trial
+
+KEPT = 40
+WITHIN = 1.25  # times the fastest; a slower one will not win among other neighbours either
+DIFFERENT_KNOBS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    """A schedule that is known to be right, and the trial that showed it."""
+
+    built: Built
+    trial: Trial
+
+
+class Leaders:
+    def __init__(self) -> None:
+        self._ranked: list[tuple[float, Entrant]] = []
+
+    def add(self, entrant: Entrant, seconds: float) -> None:
+        self._ranked = sorted([*self._ranked, (seconds, entrant)], key=lambda pair: pair[0])[:KEPT]
+
+    def remove(self, entrant: Entrant) -> None:
+        self._ranked = [pair for pair in self._ranked if pair[1] is not entrant]
+
+    def varied(self, count: int) -> list[Entrant]:
+        """The fastest that are not near twins, since twins would fare alike in the model too."""
+        chosen: list[Entrant] = []
+        for seconds, entrant in self._ranked:
+            if seconds <= self._ranked[0][0] * WITHIN and all(_differ(entrant, e) for e in chosen):
+                chosen.append(entrant)
+        return chosen[:count]
+
+
+def _differ(a: Entrant, b: Entrant) -> bool:
+    first, second = a.built.schedule.config, b.built.schedule.config
+    changed = sum(second.get(knob) != value for knob, value in first.items())
+    return changed >= min(DIFFERENT_KNOBS, len(first) // 2) or first.get("threads") != second.get(
+        "threads"
+    )
