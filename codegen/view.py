@@ -104,11 +104,24 @@ class View:
         return ir.vector([self.builder.load(a) for a in self._each(index, lanes, along, step)])
 
     def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
-        if value.lanes == 1 or step == self.stride(along) == 1:
-            self.builder.store(self.address(*index), value)
-            return
-        for lane, address in enumerate(self._each(index, value.lanes, along, step)):
-            self.builder.store(address, ir.pick(value, lane))
+        self.store_each([index], [value], along, step)
+
+    def store_each(
+        self,
+        indices: Sequence[Sequence[Index]],
+        values: Sequence[Value],
+        along: int = -1,
+        step: int = 1,
+    ) -> None:
+        """Stores vectors of one width. If that takes a store for each lane, all go lane by lane:
+        the lanes may lie in planes that push each other out of the cache.
+        """
+        lanes = values[0].lanes
+        whole = lanes == 1 or step == self.stride(along) == 1
+        for lane in range(1 if whole else lanes):
+            for index, value in zip(indices, values, strict=True):
+                address = self.address(*moved(index, along, lane * step))
+                self.builder.store(address, value if whole else ir.pick(value, lane))
 
     def store_rows(
         self,
@@ -124,8 +137,8 @@ class View:
         If that is the contiguous axis, they are transposed in registers first.
         """
         if step == self.stride(along) == 1 or not row_step == self.stride(across) == 1:
-            for row, value in enumerate(rows):
-                self.store(moved(index, across, row * row_step), value, along, step)
+            indices = [moved(index, across, row * row_step) for row in range(len(rows))]
+            self.store_each(indices, rows, along, step)
             return
         groups = [functions.transposed(rows[first : first + 4]) for first in range(0, len(rows), 4)]
         for address, parts in zip(
@@ -177,6 +190,10 @@ class Output:
 
     def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
         self.result.store(index, self._finished(index, value, along, step), along, step)
+
+    def store_each(self, indices: Sequence[Sequence[Index]], values: Sequence[Value]) -> None:
+        pairs = zip(indices, values, strict=True)
+        self.result.store_each(indices, [self._finished(index, x, -1, 1) for index, x in pairs])
 
     def store_rows(
         self,

@@ -89,7 +89,8 @@ class Model:
         self._library: _Library | None = library
         self._manifest = manifest
         self._names = {info.name for info in self.inputs}
-        self._dtypes = [np.dtype(info.dtype) for info in self.inputs]
+        self._wanted = [(info, np.dtype(info.dtype)) for info in self.inputs]
+        self._made = [(info.name, info.shape, np.dtype(info.dtype)) for info in self.outputs]
         self._input_list = ctypes.c_void_p * len(self.inputs)
         self._output_list = ctypes.c_void_p * len(self.outputs)
 
@@ -108,15 +109,12 @@ class Model:
         library = self._library
         if library is None:
             raise InputError("This model is closed. Load it again.")
-        if not isinstance(inputs, Mapping) or inputs.keys() != self._names:
+        if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._names:
             raise InputError(self._naming_problem(inputs))
-        arrays = [
-            _checked(inputs[info.name], info, dtype)
-            for info, dtype in zip(self.inputs, self._dtypes, strict=True)
-        ]
-        results = {info.name: np.empty(info.shape, info.dtype) for info in self.outputs}
-        sources = self._input_list(*[array.ctypes.data for array in arrays])
-        targets = self._output_list(*[array.ctypes.data for array in results.values()])
+        arrays = [_checked(inputs[info.name], info, dtype) for info, dtype in self._wanted]
+        results = {name: np.empty(shape, dtype) for name, shape, dtype in self._made}
+        sources = self._input_list(*map(_address, arrays))
+        targets = self._output_list(*map(_address, results.values()))
         context = library.take_context()
         try:
             if seconds is None:
@@ -149,8 +147,18 @@ class Model:
         return f"The input {', '.join(missing)} is missing. {wanted}"
 
 
+def _address(array: NDArray[Any]) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # faster than `.ctypes`
+    except TypeError:  # it is read-only
+        return array.ctypes.data
+
+
 def _checked(given: ArrayLike, info: TensorInfo, dtype: np.dtype[Any]) -> NDArray[Any]:
     array = np.asarray(given)
+    flags = array.flags
+    if array.shape == info.shape and array.dtype == dtype and flags.c_contiguous and flags.aligned:
+        return array
     if array.shape != info.shape:
         raise InputError(
             f"The input {info.name!r} has the shape {list(array.shape)}, and the library takes "
@@ -161,6 +169,4 @@ def _checked(given: ArrayLike, info: TensorInfo, dtype: np.dtype[Any]) -> NDArra
             f"The input {info.name!r} is {array.dtype.name}, and the library takes {info.dtype}. "
             f'Convert it with .astype("{info.dtype}").'
         )
-    flags = array.flags
-    ready = flags.c_contiguous and flags.aligned and array.dtype == dtype
-    return array if ready else np.array(array, dtype, order="C")
+    return np.array(array, dtype, order="C")

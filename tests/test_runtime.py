@@ -34,8 +34,9 @@ def test_results_are_fresh_and_in_the_models_order(tmp_path):
 
 def test_any_memory_layout_is_accepted(library):
     unaligned = np.frombuffer(b"\0" + IMAGE.tobytes(), np.float32, offset=1).reshape(IMAGE.shape)
+    read_only = np.frombuffer(IMAGE.tobytes(), np.float32).reshape(IMAGE.shape)
     strided = np.repeat(IMAGE, 2, axis=3)[..., ::2]
-    for array in (np.asfortranarray(IMAGE), strided, IMAGE.astype(">f4"), unaligned):
+    for array in (np.asfortranarray(IMAGE), strided, IMAGE.astype(">f4"), unaligned, read_only):
         assert_same(tilewright.load(library).run({"image": array}).values(), NET.expected())
 
 

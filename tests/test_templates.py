@@ -7,11 +7,11 @@ Set TILEWRIGHT_TEST_DRAWS for a longer hunt.
 import os
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tilewright.codegen.machine import this_machine
 from tilewright.codegen.machine_code import assembly
 from tilewright.codegen.target import INSTRUCTION_SETS, make_target
 from tilewright.compiler.workload import Workload
@@ -111,9 +111,12 @@ def draw_space(rng, target, template):
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda isa: f"{isa.lanes}_lanes")
 def bench(request):
-    if not request.param.runs_on(this_machine()):
-        pytest.skip(f"this CPU cannot run {request.param.name}")
-    target = make_target(request.param.name, threads=3)
+    target = make_target(threads=3)
+    isa = request.param
+    if not isa.runs_on(target.machine):
+        # The same tiles and vectors, which LLVM then splits into those that this CPU has.
+        isa = replace(target.isa, lanes=isa.lanes, registers=isa.registers)
+    target = replace(target, isa=isa)
     with Pool(target, timeout=60) as pool:
         yield target, pool
 

@@ -72,10 +72,15 @@ class Direct(ProductTemplate):
                 if g.y.phases == g.x.phases == 1:
                     output.grouped(3, 1).store_rows((tile.rows[0], channel), sums, across=0)
                     continue
-                for (n, y, x), value in zip(pixels, sums, strict=True):
-                    y, x = y * g.y.phases + py, x * g.x.phases + px
-                    with b.when(g.y.has_output(y) & g.x.has_output(x)):
-                        output.store((n, y, x, channel), value)
+                places = [
+                    (n, y * g.y.phases + py, x * g.x.phases + px, channel) for n, y, x in pixels
+                ]
+                if not (g.y.ragged or g.x.ragged):
+                    output.store_each(places, sums)
+                    continue
+                for place, value in zip(places, sums, strict=True):
+                    with b.when(g.y.has_output(place[1]) & g.x.has_output(place[2])):
+                        output.store(place, value)
 
     def _multiply(
         self, tile: Tile, image: View, pixels: list[list[Index]], py: Index, px: Index, c: Index

@@ -98,16 +98,17 @@ class Winograd(Template):
         sized = self.plan({"tile_height": height, "tile_width": width})
         tiles = math.prod(sized.grid)
         rows, vectors = best_tile(self.target, tiles, ceil_div(g.outputs, self.lanes))
-        # Every block reads all the weights, so it needs enough tiles to be worth that. With few
-        # tiles the threads share out the columns, and each reads only its own weights.
-        fitting = self.target.machine.l2 // (4 * sized.points * sized.depth * FLOAT)
+        # Every block reads all the weights. If those come from beyond the second-level cache, it
+        # needs more tiles to be worth that. With few tiles, the threads share out the columns.
+        weight_bytes = sized.points * sized.depth * g.outputs * FLOAT
+        block = 12 if weight_bytes < 1.25 * self.target.machine.l2 else 24
         few = tiles < 24 * threads
         parts = ceil_div(threads, math.prod(sized.batch)) if few else 1
         return {
             **sized.config,
             "rows": rows,
             "vectors": vectors,
-            "row_block": at_most(knobs["row_block"], ceil_div(min(48, max(24, fitting)), rows)),
+            "row_block": at_most(knobs["row_block"], ceil_div(block, rows)),
             "column_block": at_most(knobs["column_block"], 64 // (vectors * self.lanes)),
             "column_parts": at_most(knobs["column_parts"], parts),
             "unroll": 4,

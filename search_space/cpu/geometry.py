@@ -96,9 +96,13 @@ class Sweep:
             self.size,
         )
 
+    @property
+    def ragged(self) -> bool:
+        return self.outputs % self.phases > 0
+
     def has_output(self, coordinate: Index) -> Condition:
         """False for the position that a shorter phase lacks."""
-        return coordinate < self.outputs if self.outputs % self.phases else True
+        return coordinate < self.outputs if self.ragged else True
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,9 @@ class Blocking:
         by_rows = config["order"] == "rows"
         with b.parallel(self.items, threads) as item:
             if config["split"] == "rows":
-                batch, row_block, column_block = ir.unravel(item, self.product.batch, *self.blocks)
+                # Phases and groups read the same pixels, so they stay together.
+                sizes = (self.blocks[0], self.product.batch, self.blocks[1])
+                row_block, batch, column_block = ir.unravel(item, *sizes)
             else:
                 sizes = (self.product.batch, *self.blocks[::-1])
                 batch, column_block, row_block = ir.unravel(item, *sizes)

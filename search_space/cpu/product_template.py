@@ -7,6 +7,7 @@ from tilewright.search_space.cpu.panel import PREFETCHES
 from tilewright.search_space.cpu.product import Blocking, Product
 from tilewright.search_space.cpu.tiling import (
     FLOAT,
+    MOST_ROWS,
     best_tile,
     product_cycles,
     tile_features,
@@ -23,6 +24,7 @@ from tilewright.search_space.template import (
     up_to,
 )
 
+ADDRESSED_ROWS = 9  # the most whose addresses stay in registers, where each row has its own
 LEAST_DEPTH = 16  # of a part; any less, and parking the sums takes longer than making them
 
 
@@ -62,7 +64,8 @@ class ProductTemplate(Template):
 
     def fallback(self) -> Config:
         p, knobs, l2 = self.product, self.knobs(), self.target.machine.l2
-        rows, vectors = best_tile(self.target, p.rows, ceil_div(p.columns, self.lanes))
+        most_rows = ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS
+        rows, vectors = best_tile(self.target, p.rows, ceil_div(p.columns, self.lanes), most_rows)
         weight_bytes = p.taps * p.depth * p.columns * FLOAT
         # Weights that fit in the cache stay there while the rows go by. Larger ones pass through
         # once, a panel at a time, against as many rows as the cache can hold.
@@ -76,9 +79,9 @@ class ProductTemplate(Template):
             "depth_parts": 1,
             "order": "rows" if resident else "columns",
             "split": "rows" if p.rows > p.columns else "columns",
-            "unroll": 4,
+            "unroll": 3 if p.depth % 4 and p.depth % 3 == 0 else 4,
             "packing": "panels",
-            "prefetch": "none" if resident else "next",
+            "prefetch": "none" if resident or rows == p.rows else "next",
             "threads": self.default_threads(),
         }
 

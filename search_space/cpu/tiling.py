@@ -12,7 +12,7 @@ from tilewright.codegen.target import Target
 from tilewright.graph.tensor import ceil_div
 
 FLOAT = 4  # bytes
-MOST_ROWS = 14  # of a register tile; each needs an address
+MOST_ROWS = 14  # of a register tile
 BYTES_PER_CYCLE = 5  # from memory, for one core
 ITEM_ELEMENTS = 4096  # a light operator's item of work
 SMALL_SWEEP = 4 * ITEM_ELEMENTS  # one thread does less than this by itself
@@ -119,11 +119,13 @@ def tile_heights(rows: int) -> tuple[int, ...]:
     return tuple(sorted({Tiling(rows, n + 1, even=True).lengths[0][0] for n in range(MOST_ROWS)}))
 
 
-def best_tile(target: Target, rows: int, vectors: int) -> tuple[int, int]:
+def best_tile(
+    target: Target, rows: int, vectors: int, most_rows: int = MOST_ROWS
+) -> tuple[int, int]:
     """The fastest in the model. Among equals, the one that loads least, weights above all."""
     tiles = itertools.product(tile_heights(rows), range(1, min(vectors, 8) + 1))
     return min(
-        (tile for tile in tiles if not too_many_registers(target, *tile)),
+        (tile for tile in tiles if tile[0] <= most_rows and not too_many_registers(target, *tile)),
         key=lambda t: product_cycles(rows, vectors, *t) * (1 + (1 / t[0] + 0.5 / t[1]) / 8),
     )
 
