@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 READY := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py build/demo
 
 test: $(READY)
 	$(BIN)/python -m pytest -q
+
+benchmark: $(READY)
+	$(INSTALL) -e '.[benchmark]'
+	mkdir -p build
+	$(BIN)/python benchmarks/compare.py --chart build/performance.png
+	$(BIN)/python benchmarks/overheads.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -18,5 +25,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@

@@ -36,11 +36,13 @@ def show(
         rows = [
             (
                 *(t.id, t.title, t.trials, t.template or "-", seconds(t.best_seconds)),
-                gain(t.best_seconds, t.fallback_seconds),
+                *(gain(t.best_seconds, t.fallback_seconds), t.raced_in or "-"),
             )
             for t in tasks
         ]
-        print_table(table(["task", "operator", ">trials", "winner", ">best", ">gain"], rows))
+        print_table(
+            table(["task", "operator", ">trials", "winner", ">best", ">gain", "raced in"], rows)
+        )
         for task in tasks:
             for failure in task.failures:
                 say(f"{task.id}: {failure.count} {failure.kind}, such as: {failure.example}")

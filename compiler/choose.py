@@ -42,6 +42,10 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
         except Exception as error:  # whatever a record holds, the model must compile
             lost = lost or f"its best record no longer builds ({error})"
             continue
+        status = log.latest_status(space.task.id, platform, built.code.hash)
+        if status in ("wrong_result", "crash"):
+            lost = lost or f"the code of its best record has since failed with {status}"
+            continue
         if lost and schedule == space.fallback:
             break
         if lost:
@@ -63,9 +67,11 @@ def _why_untuned(space: Space, log: TuningLog, here: Platform) -> str:
     other = min(elsewhere, key=lambda p: (p.machine_id != here.machine_id, p.target != here.target))
     if other.machine_id != here.machine_id:
         return f"it was tuned on another machine; tune here, or pass --machine {other.machine_id}"
-    flags = f"--threads {other.threads}"
+    differences = []
     if (name := other.target.removesuffix(DIRECT)) != space.target.isa.name:
-        flags = f"--target {name} {flags}"
+        differences.append(f"for --target {name}")
+    if other.threads != here.threads:
+        differences.append(f"for --threads {other.threads}")
     if other.target.endswith(DIRECT) == space.target.winograd:
-        flags += " with --no-winograd" if space.target.winograd else " without --no-winograd"
-    return f"it was tuned for {flags}; pass that, or tune again"
+        differences.append(f"{'with' if space.target.winograd else 'without'} --no-winograd")
+    return f"it was tuned {' and '.join(differences)}; compile likewise, or tune again"

@@ -69,6 +69,15 @@ class TuningLog:
         query = sa.select(*_TRIAL).where(*_at(schema.trials, task_id, platform))
         return [Trial(*row) for row in self.rows(query.order_by(schema.trials.c.created_at))]
 
+    def latest_status(self, task_id: str, platform: Platform, code_hash: str) -> str | None:
+        """How the last trial of some machine code ended, if it has had one."""
+        t = schema.trials.c
+        query = sa.select(t.status).where(
+            *_at(schema.trials, task_id, platform), t.code_hash == code_hash
+        )
+        rows = self.rows(query.order_by(t.created_at.desc()).limit(1))
+        return rows[0].status if rows else None
+
     def verdicts(
         self, task_id: str, platform: Platform, model_ids: Sequence[str] = ()
     ) -> list[Verdict]:

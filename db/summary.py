@@ -28,6 +28,7 @@ class TaskSummary:
     failures: tuple[Failures, ...]
     template: str | None
     knobs: object
+    raced_in: str | None  # the model that the winner holds for, if it is not for all
     best_seconds: float | None
     fallback_seconds: float | None
 
@@ -55,10 +56,11 @@ def summarise(log: TuningLog) -> LogSummary:
     )
     machines = {name: decoded(description) for name, description in log.machines().items()}
     ((runs,),) = log.rows(sa.select(sa.func.count()).select_from(schema.runs))
-    return LogSummary(runs, machines, models, tuple(_tasks(log, list(uses))))
+    return LogSummary(runs, machines, models, tuple(_tasks(log)))
 
 
-def _tasks(log: TuningLog, model_ids: list[str]) -> list[TaskSummary]:
+def _tasks(log: TuningLog) -> list[TaskSummary]:
+    names = {row.id: row.name for row in log.rows(sa.select(schema.models))}
     t = schema.trials.c
     titles = {row.id: row.title for row in log.rows(sa.select(schema.tasks))}
     group = (t.machine_id, t.target, t.threads, t.task_id, t.status)
@@ -69,7 +71,7 @@ def _tasks(log: TuningLog, model_ids: list[str]) -> list[TaskSummary]:
 
     summaries = []
     for (platform, task_id), kinds in outcomes.items():
-        winner = next(iter(log.verdicts(task_id, platform, model_ids)), None)
+        winner = next(iter(log.verdicts(task_id, platform, list(names))), None)
         summaries.append(
             TaskSummary(
                 task_id,
@@ -81,6 +83,7 @@ def _tasks(log: TuningLog, model_ids: list[str]) -> list[TaskSummary]:
                 failures=tuple(kind for kind in kinds if kind.kind != "ok"),
                 template=winner.trial.template if winner else None,
                 knobs=decoded(winner.trial.knobs) if winner else None,
+                raced_in=names.get(winner.model_id) if winner else None,
                 best_seconds=duration(winner.seconds) if winner else None,
                 fallback_seconds=duration(winner.fallback_seconds) if winner else None,
             )

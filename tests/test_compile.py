@@ -14,10 +14,13 @@ from support import processes
 from support.nets import Net, small_net
 from tilewright.codegen import functions
 from tilewright.codegen.machine import this_machine
+from tilewright.codegen.target import make_target
 from tilewright.compiler.memory import plan_memory
+from tilewright.compiler.workload import Workload
 from tilewright.graph.load import load_model
 from tilewright.graph.rewrites import optimise
 from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.space import Space
 
 DENSE = "task_id IN (SELECT id FROM tasks WHERE title LIKE 'dense%')"
 
@@ -248,3 +251,19 @@ def test_python_arguments(compile_with):
     for flags in ({"threads": True}, {"threads": 2.0}, {"input_shapes": [1, 3]}, {"tuning_log": 5}):
         with pytest.raises(tilewright.InputError):
             compile_with(**flags)
+
+
+def test_code_that_has_since_failed_its_check_is_not_shipped(compile_with, model, log, sql):
+    crown(sql, log, unroll=3, order="rows", prefetch="ahead")
+    stale = compile_with().tasks[2]
+    workload = Workload.of(load_model(model))
+    code = (
+        Space(list(workload.tasks)[2], make_target(threads=2))
+        .restore(stale.template, stale.knobs)
+        .build()
+    )
+    sql(log, "CREATE TABLE t AS SELECT * FROM trials WHERE code_hash = 'old'")
+    sql(log, "UPDATE t SET id = 'again', code_hash = ?, status = 'wrong_result'", code.hash)
+    sql(log, "UPDATE t SET created_at = created_at * 2")
+    sql(log, "INSERT INTO trials SELECT * FROM t")
+    assert compile_with().tasks[2].knobs != stale.knobs

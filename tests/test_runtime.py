@@ -135,3 +135,11 @@ def test_load_imports_nothing_heavy(library):
     heavy = {"llvmlite", "onnx", "sqlalchemy", "xgboost", "optuna", "rich", "typer", "scipy"}
     assert "numpy" in packages
     assert not packages & heavy
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("fixtures/library-*.so")), ids=lambda path: path.name
+)
+def test_a_released_library_still_runs(path):
+    """Each was compiled from Relu(x @ [[1, -2], [3, -4]]), for x86-64-v2."""
+    assert tilewright.load(path).run({"x": np.float32([[1, 10]])})["y"].tolist() == [[31, 0]]

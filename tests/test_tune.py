@@ -17,10 +17,11 @@ from tilewright.codegen.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.op_spec import model_of_op
 from tilewright.measure.lock import FOLDER, MachineLock
-from tilewright.measure.outcome import Failure
+from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.pool import Pool
 from tilewright.measure.race import Race
 from tilewright.search_space.space import Space
+from tilewright.tuner import finale
 from tilewright.tuner.budget import parse_duration
 from tilewright.tuner.job import TuneJob, run_tune
 from tilewright.tuner.strategies import NAMES, strategy_maker
@@ -305,17 +306,35 @@ def test_the_whole_model_overrules_a_task_and_compile_follows(tmp_path, sql, mon
     assert other.tasks[0].knobs == {"fault": "dawdles"}
 
 
-def test_a_stale_verdict_for_a_model_is_renewed_whatever_the_budget(model, log, sql, tmp_path):
+@pytest.mark.parametrize("one_by_one", [False, True])
+def test_a_stale_verdict_for_a_model_is_renewed_whatever_the_budget(
+    one_by_one, model, log, sql, tmp_path
+):
     sql(log, "CREATE TABLE t AS SELECT * FROM trials")
     sql(log, "UPDATE t SET id = id || 'old', code_hash = 'old'")
     sql(log, "INSERT INTO trials SELECT * FROM t")
     sql(log, "UPDATE verdicts SET trial_id = trial_id || 'old' WHERE model_id IS NOT NULL")
     flags = {"tuning_log": log, "threads": 2}
-    assert {t.schedule for t in tilewright.compile(model, tmp_path / "m.so", **flags).tasks} == {
-        "stale"
-    }
-    tilewright.tune(model, log, time=0.001, threads=2)
+    tasks = tilewright.compile(model, tmp_path / "m.so", **flags).tasks
+    assert {task.schedule for task in tasks} == {"stale"}
+    for chosen in [task.id for task in tasks] if one_by_one else [""]:
+        tilewright.tune(model, log, time=0.001, threads=2, tasks=chosen)
     tilewright.compile(model, tmp_path / "m.so", strict=True, **flags)
+    ((raced_in,),) = sql(log, "SELECT model_id FROM verdicts ORDER BY created_at DESC LIMIT 1")
+    assert (raced_in is None) == one_by_one
+
+
+def test_a_winner_that_loses_in_the_model_gives_way_to_the_untuned_one(tmp_path, sql, monkeypatch):
+    n = Net()
+    y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
+    model, log = n.returning(y).save(tmp_path / "m.onnx"), tmp_path / "log.db"
+    verdicts = iter([Race((2.0,) * 7, (1.0,) * 7)])  # one freak race crowns a slow candidate
+    monkeypatch.setattr(Pool, "race", lambda *_: next(verdicts))
+    monkeypatch.setattr(Pool, "retime", lambda *_: Timing((1.0,)))
+    monkeypatch.setattr(finale, "_fastest", lambda standing, times: standing)
+    run_tune(TuneJob([model], log, templates=[planted.FastFallback]))
+    crowned = sql(log, WINNER.replace("LIMIT 1", ""))
+    assert crowned == [(f'{{"fault":"{fault}"}}',) for fault in ("none", "dawdles", "none")]
 
 
 def test_direct_arithmetic_has_records_of_its_own(model, log, tmp_path, sql):

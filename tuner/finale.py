@@ -2,7 +2,8 @@
 
 A kernel's time depends on its neighbours: on what they leave in the caches, and in which core's.
 So several variants of the model are profiled in turns, the fastest candidate of each task is put
-into one model, and that races the model that `compile` would give now.
+into one model, and that races the model that `compile` would give now. The winner races the
+untuned model as well.
 """
 
 import math
@@ -28,7 +29,7 @@ from tilewright.tuner.task_search import TaskSearch
 
 LEADERS = 4  # of each task, besides its winner and its fallback
 SETUP_SECONDS = 0.5
-WANTED_RUNS, LEAST_RUNS = 250, 70  # of the model, for all of this stage
+WANTED_RUNS, LEAST_RUNS = 300, 100  # of the model, for all of this stage
 UNTIMED_SECONDS, UNTIMED_ROUNDS = 3, 25  # of profiling, when there is no time to fill
 
 Cast = Mapping[Task, Entrant]
@@ -54,8 +55,8 @@ class Finale:
         return SETUP_SECONDS + runs * sum(v.seconds * count for v, count in verdicts if v)
 
     def is_owed(self) -> bool:
-        """True if the log's verdict for this model is for code that an upgrade has changed."""
-        return any(search.is_stale(self.workload.record.id) for search in self._own.values())
+        """True if the log's verdict for this model was for code that an upgrade has changed."""
+        return any(self.workload.record.id in s.stale_models for s in self._own.values())
 
     def hold(self, end: float, fill: bool) -> TunedModel | None:
         """Ends by `end`, on the monotonic clock. With `fill`, it uses all the time until then."""
@@ -88,7 +89,7 @@ class Finale:
             for turn in range(max(map(len, lists.values())))
         ]
 
-    def _race(self, casts: Sequence[Cast], end: float, fill: bool) -> TunedModel | Failure:
+    def _race(self, casts: Sequence[Cast], end: float, fill: bool) -> TunedModel | Failure | None:
         standing = casts[0]
         assembler = Assembler(self.workload.graph, self.searches[next(iter(standing))].space.target)
 
@@ -96,28 +97,36 @@ class Finale:
             return Rehearsal.of(assembler.hollow({task: e.built for task, e in cast.items()}))
 
         variants = [rehearsal(cast) for cast in casts]
-        left = end - time.monotonic() - longest_race(self.seconds_for(1) - SETUP_SECONDS)
+        left = end - time.monotonic() - 2 * longest_race(self.seconds_for(1) - SETUP_SECONDS)
         limits = (left, math.inf) if fill else (min(left, UNTIMED_SECONDS), UNTIMED_ROUNDS)
         profiles = self.pool.profile(variants, *limits)
         if isinstance(profiles, Failure):
             return profiles
         times = _by_task([step.task for step in assembler.steps], casts, profiles)
         chosen = {task: _fastest(standing[task], times[task]) for task in standing}
-        race = self.pool.race_models(variants[0], rehearsal(chosen)) if chosen != standing else None
-        if isinstance(race, Failure):
-            return race
+        untuned = {task: self.searches[task].fallback or standing[task] for task in standing}
+        winners, races = standing, {}
+        for name, challenger in (("chosen", chosen), ("untuned", untuned)):
+            if challenger != winners:
+                race = self.pool.race_models(rehearsal(winners), rehearsal(challenger))
+                if isinstance(race, Failure):
+                    return race
+                winners, races[name] = challenger if race.won else winners, race
 
-        verdicts, before = [], float(profiles[0].sum())
-        untuned = before
-        for task, winner in (chosen if race and race.won else standing).items():
-            own, fallback = times[task], self.searches[task].fallback
-            other = own.get(fallback, own[standing[task]]) if fallback else None
-            verdicts.append(Verdict(winner.trial, own[winner], other, self.workload.record.id))
-            untuned += self.workload.tasks[task] * (other - own[standing[task]]) if other else 0
-        races = [{"against": "model", **asdict(race)}] if race else []
-        self.run.add_verdicts(verdicts, {"races": races})
-        after = before * race.ratio if race and race.won else before
-        return TunedModel(self.workload.model.name, after, untuned)
+        verdicts = [
+            Verdict(
+                e.trial, times[task][e], times[task].get(untuned[task]), self.workload.record.id
+            )
+            for task, e in winners.items()
+        ]
+        evidence = [{"against": name, **asdict(race)} for name, race in races.items()]
+        self.run.add_verdicts(verdicts, {"races": evidence})
+        if not races:
+            return None
+        last = races.get("untuned") or races["chosen"]
+        seconds = statistics.median(last.challenger if last.won else last.incumbent)
+        gain = 1 if winners == untuned else last.ratio
+        return TunedModel(self.workload.model.name, seconds, seconds * gain)
 
 
 def _by_task(

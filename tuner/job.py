@@ -57,7 +57,7 @@ def run_tune(job: TuneJob, on_progress: Callable[[Progress], None] = lambda _: N
     require_runnable(target.isa, "Tuning", "Tune on a machine that can.")
     with MachineLock() as lock:
         models = [*load_models(job.models, job.input_shapes), *map(model_of_op, job.ops)]
-        workloads = [Workload.of(model) for model in models]
+        workloads = list({w.record.id: w for w in map(Workload.of, models)}.values())
         counts = _chosen_tasks(workloads, job.tasks)
         with Pool(target, timeout) as pool, TuningLog(job.output, write=True) as log:
             pool.start(pool.size if counts else 0)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tilewright.compiler.workload import notices
 from tilewright.measure.lock import MachineLock
 from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.pool import Pool
@@ -35,12 +36,13 @@ class Session:
     def run(self) -> tuple[str, list[TunedModel]]:
         """Returns why the search stopped, and what came of the whole models."""
         self._show()
+        model_ids = [finale.workload.record.id for finale in self.finales]
         for search in self.searches:
-            schedules = search.resume([finale.workload.record.id for finale in self.finales])
+            schedules = search.resume(model_ids)
             builds = self.pool.build(schedules)
             self.pool.prepare(search.space.task)
             with self.lock.alone():
-                search.open(schedules, builds)
+                search.open(schedules, builds, model_ids)
             self._show()
         shares = self._shares()
         later = sum(seconds for _, seconds in shares)
@@ -61,11 +63,15 @@ class Session:
         possible = [finale for finale in self.finales if finale.possible]
         left = self.budget.seconds_left()
         each = math.inf if left is None else left * FINALE_SHARE / max(1, len(possible))
-        return [
-            (finale, min(each, finale.seconds_for(WANTED_RUNS)))
-            for finale in possible
-            if each >= finale.seconds_for(LEAST_RUNS) or finale.is_owed()
-        ]
+        shares = []
+        for finale in possible:
+            wanted = self.budget.trials != 0
+            if finale.is_owed() or (wanted and each >= finale.seconds_for(LEAST_RUNS)):
+                shares.append((finale, min(each, finale.seconds_for(WANTED_RUNS))))
+            elif wanted:
+                name = finale.workload.model.name
+                notices.warning(f"There is too little time to race {name} whole. Give more --time.")
+        return shares
 
     def _search(self, end: float) -> str:
         self.pool.deadline = self.budget.deadline + GRACE_SECONDS

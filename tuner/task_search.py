@@ -44,6 +44,7 @@ class TaskSearch:
         self.incumbent: Entrant | None = None
         self.leaders = Leaders()
         self.winners: dict[Schedule, Entrant] = {}  # from the log, and the fallback
+        self.stale_models: set[str] = set()  # whose verdict was for code that has since changed
         self._cache, self._pool = cache, pool
         self._scale = 0.0  # the incumbent's time on the scale that the strategy is told
 
@@ -76,12 +77,21 @@ class TaskSearch:
         leaders += sorted(timed, key=timed.__getitem__)[:1]
         return list(dict.fromkeys(leaders))
 
-    def open(self, schedules: Sequence[Schedule], builds: Sequence[Built | Failure]) -> None:
+    def open(
+        self,
+        schedules: Sequence[Schedule],
+        builds: Sequence[Built | Failure],
+        model_ids: Sequence[str],
+    ) -> None:
         """Measures the fallback, and any leader whose code has changed, and names a winner."""
         for schedule, built in zip(schedules, builds, strict=True):
             if entrant := self._entrant(schedule, built):
                 self.winners[schedule] = entrant
         self.fallback, runners = self.winners.get(self.space.fallback), list(self.winners.values())
+        for model_id in model_ids:
+            for verdict in self.ledger.verdicts([model_id])[:1]:
+                if verdict.model_id and self._is_stale(verdict.trial):
+                    self.stale_models.add(model_id)
         self._catch_up()
         if self.incumbent is None and runners:
             self.incumbent, self._scale = runners[0], runners[0].trial.seconds or 0
@@ -91,6 +101,8 @@ class TaskSearch:
         # Only now, so that a kill before this point does not bury a stale winner under it.
         if self.incumbent and self.verdict is None:
             self._crown(self.incumbent, self._scale, self._scale if self.fallback else None)
+        elif self.verdict and self.stale_models:  # said again, it outdates the stale verdicts
+            self.ledger.run.add_verdicts([self.verdict], {"races": []})
 
     def try_out(self, proposals: Sequence[Proposal], builds: Sequence[Built | Failure]) -> None:
         """Measures a batch, and races its fastest if that may win."""
@@ -121,9 +133,8 @@ class TaskSearch:
         assert self.incumbent
         return self._of_record(self.ledger.verdicts([model_id])[0].trial) or self.incumbent
 
-    def is_stale(self, model_id: str) -> bool:
-        """Whether an upgrade has changed the code of the winner that the log has for a model."""
-        trial = self.ledger.verdicts([model_id])[0].trial
+    def _is_stale(self, trial: Trial) -> bool:
+        """Whether an upgrade has changed the code of a winner."""
         entrant = self._of_record(trial)
         return entrant is None or entrant.built.code.hash != trial.code_hash
 
