@@ -111,7 +111,9 @@ class Finale:
                 race = self.pool.race_models(rehearsal(winners), rehearsal(challenger))
                 if isinstance(race, Failure):
                     return race
-                winners, races[name] = challenger if race.won else winners, race
+                # The untuned model has the benefit of the doubt: any lead is enough.
+                ahead = race.won or (name == "untuned" and race.ratio < 1)
+                winners, races[name] = challenger if ahead else winners, race
 
         verdicts = [
             Verdict(
@@ -124,7 +126,7 @@ class Finale:
         if not races:
             return None
         last = races.get("untuned") or races["chosen"]
-        seconds = statistics.median(last.challenger if last.won else last.incumbent)
+        seconds = statistics.median(last.challenger if ahead else last.incumbent)
         gain = 1 if winners == untuned else last.ratio
         return TunedModel(self.workload.model.name, seconds, seconds * gain)
 
