@@ -75,7 +75,7 @@ def main():
     parser.add_argument("--networks", nargs="+", default=list(NETWORKS), choices=NETWORKS)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--time", default="30s", help="of tuning, for each network")
+    parser.add_argument("--time", default="20s", help="of tuning, for each network")
     parser.add_argument("--chart", type=Path, help="a picture to write")
     arguments = parser.parse_args()
     results = {threads: {} for threads in arguments.threads}
