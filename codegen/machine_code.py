@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -27,7 +28,7 @@ class MachineCode:
     shared_bytes: int
     local_bytes: int
 
-    @property
+    @cached_property
     def hash(self) -> str:
         plan = [(launch.items, launch.threads) for launch in self.launches]
         return hashlib.sha256(self.object_file + str(plan).encode()).hexdigest()[:32]

@@ -82,8 +82,7 @@ class Finale:
         for task, search in self._own.items():
             entrants = [search.fallback, search.incumbent, *search.winners.values()]
             entrants = [standing[task], *entrants, *search.leaders.varied(LEADERS)]
-            by_code = {e.built.code.hash: e for e in reversed(entrants) if e}
-            lists[task] = [e for e in dict.fromkeys(entrants) if e and e in by_code.values()]
+            lists[task] = list(dict.fromkeys(filter(None, entrants)))
         return [
             {task: own[turn if turn < len(own) else 0] for task, own in lists.items()}
             for turn in range(max(map(len, lists.values())))

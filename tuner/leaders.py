@@ -12,10 +12,16 @@ DIFFERENT_KNOBS = 3
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
-    """A schedule that is known to be right, and the trial that showed it."""
+    """A schedule that is known to be right, and the trial that showed it. Equal code is equal."""
 
     built: Built
     trial: Trial
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Entrant) and self.built.code.hash == other.built.code.hash
+
+    def __hash__(self) -> int:
+        return hash(self.built.code.hash)
 
 
 class Leaders:

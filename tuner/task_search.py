@@ -96,7 +96,7 @@ class TaskSearch:
         if self.incumbent is None and runners:
             self.incumbent, self._scale = runners[0], runners[0].trial.seconds or 0
         for entrant in runners:
-            if entrant is not self.incumbent:
+            if entrant != self.incumbent:
                 self._challenge(entrant)
         # Only now, so that a kill before this point does not bury a stale winner under it.
         if self.incumbent and self.verdict is None:
@@ -184,7 +184,7 @@ class TaskSearch:
         if isinstance(result, Timing):
             return result.seconds
         self._disqualify(self.incumbent, result, "timed again")
-        if self.fallback and self.fallback is not self.incumbent:
+        if self.fallback and self.fallback != self.incumbent:
             self._scale = self.fallback.trial.seconds or self._scale
             self._crown(self.fallback, self._scale, self._scale)
         return self._scale
@@ -215,7 +215,7 @@ class TaskSearch:
             races.append((rival, race))
         self._scale *= races[0][1].ratio
         seconds = statistics.median(races[-1][1].challenger)
-        ratio = 1 if challenger is self.fallback else races[-1][1].ratio
+        ratio = 1 if challenger == self.fallback else races[-1][1].ratio
         self._crown(challenger, seconds, seconds / ratio if self.fallback else None, races)
 
     def _crown(
