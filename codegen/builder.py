@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -93,6 +94,20 @@ class KernelBuilder:
         self._blocks[-1].append(branch)
         with self._inside(branch.then):
             yield
+
+    @contextmanager
+    def routine(self, *values: Index) -> Iterator[list[Any]]:
+        """A block that can use only what this yields for `values`, and the kernel's arguments.
+
+        Candidates in which it comes out the same share its machine code, and build faster.
+        """
+        inside = [x if isinstance(x, int) else Value("parameter", x.type) for x in values]
+        given = [(a, b) for a, b in zip(inside, values, strict=True) if a is not b]
+        parameters, arguments = (tuple(ir.as_value(pair[i]) for pair in given) for i in (0, 1))
+        routine = ir.Routine(parameters, arguments)
+        self._blocks[-1].append(routine)
+        with self._inside(routine.body):
+            yield inside
 
     def branches(self, condition: Condition) -> Iterator[bool]:
         """Yields True inside the one arm of an `if`, then False inside the other."""

@@ -1,6 +1,7 @@
 """The LLVM spelling of each type and pure operation of the kernel IR."""
 
 import struct
+from functools import cache
 
 import numpy as np
 
@@ -29,6 +30,7 @@ _BINARY = {
 INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "round": "roundeven"}
 
 
+@cache
 def spell(type_: Type) -> str:
     if type_.pointer:
         return "ptr"
@@ -36,6 +38,7 @@ def spell(type_: Type) -> str:
     return scalar if type_.lanes == 1 else f"<{type_.lanes} x {scalar}>"
 
 
+@cache
 def in_memory(type_: Type) -> Type:
     """A boolean takes a byte, as in NumPy."""
     return Type("uint8" if type_.dtype == "bool" else type_.dtype, type_.lanes)

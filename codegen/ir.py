@@ -2,7 +2,7 @@
 
     Kernel    = Stage*                    stages run one after another
     Stage     = for item in parallel: Statement*
-    Statement = Load | Store | Prefetch | Loop | If
+    Statement = Load | Store | Prefetch | Loop | If | Routine
     Value     = a pure expression over constants, pointers, loop counters and loads
 
 Expressions have no place of their own: lowering computes each once, in the outermost loop that
@@ -10,12 +10,11 @@ has its operands. Plain Python integers stand for indices that are known when co
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 
-@dataclass(frozen=True)
-class Type:
+class Type(NamedTuple):
     dtype: str
     lanes: int = 1
     pointer: bool = False
@@ -27,7 +26,7 @@ class Type:
 INDEX = Type("int64")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Value:
     op: str
     type: Type
@@ -45,6 +44,8 @@ class Value:
     def __add__(self, other: "Operand") -> "Value":
         if self.type != INDEX and not self.type.pointer:
             return binary("add", self, other)
+        if isinstance(other, int) and other == 0:
+            return self
         # Constant terms move outwards, where they become part of an address for free.
         (a, a_constant), (b, b_constant) = _terms(self), _terms(other)
         total = a if b is None else b if a is None else Value("add", a.type, (a, b))
@@ -131,13 +132,15 @@ def splat(x: Value, lanes: int) -> Value:
     if x.lanes == lanes:
         return x
     assert x.lanes == 1, f"cannot widen {x.type} to {lanes} lanes"
-    wide = replace(x.type, lanes=lanes)
+    wide = Type(x.dtype, lanes, x.type.pointer)
     return constant(x.detail, wide) if x.op == "constant" else Value("splat", wide, (x,))
 
 
 def _alike(*operands: Operand) -> tuple[Value, ...]:
     """Gives numbers the type of the values beside them, and scalars the lanes of the vectors."""
     types = [x.type for x in operands if isinstance(x, Value)] or [INDEX]
+    if types.count(types[0]) == len(operands):  # the usual case, and builds should be quick
+        return tuple(map(as_value, operands))
     assert len({t.dtype for t in types}) == 1, f"mixed types: {', '.join(map(str, types))}"
     widest = max(types, key=lambda t: t.lanes)
     return tuple(splat(as_value(x, widest), widest.lanes) for x in operands)
@@ -260,7 +263,18 @@ class If:
     otherwise: list["Statement"] = field(default_factory=list)
 
 
-Statement: TypeAlias = Load | Store | Prefetch | Loop | If
+@dataclass(frozen=True)
+class Routine:
+    """A block that is compiled by itself. It sees the kernel's arguments and shared scratch, and
+    of all else only its parameters, which take the given values.
+    """
+
+    parameters: tuple[Value, ...]
+    values: tuple[Value, ...]
+    body: list["Statement"] = field(default_factory=list)
+
+
+Statement: TypeAlias = Load | Store | Prefetch | Loop | If | Routine
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def header(program: Program, name: str) -> str:
 
 
 def library_files(program: Program, name: str, kernels: Sequence[KernelInfo]) -> dict[str, Content]:
-    objects = {call.code.launches[0].symbol: call.code.object_file for call in program.calls}
+    objects = dict(pair for call in program.calls for pair in call.code.objects)
     return {
         "model.h": header(program, name).encode(),
         "model.c": _filled("model.c.in", name).encode(),

@@ -5,6 +5,7 @@ Equal expressions are computed once, outside every loop that they do not depend 
 LLVM nothing to do but generate code, which is why a candidate builds in milliseconds.
 """
 
+import hashlib
 import itertools
 from dataclasses import dataclass, field
 
@@ -21,22 +22,46 @@ from tilewright.codegen.instructions import (
 )
 from tilewright.codegen.target import InstructionSet
 
-PLACEHOLDER = "@kernel"  # stands for the kernel's symbol, which is a hash of this text
+_PLACEHOLDER = "@kernel"  # stands for a module's symbol, which is a hash of its text
 
 Named = tuple[str, int]  # a value's LLVM name, and the depth of the block that holds it
 
 
-def lower(kernel: ir.Kernel, isa: InstructionSet) -> str:
-    globals_: dict[str, str] = {}
-    functions = [_Function(globals_).lower(stage, i) for i, stage in enumerate(kernel.stages)]
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    attributes = (
-        f'attributes #0 = {{ nounwind "target-features"="{features}" "tune-cpu"="{isa.name}" '
-        f'"min-legal-vector-width"="{isa.lanes * 32}" }}'
-    )
-    return "\n".join(
-        [f'target triple = "{isa.triple}"', *globals_.values(), *functions, attributes]
-    )
+@dataclass(frozen=True)
+class Module:
+    """Equal code gets an equal symbol, in any library."""
+
+    symbol: str
+    text: str
+
+
+def lower(kernel: ir.Kernel, isa: InstructionSet) -> list[Module]:
+    """The module of the stages, and then one for each routine."""
+    unit = _Unit(isa, [])
+    functions = [_Function(unit).stage(stage, i) for i, stage in enumerate(kernel.stages)]
+    plan = str([(stage.items, stage.threads) for stage in kernel.stages])
+    return [unit.module(functions, plan), *dict.fromkeys(unit.routines)]
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """A module while it is written."""
+
+    isa: InstructionSet
+    routines: list[Module]
+    globals_: dict[str, str] = field(default_factory=dict)
+
+    def module(self, functions: list[str], plan: str = "") -> Module:
+        isa = self.isa
+        features = ",".join(f"+{feature}" for feature in isa.features)
+        attributes = (
+            f'attributes #0 = {{ nounwind "target-features"="{features}" "tune-cpu"="{isa.name}" '
+            f'"min-legal-vector-width"="{isa.lanes * 32}" }}'
+        )
+        triple = f'target triple = "{isa.triple}"'
+        text = "\n".join([triple, *self.globals_.values(), *functions, attributes])
+        symbol = "tw_" + hashlib.sha256((text + plan).encode()).hexdigest()[:16]
+        return Module(symbol, text.replace(_PLACEHOLDER, f"@{symbol}"))
 
 
 @dataclass(frozen=True)
@@ -46,17 +71,39 @@ class _Block:
 
 
 class _Function:
-    def __init__(self, globals_: dict[str, str]) -> None:
-        self._globals = globals_
+    def __init__(self, unit: _Unit) -> None:
+        self._unit, self._globals = unit, unit.globals_
         self._blocks = [_Block()]
         self._names: dict[ir.Value, Named] = {}
         self._serial = itertools.count()
 
-    def lower(self, stage: ir.Stage, index: int) -> str:
+    def stage(self, stage: ir.Stage, index: int) -> str:
         self._loop(stage.item, "%begin", "%end", stage.body)
-        parameters = "ptr %arguments, i64 %begin, i64 %end, ptr %shared, ptr %local"
-        head = f"define hidden void {PLACEHOLDER}_{index}({parameters}) #0 {{"
+        return self._defined(
+            f"_{index}(ptr %arguments, i64 %begin, i64 %end, ptr %shared, ptr %local)"
+        )
+
+    def routine(self, routine: ir.Routine) -> str:
+        self._names = {x: (f"%parameter{i}", 0) for i, x in enumerate(routine.parameters)}
+        for statement in routine.body:
+            self._statement(statement)
+        return self._defined(f"({self._passed(routine.parameters)})")
+
+    def _defined(self, signature: str) -> str:
+        head = f"define hidden void {_PLACEHOLDER}{signature} #0 {{"
         return "\n".join([head, *self._blocks[0].lines, "  ret void", "}"])
+
+    def _passed(self, values: tuple[ir.Value, ...]) -> str:
+        own = [f"{spell(value.type)} {self._name(value)}" for value in values]
+        return ", ".join(["ptr %arguments", "ptr %shared", *own])
+
+    def _call(self, routine: ir.Routine) -> None:
+        unit = _Unit(self._unit.isa, self._unit.routines)
+        module = unit.module([_Function(unit).routine(routine)])
+        unit.routines.append(module)
+        types = ", ".join(["ptr", "ptr", *(spell(value.type) for value in routine.values)])
+        self._globals[module.symbol] = f"declare hidden void @{module.symbol}({types})"
+        self._emit(f"call void @{module.symbol}({self._passed(routine.values)})")
 
     def _emit(self, *lines: str) -> None:
         self._blocks[-1].lines.extend(line if line[-1] == ":" else f"  {line}" for line in lines)
@@ -129,6 +176,8 @@ class _Function:
                 self._loop(counter, self._name(start), self._name(stop), body)
             case ir.If():
                 self._branch(statement)
+            case ir.Routine():
+                self._call(statement)
 
     def _address(self, address: ir.Value) -> str:
         return f"ptr {self._name(address)}, align {np.dtype(address.dtype).itemsize}"

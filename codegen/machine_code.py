@@ -1,6 +1,7 @@
-"""Kernel IR to an object file. The same bytes are timed by `tune` and linked by `compile`."""
+"""Kernel IR to object files. The same bytes are timed by `tune` and linked by `compile`."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from tilewright.codegen import ir
-from tilewright.codegen.lowering import PLACEHOLDER, lower
+from tilewright.codegen.lowering import Module, lower
 from tilewright.codegen.target import InstructionSet
+
+Emitter = Callable[[Module, InstructionSet], bytes]
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class MachineCode:
-    object_file: bytes
+    objects: tuple[tuple[str, bytes], ...]  # object files, each with its symbol
     launches: tuple[Launch, ...]
     shared_bytes: int
     local_bytes: int
@@ -31,7 +34,8 @@ class MachineCode:
     @cached_property
     def hash(self) -> str:
         plan = [(launch.items, launch.threads) for launch in self.launches]
-        return hashlib.sha256(self.object_file + str(plan).encode()).hexdigest()[:32]
+        code = b"".join(content for _, content in self.objects)
+        return hashlib.sha256(code + str(plan).encode()).hexdigest()[:32]
 
 
 def target_machine(isa: InstructionSet) -> Any:
@@ -42,26 +46,27 @@ def target_machine(isa: InstructionSet) -> Any:
     )
 
 
-def llvm_text(kernel: ir.Kernel, isa: InstructionSet) -> tuple[str, str]:
-    """The kernel's symbol and LLVM IR. Equal kernels get equal symbols, in any library."""
-    text = lower(kernel, isa)
-    plan = str([(stage.items, stage.threads) for stage in kernel.stages])
-    symbol = "tw_" + hashlib.sha256((text + plan).encode()).hexdigest()[:16]
-    return symbol, text.replace(PLACEHOLDER, f"@{symbol}")
+def llvm_text(kernel: ir.Kernel, isa: InstructionSet) -> str:
+    return "\n\n".join(module.text for module in lower(kernel, isa))
 
 
-def generate(kernel: ir.Kernel, isa: InstructionSet) -> MachineCode:
-    symbol, text = llvm_text(kernel, isa)
+def object_file(module: Module, isa: InstructionSet) -> bytes:
+    return bytes(_emit(module.text, isa, "emit_object"))
+
+
+def generate(kernel: ir.Kernel, isa: InstructionSet, emit: Emitter = object_file) -> MachineCode:
+    """Whoever builds many kernels passes an `emit` that remembers, since they share routines."""
+    modules = lower(kernel, isa)
     launches = tuple(
-        Launch(f"{symbol}_{index}", stage.items, stage.threads)
+        Launch(f"{modules[0].symbol}_{index}", stage.items, stage.threads)
         for index, stage in enumerate(kernel.stages)
     )
-    object_file = _emit(text, isa, "emit_object")
-    return MachineCode(object_file, launches, kernel.shared_bytes, kernel.local_bytes)
+    objects = tuple((module.symbol, emit(module, isa)) for module in modules)
+    return MachineCode(objects, launches, kernel.shared_bytes, kernel.local_bytes)
 
 
 def assembly(kernel: ir.Kernel, isa: InstructionSet) -> str:
-    return str(_emit(llvm_text(kernel, isa)[1], isa, "emit_assembly"))
+    return "".join(_emit(module.text, isa, "emit_assembly") for module in lower(kernel, isa))
 
 
 def _emit(text: str, isa: InstructionSet, method: str) -> Any:

@@ -48,6 +48,12 @@ class _Printer:
                 return f"for {self.name(counter, 'i')} in {show(start)}..{show(stop)}:", [body]
             case ir.If(condition, then, otherwise):
                 return f"if {show(condition)}:", [then, otherwise] if otherwise else [then]
+            case ir.Routine(parameters, values, body):
+                pairs = zip(parameters, map(show, values), strict=True)
+                given = ", ".join(
+                    f"{self.name(parameter, 'p')}={text}" for parameter, text in pairs
+                )
+                return f"routine({given}):", [body]
 
     def _expression(self, value: ir.Value) -> str:
         if value in self._names or value.op in ("variable", "table"):

@@ -85,6 +85,8 @@ class View:
     def offset(self, axis: int, coordinate: Index) -> Index:
         """In elements. An axis of size one gives none, whatever the coordinate."""
         runs = self.axes[axis]
+        if len(runs) == 1:
+            return coordinate * runs[0][1]
         parts = ir.unravel(coordinate, *(size for size, _ in runs))
         return sum((part * stride for part, (_, stride) in zip(parts, runs, strict=True)), 0)
 

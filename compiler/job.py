@@ -185,7 +185,7 @@ def _dump(kind: str, kernels: Mapping[str, Kernel], target: Target) -> str:
     parts = []
     for title, kernel in kernels.items():
         if kind == "ll":
-            parts.append(f"; {title}\n{llvm_text(kernel, target.isa)[1]}\n")
+            parts.append(f"; {title}\n{llvm_text(kernel, target.isa)}\n")
         else:
             text = to_text(kernel) if kind == "ir" else assembly(kernel, target.isa)
             parts.append(f"# {title}\n{text}")

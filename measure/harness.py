@@ -35,7 +35,8 @@ class LoadedKernel:
         self._context = llvm.create_context()
         empty = llvm.parse_assembly("", self._context)
         self._engine = llvm.create_mcjit_compiler(empty, target_machine(target.isa))
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code.object_file))
+        for _, content in code.objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
         self._engine.finalize_object()
         self.stages = [
             _Stage(self._engine.get_function_address(launch.symbol), launch.items, launch.threads)
@@ -63,6 +64,16 @@ class Script:
         self.stages = (_Stage * len(stages))(*stages)
         self.arguments = (ctypes.c_void_p * len(arguments))(*arguments)
         self.scratch = scratch
+
+    @staticmethod
+    def idle(threads: int) -> "Script":
+        """Occupies every thread with a function that ignores its arguments and does nothing."""
+        script, nothing = (
+            Script([], (0, 0, 0)),
+            ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p),
+        )
+        script.stages = (_Stage * 1)(_Stage(nothing, threads, 0, 0))
+        return script
 
 
 class Harness:

@@ -1,14 +1,15 @@
 """The main program of a worker process: `python -m tilewright.measure.serve SOCKET PARENT`."""
 
 import ctypes
+import gc
 import os
 import resource
 import signal
 import sys
-from functools import cached_property
+from functools import cached_property, lru_cache
 from multiprocessing.connection import Connection
 
-from tilewright.codegen.machine_code import MachineCode
+from tilewright.codegen.machine_code import MachineCode, object_file
 from tilewright.codegen.target import Target
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
@@ -18,6 +19,7 @@ from tilewright.measure.rehearsal import Rehearsal, Rehearser
 from tilewright.search_space.schedule import Schedule
 
 PR_SET_PDEATHSIG = 1
+REMEMBERED_MODULES = 400
 
 
 class Service:
@@ -25,13 +27,14 @@ class Service:
 
     def __init__(self, harness: bytes, target: Target) -> None:
         self._harness, self._target = harness, target
+        self._emit = lru_cache(REMEMBERED_MODULES)(object_file)
 
     @cached_property
     def bench(self) -> Bench:
         return Bench(self._harness, self._target)  # starts threads, so only where it is used
 
     def build(self, schedule: Schedule) -> MachineCode:
-        return schedule.build()
+        return schedule.build(self._emit)
 
     def prepare(self, task: Task) -> None:
         self.bench.prepare(task)
@@ -54,6 +57,7 @@ def serve(link: Connection, parent: int) -> None:
         return
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
     service = Service(*link.recv())
+    gc.freeze()  # or every collection during a build would go through all that was imported
     link.send((True, None))
     while True:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.machine_code import MachineCode, generate
+from tilewright.codegen.machine_code import Emitter, MachineCode, generate, object_file
 from tilewright.codegen.view import Output, View
 from tilewright.graph.tensor import Array
 from tilewright.search_space.cpu.tiling import sweep
@@ -25,6 +25,12 @@ class Schedule:
     @cached_property
     def knobs_json(self) -> str:
         return json.dumps(dict(self.config), sort_keys=True, separators=(",", ":"))
+
+    @cached_property
+    def effect(self) -> tuple[object, ...]:
+        """Schedules of one task that agree in this are the same kernel, or as good as."""
+        settings = self.template.effective(self.config)
+        return self.template.name, *(settings[knob] for knob in sorted(settings))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Schedule) and self._identity == other._identity
@@ -45,8 +51,8 @@ class Schedule:
         self.template.emit(b, self.config, data, weights, Output.of(b, task))
         return b.finish()
 
-    def build(self) -> MachineCode:
-        return generate(self.kernel(), self.template.target.isa)
+    def build(self, emit: Emitter = object_file) -> MachineCode:
+        return generate(self.kernel(), self.template.target.isa, emit)
 
     def packed(self, weights: Array) -> Array:
         """What the kernel takes in place of the weights as the model stores them."""

@@ -1,7 +1,7 @@
 """What a template must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -49,6 +49,10 @@ class Template(ABC):
     def fallback(self) -> Config:
         """A good configuration, from the shape and the hardware alone."""
 
+    def effective(self, config: Config) -> Config:
+        """What each knob comes to for this shape, where several of its values do the same."""
+        return config
+
     def packs(self, config: Config) -> bool:
         """False if the kernel reads weights that arrive at run time where they lie."""
         return True
@@ -58,6 +62,10 @@ class Template(ABC):
         """The weights as the kernel reads them. Unless the template applies only to constant
         weights, this may move values and add zeros, and nothing else.
         """
+
+    def packing(self, config: Config) -> Hashable:
+        """All that `pack` takes from a configuration. Worth overriding if packing is slow."""
+        return tuple(config.items())
 
     def packed_size(self, config: Config) -> int:
         """The elements that `pack` gives. Worth overriding if packing is slow."""

@@ -165,4 +165,4 @@ def test_fallbacks_are_threaded_and_use_the_whole_vector(layer, isa):
     text = assembly(kernel, isa)
     assert re.search(MULTIPLY[isa.lanes], text)
     assert ("zmm" in text, "ymm" in text and isa.lanes < 8) == (isa.lanes == 16, False)
-    assert "call" not in text
+    assert all(callee.startswith("tw_") for callee in re.findall(r"call\w*\s+(\S+)", text))

@@ -7,6 +7,7 @@ at which polynomials are evaluated; the last point is infinity.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -59,7 +60,7 @@ class Filtering:
         """
         results = []
         for point in (*self._points, math.inf):
-            weights = polynomial.polyfromroots([p for p in self._points if p != point]).round(12)
+            weights = _with_roots(tuple(p for p in self._points if p != point))
             parts = []
             for parity in (0, 1):
                 terms = [
@@ -84,6 +85,11 @@ class Filtering:
                     terms.append((point**power, value))
             results.append(_weighted(terms))
         return results
+
+
+@cache
+def _with_roots(roots: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(polynomial.polyfromroots(roots).round(12).tolist())
 
 
 def _weighted(terms: Sequence[tuple[float, Value]]) -> Value:

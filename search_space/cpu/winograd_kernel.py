@@ -1,7 +1,9 @@
 """The three stages of a Winograd convolution, fused for each block of tiles."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
@@ -28,30 +30,41 @@ def emit_winograd(
     with b.parallel(math.prod(plan.items), threads) as item:
         part, row_block, py, px, group = ir.unravel(item, *plan.items)
         row_tiles = share(plan.rows.count, plan.row_blocks, row_block)
-        first, end = map(plan.rows.start, row_tiles)
-        block = _Block(b, plan, py, px, group, row_tiles, first, spread, products)
-        with b.loop(first, end) as tile:
-            block.transform_input(image, tile)
+        tiles = plan.rows.start(row_tiles[0]), plan.rows.start(row_tiles[1])
+        block = _Block(b, plan, py, px, group, *tiles)
+        with block.each_tile(spread) as (inside, tile, scratch, _):
+            inside.transform_input(image, tile, scratch)
         with b.loop(*share(plan.chunks, plan.column_parts, part)) as chunk:
-            block.multiply(packed, chunk)
+            block.multiply(packed, chunk, row_tiles, spread, products)
             for start, count in chunks.cases(b, chunk):
-                with b.loop(first, end) as tile:
-                    block.transform_output(output, tile, start, count)
+                with block.each_tile(products, start) as (inside, tile, scratch, channel):
+                    inside.transform_output(output, tile, scratch, channel, count)
 
 
 @dataclass(frozen=True)
 class _Block:
+    """`spread` is [tile, point, input channel], and `products` is [tile, point, output channel]."""
+
     b: KernelBuilder
     plan: Plan
     py: Index
     px: Index
     group: Index
-    row_tiles: tuple[Index, Index]
     first: Index  # tile of the image
-    spread: View  # [tile, point, input channel]
-    products: View  # [tile, point, output channel]
+    end: Index
 
-    def transform_input(self, image: View, tile: Index) -> None:
+    @contextmanager
+    def each_tile(
+        self, scratch: View, channel: Index = 0
+    ) -> Iterator[tuple["_Block", Index, View, Index]]:
+        """A loop in a routine: the transforms are slow to build, and few knobs change them."""
+        own = (self.py, self.px, self.group, ir.as_value(self.first), ir.as_value(self.end))
+        with self.b.routine(scratch.pointer, channel, *own) as (pointer, channel, *inside):
+            block = _Block(self.b, self.plan, *inside)
+            with self.b.loop(block.first, block.end) as tile:
+                yield block, tile, replace(scratch, pointer=pointer), channel
+
+    def transform_input(self, image: View, tile: Index, spread: View) -> None:
         b, plan, g = self.b, self.plan, self.plan.geometry
         n, ty, tx = ir.unravel(tile, *plan.grid)
         framed = plan.config["source"] == "copy"
@@ -67,23 +80,32 @@ class _Block:
             return [(place, framed or ir.within(place, sweep.size)) for place in found]
 
         with b.loop(g.y.stride) as fy, b.loop(g.x.stride // folded) as fx:
-            columns = [
-                [
-                    ir.select(
-                        y_inside & x_inside, image.address(n, y, x, self.group * g.inputs), zeros
-                    )
-                    for y, y_inside in places(g.y, plan.y, self.py, ty, fy)
-                ]
-                for x, x_inside in places(g.x, plan.x, self.px, tx, fx)
+            rows = [
+                (image.address(n, y, 0, self.group * g.inputs), inside)
+                for y, inside in places(g.y, plan.y, self.py, ty, fy)
             ]
-            target = self.spread.address(tile - self.first, 0, (fy * g.x.stride + fx) * g.inputs)
+            across = [
+                (image.offset(2, x), inside) for x, inside in places(g.x, plan.x, self.px, tx, fx)
+            ]
+            columns = [
+                [ir.select(y_inside & x_inside, row + x, zeros) for row, y_inside in rows]
+                for x, x_inside in across
+            ]
+            target = spread.address(tile - self.first, 0, (fy * g.x.stride + fx) * g.inputs)
             for channel, lanes in b.spans(folded * g.inputs, plan.target.lanes):
                 data = [[b.load(pixel + channel, lanes) for pixel in column] for column in columns]
-                rows = both_ways(plan.y.spread, plan.x.spread, data)
-                for point, value in enumerate(value for row in rows for value in row):
-                    b.store(target + channel + self.spread.offset(1, point), value)
+                results, at = both_ways(plan.y.spread, plan.x.spread, data), target + channel
+                for point, value in enumerate(value for row in results for value in row):
+                    b.store(at + spread.offset(1, point), value)
 
-    def multiply(self, packed: View, chunk: Index) -> None:
+    def multiply(
+        self,
+        packed: View,
+        chunk: Index,
+        row_tiles: tuple[Index, Index],
+        spread: View,
+        products: View,
+    ) -> None:
         b, plan, lanes = self.b, self.plan, self.plan.target.lanes
         before = chunk * plan.chunk
         tiles = (
@@ -91,32 +113,32 @@ class _Block:
             if plan.columns.count % plan.chunk
             else plan.chunk
         )
-        with b.loop(plan.points) as point, b.loop(tiles) as j, b.loop(*self.row_tiles) as i:
+        with b.loop(plan.points) as point, b.loop(tiles) as j, b.loop(*row_tiles) as i:
             start = packed.address(self.py, self.px, self.group, chunk, point, j, 0, 0)
-            panel = Panel(start, plan.columns.size, plan.depth, i - self.row_tiles[0], plan.turns)
+            panel = Panel(start, plan.columns.size, plan.depth, i - row_tiles[0], plan.turns)
             for row, count in plan.rows.cases(b, i):
                 rows = [row - self.first + r for r in range(count)]
                 for _, columns in plan.columns.cases(b, before + j):
                     sums = RegisterTile(b, "float32", count, [lanes] * ceil_div(columns, lanes))
                     panel.multiply(
-                        b, plan.config, sums, [self.spread.address(r, point, 0) for r in rows]
+                        b, plan.config, sums, [spread.address(r, point, 0) for r in rows]
                     )
                     for offset, values in sums.results(sum(sums.lanes)):
-                        self.products.store_rows(
+                        products.store_rows(
                             (rows[0], point, j * plan.columns.size + offset), values, 0
                         )
 
-    def transform_output(self, output: Output, tile: Index, start: Index, count: int) -> None:
+    def transform_output(
+        self, output: Output, tile: Index, products: View, start: Index, count: int
+    ) -> None:
         b, plan, g = self.b, self.plan, self.plan.geometry
         n, ty, tx = ir.unravel(tile, *plan.grid)
         top = ty * plan.y.outputs * g.y.phases + self.py
         left = tx * plan.x.outputs * g.x.phases + self.px
         points = [range(x, plan.points, plan.x.products) for x in range(plan.x.products)]
         for channel, lanes in b.spans(count, plan.target.lanes):
-            data = [
-                [self.products.load((tile - self.first, p, channel), lanes) for p in column]
-                for column in points
-            ]
+            source = products.address(tile - self.first, 0, channel)
+            data = [[b.load(source + products.offset(1, p), lanes) for p in own] for own in points]
             at = self.group * g.outputs + start + channel
             for i, row in enumerate(both_ways(plan.y.gather, plan.x.gather, data)):
                 y = top + i * g.y.phases
