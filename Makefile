@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 READY := .venv/.installed
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark replay prior
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py build/demo
@@ -16,6 +16,14 @@ benchmark: $(READY)
 	mkdir -p build
 	$(BIN)/python benchmarks/compare.py --chart build/performance.png
 	$(BIN)/python benchmarks/overheads.py
+
+replay: $(READY)
+	$(INSTALL) -e '.[benchmark]'
+	mkdir -p build
+	$(BIN)/python benchmarks/search/replay.py --chart build/replay.png
+
+prior: $(READY)
+	$(BIN)/python benchmarks/search/prior.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

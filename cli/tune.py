@@ -13,8 +13,9 @@ from tilewright.cli.output import by_kind, gain, print_json, print_table, say, s
 ENDINGS = {
     "time": "the time was up",
     "trials": "the trials were used up",
-    "converged": "more trials had stopped helping",
+    "converged": "more trials were unlikely to help",
     "exhausted": "nothing was left to try",
+    "busy": "the machine stayed busy",
 }
 
 
@@ -78,6 +79,10 @@ def tune(
             say(f"Raced whole, {model.name} takes {best}, {ahead} over untuned.")
         say(
             f"Stopped after {result.seconds:.0f} s: {ENDINGS[result.stopped]}. The log is {output}."
+        )
+    if result.busy_seconds >= 1:
+        warn(
+            f"The machine was busy for {result.busy_seconds:.0f} s, in which no winner was chosen."
         )
     if result.failures:
         warn(f"Failed trials: {by_kind(result.failures)}. `tilewright log show` has their text.")

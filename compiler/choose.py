@@ -1,9 +1,11 @@
 """Picks each task's schedule from the log, and says why if it is not a tuned one."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.compiler.assemble import Built
+from tilewright.compiler.borrow import Lenders
 from tilewright.compiler.workload import DIRECT, notices, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, Trial, decoded
@@ -42,9 +44,9 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
         except Exception as error:  # whatever a record holds, the model must compile
             lost = lost or f"its best record no longer builds ({error})"
             continue
-        status = log.latest_status(space.task.id, platform, built.code.hash)
-        if status in ("wrong_result", "crash"):
-            lost = lost or f"the code of its best record has since failed with {status}"
+        latest = log.latest_trial(space.task.id, platform, built.code.hash)
+        if latest and latest.status in ("wrong_result", "crash"):
+            lost = lost or f"the code of its best record has since failed with {latest.status}"
             continue
         if lost and schedule == space.fallback:
             break
@@ -56,8 +58,19 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
     return fall_back(space, f"{lost}; tune again" if lost else _why_untuned(space, log, platform))
 
 
+def borrow(space: Space, lenders: Lenders) -> Choice | None:
+    """A near shape's winner, for a task that has never been tried on this platform."""
+    if not lenders.log.outcomes(space.task.id, lenders.platform, most=1):
+        for loan in lenders.loans(space):
+            with suppress(Exception):  # whatever a record holds, the model must compile
+                built = Built(loan.schedule, loan.schedule.build())
+                lender = f"{loan.lender.title} ({loan.lender.id})"
+                return Choice(built, "borrowed", f"never tuned here; these knobs won for {lender}")
+    return None
+
+
 def _why_untuned(space: Space, log: TuningLog, here: Platform) -> str:
-    if trials := log.trials(space.task.id, here):
+    if trials := log.outcomes(space.task.id, here):
         if all(trial.status != "ok" for trial in trials):
             return "all of its trials failed; see `tilewright log show`"
         return "none of its trials has a verdict; tune again"

@@ -13,10 +13,11 @@ from tilewright.codegen.machine_code import assembly, llvm_text
 from tilewright.codegen.printer import to_text
 from tilewright.codegen.target import Target, make_target, require_runnable
 from tilewright.compiler.assemble import Assembler
-from tilewright.compiler.choose import Choice, Status, choose, fall_back
+from tilewright.compiler.borrow import Lenders
+from tilewright.compiler.choose import Choice, Status, borrow, choose, fall_back
 from tilewright.compiler.platforms import choose_target
 from tilewright.compiler.verify import verify_library
-from tilewright.compiler.workload import Workload
+from tilewright.compiler.workload import Workload, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.errors import InputError, TilewrightError
 from tilewright.files import check_destination, replacing
@@ -146,13 +147,15 @@ def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:
         workload = Workload.of(load_model(job.model, job.input_shapes), job.opt_level)
         if log:
             target = choose_target(log, workload, target, job.target, job.threads, job.machine)
+            lenders = Lenders(log, platform_of(target))
 
         def choice(space: Space) -> Choice:
             if log is None:
                 return fall_back(space, "no tuning log was given")
             if job.opt_level < MAX_LEVEL and not log.platforms([space.task.id]):
                 return fall_back(space, f"`tune` tunes the tasks of -O {MAX_LEVEL}; use that level")
-            return choose(space, log, workload.record.id)
+            own = choose(space, log, workload.record.id)
+            return (borrow(space, lenders) or own) if own.status == "fallback" else own
 
         return workload, target, {task: choice(Space(task, target)) for task in workload.tasks}
 

@@ -40,7 +40,7 @@ class Database:
 
         self._engine = sa.create_engine("sqlite://", creator=connect, poolclass=sa.StaticPool)
         try:
-            self._check_version(write)
+            self.revision = self._check_version(write)
         except BaseException:
             self.close()
             raise
@@ -58,7 +58,7 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
-    def _check_version(self, write: bool) -> None:
+    def _check_version(self, write: bool) -> str:
         with self.transaction(write=write) as connection:
             tables = sa.inspect(connection).get_table_names()
             if VERSION_TABLE not in tables and (tables or not write):
@@ -72,6 +72,7 @@ class Database:
                 )
             if write and revision != REVISIONS[-1]:
                 _migrate(connection)
+            return REVISIONS[-1] if write else str(revision)
 
     def _worded(self, error: sa.exc.DBAPIError) -> TilewrightError:
         code = getattr(error.orig, "sqlite_errorname", "")

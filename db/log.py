@@ -12,10 +12,8 @@ import sqlalchemy as sa
 
 from tilewright.db import schema
 from tilewright.db.connection import Database
-from tilewright.db.records import ModelRecord, Platform, Trial, Verdict
+from tilewright.db.records import ModelRecord, Outcome, Platform, TaskUse, Trial, Verdict
 from tilewright.version import VERSION
-
-_TRIAL = [schema.trials.c[field.name] for field in fields(Trial)]
 
 
 def new_id() -> str:
@@ -40,6 +38,11 @@ def _add_if_new(connection: sa.Connection, table: sa.Table, **row: object) -> No
 class TuningLog:
     def __init__(self, path: Path, *, write: bool = False) -> None:
         self.database = Database(path, write=write)
+        columns: dict[str, sa.ColumnElement[Any]] = dict(schema.trials.c.items())
+        if self.database.revision == "0001":  # reading never migrates
+            columns["slowdown"] = sa.null()
+        self._trial = [columns[field.name] for field in fields(Trial)]
+        self._outcome = [columns[name] for name in Outcome._fields]
 
     def __enter__(self) -> Self:
         return self
@@ -64,32 +67,52 @@ class TuningLog:
             Platform(*row) for row in self.rows(query.order_by(sa.func.max(v.created_at).desc()))
         ]
 
-    def trials(self, task_id: str, platform: Platform) -> list[Trial]:
-        """Oldest first."""
-        query = sa.select(*_TRIAL).where(*_at(schema.trials, task_id, platform))
-        return [Trial(*row) for row in self.rows(query.order_by(schema.trials.c.created_at))]
+    def tuned(
+        self, platform: Platform | None = None, most: int | None = None
+    ) -> list[tuple[TaskUse, Platform]]:
+        """The tasks that have a winner, on one platform or on any. The latest tuned is first."""
+        v, t = schema.verdicts.c, schema.tasks.c
+        columns = (t.id, t.key, t.title, v.machine_id, v.target, v.threads)
+        query = (
+            sa.select(*columns)
+            .join_from(schema.verdicts, schema.tasks)
+            .where(*(v[name] == x for name, x in (asdict(platform) if platform else {}).items()))
+            .group_by(*columns)
+            .order_by(sa.func.max(v.created_at).desc())
+        )
+        return [(TaskUse(*row[:3]), Platform(*row[3:])) for row in self.rows(query.limit(most))]
 
-    def latest_status(self, task_id: str, platform: Platform, code_hash: str) -> str | None:
-        """How the last trial of some machine code ended, if it has had one."""
+    def outcomes(self, task_id: str, platform: Platform, most: int | None = None) -> list[Outcome]:
+        """Newest first."""
+        query = sa.select(*self._outcome).where(*_at(schema.trials, task_id, platform))
+        query = query.order_by(schema.trials.c.created_at.desc()).limit(most)
+        return list(map(Outcome._make, self.rows(query)))
+
+    def latest_trial(self, task_id: str, platform: Platform, code_hash: str) -> Trial | None:
+        """The last trial of some machine code, if it has had one."""
         t = schema.trials.c
-        query = sa.select(t.status).where(
+        query = sa.select(*self._trial).where(
             *_at(schema.trials, task_id, platform), t.code_hash == code_hash
         )
         rows = self.rows(query.order_by(t.created_at.desc()).limit(1))
-        return rows[0].status if rows else None
+        return Trial(*rows[0]) if rows else None
 
     def verdicts(
-        self, task_id: str, platform: Platform, model_ids: Sequence[str] = ()
+        self, task_id: str, platform: Platform, model_ids: Sequence[str] | None = ()
     ) -> list[Verdict]:
-        """Newest first: those for the task by itself, and those from inside the given models."""
+        """Newest first: those for the task by itself, and those from inside the given models.
+
+        None stands for all models.
+        """
         v = schema.verdicts.c
         query = (
-            sa.select(*_TRIAL, v.seconds, v.fallback_seconds, v.model_id)
+            sa.select(*self._trial, v.seconds, v.fallback_seconds, v.model_id)
             .join_from(schema.verdicts, schema.trials, v.trial_id == schema.trials.c.id)
             .where(*_at(schema.verdicts, task_id, platform))
-            .where(v.model_id.is_(None) | v.model_id.in_(model_ids))
             .order_by(v.created_at.desc(), v.id.desc())
         )
+        if model_ids is not None:
+            query = query.where(v.model_id.is_(None) | v.model_id.in_(model_ids))
         return [Verdict(Trial(*row[:-3]), *row[-3:]) for row in self.rows(query)]
 
     def start_run(

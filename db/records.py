@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 def decoded(text: str) -> object:
@@ -42,11 +43,25 @@ class Trial:
     samples: str
     status: str
     error: str | None
+    slowdown: float | None = None  # its time over the fallback's; None if the machine was busy
+
+
+class Outcome(NamedTuple):
+    """What a search needs of a trial. A long log has very many."""
+
+    template: str
+    template_version: int
+    knobs: str
+    code_hash: str | None
+    cache_state: str
+    status: str
+    seconds: float | None
+    slowdown: float | None
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The winner of a race. Both times come from that one race."""
+    """The winner of a race. Both times are on the scale of that one race."""
 
     trial: Trial
     seconds: float
@@ -59,7 +74,7 @@ class TaskUse:
     id: str
     key: str
     title: str
-    count: int
+    count: int = 1
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from sqlalchemy import (
 )
 
 VERSION_TABLE = "tilewright_version"
-REVISIONS = ("0001",)  # oldest first
+REVISIONS = ("0001", "0002")  # oldest first
 
 metadata = MetaData()
 
@@ -75,6 +75,7 @@ trials = Table(
     _text("samples"),
     _text("status"),
     Column("error", Text),
+    Column("slowdown", Double),
     Index("trials_by_task", "task_id", "machine_id", "target", "threads", "created_at"),
 )
 verdicts = Table(

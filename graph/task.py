@@ -113,7 +113,15 @@ class Task:
     def id(self) -> str:
         return hashlib.sha256(self.key.encode()).hexdigest()[:12]
 
-    @property
+    @cached_property
+    def bare(self) -> "Task":
+        """Without its tail. Tasks that are the same bare have the same knobs, and like times."""
+        plain = self.op.infer(*self.operands)
+        return Task(
+            self.op, self.operands, Operand(plain.shape, plain.dtype, layout=self.result.layout)
+        )
+
+    @cached_property
     def multiplies(self) -> int:
         return self.tunable.multiplies(*self.operands)
 

@@ -27,10 +27,12 @@ class Guarded:
 
     def holding(self, array: Array, at_end: bool) -> Array:
         """A read-only copy. A buffer touches one guard or the other, so checks run both ways."""
-        self._protect(GUARD, self.capacity, mmap.PROT_READ | mmap.PROT_WRITE)
         copy = self._span(0, array.nbytes, at_end).view(array.dtype).reshape(array.shape)
+        used = ceil_div(array.nbytes, mmap.PAGESIZE) * mmap.PAGESIZE
+        start = GUARD + (self.capacity - used if at_end else 0)
+        self._protect(start, used, mmap.PROT_READ | mmap.PROT_WRITE)
         copy[...] = array
-        self._protect(GUARD, self.capacity, mmap.PROT_READ)
+        self._protect(start, used, mmap.PROT_READ)
         return copy
 
     def poisoned(self, count: int, at_end: bool, poison: int = POISON) -> Array:

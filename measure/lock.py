@@ -43,6 +43,12 @@ class MachineLock:
         yield
         self._take(fcntl.LOCK_SH, deadline)
 
+    def pause(self, seconds: float, deadline: float) -> None:
+        """For one who is alone: lets the others have their turn meanwhile."""
+        self._take(fcntl.LOCK_SH, deadline)
+        time.sleep(seconds)
+        self._take(fcntl.LOCK_EX, deadline)
+
     def _take(self, mode: int, deadline: float) -> None:
         fcntl.flock(self._main, fcntl.LOCK_UN)
         _wait_for(self._gate, fcntl.LOCK_EX, deadline)

@@ -16,6 +16,8 @@ class Failure:
 @dataclass(frozen=True)
 class Timing:
     samples: tuple[float, ...]
+    ratio: float | None = None  # to the time of a rival that took turns with it
+    disturbed: bool = False  # by other programs
 
     @property
     def seconds(self) -> float:

@@ -20,6 +20,7 @@ from tilewright.measure.worker import Died, Raised, Worker
 from tilewright.search_space.schedule import Schedule
 
 MOST_WORKERS = 16  # timing is serial, so more builders would only wait
+MOST_BUILDS = 2500  # of one worker, since llvmlite leaks about 2 KB with each
 REFERENCE_SECONDS = MODEL_SECONDS = 600  # limits on work that has no unchecked code in it
 
 
@@ -49,11 +50,14 @@ class Pool:
         results: dict[int, Built | Failure] = {}
         waiting = list(range(len(schedules)))
         busy: dict[int, tuple[int, float]] = {}  # by worker: the job, and when its time is up
+        for index in [i for i, worker in self._workers.items() if worker.builds >= MOST_BUILDS]:
+            self._retire(index)
         self.start(len(schedules))
         while waiting or busy:
             for index in range(self.size):
                 if waiting and index not in busy:
                     self._worker(index).request("build", schedules[waiting[0]])
+                    self._workers[index].builds += 1
                     busy[index] = waiting.pop(0), time.monotonic() + self._timeout
             soonest = min(self.deadline, *(due for _, due in busy.values()))
             wait([self._workers[i].link for i in busy], max(0, soonest - time.monotonic()))
@@ -69,13 +73,20 @@ class Pool:
         return cast(Failure | None, self._ask(REFERENCE_SECONDS, "prepare", task))
 
     def measure(
-        self, built: Built, cache: CacheState, cutoff: float = math.inf
+        self, built: Built, cache: CacheState, rival: Built | None = None
     ) -> Timing | Failure:
-        answer = self._on_bench(built, self._timeout, "measure", built, cache, cutoff)
+        answer = self._on_bench(built, self._timeout, "measure", built, cache, rival)
         return cast(Timing | Failure, answer)
 
-    def retime(self, built: Built, cache: CacheState) -> Timing | Failure:
-        return cast(Timing | Failure, self._on_bench(built, self._timeout, "retime", built, cache))
+    def retime(
+        self, built: Built, cache: CacheState, rival: Built | None = None
+    ) -> Timing | Failure:
+        answer = self._on_bench(built, self._timeout, "retime", built, cache, rival)
+        return cast(Timing | Failure, answer)
+
+    def is_busy(self) -> bool:
+        """Whether other programs are using the cores that timing needs."""
+        return self._ask(REFERENCE_SECONDS, "is_busy") is True
 
     def race(self, incumbent: Built, challenger: Built, cache: CacheState) -> Race | Failure:
         limit = FEWEST_ROUNDS * self._timeout

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.graph.compare import allowed_error, differs, first_of
+from tilewright.graph.layers import Conv
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
 from tilewright.runtime.samples import sample_array
@@ -89,5 +90,7 @@ def _probe(task: Task, arrays: list[Array], sums: Array) -> Probe:
     inputs = [
         np.ascontiguousarray(o.to_stored(x)) for o, x in zip(task.inputs, arrays, strict=True)
     ]
+    if isinstance(task.op, Conv) and task.operands[1].constant:
+        inputs[1] = np.asfortranarray(inputs[1])  # only ever packed, which is faster this way
     expected, judged = (np.ascontiguousarray(task.result.to_stored(x)) for x in (expected, judged))
     return Probe(tuple(inputs), expected, allowed, judged)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.ballast import Ballast
 from tilewright.measure.harness import Harness, LoadedKernel, Script
 from tilewright.measure.race import Race, run_race, turn
+from tilewright.measure.waiting import Waiting
 from tilewright.runtime.samples import sample_array
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 200
@@ -64,9 +65,11 @@ class Rehearser:
 
     def race(self, incumbent: Rehearsal, challenger: Rehearsal) -> Race:
         with self._scripts([incumbent, challenger]) as (first, second):
-            return run_race(
+            waiting = Waiting(self.target.threads)
+            race = run_race(
                 turn(lambda: self.harness.run(first)), turn(lambda: self.harness.run(second))
             )
+            return replace(race, disturbed=waiting.disturbed())
 
     def _call_times(self, script: Script, variant: Rehearsal) -> Array:
         self.harness.run(script)  # brings this variant's code and data into the caches

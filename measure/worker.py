@@ -28,6 +28,7 @@ class Worker:
 
     def __init__(self, harness: bytes, target: Target) -> None:
         self.link, theirs = Pipe()
+        self.builds = 0
         self._ready = False
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
         paths = os.pathsep.join(path for path in sys.path if path)

@@ -1,5 +1,6 @@
 """A kernel's arguments and scratch, poisoned and between guard pages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +17,7 @@ OTHER_POISON = 0x55  # an integer may rightly equal one poison, but hardly both
 
 @dataclass(frozen=True)
 class Layout:
-    arguments: list[int]
+    arguments: list[list[int]]  # for each kernel
     scratch: tuple[int, int, int]
     probe: Probe
     result: Operand
@@ -54,24 +55,34 @@ class Workspace:
         self._threads = threads
         self._buffers: dict[object, Guarded] = {}
 
-    def lay_out(self, built: Built, probe: Probe, weights: Array, at_end: bool) -> Layout:
-        task, code = built.schedule.template.task, built.code
+    def lay_out(
+        self, builds: Sequence[Built], probe: Probe, weights: Array, at_end: bool
+    ) -> Layout:
+        """Kernels that are compared use the same memory, since where it lies affects the time."""
+        task = builds[0].schedule.template.task
         arrays = list(map(_with_gaps, probe.inputs, task.inputs))
         arrays[1] = weights
-        arrays += built.schedule.extra_arguments()
-        held = [self._buffer(i, x.nbytes).holding(x, at_end) for i, x in enumerate(arrays)]
+        common = [self._holding(i, x, at_end) for i, x in enumerate(arrays)]
         poison = POISON if at_end or task.result.dtype == "float32" else OTHER_POISON
         count = task.result.span * task.result.itemsize
         result = self._buffer("result", count).poisoned(count, at_end, poison)
-        held.insert(len(task.inputs), result)
-        shared = self._buffer("shared", code.shared_bytes)
-        local = self._buffer("local", code.local_bytes, self._threads)
+        arguments = []
+        for owner, built in enumerate(builds):
+            tables = enumerate(built.schedule.extra_arguments())
+            own = [self._holding((owner, i), table, at_end) for i, table in tables]
+            arguments.append([*common, result.ctypes.data, *own])
+        shared_bytes = max(built.code.shared_bytes for built in builds)
+        local_bytes = max(built.code.local_bytes for built in builds)
+        local = self._buffer("local", local_bytes, self._threads)
         scratch = (
-            shared.poisoned(code.shared_bytes, at_end).ctypes.data,
-            local.poisoned(code.local_bytes, at_end).ctypes.data,
+            self._buffer("shared", shared_bytes).poisoned(shared_bytes, at_end).ctypes.data,
+            local.poisoned(local_bytes, at_end).ctypes.data,
             local.stride,
         )
-        return Layout([x.ctypes.data for x in held], scratch, probe, task.result, result, poison)
+        return Layout(arguments, scratch, probe, task.result, result, poison)
+
+    def _holding(self, role: object, array: Array, at_end: bool) -> int:
+        return int(self._buffer(role, array.nbytes).holding(array, at_end).ctypes.data)
 
     def _buffer(self, role: object, count: int, slots: int = 1) -> Guarded:
         if role not in self._buffers or self._buffers[role].capacity < count:

@@ -4,12 +4,13 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tilewright.codegen.target import Target
 from tilewright.graph.task import Task
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.schedule import Schedule
-from tilewright.search_space.template import Config, Template
+from tilewright.search_space.template import Config, Template, at_most
 
 Templates = Sequence[type[Template]]
 
@@ -26,11 +27,15 @@ class Space:
         applying.sort(key=lambda template: -template.rating())
         self.templates = {template.name: template for template in applying}
         self.knobs = {template.name: template.knobs() for template in applying}
-        self.fallback = Schedule(applying[0], applying[0].fallback())
+        self.fallbacks = {t.name: Schedule(t, t.fallback()) for t in applying}
+        self.fallback = self.fallbacks[applying[0].name]
 
     def size(self, name: str) -> int:
         """The combinations of one template's knobs, including those that it rejects."""
         return math.prod(map(len, self.knobs[name].values()))
+
+    def is_small(self, limit: int) -> bool:
+        return sum(map(self.size, self.knobs)) <= limit
 
     def __iter__(self) -> Iterator[Schedule]:
         for name, knobs in self.knobs.items():
@@ -49,7 +54,7 @@ class Space:
             config = {knob: rng.choice(values) for knob, values in self.knobs[name].items()}
             if schedule := self.schedule(name, config):
                 return schedule
-        return Schedule(self.templates[name], self.templates[name].fallback())
+        return self.fallbacks[name]
 
     def neighbour(self, schedule: Schedule, rng: random.Random) -> Schedule | None:
         """The schedule with one to three knobs turned, unless its template rejects that."""
@@ -59,17 +64,37 @@ class Space:
             config[knob] = rng.choice([v for v in self.knobs[name][knob] if v != config[knob]])
         return self.schedule(name, config)
 
+    def steps(self, schedule: Schedule) -> Iterator[Schedule]:
+        """The schedules with one knob turned: a number to the next that matters, a word to any."""
+        name = schedule.template.name
+        for knob, values in self.knobs[name].items():
+            at = values.index(schedule.config[knob])
+            for way in (values[at + 1 :], values[:at][::-1]):
+                turned = (self.schedule(name, {**schedule.config, knob: value}) for value in way)
+                moved = (s for s in turned if s and s.effect != schedule.effect)
+                yield from moved if isinstance(values[0], str) else itertools.islice(moved, 1)
+
     def restore(self, name: str, knobs: object) -> Schedule:
         """The schedule that a record names. A knob that is newer takes the fallback's value."""
+        config = self._config(name, knobs)
+        for knob, value in config.items():
+            if type(value) not in (int, str) or value not in self.knobs[name][knob]:
+                raise NoSuchSchedule(f"{knob}={value!r} is not a value of that knob")
+        if problem := self.templates[name].rejects(config):
+            raise NoSuchSchedule(problem)
+        return Schedule(self.templates[name], config)
+
+    def nearest(self, name: str, knobs: object) -> Schedule:
+        """For a record of another shape: a number that a knob lacks becomes the next lower one."""
+        config = self._config(name, knobs)
+        for knob, values in self.knobs[name].items():
+            if type(config[knob]) is int and isinstance(values[0], int):
+                config[knob] = at_most(values, config[knob])
+        return self.restore(name, config)
+
+    def _config(self, name: str, knobs: object) -> dict[str, Any]:
         if name not in self.templates:
             raise NoSuchSchedule(f"its template {name!r} does not apply")
         if not isinstance(knobs, dict) or not knobs:
             raise NoSuchSchedule("its knobs are damaged")
-        template = self.templates[name]
-        config = {knob: knobs.get(knob, default) for knob, default in template.fallback().items()}
-        for knob, value in config.items():
-            if type(value) not in (int, str) or value not in self.knobs[name][knob]:
-                raise NoSuchSchedule(f"{knob}={value!r} is not a value of that knob")
-        if problem := template.rejects(config):
-            raise NoSuchSchedule(problem)
-        return Schedule(template, config)
+        return {knob: knobs.get(knob, usual) for knob, usual in self.fallbacks[name].config.items()}

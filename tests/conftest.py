@@ -8,6 +8,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import tilewright
+from support.load import Load
 from support.nets import small_net
 from tilewright.cli.main import main
 
@@ -17,6 +18,12 @@ class Finished:
     code: int
     out: str
     err: str
+
+
+@pytest.fixture(autouse=True)
+def load(monkeypatch):
+    """The machine counts as quiet, unless a test says otherwise."""
+    return Load(monkeypatch)
 
 
 @pytest.fixture
@@ -53,7 +60,9 @@ def library(model):
 
 @pytest.fixture(scope="session")
 def _tuned_once(model):
-    return tilewright.tune(model, model.with_suffix(".db"), trials=12, threads=2).log
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        Load(monkeypatch)
+        return tilewright.tune(model, model.with_suffix(".db"), trials=12, threads=2).log
 
 
 @pytest.fixture

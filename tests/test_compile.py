@@ -76,7 +76,7 @@ def test_a_tuned_model_follows_the_newest_verdicts(compile_with, log, cli):
         ({"tuning_log": None}, "no tuning log"),
         ({"threads": 3}, "tuned for --threads 2"),
         ({"target": "x86-64-v2"}, "tuned for --target x86-64-v"),
-        ({"input_shapes": "image:[2,3,24,24]"}, "no record"),
+        ({"input_shapes": "image:[3,3,24,24]"}, "no record"),
         ({"opt_level": 1}, "-O 3"),
     ],
 )

@@ -52,6 +52,6 @@ def test_the_example_kernel_is_right():
     target = make_target(threads=1)
     schedule = Schedule(example(task, target), {"threads": 1})
     result = Bench(link_harness(), target).measure(
-        Built(schedule, schedule.build()), CacheState(), 0
+        Built(schedule, schedule.build()), CacheState(), None
     )
     assert isinstance(result, Timing)

@@ -90,3 +90,14 @@ def test_a_released_log_is_read_whole_and_can_grow(folder, tmp_path, cli, sql):
     tilewright.tune(model, log, trials=1, threads=1, tuner="random")
     assert before < set(sql(log, "SELECT id, knobs, samples FROM trials"))
     assert [task.id for task in compiled()] == list(recorded["winners"])
+
+
+def test_migration_relates_each_earlier_time_to_its_fallback(tmp_path, sql):
+    log = Path(shutil.copy(FIXTURES / "log-0001" / "log.db", tmp_path))
+    before = sql(log, "SELECT * FROM trials ORDER BY id")
+    with TuningLog(log, write=True):
+        after = sql(log, "SELECT * FROM trials ORDER BY id")
+    assert [row[:-1] for row in after] == before
+    fallbacks = dict(sql(log, "SELECT task_id, seconds FROM trials WHERE is_fallback"))
+    for task_id, seconds, slowdown in sql(log, "SELECT task_id, seconds, slowdown FROM trials"):
+        assert slowdown == seconds / fallbacks[task_id]

@@ -23,6 +23,7 @@ from tilewright.measure.outcome import Failure, OutOfTime, Timing
 from tilewright.measure.pool import Pool
 from tilewright.measure.probes import make_probes
 from tilewright.measure.race import run_race
+from tilewright.measure.recent import Recent
 from tilewright.search_space.schedule import Schedule
 
 TARGET = make_target(threads=2)
@@ -33,11 +34,9 @@ def planted(fault):
     return Schedule(Planted(TASK, TARGET), {"fault": fault})
 
 
-def outcome(pool, fault, cutoff=np.inf, cache=None):
+def outcome(pool, fault):
     (built,) = pool.build([planted(fault)])
-    return (
-        built if isinstance(built, Failure) else pool.measure(built, cache or CacheState(), cutoff)
-    )
+    return built if isinstance(built, Failure) else pool.measure(built, CacheState())
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +55,11 @@ def test_a_planted_fault_gets_its_name_and_the_pool_goes_on(pool, fault):
     assert isinstance(outcome(pool, "none"), Timing)
 
 
-def test_a_clearly_slow_candidate_is_left_early(pool):
-    assert len(outcome(pool, "none", cutoff=1e-12).samples) == 2
-    assert len(outcome(pool, "none", cache=CacheState(1 << 20)).samples) >= 5
+def test_a_candidate_is_timed_against_its_rival(pool):
+    fast, slow = pool.build([planted("none"), planted("dawdles_longer")])
+    for cache in (CacheState(), CacheState(1 << 20)):
+        assert pool.measure(slow, cache, fast).ratio > 1 > pool.measure(fast, cache, slow).ratio
+    assert pool.measure(fast, CacheState()).ratio is None
 
 
 def test_many_workers_keep_their_results_in_order():
@@ -161,3 +162,22 @@ def test_timing_waits_for_other_work_and_other_work_for_timing(tmp_path):
             events.append("timed")
         thread.join()
     assert events == ["timed", "other works"]
+
+
+def test_what_was_used_last_is_kept_within_its_limit():
+    dropped = []
+    recent = Recent(5, len, dropped.append)
+    for word in ("aa", "bb", "aa", "cc", "longer than all"):
+        assert recent.get(word, lambda word=word: word) == word
+    assert dropped == ["bb", "aa", "cc"]
+    assert recent.get("longer than all", lambda: "made again") == "longer than all"
+
+
+def test_a_worker_is_replaced_before_its_leaks_add_up(monkeypatch):
+    monkeypatch.setattr("tilewright.measure.pool.MOST_BUILDS", 2)
+    with Pool(TARGET, timeout=60, workers=1) as pool:
+        seen = []
+        for _ in range(3):
+            assert isinstance(outcome(pool, "none"), Timing)
+            seen.append(pool._workers[0])
+    assert seen[0] is seen[1] is not seen[2]

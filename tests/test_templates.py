@@ -4,6 +4,7 @@ They run in a measuring worker, so that poison and guard pages catch stray acces
 Set TILEWRIGHT_TEST_DRAWS for a longer hunt.
 """
 
+import functools
 import os
 import random
 import re
@@ -12,7 +13,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tilewright.codegen.machine_code import assembly
+from support.spaces import situation_of
+from tilewright.codegen.machine_code import assembly, object_file
 from tilewright.codegen.target import INSTRUCTION_SETS, make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.builder import Builder
@@ -129,7 +131,7 @@ def test_drawn_schedules_match_the_reference(bench, template):
         space = draw_space(rng, target, template)
         schedules = [space.fallback, space.sample(rng), space.sample(rng)]
         for schedule, built in zip(schedules, pool.build(schedules), strict=True):
-            result = built if isinstance(built, Failure) else pool.measure(built, CacheState(), 0)
+            result = built if isinstance(built, Failure) else pool.measure(built, CacheState())
             assert isinstance(result, Timing), (result, space.task.key, schedule.config)
 
 
@@ -166,3 +168,26 @@ def test_fallbacks_are_threaded_and_use_the_whole_vector(layer, isa):
     assert re.search(MULTIPLY[isa.lanes], text)
     assert ("zmm" in text, "ymm" in text and isa.lanes < 8) == (isa.lanes == 16, False)
     assert all(callee.startswith("tw_") for callee in re.findall(r"call\w*\s+(\S+)", text))
+
+
+def winograd_neighbours():
+    space = situation_of("conv2d h=12 w=12 cin=16 cout=40 kernel=3 pad=1 tail=bias").space
+    usual = space.fallbacks["conv.winograd"]
+    return [usual, *space.steps(usual)]
+
+
+def test_winograd_candidates_share_their_transforms():
+    remembering = functools.cache(object_file)
+    codes = [schedule.build(remembering) for schedule in winograd_neighbours()]
+    assert remembering.cache_info().hits >= len(codes)
+    assert codes == [schedule.build() for schedule in winograd_neighbours()]
+
+
+def test_equal_packings_give_equal_weights():
+    weights, packed = np.random.default_rng(0).random((40, 16, 3, 3), np.float32), {}
+    for schedule in winograd_neighbours():
+        own = schedule.packed(weights)
+        assert np.array_equal(
+            packed.setdefault(schedule.template.packing(schedule.config), own), own
+        )
+    assert 1 < len(packed) < len(winograd_neighbours())

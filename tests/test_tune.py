@@ -3,9 +3,7 @@
 import fcntl
 import json
 import os
-import random
 import signal
-from collections import Counter
 from unittest.mock import patch
 
 import pytest
@@ -13,27 +11,18 @@ import pytest
 import tilewright
 from support import planted, processes
 from support.nets import Net
-from tilewright.codegen.target import make_target
-from tilewright.compiler.workload import Workload
-from tilewright.graph.op_spec import model_of_op
+from support.tuning import DENSE, WINNER, tune_planted
 from tilewright.measure.lock import FOLDER, MachineLock
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.pool import Pool
-from tilewright.measure.race import Race
+from tilewright.measure.race import FEWEST_ROUNDS, Race
 from tilewright.search_space.space import Space
-from tilewright.tuner import finale
+from tilewright.tuner import allotment, finale
 from tilewright.tuner.budget import parse_duration
 from tilewright.tuner.job import TuneJob, run_tune
-from tilewright.tuner.strategies import NAMES, strategy_maker
+from tilewright.tuner.prospect import Prospect
+from tilewright.tuner.strategies import NAMES
 from tilewright.tuner.task_search import TaskSearch
-
-DENSE = "dense m=9 k=21 n=19 tail=bias,relu"
-WINNER = """SELECT knobs FROM verdicts JOIN trials ON trials.id = trial_id
-            ORDER BY verdicts.created_at DESC LIMIT 1"""
-
-
-def tune_planted(log, template, **settings):
-    return run_tune(TuneJob([], log, [DENSE], templates=[template], **settings))
 
 
 def trial_count(sql, log):
@@ -66,14 +55,14 @@ def test_a_faster_candidate_wins_through_a_race(tmp_path, sql):
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
     assert sql(log, "SELECT is_fallback FROM trials ORDER BY created_at") == [(1,), (0,), (0,)]
     ((evidence,),) = sql(log, "SELECT evidence FROM verdicts ORDER BY created_at DESC LIMIT 1")
-    assert len(json.loads(evidence)["races"][0]["challenger"]) >= 7
+    assert len(json.loads(evidence)["races"][0]["challenger"]) >= FEWEST_ROUNDS
     assert result.tasks[0].best_seconds < result.tasks[0].fallback_seconds
 
 
 def test_the_lowest_time_ever_seen_is_not_a_winner(tmp_path, sql):
     log = tmp_path / "log.db"
     tune_planted(log, planted.FastFallback)
-    sql(log, "UPDATE trials SET seconds = 1e-9 WHERE knobs LIKE '%longer%'")
+    sql(log, "UPDATE trials SET seconds = 1e-9, slowdown = 1e-9 WHERE knobs LIKE '%longer%'")
     tune_planted(log, planted.FastFallback)
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
 
@@ -92,10 +81,10 @@ def test_all_timing_holds_the_machine_lock(tmp_path, monkeypatch):
 
         monkeypatch.setattr(Pool, name, method)
 
-    for name in ("measure", "retime", "race"):
+    for name in ("measure", "race", "is_busy"):
         spying(name)
     tune_planted(tmp_path / "log.db", planted.SlowFallback)
-    assert set(held) == {"measure", "retime", "race"}
+    assert set(held) == {"measure", "race", "is_busy"}
 
 
 @pytest.mark.parametrize("tuner", NAMES)
@@ -217,39 +206,64 @@ print(result.threads, result.trials)
     assert processes.python(script) == "1 5\n"
 
 
-def space_of(op, threads=2):
-    (task,) = Workload.of(model_of_op(op)).tasks
-    return Space(task, make_target("x86-64-v3", threads))
+def test_a_run_ends_with_a_descent_from_its_winner(tmp_path, sql, monkeypatch):
+    monkeypatch.setattr(allotment, "PATIENCE", 0)  # the search proper gives up at once
+    log = tmp_path / "log.db"
+    assert tune_planted(log, planted.Slope).stopped == "converged"
+    tried = [
+        json.loads(k)["delay"] for (k,) in sql(log, "SELECT knobs FROM trials ORDER BY created_at")
+    ]
+    assert tried == list(range(11, 11 - len(tried), -1))
+    assert len(tried) > 3  # it goes down to 0, unless noise loses it a race
 
 
-@pytest.mark.parametrize("tuner", NAMES)
-def test_a_strategy_offers_each_schedule_once_and_then_ends(tuner):
-    space = space_of("conv2d h=4 w=4 cin=8 cout=8 groups=8 kernel=3")
-    space = Space(space.task, space.target, [type(space.templates["conv.depthwise"])])
-    strategy, offered = strategy_maker(tuner, 0)(space), Counter()
-    while proposals := strategy.ask(3):
-        for proposal in proposals:
-            offered[proposal.schedule] += 1
-            strategy.tell(proposal.schedule, random.choice([None, 1.0, 2.0]))
-    assert offered == Counter(space)
-
-
-def test_the_cost_model_beats_chance_on_simulated_times():
-    space = space_of("dense m=128 k=768 n=768")
-    goal = {"rows": 5, "vectors": 2, "unroll": 3, "order": "rows", "prefetch": "next"}
-    goal |= {"split": "columns", "threads": 2, "depth_parts": 4}
-
-    def misses(tuner, seed):
-        strategy = strategy_maker(tuner, seed)(space)
-        for _ in range(24):
-            for proposal in strategy.ask(6):
-                wrong = sum(proposal.schedule.config[knob] != goal[knob] for knob in goal)
-                strategy.tell(proposal.schedule, 1.0 + wrong)
-        return min(strategy.known.values()) - 1
-
-    assert sum(misses("xgb", seed) for seed in range(4)) * 3 <= sum(
-        misses("random", seed) for seed in range(4)
+def test_the_last_of_a_budget_goes_to_a_descent(tmp_path, monkeypatch):
+    descents, descent = [], TaskSearch.descent
+    monkeypatch.setattr(
+        TaskSearch, "descent", lambda s, n: descents.append(s.ledger.trials) or descent(s, n)
     )
+    tilewright.tune(output=tmp_path / "log.db", op=DENSE, trials=30)
+    assert 24 <= min(descents) < 28
+
+
+def test_with_no_budget_a_layer_that_hardly_counts_is_left_early(tmp_path, cli):
+    n = Net()
+    y = n.Gemm(n.Relu(n.Gemm(n.input(1, 2048), n.weights(2048, 1024))), n.weights(1024, 8))
+    done = cli("tune", n.returning(y).save(tmp_path / "m.onnx"), "-o", tmp_path / "log.db")
+    assert "more trials were unlikely to help" in done.out
+    shown = json.loads(cli("log", "show", tmp_path / "log.db", "--json").out)["tasks"]
+    heavy, light = (task["trials"] for task in sorted(shown, key=lambda t: -t["best_seconds"]))
+    assert light < heavy > allotment.PATIENCE
+
+
+def test_a_task_that_has_just_gained_is_expected_to_gain_more():
+    steady, gaining = Prospect(), Prospect()
+    gaining.add_winner(0.3)
+    assert gaining.gain(0) > 5 * steady.gain(0) > 5 * steady.gain(20)
+    assert steady.gain(0, usual=0.3) == gaining.gain(0)
+    for _ in range(200):
+        steady.add_trial()
+        gaining.add_trial()
+    assert gaining.gain(0) == pytest.approx(steady.gain(0), rel=0.02)
+
+
+def test_an_incumbent_that_crashes_does_not_take_its_rivals_with_it(tmp_path, sql, monkeypatch):
+    def crashing(real):
+        def method(pool, built, cache, rival=None):
+            bad = [b for b in (built, rival) if b and b.schedule.config["fault"] == "dawdles"]
+            checked = sql(log, "SELECT * FROM trials")
+            return (
+                Failure("crash", "planted") if bad and checked else real(pool, built, cache, rival)
+            )
+
+        return method
+
+    log = tmp_path / "log.db"
+    for name in ("measure", "retime"):
+        monkeypatch.setattr(Pool, name, crashing(getattr(Pool, name)))
+    assert tune_planted(log, planted.SlowFallback).failures == {"crash": 1}
+    assert sql(log, "SELECT is_fallback FROM trials WHERE status = 'crash'") == [(1,)]
+    assert sql(log, WINNER) != [('{"fault":"dawdles"}',)]
 
 
 @pytest.mark.parametrize(
@@ -328,9 +342,12 @@ def test_a_winner_that_loses_in_the_model_gives_way_to_the_untuned_one(tmp_path,
     n = Net()
     y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
     model, log = n.returning(y).save(tmp_path / "m.onnx"), tmp_path / "log.db"
-    verdicts = iter([Race((2.0,) * 7, (1.0,) * 7)])  # one freak race crowns a slow candidate
-    monkeypatch.setattr(Pool, "race", lambda *_: next(verdicts))
-    monkeypatch.setattr(Pool, "retime", lambda *_: Timing((1.0,)))
+    # Freak timings crown a slow candidate.
+    monkeypatch.setattr(Pool, "race", lambda *_: Race((2.0,) * 20, (1.0,) * 20))
+    ratios = {"none": None, "dawdles": 0.5, "dawdles_longer": 2.0}
+    monkeypatch.setattr(
+        Pool, "measure", lambda _, b, *rest: Timing((1e-4,), ratios[b.schedule.config["fault"]])
+    )
     monkeypatch.setattr(finale, "_fastest", lambda standing, times: standing)
     run_tune(TuneJob([model], log, templates=[planted.FastFallback]))
     crowned = sql(log, WINNER.replace("LIMIT 1", ""))
@@ -348,3 +365,14 @@ def test_direct_arithmetic_has_records_of_its_own(model, log, tmp_path, sql):
     assert ("conv.direct",) in used
     assert ("conv.winograd",) not in used
     assert tilewright.compile(model, tmp_path / "m.so", **flags).library.read_bytes() == before
+
+
+def test_a_crash_of_the_incumbent_in_a_race_is_not_blamed_on_the_challenger(
+    tmp_path, sql, monkeypatch
+):
+    log = tmp_path / "log.db"
+    for name in ("race", "retime"):
+        monkeypatch.setattr(Pool, name, lambda *_: Failure("crash", "planted"))
+    tune_planted(log, planted.SlowFallback)
+    assert sql(log, "SELECT is_fallback FROM trials WHERE status = 'crash'") == [(1,)]
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]

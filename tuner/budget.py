@@ -8,8 +8,6 @@ from numbers import Real
 
 from tilewright.errors import InputError
 
-PATIENCE = 48  # trials without a new winner that end a task, when no budget is given
-
 _UNITS = {"": 1.0, "ms": 1e-3}
 _UNITS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
 _UNITS |= dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0)
@@ -45,9 +43,14 @@ class Budget:
         return self.started + self.seconds if self.seconds else math.inf
 
     @property
-    def patience(self) -> float:
-        unlimited = self.seconds is None and self.trials is None
-        return self.early_stopping or (PATIENCE if unlimited else math.inf)
+    def is_open(self) -> bool:
+        """True if nothing was given, so that the run has to stop by itself."""
+        return self.seconds is None and self.trials is None and self.early_stopping is None
+
+    def spent_share(self, done: int, end: float) -> float:
+        """Of the trials, or of the time until `end`, whichever is further on."""
+        elapsed = time.monotonic() - self.started
+        return max(done / (self.trials or math.inf), elapsed / (end - self.started))
 
     def seconds_left(self) -> float | None:
         return max(0, self.deadline - time.monotonic()) if self.seconds else None

@@ -9,9 +9,11 @@ untuned model as well.
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
+from tilewright.codegen.target import Target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload, notices
 from tilewright.db.log import Run
@@ -21,113 +23,158 @@ from tilewright.graph.tensor import Array
 from tilewright.measure.lock import MachineLock
 from tilewright.measure.outcome import Failure
 from tilewright.measure.pool import Pool
-from tilewright.measure.race import MARGIN, longest_race
+from tilewright.measure.race import MARGIN, Race, longest_race
 from tilewright.measure.rehearsal import Rehearsal
+from tilewright.tuner.contest import Contest
 from tilewright.tuner.leaders import Entrant
 from tilewright.tuner.report import TunedModel
-from tilewright.tuner.task_search import TaskSearch
+from tilewright.tuner.watch import Watch
 
 LEADERS = 4  # of each task, besides its winner and its fallback
 SETUP_SECONDS = 0.5
 WANTED_RUNS, LEAST_RUNS = 300, 100  # of the model, for all of this stage
 UNTIMED_SECONDS, UNTIMED_ROUNDS = 3, 25  # of profiling, when there is no time to fill
+ATTEMPTS = 3  # at a race that other programs disturb
+BUSY = "the machine was busy"
 
 Cast = Mapping[Task, Entrant]
 
 
 @dataclass(frozen=True)
+class _Final:
+    """The races between whole models, by what the standing one was raced against."""
+
+    winners: Cast
+    races: dict[str, Race]
+    seconds: float = 0.0  # of the winners
+
+
+@dataclass(frozen=True)
 class Finale:
     workload: Workload
-    searches: Mapping[Task, TaskSearch]
+    contests: Mapping[Task, Contest]
+    target: Target
     run: Run
     pool: Pool
     lock: MachineLock
+    watch: Watch
 
     @property
     def possible(self) -> bool:
         """It takes a model of several kernels, with a right schedule for every task."""
-        tasks, steps = self.workload.tasks, [n for n in self.workload.graph.nodes if n.inputs]
-        ready = all(task in self.searches and self.searches[task].verdict for task in tasks)
-        return ready and bool(tasks) and len(steps) > 1
+        tasks = self.workload.tasks
+        ready = all(task in self.contests and self.contests[task].verdict for task in tasks)
+        return ready and bool(tasks) and self._steps > 1
+
+    @cached_property
+    def _steps(self) -> int:
+        return sum(bool(node.inputs) for node in self.workload.graph.nodes)
+
+    @property
+    def model_seconds(self) -> float:
+        """Of the tasks that are being tuned."""
+        counts = self.workload.tasks
+        return sum(c.verdict.seconds * counts[t] for t, c in self.contests.items() if c.verdict)
 
     def seconds_for(self, runs: int) -> float:
-        verdicts = [(self.searches[task].verdict, n) for task, n in self.workload.tasks.items()]
-        return SETUP_SECONDS + runs * sum(v.seconds * count for v, count in verdicts if v)
+        return SETUP_SECONDS + runs * self.model_seconds
 
     def is_owed(self) -> bool:
         """True if the log's verdict for this model was for code that an upgrade has changed."""
-        return any(self.workload.record.id in s.stale_models for s in self._own.values())
+        return any(self.workload.record.id in c.stale_models for c in self._own.values())
 
     def hold(self, end: float, fill: bool) -> TunedModel | None:
         """Ends by `end`, on the monotonic clock. With `fill`, it uses all the time until then."""
         with self.lock.alone(self.pool.deadline):
-            model_id = self.workload.record.id
-            casts = self._casts({task: s.standing(model_id) for task, s in self._own.items()})
-            outcome = self._race(casts, end, fill) if len(casts) > 1 or self.is_owed() else None
-        if not isinstance(outcome, Failure):
+            model_id, calm = self.workload.record.id, self.watch.wait()
+            casts = self._casts({task: c.standing(model_id) for task, c in self._own.items()})
+            if len(casts) == 1 and not self.is_owed():
+                return None
+            outcome = self._race(casts, end, fill) if calm else BUSY
+        if not isinstance(outcome, str):
             return outcome
         notices.warning(
-            f"{self.workload.model.name} could not be run whole ({outcome.kind}: {outcome.text}), "
+            f"{self.workload.model.name} could not be raced whole ({outcome}), "
             "so each task keeps the winner that it had."
         )
         return None
 
     @property
-    def _own(self) -> dict[Task, TaskSearch]:
-        return {task: self.searches[task] for task in self.workload.tasks}
+    def _own(self) -> dict[Task, Contest]:
+        return {task: self.contests[task] for task in self.workload.tasks}
 
     def _casts(self, standing: Cast) -> list[Cast]:
         """The standing model first. Each further one gives every task its next candidate."""
         lists = {}
-        for task, search in self._own.items():
-            entrants = [search.fallback, search.incumbent, *search.winners.values()]
-            entrants = [standing[task], *entrants, *search.leaders.varied(LEADERS)]
+        for task, contest in self._own.items():
+            entrants = [contest.fallback, contest.incumbent, *contest.winners.values()]
+            entrants = [standing[task], *entrants, *contest.leaders.varied(LEADERS)]
             lists[task] = list(dict.fromkeys(filter(None, entrants)))
         return [
             {task: own[turn if turn < len(own) else 0] for task, own in lists.items()}
             for turn in range(max(map(len, lists.values())))
         ]
 
-    def _race(self, casts: Sequence[Cast], end: float, fill: bool) -> TunedModel | Failure | None:
-        standing = casts[0]
-        assembler = Assembler(self.workload.graph, self.searches[next(iter(standing))].space.target)
+    def _race(self, casts: Sequence[Cast], end: float, fill: bool) -> TunedModel | str | None:
+        """Text says what went wrong."""
+        standing, assembler = casts[0], Assembler(self.workload.graph, self.target)
 
         def rehearsal(cast: Cast) -> Rehearsal:
             return Rehearsal.of(assembler.hollow({task: e.built for task, e in cast.items()}))
 
         variants = [rehearsal(cast) for cast in casts]
-        left = end - time.monotonic() - 2 * longest_race(self.seconds_for(1) - SETUP_SECONDS)
+        left = end - time.monotonic() - 2 * longest_race(self.model_seconds)
         limits = (left, math.inf) if fill else (min(left, UNTIMED_SECONDS), UNTIMED_ROUNDS)
         profiles = self.pool.profile(variants, *limits)
         if isinstance(profiles, Failure):
-            return profiles
+            return f"{profiles.kind}: {profiles.text}"
         times = _by_task([step.task for step in assembler.steps], casts, profiles)
         chosen = {task: _fastest(standing[task], times[task]) for task in standing}
-        untuned = {task: self.searches[task].fallback or standing[task] for task in standing}
-        winners, races = standing, {}
-        for name, challenger in (("chosen", chosen), ("untuned", untuned)):
-            if challenger != winners:
-                race = self.pool.race_models(rehearsal(winners), rehearsal(challenger))
-                if isinstance(race, Failure):
-                    return race
-                # The untuned model has the benefit of the doubt: any lead is enough.
-                ahead = race.won or (name == "untuned" and race.ratio < 1)
-                winners, races[name] = challenger if ahead else winners, race
+        untuned = {task: self.contests[task].fallback or standing[task] for task in standing}
+        final = self._final(standing, {"chosen": chosen, "untuned": untuned}, rehearsal)
+        if isinstance(final, str):
+            return final
 
+        model_id = self.workload.record.id
         verdicts = [
-            Verdict(
-                e.trial, times[task][e], times[task].get(untuned[task]), self.workload.record.id
-            )
-            for task, e in winners.items()
+            Verdict(e.trial, times[task][e], times[task].get(untuned[task]), model_id)
+            for task, e in final.winners.items()
         ]
-        evidence = [{"against": name, **asdict(race)} for name, race in races.items()]
+        evidence = [{"against": name, **race.rounds} for name, race in final.races.items()]
         self.run.add_verdicts(verdicts, {"races": evidence})
-        if not races:
+        if not final.races:
             return None
-        last = races.get("untuned") or races["chosen"]
-        seconds = statistics.median(last.challenger if ahead else last.incumbent)
-        gain = 1 if winners == untuned else last.ratio
-        return TunedModel(self.workload.model.name, seconds, seconds * gain)
+        gain = 1 if final.winners == untuned else list(final.races.values())[-1].ratio
+        return TunedModel(self.workload.model.name, final.seconds, final.seconds * gain)
+
+    def _final(
+        self, standing: Cast, challengers: Mapping[str, Cast], stage: Callable[[Cast], Rehearsal]
+    ) -> _Final | str:
+        final = _Final(standing, {})
+        for name, challenger in challengers.items():
+            if challenger == final.winners:
+                continue
+            race = self._calm_race(stage(final.winners), stage(challenger))
+            if isinstance(race, str):
+                return race
+            # The untuned model has the benefit of the doubt: any lead is enough.
+            ahead = race.won or (name == "untuned" and race.ratio < 1)
+            seconds = statistics.median(race.challenger if ahead else race.incumbent)
+            final = _Final(
+                challenger if ahead else final.winners, {**final.races, name: race}, seconds
+            )
+        return final
+
+    def _calm_race(self, incumbent: Rehearsal, challenger: Rehearsal) -> Race | str:
+        for _ in range(ATTEMPTS):
+            race = self.pool.race_models(incumbent, challenger)
+            if isinstance(race, Failure):
+                return f"{race.kind}: {race.text}"
+            if not race.disturbed:
+                return race
+            if not self.watch.wait():
+                break
+        return BUSY
 
 
 def _by_task(

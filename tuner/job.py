@@ -1,14 +1,16 @@
 """The whole of `tune`."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
 from tilewright.codegen.target import Target, make_target, require_runnable
+from tilewright.compiler.borrow import Lenders
 from tilewright.compiler.workload import Workload, notices, platform_of
-from tilewright.db.log import TuningLog
+from tilewright.db.log import Run, TuningLog
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import check_destination
 from tilewright.graph.input_shapes import Shapes
@@ -22,13 +24,17 @@ from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.space import Space, Templates
 from tilewright.tuner.budget import Budget, parse_duration
 from tilewright.tuner.finale import Finale
+from tilewright.tuner.history import elsewhere
+from tilewright.tuner.learning.features import Situation
 from tilewright.tuner.ledger import Ledger
 from tilewright.tuner.report import Progress, TuneResult
 from tilewright.tuner.session import Session
-from tilewright.tuner.strategies import NAMES, strategy_maker
+from tilewright.tuner.strategies import LEARNERS, NAMES, strategy_maker
 from tilewright.tuner.task_search import TaskSearch
+from tilewright.tuner.watch import Watch
 
 MOST_PASSING_BYTES = 256 << 20  # enough to empty any cache
+MOST_HINTS = 4  # winners of near shapes that a task tries first
 
 
 @dataclass(frozen=True)
@@ -49,30 +55,30 @@ class TuneJob:
     winograd: bool = True
     started: float = field(default_factory=monotonic)
     templates: Templates = TEMPLATES
+    prior: bool = True
 
 
 def run_tune(job: TuneJob, on_progress: Callable[[Progress], None] = lambda _: None) -> TuneResult:
     budget, timeout = _check(job), parse_duration(job.timeout, "--timeout")
     target = make_target(job.target, job.threads, winograd=job.winograd)
     require_runnable(target.isa, "Tuning", "Tune on a machine that can.")
-    with MachineLock() as lock:
+    with MachineLock() as lock, Pool(target, timeout) as pool:
+        pool.start(pool.size)  # the workers load while the models do
         models = [*load_models(job.models, job.input_shapes), *map(model_of_op, job.ops)]
         workloads = list({w.record.id: w for w in map(Workload.of, models)}.values())
         counts = _chosen_tasks(workloads, job.tasks)
-        with Pool(target, timeout) as pool, TuningLog(job.output, write=True) as log:
-            pool.start(pool.size if counts else 0)
+        with TuningLog(job.output, write=True) as log:
             settings = {"tuner": job.tuner, "seed": job.seed, "timeout": timeout}
             settings |= {"time": budget.seconds, "trials": job.trials}
             records = [workload.record for workload in workloads]
             run = log.start_run(platform_of(target), target.machine.description, records, settings)
-            make_strategy, searches = strategy_maker(job.tuner, job.seed), []
-            for task, count in counts.items():
-                space, cache = Space(task, target, job.templates), _cache(task, workloads, target)
-                strategy, ledger = make_strategy(space), Ledger(space, log, run)
-                searches.append(TaskSearch(space, count, cache, strategy, pool, ledger))
-            by_task = {search.space.task: search for search in searches}
-            finales = [Finale(workload, by_task, run, pool, lock) for workload in workloads]
-            stopped, raced = Session(searches, finales, budget, pool, lock, on_progress).run()
+            situations = {_situation(job, t, workloads, target): n for t, n in counts.items()}
+            watch = Watch(pool, lock, budget)
+            searches = _searches(job, situations, log, run, pool, watch)
+            contests = {search.space.task: search.contest for search in searches}
+            finales = [Finale(w, contests, target, run, pool, lock, watch) for w in workloads]
+            session = Session(searches, finales, budget, pool, lock, watch, on_progress)
+            stopped, raced = session.run()
     _judge(searches, job.output)
     return TuneResult(
         log=job.output,
@@ -85,7 +91,38 @@ def run_tune(job: TuneJob, on_progress: Callable[[Progress], None] = lambda _: N
         stopped=stopped,
         tasks=tuple(search.report() for search in searches),
         models=tuple(raced),
+        busy_seconds=watch.busy_seconds,
     )
+
+
+def _searches(
+    job: TuneJob,
+    counts: Mapping[Situation, int],
+    log: TuningLog,
+    run: Run,
+    pool: Pool,
+    watch: Watch,
+) -> list[TaskSearch]:
+    # Importing XGBoost takes a while, so a run that will propose nothing does without.
+    tuner, prior = job.tuner if counts and job.trials != 0 else "random", None
+    if job.prior and tuner in LEARNERS:
+        from tilewright.tuner.learning.prior import Prior
+
+        prior = Prior.load()
+    earlier = elsewhere(log, run.platform, [situation.space.task.id for situation in counts])
+    make_strategy = strategy_maker(tuner, job.seed, prior, earlier)
+    searches = [
+        TaskSearch(
+            situation, count, make_strategy(situation), pool, Ledger(situation, log, run), watch
+        )
+        for situation, count in counts.items()
+    ]
+    lenders = Lenders(log, run.platform)
+    for search in searches:
+        bare, loans = search.space.task.bare, lenders.loans(search.space)
+        search.siblings = [s for s in searches if s is not search and s.space.task.bare == bare]
+        search.hints = [loan.schedule for loan in itertools.islice(loans, MOST_HINTS)]
+    return searches
 
 
 def _check(job: TuneJob) -> Budget:
@@ -117,13 +154,16 @@ def _chosen_tasks(workloads: Sequence[Workload], ids: Sequence[str]) -> dict[Tas
     return {task: count for task, count in counts.items() if not ids or task.id in ids}
 
 
-def _cache(task: Task, workloads: Sequence[Workload], target: Target) -> CacheState:
-    """The state in the largest model that runs the task."""
+def _situation(
+    job: TuneJob, task: Task, workloads: Sequence[Workload], target: Target
+) -> Situation:
+    """The caches are as in the largest model that runs the task."""
     passing = max(workload.weight_bytes for workload in workloads if task in workload.tasks)
     cold = task.operands[1].constant and passing > max(
         target.machine.l2, 2 * task.operands[1].nbytes
     )
-    return CacheState(min(passing, MOST_PASSING_BYTES) if cold else 0)
+    cache = CacheState(min(passing, MOST_PASSING_BYTES) if cold else 0)
+    return Situation(Space(task, target, job.templates), cache)
 
 
 def _judge(searches: Sequence[TaskSearch], log: Path) -> None:
@@ -132,7 +172,7 @@ def _judge(searches: Sequence[TaskSearch], log: Path) -> None:
     lost = [
         (s.space.task.id, s.ledger.last_failure)
         for s in searches
-        if s.ledger.last_failure and not s.verdict
+        if s.ledger.last_failure and not s.contest.verdict
     ]
     if lost and len(lost) == len(searches):
         failure = lost[0][1]

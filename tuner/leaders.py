@@ -28,17 +28,18 @@ class Leaders:
     def __init__(self) -> None:
         self._ranked: list[tuple[float, Entrant]] = []
 
-    def add(self, entrant: Entrant, seconds: float) -> None:
-        self._ranked = sorted([*self._ranked, (seconds, entrant)], key=lambda pair: pair[0])[:KEPT]
+    def add(self, entrant: Entrant, slowdown: float) -> None:
+        self.remove(entrant)
+        self._ranked = sorted([*self._ranked, (slowdown, entrant)], key=lambda pair: pair[0])[:KEPT]
 
     def remove(self, entrant: Entrant) -> None:
-        self._ranked = [pair for pair in self._ranked if pair[1] is not entrant]
+        self._ranked = [pair for pair in self._ranked if pair[1] != entrant]
 
     def varied(self, count: int) -> list[Entrant]:
         """The fastest that are not near twins, since twins would fare alike in the model too."""
         chosen: list[Entrant] = []
-        for seconds, entrant in self._ranked:
-            if seconds <= self._ranked[0][0] * WITHIN and all(_differ(entrant, e) for e in chosen):
+        for slowdown, entrant in self._ranked:
+            if slowdown <= self._ranked[0][0] * WITHIN and all(_differ(entrant, e) for e in chosen):
                 chosen.append(entrant)
         return chosen[:count]
 

@@ -41,6 +41,7 @@ class TuneResult:
     trials: int
     failures: dict[str, int]
     seconds: float
-    stopped: str  # "time", "trials", "converged" or "exhausted"
+    stopped: str  # "time", "trials", "converged", "exhausted" or "busy"
     tasks: tuple[TunedTask, ...]
     models: tuple[TunedModel, ...]
+    busy_seconds: float = 0.0  # for which other programs had the cores

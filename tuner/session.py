@@ -1,22 +1,26 @@
 """The loop of a run: every fallback first, then batches, then whole models."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import notices
 from tilewright.measure.lock import MachineLock
 from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.pool import Pool
+from tilewright.tuner.allotment import Allotment, Batch
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.finale import LEAST_RUNS, WANTED_RUNS, Finale
+from tilewright.tuner.history import MOST_OF_ONE_TASK, OWN_RESULTS
 from tilewright.tuner.report import Progress, TunedModel
 from tilewright.tuner.task_search import TaskSearch
+from tilewright.tuner.watch import Watch
 
-SMALLEST_BATCH = 6
-FINALE_SHARE = 0.2  # of the time, at most
+LEAST_FINALE_SHARE, MOST_FINALE_SHARE = 0.04, 0.2  # of the time
 GRACE_SECONDS = 0.7  # past the deadline, for the batch in hand and its race
 
 
@@ -27,6 +31,7 @@ class Session:
     budget: Budget
     pool: Pool
     lock: MachineLock
+    watch: Watch
     on_progress: Callable[[Progress], None]
 
     @property
@@ -35,68 +40,96 @@ class Session:
 
     def run(self) -> tuple[str, list[TunedModel]]:
         """Returns why the search stopped, and what came of the whole models."""
+        self._open()
+        self.pool.deadline, stopped = self.budget.deadline + GRACE_SECONDS, "time"
+        left = self.budget.seconds_left()
+        with suppress(OutOfTime):
+            stopped = self._search(left)
+            self._hold_postponed_races()
+        return stopped, list(self._hold_finales(left, fill=stopped == "time"))
+
+    def _open(self) -> None:
         self._show()
         model_ids = [finale.workload.record.id for finale in self.finales]
-        for search in self.searches:
-            schedules = search.resume(model_ids)
-            builds = self.pool.build(schedules)
+        recalled = min(MOST_OF_ONE_TASK, OWN_RESULTS // max(1, len(self.searches)) + 1)
+        firsts = [search.resume(model_ids, recalled) for search in self.searches]
+        builds = iter(self.pool.build([schedule for own in firsts for schedule in own]))
+        for search, own in zip(self.searches, firsts, strict=True):
             self.pool.prepare(search.space.task)
             with self.lock.alone():
-                search.open(schedules, builds, model_ids)
+                search.open(own, list(itertools.islice(builds, len(own))), model_ids)
             self._show()
-        shares = self._shares()
-        later = sum(seconds for _, seconds in shares)
-        stopped = self._search(self.budget.deadline - later)
-        results = []
-        for finale, seconds in shares:
-            later -= seconds
-            # Like a fallback, a winner whose code has changed is measured whatever the budget.
-            self.pool.deadline = (
-                math.inf if finale.is_owed() else self.budget.deadline + GRACE_SECONDS
-            )
-            with suppress(OutOfTime):
-                results.append(finale.hold(self.budget.deadline - later, fill=stopped == "time"))
-        return stopped, [result for result in results if result]
 
-    def _shares(self) -> list[tuple[Finale, float]]:
-        """The models that will be raced whole, each with the seconds that are set aside for it."""
-        possible = [finale for finale in self.finales if finale.possible]
-        left = self.budget.seconds_left()
-        each = math.inf if left is None else left * FINALE_SHARE / max(1, len(possible))
-        shares = []
-        for finale in possible:
-            wanted = self.budget.trials != 0
-            if finale.is_owed() or (wanted and each >= finale.seconds_for(LEAST_RUNS)):
-                shares.append((finale, min(each, finale.seconds_for(WANTED_RUNS))))
-            elif wanted:
+    def _share(self, finale: Finale, total: float | None) -> float:
+        """The seconds out of `total` for racing a model whole; none if it will not be raced."""
+        each = (total or 0) / max(1, sum(other.possible for other in self.finales))
+        most = math.inf if total is None else each * MOST_FINALE_SHARE
+        wanted = self.budget.trials != 0 and most >= finale.seconds_for(LEAST_RUNS)
+        if not finale.possible or not (wanted or finale.is_owed()):
+            return 0
+        return min(most, max(each * LEAST_FINALE_SHARE, finale.seconds_for(WANTED_RUNS)))
+
+    def _hold_finales(self, total: float | None, fill: bool) -> Iterator[TunedModel]:
+        shares = [self._share(finale, total) for finale in self.finales]
+        for at, finale in enumerate(self.finales):
+            # Like a fallback, a winner whose code has changed is measured whatever the budget.
+            if (owed := finale.possible and finale.is_owed()) or shares[at]:
+                self.pool.deadline = math.inf if owed else self.budget.deadline + GRACE_SECONDS
+                with suppress(OutOfTime):
+                    if result := finale.hold(self.budget.deadline - sum(shares[at + 1 :]), fill):
+                        yield result
+            elif finale.possible and self.budget.trials != 0:
                 name = finale.workload.model.name
                 notices.warning(f"There is too little time to race {name} whole. Give more --time.")
-        return shares
 
-    def _search(self, end: float) -> str:
-        self.pool.deadline = self.budget.deadline + GRACE_SECONDS
-        with suppress(OutOfTime):
-            while time.monotonic() < end:
-                if self.budget.trials_left(self.trials) <= 0:
-                    return "trials"
-                open_tasks = [s for s in self.searches if not s.exhausted]
-                hopeful = [s for s in open_tasks if s.since_winner < self.budget.patience]
-                if not hopeful:
-                    return "converged" if open_tasks else "exhausted"
-                self._batch(max(hopeful, key=lambda search: search.priority))
-        return "time"
+    def _search(self, total: float | None) -> str:
+        allotment = Allotment(
+            {search: self._model_seconds(search) for search in self.searches},
+            self.budget,
+            self.pool.size,
+        )
+        while True:
+            # Models get faster as the search goes on, and with them their races.
+            end = self.budget.deadline - sum(self._share(f, total) for f in self.finales)
+            if (seconds := end - time.monotonic()) <= 0:
+                return "time"
+            if (trials := self.budget.trials_left(self.trials)) <= 0:
+                return "trials"
+            if allotment.in_vain and self.watch.busy:
+                return "busy"
+            batch = allotment.batch(trials, seconds, self.budget.spent_share(self.trials, end))
+            if not batch:
+                return "exhausted" if allotment.exhausted else "converged"
+            self._try_out(batch)
+            self._show()
 
-    def _batch(self, search: TaskSearch) -> None:
-        limits = (self.budget.trials_left(self.trials), self.budget.patience - search.since_winner)
-        proposals = search.strategy.ask(int(min(max(SMALLEST_BATCH, self.pool.size), *limits)))
-        if not proposals:
-            search.exhausted = True
-            return
-        builds = self.pool.build([proposal.schedule for proposal in proposals])
-        self.pool.prepare(search.space.task)
-        with self.lock.alone(self.pool.deadline):
-            search.try_out(proposals, builds)
-        self._show()
+    def _model_seconds(self, search: TaskSearch) -> float:
+        return min(f.model_seconds for f in self.finales if search.space.task in f.workload.tasks)
+
+    def _try_out(self, batch: Batch) -> None:
+        # The slow builds go first, so that the workers finish together.
+        searches, start = sorted(batch, key=lambda s: -s.prospect.cost), time.monotonic()
+        builds = self.pool.build([p.schedule for search in searches for p in batch[search]])
+        sizes = [len(b.code.objects[0][1]) if isinstance(b, Built) else 1 for b in builds]
+        seconds_per_byte, first = (time.monotonic() - start) / sum(sizes), 0
+        for search in searches:
+            own = slice(first, first + len(batch[search]))
+            first = own.stop
+            self.pool.prepare(search.space.task)
+            with self.lock.alone(self.pool.deadline):
+                start, waited = time.monotonic(), self.watch.busy_seconds
+                search.try_out(batch[search], builds[own])
+                timing = max(0, time.monotonic() - start - (self.watch.busy_seconds - waited))
+            building = seconds_per_byte * sum(sizes[own])
+            search.prospect.add_cost((building + timing) / len(batch[search]))
+
+    def _hold_postponed_races(self) -> None:
+        for search in self.searches:
+            if search.contest.postponed:
+                with self.lock.alone(self.pool.deadline):
+                    if not self.watch.wait():
+                        return
+                    search.hold_races()
 
     def _show(self) -> None:
         """Called only between timings, and from this thread, so a display never disturbs one."""

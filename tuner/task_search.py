@@ -1,71 +1,80 @@
-"""The search for one task: its trials, its incumbent, and the races that replace it."""
+"""The search for one task: what to try, and what comes of it."""
 
+import heapq
 import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.choose import restore
-from tilewright.db.records import Trial, Verdict, duration
-from tilewright.measure.bench import CacheState
+from tilewright.db.records import Outcome, Trial, decoded, duration
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.pool import Pool
-from tilewright.measure.race import MARGIN, Race
+from tilewright.measure.race import MARGIN
 from tilewright.search_space.schedule import Schedule
-from tilewright.search_space.space import NoSuchSchedule, Space
-from tilewright.tuner.leaders import Entrant, Leaders
+from tilewright.search_space.space import NoSuchSchedule
+from tilewright.tuner.contest import Contest
+from tilewright.tuner.history import recall
+from tilewright.tuner.leaders import Entrant
+from tilewright.tuner.learning.features import Situation
 from tilewright.tuner.ledger import Ledger
+from tilewright.tuner.prospect import Prospect
 from tilewright.tuner.report import TunedTask
 from tilewright.tuner.strategies.strategy import Proposal, Strategy
+from tilewright.tuner.watch import Watch
 
-CLEARLY_SLOWER = 1.4  # times the incumbent; timing such a candidate any further is wasted
-WARM_UP_TRIALS = 8
+RETRIED = 8  # of the candidates that looked fastest on a busy machine
 
 
 class TaskSearch:
-    """`open`, `try_out` and `standing` are called with the machine's lock held."""
+    """`open` and `try_out` are called with the machine's lock held."""
 
     def __init__(
         self,
-        space: Space,
+        situation: Situation,
         count: int,
-        cache: CacheState,
         strategy: Strategy,
         pool: Pool,
         ledger: Ledger,
+        watch: Watch,
     ) -> None:
-        self.space, self.count, self.strategy, self.ledger = space, count, strategy, ledger
-        self.since_winner = 0
-        self.exhausted = False
-        self.verdict: Verdict | None = None
-        self.fallback: Entrant | None = None
-        self.incumbent: Entrant | None = None
-        self.leaders = Leaders()
-        self.winners: dict[Schedule, Entrant] = {}  # from the log, and the fallback
-        self.stale_models: set[str] = set()  # whose verdict was for code that has since changed
-        self._cache, self._pool = cache, pool
-        self._scale = 0.0  # the incumbent's time on the scale that the strategy is told
+        self.space, self.count, self.ledger = situation.space, count, ledger
+        self.contest, self.prospect = Contest(situation, pool, ledger, watch), Prospect()
+        self.siblings: list[TaskSearch] = []  # they differ from it only in their tails
+        self.hints: list[Schedule] = []  # from the log, to be tried first
+        self._cache, self._strategy = situation.cache, strategy
+        self._pool, self._watch = pool, watch
+        self._seconds = 0.0  # of the fallback, lately
 
-    @property
-    def priority(self) -> float:
-        """The time at stake, over the effort so far. Fruitless trials count double."""
-        stake = self.count * self.verdict.seconds if self.verdict else 0
-        return stake / (WARM_UP_TRIALS + len(self.strategy.known) + self.since_winner)
+    def expected_gain(self, more: int = 0, usual: float = 0) -> float:
+        """The seconds of model time that one trial should save, after `more` others.
+
+        `usual` is the share of their time that the run's tasks have saved so far.
+        """
+        shared = sum(sibling.prospect.effort for sibling in self.siblings) / 2
+        waiting = [t for s, t in self._siblings_winners() if self._strategy.is_untried(s)]
+        known = self.contest.slowdown - min(waiting) if waiting and not more else 0
+        hoped = self.contest.slowdown * self.prospect.gain(more + shared, usual)
+        return self.count * self._seconds * max(known, hoped)
 
     def report(self) -> TunedTask:
-        task, verdict, ledger = self.space.task, self.verdict, self.ledger
+        task, verdict, ledger = self.space.task, self.contest.verdict, self.ledger
         times = (verdict.seconds, verdict.fallback_seconds) if verdict else (None, None)
         return TunedTask(
             task.id, task.title, self.count, ledger.trials, dict(ledger.failures), *times
         )
 
-    def resume(self, model_ids: Sequence[str]) -> list[Schedule]:
+    def resume(self, model_ids: Sequence[str], recalled: int) -> list[Schedule]:
         """Learns from the log. Returns what `open` needs: the fallback, then earlier leaders."""
-        history = self.ledger.history()
-        for schedule, seconds in history.items():
-            self.strategy.tell(schedule, seconds)
+        versions = {name: template.version for name, template in self.space.templates.items()}
+        current = [
+            o for o in self.ledger.history() if versions.get(o.template) == o.template_version
+        ]
+        outcomes = list(filter(_tells, current))
+        self.hints += self._fastest(o for o in current if not _tells(o))
+        results = recall(self.space, outcomes, recalled)
+        self._strategy.resume(((o.template, o.knobs) for o in outcomes), results)
+        self.prospect.earlier = len(outcomes)
         leaders = [self.space.fallback]
         for scope in ([], *([model_id] for model_id in model_ids)):
             for verdict in self.ledger.verdicts(scope):
@@ -73,8 +82,7 @@ class TaskSearch:
                     leaders.append(restore(self.space, verdict.trial))
                     break
         # A run that was killed may have timed a fast candidate and never raced it.
-        timed = {schedule: seconds for schedule, seconds in history.items() if seconds}
-        leaders += sorted(timed, key=timed.__getitem__)[:1]
+        leaders += [schedule for schedule, slowdown in results.items() if slowdown][:1]
         return list(dict.fromkeys(leaders))
 
     def open(
@@ -83,149 +91,108 @@ class TaskSearch:
         builds: Sequence[Built | Failure],
         model_ids: Sequence[str],
     ) -> None:
-        """Measures the fallback, and any leader whose code has changed, and names a winner."""
+        """Measures what `resume` gave, where the log lacks it, and settles the incumbent."""
         for schedule, built in zip(schedules, builds, strict=True):
-            if entrant := self._entrant(schedule, built):
-                self.winners[schedule] = entrant
-        self.fallback, runners = self.winners.get(self.space.fallback), list(self.winners.values())
-        for model_id in model_ids:
-            for verdict in self.ledger.verdicts([model_id])[:1]:
-                if verdict.model_id and self._is_stale(verdict.trial):
-                    self.stale_models.add(model_id)
-        self._catch_up()
-        if self.incumbent is None and runners:
-            self.incumbent, self._scale = runners[0], runners[0].trial.seconds or 0
-        for entrant in runners:
-            if entrant != self.incumbent:
-                self._challenge(entrant)
-        # Only now, so that a kill before this point does not bury a stale winner under it.
-        if self.incumbent and self.verdict is None:
-            self._crown(self.incumbent, self._scale, self._scale if self.fallback else None)
-        elif self.verdict and self.stale_models:  # said again, it outdates the stale verdicts
-            self.ledger.run.add_verdicts([self.verdict], {"races": []})
+            trial = self.ledger.twin(built)
+            if trial is None or not trial.seconds:
+                trial, _ = self._measure(Proposal(schedule), built)
+            self._strategy.mark(schedule)
+            if isinstance(built, Built) and trial.seconds:
+                self._seconds = self._seconds or trial.seconds
+                self.contest.enter(Entrant(built, trial))
+        self.contest.open(model_ids)
+
+    def propose(self, count: int, descend: bool) -> list[Proposal]:
+        """What won elsewhere comes first. With `descend`, the incumbent's neighbours come next."""
+        proposals = self._strategy.follow([*dict(self._siblings_winners()), *self.hints], count)
+        if descend:
+            proposals += self.descent(count - len(proposals))
+        return proposals + (self._strategy.ask(left) if (left := count - len(proposals)) else [])
+
+    def descent(self, count: int) -> list[Proposal]:
+        """Untried schedules that are one step from the incumbent."""
+        centre = self.contest.incumbent
+        steps = self.space.steps(centre.built.schedule) if centre and count else ()
+        return self._strategy.follow(steps, count)
 
     def try_out(self, proposals: Sequence[Proposal], builds: Sequence[Built | Failure]) -> None:
         """Measures a batch, and races its fastest if that may win."""
-        self._catch_up()
-        # The machine's speed drifts, so times are judged against the incumbent's of just now.
-        bar = self._incumbent_now()
-        drift = self._scale / bar if self.incumbent else 1
-        leader, to_beat = None, bar * (1 - MARGIN)
+        contest, leader, to_beat = self.contest, None, math.inf
+        contest.catch_up()
         for proposal, built in zip(proposals, builds, strict=True):
-            if twin := self.ledger.twin(built):
-                self.strategy.tell(proposal.schedule, twin.seconds)
+            if (twin := self.ledger.twin(built)) and _tells(twin):
+                self._learn(proposal.schedule, twin)
                 continue
-            trial = self._measure(proposal, built, bar * CLEARLY_SLOWER)
-            self.strategy.tell(proposal.schedule, trial.seconds and trial.seconds * drift)
-            self.since_winner += 1
+            trial, ratio = self._measure(proposal, built)
+            self.prospect.add_trial(wasted=not _tells(trial))
             if isinstance(built, Built) and trial.seconds:
-                self.leaders.add(entrant := Entrant(built, trial), trial.seconds * drift)
-                if trial.seconds < to_beat:
-                    leader, to_beat = entrant, trial.seconds
-        if leader and self.incumbent:
-            self._challenge(leader)
-        elif leader:  # the fallback failed, so there is nobody to beat
-            self._scale = to_beat
-            self._crown(leader, to_beat, None)
+                if trial.slowdown:
+                    contest.leaders.add(Entrant(built, trial), trial.slowdown)
+                if ratio is None or ratio < min(to_beat, 1 - MARGIN):
+                    leader, to_beat = Entrant(built, trial), ratio or to_beat
+        self.hold_races(leader)
 
-    def standing(self, model_id: str) -> Entrant:
-        """What `compile` would take for a model now."""
-        assert self.incumbent
-        return self._of_record(self.ledger.verdicts([model_id])[0].trial) or self.incumbent
+    def hold_races(self, leader: Entrant | None = None) -> None:
+        contest = self.contest
+        contest.catch_up()
+        incumbent, before = contest.incumbent, contest.slowdown
+        contest.hold_postponed()
+        if leader and (slowdown := contest.challenge(leader)):
+            # The fastest of a batch was probably lucky, and a race's figure is not.
+            self._strategy.tell(leader.built.schedule, slowdown)
+            contest.leaders.add(leader, slowdown)
+        if contest.incumbent != incumbent:
+            self.prospect.add_winner(1 - contest.slowdown / before)
 
-    def _is_stale(self, trial: Trial) -> bool:
-        """Whether an upgrade has changed the code of a winner."""
-        entrant = self._of_record(trial)
-        return entrant is None or entrant.built.code.hash != trial.code_hash
-
-    def _catch_up(self) -> None:
-        """Takes over the log's newest winner, which another run may have crowned meanwhile."""
-        newest = next(iter(self.ledger.verdicts()), None)
-        if newest is None or (self.verdict and newest.trial.id == self.verdict.trial.id):
-            return
-        entrant, seconds = self._of_record(newest.trial), duration(newest.seconds)
-        if entrant and seconds and entrant.built.code.hash == newest.trial.code_hash:
-            self.incumbent, self._scale = entrant, entrant.trial.seconds or seconds
-            self.verdict = Verdict(newest.trial, seconds, duration(newest.fallback_seconds))
-
-    def _of_record(self, trial: Trial) -> Entrant | None:
-        """The kernel that a winner's knobs give today, if it is known to be right."""
-        try:
-            schedule = restore(self.space, trial)
-        except NoSuchSchedule:
-            return None
-        if self.incumbent and self.incumbent.built.schedule == schedule:
-            return self.incumbent
-        if schedule not in self.winners:
-            (built,) = self._pool.build([schedule])
-            if isinstance(built, Built) and built.code.hash == trial.code_hash:
-                twin = self.ledger.twin(built)
-                if duration((twin or trial).seconds):
-                    self.winners[schedule] = Entrant(built, trial)
-        return self.winners.get(schedule)
-
-    def _entrant(self, schedule: Schedule, built: Built | Failure) -> Entrant | None:
-        trial = self.ledger.twin(built)
-        if trial is None or not trial.seconds:
-            trial = self._measure(Proposal(schedule), built, math.inf)
-            self.strategy.tell(schedule, trial.seconds)
-        return Entrant(built, trial) if isinstance(built, Built) and trial.seconds else None
-
-    def _measure(self, proposal: Proposal, built: Built | Failure, cutoff: float) -> Trial:
-        result = (
-            self._pool.measure(built, self._cache, cutoff) if isinstance(built, Built) else built
-        )
-        return self.ledger.add_trial(proposal, built, self._cache, result)
-
-    def _incumbent_now(self) -> float:
-        if self.incumbent is None:
-            return math.inf
-        result = self._pool.retime(self.incumbent.built, self._cache)
+    def _measure(self, proposal: Proposal, built: Built | Failure) -> tuple[Trial, float | None]:
+        """Also gives its time over the incumbent's, however rough that is."""
+        result = self._timed(built) if isinstance(built, Built) else built
+        predicted = (proposal.predicted_slowdown or 0) * self._seconds or None
+        ratio = slowdown = None
         if isinstance(result, Timing):
-            return result.seconds
-        self._disqualify(self.incumbent, result, "timed again")
-        if self.fallback and self.fallback != self.incumbent:
-            self._scale = self.fallback.trial.seconds or self._scale
-            self._crown(self.fallback, self._scale, self._scale)
-        return self._scale
+            ratio = result.ratio
+            if ratio is None or not (result.disturbed or self._watch.busy):
+                slowdown = (ratio or 1) * self.contest.slowdown
+                self._seconds += (result.seconds / slowdown - self._seconds) / (4 if ratio else 1)
+        trial = self.ledger.add_trial(proposal.schedule, built, result, slowdown, predicted)
+        self._learn(proposal.schedule, trial)
+        return trial, ratio
 
-    def _disqualify(self, entrant: Entrant, failure: Failure, when: str) -> None:
-        """A kernel that passed its check and failed later gets a second trial that says so."""
-        failure = Failure(failure.kind, f"when {when}, {failure.text}")
-        self.ledger.add_trial(Proposal(entrant.built.schedule), entrant.built, self._cache, failure)
-        self.leaders.remove(entrant)
-        if entrant is not self.fallback:
-            self.winners.pop(entrant.built.schedule, None)
+    def _timed(self, built: Built) -> Timing | Failure:
+        result = self._pool.measure(built, self._cache, self._rival)
+        unclear = isinstance(result, Failure) and result.kind != "wrong_result"
+        if unclear and self.contest.fails(self.contest.incumbent):
+            result = self._pool.measure(built, self._cache, self._rival)
+        if isinstance(result, Timing) and (result.disturbed or self._watch.busy):
+            return (
+                self._pool.retime(built, self._cache, self._rival) if self._watch.wait() else result
+            )
+        return result
 
-    def _challenge(self, challenger: Entrant) -> None:
-        """The challenger must beat the incumbent, and then the fallback too, so that a chain of
-        narrow wins cannot end below where it began.
-        """
-        assert self.incumbent
-        rivals = [self.incumbent]
-        if self.fallback and self.fallback not in (self.incumbent, challenger):
-            rivals.append(self.fallback)
-        races: list[tuple[Entrant, Race]] = []
-        for rival in rivals:
-            race = self._pool.race(rival.built, challenger.built, self._cache)
-            if isinstance(race, Failure):
-                self._disqualify(challenger, race, "raced")
-            if isinstance(race, Failure) or not (race.ratio < 1 if races else race.won):
-                return
-            races.append((rival, race))
-        self._scale *= races[0][1].ratio
-        seconds = statistics.median(races[-1][1].challenger)
-        ratio = 1 if challenger == self.fallback else races[-1][1].ratio
-        self._crown(challenger, seconds, seconds / ratio if self.fallback else None, races)
+    @property
+    def _rival(self) -> Built | None:
+        return self.contest.incumbent.built if self.contest.incumbent else None
 
-    def _crown(
-        self,
-        winner: Entrant,
-        seconds: float,
-        fallback_seconds: float | None,
-        races: Sequence[tuple[Entrant, Race]] = (),
-    ) -> None:
-        self.incumbent, self.since_winner = winner, 0
-        self.verdict = Verdict(winner.trial, seconds, fallback_seconds)
-        evidence = [{"against": rival.trial.id, **asdict(race)} for rival, race in races]
-        self.ledger.run.add_verdicts([self.verdict], {"races": evidence})
+    def _learn(self, schedule: Schedule, trial: Trial) -> None:
+        if _tells(trial):
+            self._strategy.tell(schedule, trial.slowdown)
+
+    def _siblings_winners(self) -> Iterator[tuple[Schedule, float]]:
+        """Each with its slowdown there."""
+        for contest in (sibling.contest for sibling in self.siblings):
+            if contest.incumbent and self._strategy.learns:
+                won = contest.incumbent.built.schedule
+                yield (
+                    Schedule(self.space.templates[won.template.name], won.config),
+                    contest.slowdown,
+                )
+
+    def _fastest(self, rough: Iterable[Outcome]) -> Iterator[Schedule]:
+        for outcome in heapq.nsmallest(RETRIED, rough, lambda o: duration(o.seconds) or math.inf):
+            with suppress(NoSuchSchedule):
+                yield self.space.restore(outcome.template, decoded(outcome.knobs))
+
+
+def _tells(trial: Trial | Outcome) -> bool:
+    """False if it was timed on a busy machine, which is as good as not tried."""
+    return trial.status != "ok" or duration(trial.slowdown) is not None

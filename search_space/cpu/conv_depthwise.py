@@ -137,4 +137,6 @@ class Depthwise(Template):
             "tile_fill": filled(g.x.outputs, pixels)
             * filled(g.groups, self._channels(config).size),
             "loads_per_fma": g.x.stride / g.x.most_taps + 2 / pixels,
+            "taps": g.y.most_taps * g.x.most_taps,
+            "columns_per_data_pass": g.groups / config["channel_blocks"],
         }

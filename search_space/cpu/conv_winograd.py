@@ -7,6 +7,7 @@ into the channels. The price is larger weights and a little more rounding.
 
 import itertools
 import math
+from collections.abc import Hashable
 from functools import cached_property
 
 from tilewright.codegen.builder import KernelBuilder
@@ -27,7 +28,15 @@ from tilewright.search_space.cpu.tiling import (
 from tilewright.search_space.cpu.toom_cook import MOST_PRODUCTS
 from tilewright.search_space.cpu.winograd_kernel import emit_winograd
 from tilewright.search_space.cpu.winograd_plan import Plan, folded_taps
-from tilewright.search_space.template import Config, Knobs, Template, at_most, doublings, up_to
+from tilewright.search_space.template import (
+    Config,
+    Knobs,
+    Template,
+    at_most,
+    doublings,
+    filled,
+    up_to,
+)
 
 LEAST_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
 CAUTION = 0.88  # an untuned layer takes on larger weights only for a clear gain
@@ -117,8 +126,21 @@ class Winograd(Template):
             "threads": threads,
         }
 
+    def effective(self, config: Config) -> Config:
+        plan = self.plan(config)
+        blocks = {"row_block": plan.turns, "column_block": plan.chunk}
+        return {
+            **config,
+            **blocks,
+            "rows": plan.rows.lengths[0][0],
+            "column_parts": plan.column_parts,
+        }
+
     def pack(self, config: Config, weights: Array) -> Array:
         return self.plan(config).pack(weights)
+
+    def packing(self, config: Config) -> Hashable:
+        return config["tile_height"], config["tile_width"], self.plan(config).packed_shape
 
     def packed_size(self, config: Config) -> int:
         return math.prod(self.plan(config).packed_shape)
@@ -140,15 +162,23 @@ class Winograd(Template):
         emit_winograd(b, plan, image, weights, output, threads)
 
     def features(self, config: Config) -> dict[str, float]:
-        plan, machine = self.plan(config), self.target.machine
+        g, plan, machine = self.geometry, self.plan(config), self.target.machine
+        rows, vectors = plan.rows.lengths[0][0], config["vectors"]
         scratch = math.prod(plan.spread_shape) + math.prod(plan.products_shape)
+        inside = filled(g.y.positions, plan.y.outputs) * filled(g.x.positions, plan.x.outputs)
+        passes = plan.row_blocks if 2 * plan.weight_bytes > machine.l2 else 1
         return {
-            **tile_features(self.target, config["rows"], config["vectors"]),
+            **tile_features(self.target, rows, vectors),
             **self.balance(config, math.prod(plan.items)),
             "modelled_peak": self.task.multiplies / self.lanes / 2 / plan.cycles,
+            "tile_fill": inside * filled(g.outputs, plan.columns.size),
+            "points": plan.points,
             "transform_share": plan.transform_cycles / plan.cycles,
             "weight_bytes_per_cycle": plan.weight_bytes / plan.product_cycles,
+            "far_weights_per_fma": plan.weight_bytes * passes / plan.product_cycles / 2,
             "steps": plan.depth,
+            "unrolled_fmas": config["unroll"] * rows * vectors,
+            "panel_over_l1": plan.depth * plan.columns.size * FLOAT / machine.l1,
             "block_data_over_l2": scratch * FLOAT / machine.l2,
             "block_weights_over_l2": plan.weight_bytes / plan.column_parts / machine.l2,
             "rows_per_weight_pass": plan.rows.extent / plan.row_blocks,

@@ -1,5 +1,6 @@
 """The knobs, fallback and features that all templates on the blocked product share."""
 
+import math
 from abc import abstractmethod
 
 from tilewright.graph.tensor import ceil_div
@@ -26,6 +27,7 @@ from tilewright.search_space.template import (
 
 ADDRESSED_ROWS = 9  # the most whose addresses stay in registers, where each row has its own
 LEAST_DEPTH = 16  # of a part; any less, and parking the sums takes longer than making them
+PAGE = 4096  # bytes after which the sets of the first-level cache repeat
 
 
 class ProductTemplate(Template):
@@ -85,23 +87,51 @@ class ProductTemplate(Template):
             "threads": self.default_threads(),
         }
 
+    def effective(self, config: Config) -> Config:
+        row_block, column_block = self.blocking(config).block_tiles
+        return {**config, "row_block": row_block, "column_block": column_block}
+
     def features(self, config: Config) -> dict[str, float]:
         p, blocking, machine = self.product, self.blocking(config), self.target.machine
         rows, vectors = config["rows"], config["vectors"]
         row_tiles, column_tiles = blocking.block_tiles
         cycles = product_cycles(p.rows, ceil_div(p.columns, self.lanes), rows, vectors)
         steps, width = p.taps * blocking.depth, vectors * self.lanes
+        block_data = row_tiles * rows * p.depth * FLOAT
+        block_weights = column_tiles * width * p.taps * p.depth * FLOAT
         return {
             **tile_features(self.target, rows, vectors),
             **self.balance(config, blocking.items),
+            **self._traffic(blocking, block_data, block_weights),
             "modelled_peak": p.rows * p.columns / self.lanes / 2 / cycles,
+            "tile_fill": filled(p.rows, rows) * filled(p.columns, width),
+            "taps": p.taps,
             "steps": steps,
             "steps_per_tap": blocking.depth,
+            "unrolled_fmas": min(config["unroll"], blocking.depth) * rows * vectors,
             "panel_over_l1": steps * width * FLOAT / machine.l1,
             "tile_data_over_l1": steps * rows * FLOAT / machine.l1,
-            "block_data_over_l2": row_tiles * rows * p.depth * FLOAT / machine.l2,
-            "block_weights_over_l2": column_tiles * width * p.taps * p.depth * FLOAT / machine.l2,
+            "block_data_over_l2": block_data / machine.l2,
+            "block_weights_over_l2": block_weights / machine.l2,
+            # Strides that are large powers of two make lines compete for a few cache sets.
+            "rows_in_one_set": rows * math.gcd(p.depth * FLOAT, PAGE) / PAGE,
+            "weight_stride": blocking.panel_width / width,
             "rows_per_weight_pass": row_tiles * rows,
             "columns_per_data_pass": column_tiles * width,
             "rows_over_columns": p.rows / p.columns,
+        }
+
+    def _traffic(self, blocking: Blocking, block_data: int, block_weights: int) -> dict[str, float]:
+        """The bytes that come from beyond the second-level cache, for each vector FMA."""
+        p, room, by_rows = self.product, self.target.machine.l2, blocking.config["order"] == "rows"
+        data, weights = p.rows * p.depth * FLOAT, p.taps * p.depth * p.columns * FLOAT
+        weight_passes, data_passes = blocking.blocks
+        if by_rows and block_weights > room:
+            weight_passes = blocking.row_tiles.count
+        if not by_rows and block_data > room:
+            data_passes = blocking.column_tiles.count
+        fmas = p.rows * weights / FLOAT / self.lanes
+        return {
+            "far_weights_per_fma": weights * (weight_passes if 2 * weights > room else 1) / fmas,
+            "far_data_per_fma": data * (data_passes if 2 * data > room else 1) / fmas,
         }

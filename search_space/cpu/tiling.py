@@ -96,6 +96,7 @@ def too_many_registers(target: Target, rows: int, vectors: int) -> str | None:
     return f"its tile needs {needed} of the {target.isa.registers} registers"
 
 
+@functools.lru_cache(maxsize=1024)
 def product_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
     """A model of one step of a product's depth, over all of its tiles.
 

@@ -41,11 +41,11 @@ class Plan:
     def x(self) -> Filtering:
         return Filtering(self.config["tile_width"], folded_taps(self.geometry.x))
 
-    @property
+    @cached_property
     def points(self) -> int:
         return self.y.products * self.x.products
 
-    @property
+    @cached_property
     def depth(self) -> int:
         g = self.geometry
         return g.y.stride * g.x.stride * g.inputs
@@ -81,7 +81,7 @@ class Plan:
         )
         return ceil_div(self.columns.count, ceil_div(self.columns.count, most))
 
-    @property
+    @cached_property
     def chunks(self) -> int:
         return ceil_div(self.columns.count, self.chunk)
 
@@ -148,7 +148,7 @@ class Plan:
         # Not through BLAS, whose rounding differs between machines and thread counts.
         return np.asarray(np.einsum("pt,btk->bpk", matrix, taps))
 
-    @property
+    @cached_property
     def transform_cycles(self) -> float:
         vectors = [ceil_div(n, self.target.lanes) for n in (self.depth, self.geometry.outputs)]
         tiles = math.prod(self.batch) * self.rows.extent
@@ -156,17 +156,17 @@ class Plan:
             tiles * self.points * (vectors[0] * self.column_parts + vectors[1]) * TRANSFORM_CYCLES
         )
 
-    @property
+    @cached_property
     def product_cycles(self) -> float:
         shape = (self.rows.extent, ceil_div(self.geometry.outputs, self.target.lanes))
         step = product_cycles(*shape, self.config["rows"], self.config["vectors"])
         return math.prod(self.batch) * self.points * (self.depth + 4) * step
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         return math.prod(self.packed_shape) * FLOAT
 
-    @property
+    @cached_property
     def cycles(self) -> float:
         """A model of the whole kernel, summed over the threads."""
         return self.transform_cycles + memory_cycles(self.product_cycles, self.weight_bytes)

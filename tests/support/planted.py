@@ -36,6 +36,9 @@ class Planted(TiledDense):
     def fallback(self):
         return {"fault": self.faults[0]}
 
+    def effective(self, config):
+        return config
+
     def features(self, config):
         return {}
 
@@ -117,3 +120,29 @@ class FastFallback(Planted):
 
 class Hanging(Planted):
     faults = ("none", "hangs")
+
+
+class Slope(Planted):
+    """Each step of its knob saves a fifth of the time, and the fallback is the slowest."""
+
+    def knobs(self):
+        return {"delay": tuple(range(12))}
+
+    def fallback(self):
+        return {"delay": 11}
+
+    def turns(self, delay):
+        return round(4000 * 1.25**delay)
+
+    def emit(self, b, config, data, weights, output):
+        super().emit(b, {"fault": "none"}, data, weights, output)
+        with b.parallel(1), b.loop(self.turns(config["delay"])):
+            scratch = b.shared("float32", 1)
+            b.store(scratch, ir.unary("sqrt", b.load(scratch)))
+
+
+class Needle(Slope):
+    """One value is fast, and nothing about the others points to it."""
+
+    def turns(self, delay):
+        return 20_000 + delay if delay else 2

@@ -1,37 +1,127 @@
-"""Lets the cost model rank random schedules and the neighbours of the fastest."""
+"""Lets the cost model choose: from the whole of a small space, and by evolution in a large one."""
 
+import heapq
 import random
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
 
+import numpy as np
+
+from tilewright.graph.tensor import Array
 from tilewright.search_space.schedule import Schedule
-from tilewright.search_space.space import Space
-from tilewright.tuner.cost_model import CostModel
+from tilewright.search_space.space import NoSuchSchedule
+from tilewright.tuner.learning.allowance import Allowance
+from tilewright.tuner.learning.cost_model import CostModel
+from tilewright.tuner.learning.features import Situation
 from tilewright.tuner.strategies.strategy import Proposal, Strategy
 
-LEADERS = 6
-NEIGHBOURS, STRANGERS = 96, 64  # ranked for each batch
-EXPLORATION = 0.12  # the share of proposals that ignore the ranking, so that the model can learn
+SMALL_SPACE = 1000  # combinations of knobs
+LEADERS = 4  # the fastest so far, which breed in every generation
+PARENTS, STRANGERS = 12, 24  # the best predicted, and random draws
+IMMIGRANTS = 16
+GENERATIONS, CHILDREN = 3, 56
+EXPLORATION = 0.08  # the share of proposals that ignore the ranking, so that the model can learn
+NOVELTY, MOST_NOVEL = 0.01, 4  # speed for each knob in which it differs from all recent trials
+RECENT = 128
+SLOWEST = 0.01  # speed that is ever predicted
+MOST_KNOBS = 16  # that are compared
 
 
 class Guided(Strategy):
-    def __init__(self, space: Space, rng: random.Random, model: CostModel) -> None:
-        super().__init__(space, rng)
-        self._model = model
+    learns = True
 
-    def tell(self, schedule: Schedule, seconds: float | None) -> None:
-        super().tell(schedule, seconds)
-        self._model.learn(schedule, seconds)
+    def __init__(
+        self, situation: Situation, rng: random.Random, model: CostModel, allowance: Allowance
+    ) -> None:
+        super().__init__(situation.space, rng)
+        self._situation, self._model, self._allowance = situation, model, allowance
+        self._leaders: dict[Schedule, float] = {}
+        self._speeds: dict[Schedule, float] = {}  # of the candidates that were last scored
+        self._recent: deque[Array] = deque(maxlen=RECENT)
+        self._effects: set[int] = set()
+
+    def mark(self, schedule: Schedule) -> None:
+        super().mark(schedule)
+        if hash(schedule.effect) not in self._effects:
+            self._effects.add(hash(schedule.effect))
+            self._recent.append(_code(schedule))
+
+    def tell(self, schedule: Schedule, slowdown: float | None) -> None:
+        super().tell(schedule, slowdown)
+        self._model.learn(self._situation, schedule, slowdown)
+        timed = {s: t for s, t in {**self._leaders, schedule: slowdown}.items() if t}
+        self._leaders = {s: timed[s] for s in sorted(timed, key=timed.__getitem__)[:LEADERS]}
 
     def propose(self, count: int) -> Iterator[Proposal]:
-        timed = {schedule: seconds for schedule, seconds in self.known.items() if seconds}
-        leaders = sorted(timed, key=timed.__getitem__)[:LEADERS] or [self.space.fallback]
-        drawn = [
-            self.space.neighbour(self.rng.choice(leaders), self.rng) for _ in range(NEIGHBOURS)
-        ]
-        drawn += [self.space.sample(self.rng) for _ in range(STRANGERS)]
-        fresh = [s for s in dict.fromkeys(drawn) if s and s not in self.known]
-        proposals = list(map(Proposal, fresh, self._model.predict(fresh)))
-        proposals.sort(key=lambda proposal: proposal.predicted_seconds or 0)
-        while proposals:
-            explore = self.rng.random() < EXPLORATION
-            yield proposals.pop(self.rng.randrange(len(proposals)) if explore else 0)
+        self._speeds = {s: speed for s, speed in self._speeds.items() if self.is_untried(s)}
+        if self._allowance.left or len(self._speeds) < count:
+            with self._allowance.spending():
+                self._model.train()
+                self._speeds = self._scored(self._whole) if self._whole else self._evolved()
+        return self._picks(self._speeds, EXPLORATION)
+
+    def consider(self, hints: Iterable[Schedule]) -> Iterator[Proposal]:
+        with self._allowance.spending():
+            untried = list(filter(self.is_untried, hints))
+            speeds = self._scored(untried)
+        return self._picks(speeds, 0) if speeds else map(Proposal, untried)
+
+    @cached_property
+    def _whole(self) -> list[Schedule]:
+        return list(self.space) if self.space.is_small(SMALL_SPACE) else []
+
+    def _evolved(self) -> dict[Schedule, float]:
+        strangers = [self.space.sample(self.rng) for _ in range(STRANGERS)]
+        known = [*self.space.fallbacks.values(), *self._immigrants(), *_best(self._speeds)]
+        speeds = self._scored([*known, *strangers])
+        for _ in range(GENERATIONS if speeds else 0):
+            families = [own for own in (_best(speeds), list(self._leaders)) if own]
+            parents = (self.rng.choice(self.rng.choice(families)) for _ in range(CHILDREN))
+            children = (self.space.neighbour(parent, self.rng) for parent in parents)
+            speeds |= self._scored(child for child in children if child and child not in speeds)
+        return speeds
+
+    def _immigrants(self) -> Iterator[Schedule]:
+        """The fastest schedules of other tasks, as near as this one allows."""
+        fitting = [s for s in self._model.champions() if s.template.name in self.space.templates]
+        for champion in self.rng.sample(fitting, min(len(fitting), IMMIGRANTS)):
+            with suppress(NoSuchSchedule):
+                yield self.space.nearest(champion.template.name, dict(champion.config))
+
+    def _scored(self, schedules: Iterable[Schedule]) -> dict[Schedule, float]:
+        untried = list({s.effect: s for s in schedules if self.is_untried(s)}.values())
+        speeds = self._model.speeds(self._situation, untried)
+        return {} if speeds is None else dict(zip(untried, speeds.tolist(), strict=True))
+
+    def _picks(self, scored: dict[Schedule, float], exploration: float) -> Iterator[Proposal]:
+        """The model rates near twins alike, so one that is unlike earlier trials gets a bonus."""
+        if not scored:
+            return
+        schedules, speeds = list(scored), np.array(list(scored.values()))
+        codes, novelty = np.array(list(map(_code, schedules))), np.full(len(scored), MOST_NOVEL)
+        taken, best = list(self._recent), min(self._leaders.values(), default=1)
+        while True:
+            for code in taken:
+                novelty = np.minimum(novelty, (codes != code).sum(axis=1))
+            if not len(left := np.flatnonzero(novelty)):
+                return
+            at = left[(speeds + NOVELTY * novelty)[left].argmax()]
+            at = self.rng.choice(left.tolist()) if self.rng.random() < exploration else at
+            taken = [codes[at]]
+            yield Proposal(schedules[at], best / max(float(speeds[at]), SLOWEST))
+
+    def is_untried(self, schedule: Schedule) -> bool:
+        return hash(schedule.effect) not in self._effects and self.is_new(schedule)
+
+
+def _best(speeds: dict[Schedule, float]) -> list[Schedule]:
+    return heapq.nlargest(PARENTS, speeds, key=speeds.__getitem__)
+
+
+def _code(schedule: Schedule) -> Array:
+    """A number for each knob. Schedules of different templates differ in all of them."""
+    name, *values = schedule.effect
+    values = [*values, *[None] * MOST_KNOBS][:MOST_KNOBS]
+    return np.array([hash((name, value)) for value in values])

@@ -1,0 +1,153 @@
+"""The operators whose spaces are recorded: some to learn the prior from, and others to test it."""
+
+import random
+from dataclasses import dataclass, replace
+
+from tilewright.compiler.workload import Workload
+from tilewright.graph.op_spec import model_of_op
+
+COLD = 48 << 20  # bytes of other weights, as in a model of middling size
+
+
+@dataclass(frozen=True)
+class Operator:
+    spec: str  # as for `tune --op`
+    threads: int = 2
+    passing_bytes: int = COLD
+    planar: bool = False  # its image is channels-first, as a model's input usually is
+    run_time_weights: bool = False
+
+    def task(self):
+        (task,) = Workload.of(model_of_op(self.spec)).tasks
+        data, weights = task.operands
+        data = replace(data, layout=(0, 3, 1, 2)) if self.planar else data
+        return replace(task, operands=(data, replace(weights, constant=not self.run_time_weights)))
+
+
+def conv(size, cin, cout, kernel, stride=1, more="", tail="bias,relu", name="conv2d", pad=None):
+    pad = kernel // 2 if pad is None else pad
+    fields = f"h={size} w={size} cin={cin} cout={cout} kernel={kernel} stride={stride} pad={pad}"
+    return " ".join(f"{name} {fields} {more} tail={tail}".split())
+
+
+def deconv(size, cin, cout, kernel, tail="bias,relu"):
+    return conv(size, cin, cout, kernel, 2, "", tail, "conv2d_transpose", (kernel - 1) // 2)
+
+
+HELD_OUT = {
+    "stem_7x7": Operator(conv(224, 3, 64, 7, 2), planar=True),
+    "conv_3x3_56": Operator(conv(56, 64, 64, 3)),
+    "conv_3x3_14": Operator(conv(14, 256, 256, 3, tail="bias,residual,relu")),
+    "conv_3x3_strided": Operator(conv(28, 128, 256, 3, 2)),
+    "conv_5x5_odd": Operator(conv(17, 37, 53, 5), threads=1, passing_bytes=0),
+    "conv_1x1_wide": Operator(conv(7, 512, 2048, 1, tail="bias,residual,relu")),
+    "conv_1x1_thin": Operator(conv(56, 24, 144, 1, tail="bias,relu6"), passing_bytes=14 << 20),
+    "depthwise": Operator(conv(28, 192, 192, 3, more="groups=192"), passing_bytes=14 << 20),
+    "deconv_4x4": Operator(deconv(16, 128, 64, 4), passing_bytes=14 << 20),
+    "deconv_to_rgb": Operator(deconv(32, 64, 3, 4, "bias"), threads=1, passing_bytes=0),
+    "dense_tokens": Operator("dense m=128 k=768 n=768 tail=bias"),
+    "dense_one_row": Operator("dense m=1 k=2048 n=1000 tail=bias"),
+    "dense_odd": Operator("dense m=97 k=389 n=211", threads=1, passing_bytes=0),
+    "attention": Operator("dense batch=12 m=128 k=64 n=128", 2, 0, run_time_weights=True),
+}
+
+LEAST_MULTIPLIES, MOST_MULTIPLIES = 200_000, 130_000_000
+
+
+def for_the_prior(count, seed=0):
+    """Random operators of every kind, by name. None has the shape of a held-out one."""
+    rng, found = random.Random(seed), {}
+    unseen = {_shapes(operator.task()) for operator in HELD_OUT.values()}
+    while len(found) < count:
+        kind = KINDS[len(found) % len(KINDS)]
+        operator = kind(rng)
+        task = operator.task()
+        if LEAST_MULTIPLIES < task.multiplies < MOST_MULTIPLIES and _shapes(task) not in unseen:
+            passing = rng.choice([0, 12 << 20, COLD, 2 * COLD])
+            if operator.run_time_weights or passing < 2 * task.operands[1].nbytes:
+                passing = 0
+            threads = rng.choice([1, 2, 2])
+            name = f"{len(found):03}_{kind.__name__.lstrip('_')}"
+            found[name] = replace(operator, threads=threads, passing_bytes=passing)
+    return found
+
+
+def _shapes(task):
+    return tuple(operand.shape for operand in task.operands)
+
+
+def _between(rng, low, high):
+    return round(low * (high / low) ** rng.random())
+
+
+def _channels(rng, low, high):
+    """Mostly a round number."""
+    step = rng.choice([1, 8, 16, 32, 32, 64])
+    return max(low, round(_between(rng, low, high) / step) * step)
+
+
+def _tail(rng):
+    return rng.choice(["bias", "bias,relu", "bias,relu", "bias,relu6", "bias,residual,relu"])
+
+
+def _layer(rng, widening=1):
+    """As in most networks, a smaller image has more channels."""
+    size = _between(rng, 5, 100)
+    middle = 2600 // size
+    cin, cout = (_channels(rng, middle // 2 // widening + 4, middle * 2 * widening) for _ in "io")
+    return size, cin, cout
+
+
+def _square(rng):
+    return Operator(conv(*_layer(rng), rng.choice([3, 3, 3, 3, 5]), tail=_tail(rng)))
+
+
+def _strided(rng):
+    return Operator(conv(*_layer(rng), rng.choice([1, 3, 3, 3, 4]), 2, tail=_tail(rng)))
+
+
+def _pointwise(rng):
+    return Operator(conv(*_layer(rng, widening=3), 1, tail=_tail(rng)))
+
+
+def _stem(rng):
+    shape = _between(rng, 60, 260), rng.choice([1, 3, 3, 4]), _channels(rng, 16, 80)
+    return Operator(conv(*shape, rng.choice([3, 5, 7]), rng.choice([1, 2, 2])), planar=True)
+
+
+def _depthwise(rng):
+    size, channels, _ = _layer(rng, widening=3)
+    kernel, stride = rng.choice([3, 3, 5]), rng.choice([1, 1, 2])
+    return Operator(conv(size, channels, channels, kernel, stride, f"groups={channels}"))
+
+
+def _transposed(rng):
+    size, cin, cout = _layer(rng)
+    return Operator(deconv(size // 2 + 1, cin, cout, rng.choice([2, 3, 4, 4]), _tail(rng)))
+
+
+def _narrow(rng):
+    size, cin, cout = _between(rng, 16, 120), _channels(rng, 8, 96), rng.randint(1, 6)
+    rows = f"dense m={_between(rng, 8, 900)} k={_channels(rng, 64, 2048)} n={cout}"
+    return Operator(rng.choice([conv(size, cin, cout, 3), deconv(size, cin, cout, 4), rows]))
+
+
+def _dense(rng):
+    m, k, n = _between(rng, 8, 600), _channels(rng, 64, 3000), _channels(rng, 64, 3000)
+    return Operator(f"dense m={m} k={k} n={n} tail={_tail(rng)}")
+
+
+def _few_rows(rng):
+    m, k, n = rng.choice([1, 1, 1, 2, 4]), _channels(rng, 200, 4000), _channels(rng, 100, 3000)
+    return Operator(f"dense m={m} k={k} n={n} tail=bias")
+
+
+def _batched(rng):
+    m, k, n = _between(rng, 16, 256), _channels(rng, 16, 256), _channels(rng, 16, 256)
+    return Operator(f"dense batch={rng.randint(2, 16)} m={m} k={k} n={n}", run_time_weights=True)
+
+
+KINDS = (
+    *(_square, _pointwise, _strided, _depthwise, _dense, _square, _transposed, _pointwise),
+    *(_stem, _few_rows, _square, _narrow, _batched),
+)

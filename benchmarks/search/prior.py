@@ -1,0 +1,40 @@
+"""Trains the prior that ships with Tilewright, from the recordings that `record.py prior` makes."""
+
+import argparse
+import math
+from pathlib import Path
+
+from recording import FOLDER, load_all
+from tilewright.measure.bench import CacheState
+from tilewright.tuner.learning.examples import Examples
+from tilewright.tuner.learning.features import Situation
+from tilewright.tuner.learning.prior import SHIPPED, Prior
+
+
+def lesson_from(recordings):
+    examples = Examples(math.inf)
+    for recording in recordings:
+        situation = Situation(recording.space, CacheState(recording.operator.passing_bytes))
+        for schedule, time in recording.times(recording.drawn + recording.climbed).items():
+            examples.add(situation, schedule, time)
+    return examples.lesson()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path, default=[FOLDER / "prior"])
+    parser.add_argument("--output", type=Path, default=SHIPPED)
+    arguments = parser.parse_args()
+    recordings = [recording for folder in arguments.folders for recording in load_all(folder)]
+    if not recordings:
+        parser.error("there are no recordings there; make some with record.py prior")
+    lesson = lesson_from(recordings)
+    Prior.train(lesson).save(arguments.output)
+    size = arguments.output.stat().st_size >> 10
+    print(
+        f"{len(lesson.examples)} times of {len(recordings)} operators gave a prior of {size} KiB."
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Finds the winners of operators that are nearly the same as one at hand."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewright.db.log import TuningLog
+from tilewright.db.records import Platform, TaskUse, decoded, duration
+from tilewright.graph.task import Task
+from tilewright.graph.task_key import bare_task
+from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.space import NoSuchSchedule, Space
+
+NEAR = 2.0  # times as many outputs, or as few
+LEAST_GAIN = 1.03  # over the lender's own fallback; a smaller one does not carry over
+
+
+@dataclass(frozen=True)
+class Loan:
+    schedule: Schedule
+    lender: TaskUse
+
+
+@dataclass(frozen=True)
+class Lenders:
+    """The tasks that have a winner on one platform."""
+
+    log: TuningLog
+    platform: Platform
+
+    def loans(self, space: Space) -> Iterator[Loan]:
+        """The winners of the same layer at other sizes or with other tails, the nearest first."""
+        task = space.task.bare
+        near = [(_distance(task, bare), lender) for lender, bare in self._tasks]
+        for distance, lender in sorted(near, key=lambda pair: pair[0]):
+            if distance > NEAR:
+                return
+            if lender.id != space.task.id and (schedule := self._winner(lender, space)):
+                yield Loan(schedule, lender)
+
+    @cached_property
+    def _tasks(self) -> list[tuple[TaskUse, Task]]:
+        found = [(task, bare_task(task.key)) for task, _ in self.log.tuned(self.platform)]
+        return [(task, bare) for task, bare in found if bare]
+
+    def _winner(self, lender: TaskUse, space: Space) -> Schedule | None:
+        if not (verdict := next(iter(self.log.verdicts(lender.id, self.platform, None)), None)):
+            return None
+        trial, seconds = verdict.trial, duration(verdict.seconds) or math.inf
+        if (duration(verdict.fallback_seconds) or 0) < seconds * LEAST_GAIN:
+            return None
+        latest = self.log.latest_trial(lender.id, self.platform, trial.code_hash or "")
+        with suppress(NoSuchSchedule):
+            schedule = space.nearest(trial.template, decoded(trial.knobs))
+            if latest and latest.status == "ok" and schedule != space.fallback:
+                return schedule
+        return None
+
+
+def _distance(task: Task, other: Task) -> float:
+    """The ratio of their sizes, if they do the same thing with weights of the same shape."""
+
+    def kind(t: Task) -> object:
+        data, weights = t.operands
+        return t.op, replace(data, shape=(), within=()), weights, t.result.layout
+
+    ratio = task.result.size / other.result.size
+    return max(ratio, 1 / ratio) if kind(task) == kind(other) else math.inf

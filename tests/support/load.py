@@ -1,0 +1,24 @@
+"""Decides for the tests whether the machine is busy, so that its real load does not."""
+
+from dataclasses import replace
+
+from tilewright.measure.outcome import Timing
+from tilewright.measure.pool import Pool
+from tilewright.measure.race import Race
+
+
+class Load:
+    """`busy` is a function that says so, or None for the truth."""
+
+    def __init__(self, monkeypatch):
+        self.busy, ask = (lambda: False), Pool._ask
+
+        def loaded(pool, limit, method, *arguments):
+            if self.busy and method == "is_busy":
+                return self.busy()
+            answer = ask(pool, limit, method, *arguments)
+            if self.busy and isinstance(answer, Timing | Race):
+                return replace(answer, disturbed=self.busy())
+            return answer
+
+        monkeypatch.setattr(Pool, "_ask", loaded)

@@ -1,0 +1,23 @@
+"""Search spaces that are the same on every machine."""
+
+from tilewright.codegen.machine import Machine
+from tilewright.codegen.target import make_target
+from tilewright.compiler.workload import Workload
+from tilewright.graph.op_spec import model_of_op
+from tilewright.measure.bench import CacheState
+from tilewright.search_space.cpu import TEMPLATES
+from tilewright.search_space.space import Space
+from tilewright.tuner.learning.features import Situation
+
+MACHINE = Machine("A CPU", "generic", (), l1=32 << 10, l2=512 << 10, l3=32 << 20)
+
+
+def task_of(op):
+    (task,) = Workload.of(model_of_op(op)).tasks
+    return task
+
+
+def situation_of(op, templates=TEMPLATES):
+    return Situation(
+        Space(task_of(op), make_target("x86-64-v3", 2, MACHINE), templates), CacheState()
+    )

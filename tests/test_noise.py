@@ -1,0 +1,169 @@
+"""Timing goes on until it is settled, and a busy machine crowns nobody."""
+
+import json
+import os
+import random
+import time
+from contextlib import ExitStack
+
+import pytest
+
+import tilewright
+from support import planted, processes
+from support.nets import Net
+from support.tuning import DENSE, WINNER, tune_planted
+from tilewright.codegen.target import make_target
+from tilewright.measure.pool import Pool
+from tilewright.measure.race import FEWEST_ROUNDS, TRIAL_ROUNDS, Race, compare, run_race
+from tilewright.tuner import allotment, watch
+from tilewright.tuner.contest import Contest
+from tilewright.tuner.job import TuneJob, run_tune
+
+
+def rounds(timer, speed, noise):
+    """The mean length of a comparison on a simulated machine."""
+    rng = random.Random(0)
+    races = [
+        timer(lambda: rng.lognormvariate(0, noise), lambda: speed * rng.lognormvariate(0, noise))
+        for _ in range(200)
+    ]
+    return sum(len(race.challenger) for race in races) / len(races)
+
+
+def test_a_trial_is_sampled_until_its_place_is_settled():
+    assert rounds(compare, speed=2, noise=0.05) == 2
+    assert rounds(compare, speed=1, noise=0.001) == 4
+    assert rounds(compare, speed=1.2, noise=0.05) < 8
+    assert 15 < rounds(compare, speed=1, noise=0.05) <= TRIAL_ROUNDS
+
+
+def test_a_race_is_as_long_as_the_noise_demands():
+    assert rounds(run_race, speed=0.9, noise=0.001) == FEWEST_ROUNDS
+    assert rounds(run_race, speed=0.95, noise=0.05) > 2 * FEWEST_ROUNDS
+    assert rounds(run_race, speed=1.5, noise=0.05) == 4
+
+
+def test_programs_that_take_the_cores_are_noticed(load):
+    load.busy = None
+    with Pool(make_target(), timeout=10, workers=1) as pool, ExitStack() as stack:
+        for core in os.sched_getaffinity(0):
+            script = (
+                f"import os\nos.sched_setaffinity(0, [{core}])\nprint(flush=True)\nwhile 1: pass"
+            )
+            process = stack.enter_context(processes.start_python("-c", script))
+            stack.callback(process.kill)
+            process.stdout.readline()
+        assert sum(pool.is_busy() for _ in range(10)) >= 8
+        stack.close()
+        processes.wait_until(lambda: not pool.is_busy())
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(watch, "PATIENCE_SECONDS", 0.2)
+
+
+def test_a_busy_machine_crowns_nobody_and_says_so(load, impatient, tmp_path, sql, caplog):
+    log, load.busy = tmp_path / "log.db", lambda: True
+    result = tune_planted(log, planted.SlowFallback)
+    assert (result.trials, result.busy_seconds > 0) == (3, True)
+    assert caplog.text.count("The machine is busy") == 1
+    assert sql(log, WINNER) == [('{"fault":"dawdles"}',)]
+    assert sql(log, "SELECT slowdown FROM trials WHERE NOT is_fallback") == [(None,)] * 2
+
+    load.busy = lambda: False  # nothing is lost: the next run tries them again
+    assert [tune_planted(log, planted.SlowFallback).trials for _ in range(3)] == [2, 0, 0]
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
+
+
+def test_with_no_budget_it_gives_up_on_a_busy_machine_and_says_why(load, impatient, tmp_path, cli):
+    load.busy = lambda: True
+    assert "the machine stayed busy" in cli("tune", "--op", DENSE, "-o", tmp_path / "log.db").out
+
+
+def test_a_busy_spell_is_sat_out(load, tmp_path, sql):
+    log, spell = tmp_path / "log.db", []
+
+    def busy():
+        """For a second, from just after the fallback has its verdict."""
+        if not spell and sql(log, "SELECT * FROM verdicts"):
+            spell.append(time.time())
+        return bool(spell) and time.time() < spell[0] + 1
+
+    load.busy = busy
+    assert tune_planted(log, planted.SlowFallback, time=600).busy_seconds > 0.5
+    assert sql(log, "SELECT count(slowdown) FROM trials") == [(3,)]
+    for table in ("trials", "verdicts"):
+        during = f"SELECT * FROM {table} WHERE created_at / 1e6 - ? BETWEEN 0 AND 1"
+        assert sql(log, during, spell[0]) == []
+
+
+def test_a_race_that_was_disturbed_is_run_again(load, tmp_path, sql, monkeypatch):
+    log, races, real = tmp_path / "log.db", [], Pool.race
+
+    def race(*arguments):
+        load.busy = lambda: not races
+        races.append(real(*arguments))
+        load.busy = lambda: False
+        return races[-1]
+
+    monkeypatch.setattr(Pool, "race", race)
+    tune_planted(log, planted.SlowFallback)
+    assert [race.disturbed for race in races] == [True, False]
+    assert json.dumps(races[0].challenger) not in str(sql(log, "SELECT evidence FROM verdicts"))
+
+
+def test_a_busy_run_does_not_bury_a_stale_winner(load, impatient, tmp_path, sql):
+    log = tmp_path / "log.db"
+    for _ in range(3):
+        tune_planted(log, planted.SlowFallback)
+    sql(log, "UPDATE trials SET code_hash = 'old' WHERE knobs LIKE '%none%'")
+    load.busy = lambda: True
+    tune_planted(log, planted.SlowFallback)
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
+
+
+def test_a_stale_winner_keeps_its_place_through_a_long_busy_spell(
+    load, impatient, tmp_path, sql, monkeypatch
+):
+    log = tmp_path / "log.db"
+    tune_planted(log, planted.Slope, trials=0)
+    sql(log, """UPDATE trials SET code_hash = 'old', knobs = '{"delay":0}', is_fallback = 0""")
+    monkeypatch.setattr(allotment, "HELPING", 1)  # so that every trial is a batch's leader
+    monkeypatch.setattr(
+        Pool,
+        "race",
+        lambda _, a, b, cache: Race(*[(1.0 + x.schedule.config["delay"],) * 20 for x in (a, b)]),
+    )
+    load.busy = lambda: sql(log, "SELECT count(*) FROM trials")[0][0] < 11
+    tune_planted(log, planted.Slope, tuner="grid")
+    assert sql(log, WINNER.replace("LIMIT 1", "")) == [('{"delay":0}',)] * 2
+
+
+def test_a_busy_machine_gives_no_verdict_for_a_whole_model(
+    load, impatient, tmp_path, sql, caplog, monkeypatch
+):
+    n = Net()
+    y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
+    model, log, standing = (
+        n.returning(y).save(tmp_path / "m.onnx"),
+        tmp_path / "log.db",
+        Contest.standing,
+    )
+
+    def then_busy(*arguments):
+        load.busy = lambda: True
+        return standing(*arguments)
+
+    monkeypatch.setattr(Contest, "standing", then_busy)
+    assert run_tune(TuneJob([model], log, templates=[planted.SlowFallback])).models == ()
+    assert "could not be raced whole (the machine was busy)" in caplog.text
+    assert sql(log, "SELECT * FROM verdicts WHERE model_id IS NOT NULL") == []
+
+
+def test_a_model_tuned_on_a_busy_machine_compiles(load, impatient, model, tmp_path, cli):
+    load.busy = lambda: True
+    done = cli("tune", model, "-o", tmp_path / "log.db", "--trials", 8, "--json")
+    assert (done.code, json.loads(done.out)["trials"]) == (0, 8)
+    assert "The machine is busy" in done.err
+    tilewright.compile(model, tmp_path / "m.so", tuning_log=tmp_path / "log.db", strict=True)
