@@ -1,5 +1,6 @@
 """Timing goes on until it is settled, and a busy machine crowns nobody."""
 
+import itertools
 import json
 import os
 import random
@@ -96,6 +97,13 @@ def test_a_busy_spell_is_sat_out(load, tmp_path, sql):
     for table in ("trials", "verdicts"):
         during = f"SELECT * FROM {table} WHERE created_at / 1e6 - ? BETWEEN 0 AND 1"
         assert sql(log, during, spell[0]) == []
+
+
+def test_passing_disturbances_get_no_mention(load, tmp_path, caplog):
+    answers = itertools.cycle([True, True, *[False] * 6])
+    load.busy = lambda: next(answers)
+    assert tilewright.tune(output=tmp_path / "log.db", op=DENSE, trials=20).busy_seconds < 0.5
+    assert "busy" not in caplog.text
 
 
 def test_a_race_that_was_disturbed_is_run_again(load, tmp_path, sql, monkeypatch):

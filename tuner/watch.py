@@ -10,7 +10,7 @@ from tilewright.tuner.budget import Budget
 PAUSE_SECONDS = 0.1
 PATIENCE_SECONDS = 3  # with one busy spell, when no time is given
 LONGEST_WAIT_SECONDS = 300  # otherwise, and at most half of the time that is left
-WORTH_SAYING_SECONDS = 0.5
+BRIEF_SECONDS = 0.5  # even an idle machine has spells this short, so they get no mention
 CALM_CHECKS = 3  # in a row, that end a busy spell
 
 
@@ -35,11 +35,12 @@ class Watch:
     def is_calm(self) -> bool:
         """Checks now."""
         if not any(self._pool.is_busy() for _ in range(CALM_CHECKS if self.busy else 1)):
-            self._earlier, self._since = self.busy_seconds, None
+            self._earlier += self._spell if self._spell > BRIEF_SECONDS else 0
+            self._since = None
         elif self._since is None:
             self._since = time.monotonic()
-        if self.busy_seconds > WORTH_SAYING_SECONDS:
-            self.speak_up()
+        if self._spell > BRIEF_SECONDS:
+            self._speak_up()
         return not self.busy
 
     def wait(self) -> bool:
@@ -49,12 +50,12 @@ class Watch:
             if self._spell > (
                 PATIENCE_SECONDS if left is None else min(left, LONGEST_WAIT_SECONDS)
             ):
-                self.speak_up()
+                self._speak_up()
                 return False
             self._lock.pause(PAUSE_SECONDS, self._pool.deadline)
         return True
 
-    def speak_up(self) -> None:
+    def _speak_up(self) -> None:
         if not self._said:
             self._said = True
             notices.warning(
