@@ -40,6 +40,11 @@ class Target:
     def lanes(self) -> int:
         return self.isa.lanes
 
+    @property
+    def cycles_per_vector(self) -> int:
+        """Zen 4 has 256-bit units, which take a 512-bit vector in two halves."""
+        return 2 if self.lanes > 8 and self.machine.core == "znver4" else 1
+
 
 def make_target(
     name: str | None = None,

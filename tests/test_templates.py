@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.spaces import situation_of
+from support.spaces import MACHINE, situation_of
 from tilewright.codegen.machine_code import assembly, object_file
 from tilewright.codegen.target import INSTRUCTION_SETS, make_target
 from tilewright.compiler.workload import Workload
@@ -168,6 +168,16 @@ def test_fallbacks_are_threaded_and_use_the_whole_vector(layer, isa):
     assert re.search(MULTIPLY[isa.lanes], text)
     assert ("zmm" in text, "ymm" in text and isa.lanes < 8) == (isa.lanes == 16, False)
     assert all(callee.startswith("tw_") for callee in re.findall(r"call\w*\s+(\S+)", text))
+
+
+def test_a_core_that_halves_its_vectors_trades_more_weights_for_fewer_multiplications():
+    task = only_task(model_of_op("conv2d h=7 w=7 cin=512 cout=512 kernel=3 pad=1"))
+
+    def weights(target, core):
+        return Space(task, make_target(target, 2, replace(MACHINE, core=core))).fallback.packed_size
+
+    assert weights("x86-64-v4", "znver4") > weights("x86-64-v4", "icelake-server")
+    assert weights("x86-64-v3", "znver4") == weights("x86-64-v3", "icelake-server")
 
 
 def winograd_neighbours():

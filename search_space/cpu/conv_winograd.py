@@ -69,7 +69,7 @@ class Winograd(Template):
 
     def rating(self) -> float:
         direct = self.task.multiplies / self.lanes / 2
-        direct = memory_cycles(direct, self.task.operands[1].nbytes)
+        direct = memory_cycles(self.target, direct, self.task.operands[1].nbytes)
         return CAUTION * direct / self.plan(self.fallback()).cycles
 
     def knobs(self) -> Knobs:

@@ -109,9 +109,9 @@ def product_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -
     )
 
 
-def memory_cycles(computing: float, weight_bytes: int) -> float:
+def memory_cycles(target: Target, computing: float, weight_bytes: int) -> float:
     """Adds reading the weights from memory, which mostly overlaps with the arithmetic."""
-    reading = weight_bytes / BYTES_PER_CYCLE
+    reading = weight_bytes / (BYTES_PER_CYCLE * target.cycles_per_vector)
     return max(computing, reading) + min(computing, reading) / 4
 
 

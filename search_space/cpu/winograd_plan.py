@@ -169,4 +169,5 @@ class Plan:
     @cached_property
     def cycles(self) -> float:
         """A model of the whole kernel, summed over the threads."""
-        return self.transform_cycles + memory_cycles(self.product_cycles, self.weight_bytes)
+        products = memory_cycles(self.target, self.product_cycles, self.weight_bytes)
+        return self.transform_cycles + products
