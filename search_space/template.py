@@ -82,6 +82,10 @@ class Template(ABC):
     def features(self, config: Config) -> dict[str, float]:
         """What the cost model should know, in terms that mean the same for every shape."""
 
+    def bulk(self, config: Config) -> int:
+        """The multiply-adds in its unrolled loop. Worth overriding if that makes builds slow."""
+        return 0
+
     @property
     def lanes(self) -> int:
         return self.target.lanes

@@ -134,6 +134,15 @@ def test_what_one_task_shows_guides_the_first_trials_of_another(other):
     assert sum(proposal.schedule.config["unroll"] == 3 for proposal in first) >= 6
 
 
+def test_of_schedules_that_seem_equally_fast_those_with_little_code_come_first(monkeypatch):
+    situation, rng = situation_of(DENSE), random.Random(0)
+    monkeypatch.setattr(CostModel, "speeds", lambda _, __, schedules: np.ones(len(schedules)))
+    drawn = [situation.space.sample(rng) for _ in range(80)]
+    first = [proposal.schedule for proposal in unhurried("xgb", situation).follow(drawn, 8)]
+    bulks = [[s.template.bulk(s.config) for s in group] for group in (first, drawn)]
+    assert max(bulks[0]) <= statistics.median(bulks[1])
+
+
 def test_the_model_starts_after_a_handful_of_trials():
     strategy = unhurried("xgb", situation_of(DENSE))
     for proposal in strategy.ask(cost_model.FEWEST_RESULTS):

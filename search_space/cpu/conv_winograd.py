@@ -161,6 +161,9 @@ class Winograd(Template):
             image = g.framed(b, image, height, width, self.lanes, threads)
         emit_winograd(b, plan, image, weights, output, threads)
 
+    def bulk(self, config: Config) -> int:
+        return int(config["unroll"] * self.plan(config).rows.lengths[0][0] * config["vectors"])
+
     def features(self, config: Config) -> dict[str, float]:
         g, plan, machine = self.geometry, self.plan(config), self.target.machine
         rows, vectors = plan.rows.lengths[0][0], config["vectors"]
@@ -177,7 +180,7 @@ class Winograd(Template):
             "weight_bytes_per_cycle": plan.weight_bytes / plan.product_cycles,
             "far_weights_per_fma": plan.weight_bytes * passes / plan.product_cycles / 2,
             "steps": plan.depth,
-            "unrolled_fmas": config["unroll"] * rows * vectors,
+            "unrolled_fmas": self.bulk(config),
             "panel_over_l1": plan.depth * plan.columns.size * FLOAT / machine.l1,
             "block_data_over_l2": scratch * FLOAT / machine.l2,
             "block_weights_over_l2": plan.weight_bytes / plan.column_parts / machine.l2,

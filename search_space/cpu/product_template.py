@@ -91,6 +91,10 @@ class ProductTemplate(Template):
         row_block, column_block = self.blocking(config).block_tiles
         return {**config, "row_block": row_block, "column_block": column_block}
 
+    def bulk(self, config: Config) -> int:
+        unrolled = min(config["unroll"], self.blocking(config).depth)
+        return int(unrolled * config["rows"] * config["vectors"])
+
     def features(self, config: Config) -> dict[str, float]:
         p, blocking, machine = self.product, self.blocking(config), self.target.machine
         rows, vectors = config["rows"], config["vectors"]
@@ -108,7 +112,7 @@ class ProductTemplate(Template):
             "taps": p.taps,
             "steps": steps,
             "steps_per_tap": blocking.depth,
-            "unrolled_fmas": min(config["unroll"], blocking.depth) * rows * vectors,
+            "unrolled_fmas": self.bulk(config),
             "panel_over_l1": steps * width * FLOAT / machine.l1,
             "tile_data_over_l1": steps * rows * FLOAT / machine.l1,
             "block_data_over_l2": block_data / machine.l2,

@@ -24,6 +24,7 @@ IMMIGRANTS = 16
 GENERATIONS, CHILDREN = 3, 56
 EXPLORATION = 0.08  # the share of proposals that ignore the ranking, so that the model can learn
 NOVELTY, MOST_NOVEL = 0.01, 4  # speed for each knob in which it differs from all recent trials
+BULK = 2e-4  # speed for each unrolled multiply-add, since those make a build slow
 RECENT = 128
 SLOWEST = 0.01  # speed that is ever predicted
 MOST_KNOBS = 16  # that are compared
@@ -96,10 +97,13 @@ class Guided(Strategy):
         return {} if speeds is None else dict(zip(untried, speeds.tolist(), strict=True))
 
     def _picks(self, scored: dict[Schedule, float], exploration: float) -> Iterator[Proposal]:
-        """The model rates near twins alike, so one that is unlike earlier trials gets a bonus."""
+        """The model rates near twins alike. Of those, one that is unlike earlier trials teaches
+        most, and one with little code costs least.
+        """
         if not scored:
             return
         schedules, speeds = list(scored), np.array(list(scored.values()))
+        merits = speeds - BULK * np.array([s.template.bulk(s.config) for s in schedules])
         codes, novelty = np.array(list(map(_code, schedules))), np.full(len(scored), MOST_NOVEL)
         taken, best = list(self._recent), min(self._leaders.values(), default=1)
         while True:
@@ -107,7 +111,7 @@ class Guided(Strategy):
                 novelty = np.minimum(novelty, (codes != code).sum(axis=1))
             if not len(left := np.flatnonzero(novelty)):
                 return
-            at = left[(speeds + NOVELTY * novelty)[left].argmax()]
+            at = left[(merits + NOVELTY * novelty)[left].argmax()]
             at = self.rng.choice(left.tolist()) if self.rng.random() < exploration else at
             taken = [codes[at]]
             yield Proposal(schedules[at], best / max(float(speeds[at]), SLOWEST))
