@@ -24,9 +24,9 @@ from tilewright.tuner.task_search import TaskSearch
 sys.path.append(str(Path(__file__).parent.parent))
 from networks import NETWORKS
 
-# Small, so that the trials go by quickly.
+# Small, so that the trials go by quickly, and enough of them for 20,000 trials on one thread.
 OPS = [
-    *(f"dense m={m} k={k} n={n}" for m in (1, 2) for k in (64, 96) for n in (32, 64)),
+    *(f"dense m={m} k={k} n={n}" for m in (1, 2) for k in (64, 96, 192) for n in (32, 64, 96)),
     "conv2d h=1 w=2 cin=64 cout=32 kernel=1 tail=bias,relu",
 ]
 
@@ -53,7 +53,9 @@ def watch_memory(folder, trials):
                 flush=True,
             )
 
-    job.run_tune(job.TuneJob([], folder / "log.db", OPS, trials=trials), on_progress)
+    result = job.run_tune(job.TuneJob([], folder / "log.db", OPS, trials=trials), on_progress)
+    if result.trials < trials:
+        sys.exit(f"It stopped after {result.trials} trials ({result.stopped}). Add operators.")
 
 
 def fill(log, model, records):
