@@ -15,7 +15,7 @@ from tilewright.cli.output import counted, print_json, print_table, say, seconds
 from tilewright.files import check_destination
 from tilewright.graph.tensor import Array
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import sample_array
+from tilewright.runtime.samples import sample_inputs
 
 TIMING_SECONDS = 1.0
 FEWEST_RUNS = 10
@@ -45,7 +45,7 @@ def run(
         else:
             warn("No --inputs were given, so the inputs are seeded random numbers.")
             rng = np.random.default_rng(0)
-            feeds = {info.name: sample_array(info.shape, info.dtype, rng) for info in model.inputs}
+            feeds = sample_inputs(model, rng)
         results = model.run(feeds)
         timing = _time(model, feeds) if print_time else None
         kernels = None

@@ -1,4 +1,4 @@
-"""The elementwise primitives of the graph, on vectors of any width and with no library calls."""
+"""The elementwise primitives of the graph, on vectors of any width."""
 
 import functools
 import math
@@ -7,20 +7,21 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from tilewright.codegen.conversion import convert
 from tilewright.codegen.ir import (
     Value,
     binary,
-    cast,
+    call,
     compare,
-    fma,
     pick,
-    reinterpret,
     select,
     shuffle,
+    splat,
     unary,
     vector,
 )
-from tilewright.graph.elementwise import Elementwise
+from tilewright.codegen.series import erf, exp, expm1, log, log1p, sigmoid, tanh
+from tilewright.graph.elementwise import FROM_LIBM, Elementwise
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -51,57 +52,24 @@ def divide(a: Value, b: Value) -> Value:
         return a / b
     # The processor traps on x / 0 and on the lowest integer / -1, so neither reaches it.
     zero = compare("equal", b, 0)
-    if a.dtype == "uint8":
+    if a.dtype.startswith("uint"):
         return select(zero, 0, a / select(zero, 1, b))
     minus_one = compare("equal", b, -1)
     quotient = a / select(zero, 1, select(minus_one, 1, b))
     return select(zero, 0, select(minus_one, negate(a), quotient))
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The lowest power comes first."""
-    result = fma(x, coefficients[-1], coefficients[-2])
-    for coefficient in reversed(coefficients[:-2]):
-        result = fma(result, x, coefficient)
-    return result
+def shift(direction: str, x: Value, count: Value) -> Value:
+    """LLVM leaves a count of all the bits or more undefined. Here it shifts everything out."""
+    bits = 8 * np.dtype(x.dtype).itemsize
+    emptied = binary(direction, binary(direction, x, bits - 1), 1)
+    return select(compare("below", count, bits), binary(direction, x, count), emptied)
 
 
-def exp(x: Value) -> Value:
-    """e^x = 2^n * e^r with |r| <= ln(2) / 2, where the Taylor series is exact to float32."""
-    bounded = select(x > -104.0, select(x < 89.0, x, 89.0), -104.0)  # past these: 0 and infinity
-    n = unary("round", bounded * math.log2(math.e))
-    high = 355 / 512  # ln(2) to few bits, so that n * high is exact
-    r = fma(n, high - math.log(2), fma(n, -high, bounded))
-    result = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
-    # 2^n may not be a normal float, but each half of it is.
-    whole = cast(n, "int32")
-    half = binary("shift_right", whole, 1)
-    for exponent in (half, whole - half):
-        result *= reinterpret(binary("shift_left", exponent + 127, 23), "float32")
-    return _keeping_nan(result, x)
-
-
-def sigmoid(x: Value) -> Value:
-    # Stopping short of the denormal floats costs no accuracy, and they are slow.
-    return binary("div", 1.0, exp(negate(select(x > 80.0, 80.0, x))) + 1.0)
-
-
-def tanh(x: Value) -> Value:
-    # Near zero the closed form cancels, so the series takes over.
-    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
-    closed = 1.0 - binary("div", 2.0, exp(select(x < -20.0, -20.0, x) * 2.0) + 1.0)
-    return select(absolute(x) < 0.3, series, closed)
-
-
-def convert(x: Value, dtype: str) -> Value:
-    if dtype == "bool":
-        return compare("unequal", x, 0)
-    if x.dtype == "float32" and dtype != "float32":
-        # LLVM leaves a float that does not fit undefined. This is what x86, and NumPy, give.
-        wide = "int64" if dtype == "int64" else "int32"
-        least = int(np.iinfo(wide).min)
-        x = cast(select(absolute(x) < -float(least), x, float(least)), wide)
-    return cast(x, dtype)
+def from_libm(name: str, *arguments: Value) -> Value:
+    lanes = max(x.lanes for x in arguments)
+    wide = [splat(x, lanes) for x in arguments]
+    return vector([call(f"{name}f", *(pick(x, lane) for x in wide)) for lane in range(lanes)])
 
 
 FUNCTIONS: Mapping[str, Callable[..., Value]] = {
@@ -113,14 +81,21 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "max": maximum,
     "neg": negate,
     "abs": absolute,
-    "sqrt": functools.partial(unary, "sqrt"),
     "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "erf": erf,
     "tanh": tanh,
     "sigmoid": sigmoid,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": functools.partial(compare, "equal"),
     "where": select,
+    **{name: functools.partial(unary, name) for name in ("sqrt", "floor", "ceil", "round")},
+    **{name: functools.partial(binary, name) for name in ("and", "or", "xor")},
+    **{name: functools.partial(shift, name) for name in ("shift_left", "shift_right")},
+    **{name: functools.partial(from_libm, name) for name in FROM_LIBM},
 }
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from tilewright.codegen.ir import Type, Value
 
-_SCALARS = {"float32": "float", "bool": "i1", "int8": "i8", "uint8": "i8", "int16": "i16"}
-_SCALARS |= {"int32": "i32", "int64": "i64"}
+_SCALARS = {"float32": "float", "float16": "i16", "bool": "i1"}
+_SCALARS |= {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 # For floats, signed integers and unsigned integers.
 _BINARY = {
@@ -21,13 +21,17 @@ _BINARY = {
     "shift_left": ("", "shl", "shl"),
     "shift_right": ("", "ashr", "lshr"),
     "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
     "less": ("fcmp olt", "icmp slt", "icmp ult"),
     "less_equal": ("fcmp ole", "icmp sle", "icmp ule"),
     "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
     "unequal": ("fcmp une", "icmp ne", "icmp ne"),
     "below": ("", "icmp ult", "icmp ult"),
 }
-INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "round": "roundeven"}
+_INTRINSICS = {"fma": "fmuladd", "sqrt": "sqrt", "abs": "fabs", "round": "roundeven"}
+_INTRINSICS |= {"floor": "floor", "ceil": "ceil"}
+CALLS = ("call", *_INTRINSICS)
 
 
 @cache
@@ -53,10 +57,12 @@ def literal(number: float, type_: Type) -> str:
     return str(int(number))
 
 
-def intrinsic(value: Value) -> str:
+def callee(value: Value) -> str:
     """The result type and name of the function behind a value."""
+    if value.op == "call":
+        return f"{spell(value.type)} @{value.detail}"
     suffix = "f32" if value.lanes == 1 else f"v{value.lanes}f32"
-    return f"{spell(value.type)} @llvm.{INTRINSICS[value.op]}.{suffix}"
+    return f"{spell(value.type)} @llvm.{_INTRINSICS[value.op]}.{suffix}"
 
 
 def instruction(value: Value, names: list[str]) -> str:
@@ -68,8 +74,8 @@ def instruction(value: Value, names: list[str]) -> str:
     if value.op in _BINARY:
         kind = 0 if source.dtype == "float32" else 1 if source.dtype.startswith("int") else 2
         return f"{_BINARY[value.op][kind]} {typed[0]}, {names[1]}"
-    if value.op in INTRINSICS:
-        return f"call {intrinsic(value)}({', '.join(typed)})"
+    if value.op in CALLS:
+        return f"call {callee(value)}({', '.join(typed)})"
     match value.op:
         case "neg":
             return f"fneg {typed[0]}"

@@ -155,6 +155,11 @@ def unary(op: str, x: Value) -> Value:
     return Value(op, x.type, (x,))
 
 
+def call(name: str, *arguments: Value) -> Value:
+    """A function of the C library, from float32 scalars to one."""
+    return Value("call", arguments[0].type, arguments, name)
+
+
 def compare(op: str, a: Operand, b: Operand) -> Value:
     args = _alike(a, b)
     return Value(op, Type("bool", args[0].lanes), args)

@@ -45,6 +45,7 @@ class Program:
     calls: Sequence[Call]
     weights: Sequence[Array]  # one after another, each from an aligned offset
     arena_bytes: int
+    fault: Place | None = None  # in the arena; a kernel sets it for an index out of range
 
 
 def check_module_name(name: str) -> None:
@@ -137,6 +138,8 @@ def _plan(program: Program, name: str) -> Iterator[str]:
         "ARGUMENTS": len(places),
         "STAGES": sum(len(code.launches) for code in codes),
         "ARENA_BYTES": f"((size_t){aligned(program.arena_bytes)})",
+        "CAN_FAULT": int(program.fault is not None),
+        "FAULT": program.fault.offset if program.fault else 0,
         "SHARED_BYTES": f"((size_t){aligned(max(code.shared_bytes for code in codes))})",
         "LOCAL_BYTES": f"((size_t){aligned(max(code.local_bytes for code in codes))})",
     }

@@ -14,6 +14,7 @@ from tilewright.errors import InputError, TilewrightError
 
 FLAGS = ("-shared", "-fPIC", "-O2", "-std=c11", "-fvisibility=hidden", "-pthread")
 LINK_FLAGS = ("-Wl,-z,noexecstack", "-Wl,-z,defs", "-Wl,-Bsymbolic")
+LIBM = ("-Wl,--as-needed", "-lm")
 INSTALL = "Install one (`apt install gcc` or `dnf install gcc`), or name yours in CC."
 
 Content = bytes | Iterable[bytes | memoryview]
@@ -63,7 +64,7 @@ def linked(compiler: list[str], files: Mapping[str, Content]) -> Iterator[Path]:
 def _run(compiler: list[str], folder: Path, sources: list[str]) -> str | None:
     """Returns what went wrong. Names are relative, so that no path gets into the library."""
     (folder / "sources").write_text("\n".join(sources))
-    command = [*compiler, *FLAGS, *LINK_FLAGS, "-o", "library.so", "@sources"]
+    command = [*compiler, *FLAGS, *LINK_FLAGS, "-o", "library.so", "@sources", *LIBM]
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:

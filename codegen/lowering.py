@@ -13,10 +13,10 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.instructions import (
-    INTRINSICS,
+    CALLS,
+    callee,
     in_memory,
     instruction,
-    intrinsic,
     literal,
     spell,
 )
@@ -225,9 +225,9 @@ class _Function:
         names, depth = [name for name, _ in named], max(depth for _, depth in named)
         if value.op in ("splat", "vector"):
             return self._vector(value, names, depth), depth
-        if value.op in INTRINSICS:
+        if value.op in CALLS:
             parameters = ", ".join(spell(arg.type) for arg in value.args)
-            self._globals[intrinsic(value)] = f"declare {intrinsic(value)}({parameters})"
+            self._globals[callee(value)] = f"declare {callee(value)}({parameters})"
         return self._compute(instruction(value, names), depth), depth
 
     def _vector(self, value: ir.Value, scalars: list[str], depth: int) -> str:

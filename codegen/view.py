@@ -64,6 +64,10 @@ class View:
         pairs = zip(self.axes, shape, strict=True)
         return replace(self, axes=tuple(axis or _joined([(size, 0)]) for axis, size in pairs))
 
+    def sliced(self, starts: Shape, steps: Shape, shape: Shape) -> "View":
+        runs = [(size, steps[axis] * self.step(axis)) for axis, size in enumerate(shape)]
+        return View(self.builder, self.address(*starts), tuple(_joined([run]) for run in runs))
+
     def grouped(self, *counts: int) -> "View":
         """Merges each `count` neighbouring axes into one. A count of 0 adds an axis of size 1."""
         assert sum(counts) == len(self.axes)

@@ -63,24 +63,29 @@ class Assembler:
     def _assemble(
         self, chosen: Mapping[Task, Built], pack: Callable[[Schedule, Array], Array]
     ) -> Program:
-        weights, calls = _Weights(), []
+        plan, weights, calls = self._plan, _Weights(), []
 
         def place(x: Node, packing: Schedule | None = None) -> Place:
             if packing and x.value is not None:
-                return weights.add(pack(packing, x.value), (x, packing))
+                known = weights.places.get((x, packing))  # a recurrent layer's, at each step
+                return known or weights.add(pack(packing, x.value), (x, packing))
             value = unreshaped(x).value
-            return self._plan.places[x] if value is None else weights.add(value, unreshaped(x))
+            return plan.places[x] if value is None else weights.add(value, unreshaped(x))
 
         for step in self.steps:
             built = chosen.get(step.task)
             schedule = built.schedule if built else None
             arguments = [place(x, schedule if i == 1 else None) for i, x in enumerate(step.inputs)]
-            arguments.append(self._plan.places[step])
+            arguments.append(plan.places[step])
+            if plan.fault and step.task.can_fault:
+                arguments.append(plan.fault)
             if schedule:
                 arguments += [weights.add(table, schedule) for table in schedule.extra_arguments()]
             calls.append(Call(built.code if built else self._light[step.task], tuple(arguments)))
         inputs, outputs = _types(self._graph.inputs), _types(self._graph.outputs)
-        return Program(self._target, inputs, outputs, calls, weights.arrays, self._plan.arena_bytes)
+        return Program(
+            self._target, inputs, outputs, calls, weights.arrays, plan.arena_bytes, plan.fault
+        )
 
 
 def _types(values: Mapping[str, Node]) -> dict[str, TensorType]:
@@ -90,12 +95,12 @@ def _types(values: Mapping[str, Node]) -> dict[str, TensorType]:
 class _Weights:
     def __init__(self) -> None:
         self.arrays: list[Array] = []
-        self._places: dict[object, Place] = {}
+        self.places: dict[object, Place] = {}
         self._size = 0
 
     def add(self, array: Array, identity: object) -> Place:
-        if identity not in self._places:
-            self._places[identity] = Place("weights", self._size)
+        if identity not in self.places:
+            self.places[identity] = Place("weights", self._size)
             self.arrays.append(array)
             self._size += aligned(array.nbytes)
         if self._size > MAX_WEIGHT_BYTES:
@@ -103,4 +108,4 @@ class _Weights:
                 f"Once packed, the weights are over the limit of {MAX_WEIGHT_BYTES >> 20:,} MiB. "
                 "Split the model into smaller ones."
             )
-        return self._places[identity]
+        return self.places[identity]

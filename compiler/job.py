@@ -24,6 +24,7 @@ from tilewright.files import check_destination, replacing
 from tilewright.graph.input_shapes import Shapes
 from tilewright.graph.load import load_model
 from tilewright.graph.model import Node
+from tilewright.graph.ops import Gather, Slice
 from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.task import Task
 from tilewright.runtime.manifest import KernelInfo
@@ -169,6 +170,8 @@ def _reported(task: Task, choice: Choice, workload: Workload) -> CompiledTask:
 def _listed(step: Node, call: Call, choice: Choice | None) -> KernelInfo:
     task, stages = step.task, len(call.code.launches)
     moved = sum(operand.nbytes for operand in (*task.inputs, task.result))
+    if isinstance(task.op, Gather | Slice):  # they read no more than they give
+        moved -= max(0, task.operands[0].size - task.result.size) * task.operands[0].itemsize
     if choice is None:
         return KernelInfo(step.name, task.title, stages, 0, moved, None, None)
     schedule, weights = choice.built.schedule, task.operands[1]

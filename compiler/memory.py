@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.codegen.builder import aligned
+from tilewright.codegen.builder import ALIGNMENT, aligned
 from tilewright.codegen.library import Place
 from tilewright.graph.model import Graph, Node, apply
 from tilewright.graph.ops import Concat, Reshape
@@ -16,6 +16,7 @@ class MemoryPlan:
     steps: Sequence[Node]  # those that need a kernel, in order
     places: Mapping[Node, Place]  # of all values but constants
     arena_bytes: int
+    fault: Place | None  # of the flag for an index out of range, if any step can set it
 
 
 def unreshaped(node: Node) -> Node:
@@ -67,7 +68,9 @@ def plan_memory(graph: Graph) -> MemoryPlan:
         for node, (owner, offset) in homes.items()
         if owner in owned
     }
-    return MemoryPlan(steps, places, arena_bytes)
+    if any(step.task.can_fault for step in steps):
+        return MemoryPlan(steps, places, arena_bytes + ALIGNMENT, Place("arena", arena_bytes))
+    return MemoryPlan(steps, places, arena_bytes, None)
 
 
 def _pack(lives: Mapping[Node, tuple[int, int]]) -> tuple[dict[Node, int], int]:

@@ -1,15 +1,18 @@
 """What importers and rewrites build nodes with."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.graph.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.model import Graph, Node, apply, in_order
-from tilewright.graph.ops import Constant, Input, Reshape, Transpose
+from tilewright.graph.ops import Concat, Constant, Gather, Input, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.tensor import (
     DTYPES,
+    INTEGERS,
     MAX_ELEMENTS,
     MAX_WEIGHT_BYTES,
     Array,
@@ -17,7 +20,9 @@ from tilewright.graph.tensor import (
     Shape,
     ShapeError,
     Unsupported,
+    broadcast,
     permuted,
+    replaced,
     require,
 )
 
@@ -41,21 +46,29 @@ class Builder:
 
     def apply(self, op: Op, *inputs: Node) -> Node:
         node = apply(self.name, op, *inputs)
-        if node.size > MAX_ELEMENTS:
-            raise TooLarge(
-                f"a tensor of shape {list(node.shape)} is over the limit of "
-                f"{MAX_ELEMENTS:,} elements"
-            )
+        self.check_size(node.shape)
         if isinstance(op, Constant):
             check_weight_bytes(op.value.nbytes)
         return node
 
+    def check_size(self, shape: Shape) -> None:
+        if prod(shape) > MAX_ELEMENTS:
+            raise TooLarge(
+                f"a tensor of shape {list(shape)} is over the limit of {MAX_ELEMENTS:,} elements"
+            )
+
     def constant(self, value: ArrayLike, dtype: str | None = None) -> Node:
         return self.apply(Constant(np.asarray(value, dtype)))
 
+    def number(self, value: float, dtype: str) -> Node:
+        if dtype in INTEGERS:
+            limits = np.iinfo(dtype)
+            require(limits.min <= value <= limits.max, f"{value} does not fit in {dtype}")
+        return self.constant(value, dtype)
+
     def known(self, node: Node, role: str) -> Array:
         """The value of an operand that has to be known when compiling."""
-        if any(isinstance(x.op, Input) for x in in_order([node])):
+        if not is_known(node):
             raise Unsupported(f"{role} computed at run time")
         return Graph({}, {role: node}).evaluate({})[role]
 
@@ -92,10 +105,59 @@ class Builder:
     def channels_first(self, x: Node) -> Node:
         return self.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
 
+    def sliced(self, x: Node, ranges: Mapping[int, range]) -> Node:
+        """`ranges` has, for some axes, the coordinates to keep."""
+        kept = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+        if kept == list(map(range, x.shape)):
+            return x
+        starts, steps = tuple(r.start for r in kept), tuple(r.step * (len(r) > 1) for r in kept)
+        return self._folded(Slice(starts, steps, tuple(map(len, kept))), x)
+
+    def expand(self, x: Node, shape: Shape) -> Node:
+        shape = broadcast(x.shape, shape)
+        x = self.with_rank(x, len(shape))
+        steps = tuple(int(size > 1) for size in x.shape)
+        return x if x.shape == shape else self._folded(Slice((0,) * x.rank, steps, shape), x)
+
+    def gather(self, x: Node, indices: Node, axis: int) -> Node:
+        op, listed = Gather(axis), self.reshape(indices, (indices.size,))
+        op.infer(x.operand, listed.operand)
+        if is_known(listed):
+            listed = self.constant(values := self.known(listed, "indices"))
+            op.check(values, x.shape)
+        return self.reshape(self._folded(op, x, listed), replaced(x.shape, axis, *indices.shape))
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        return parts[0] if len(parts) == 1 else self.apply(Concat(axis), *parts)
+
+    def _folded(self, op: Op, *inputs: Node) -> Node:
+        node, values = self.apply(op, *inputs), [x.value for x in inputs if x.value is not None]
+        if len(values) < len(inputs):
+            return node
+        check_weight_bytes(node.task.result.nbytes)
+        return self.constant(op.evaluate(*values))
+
+    def reduce(self, function: str, x: Node, axes: Iterable[int]) -> Node:
+        """The axes stay, with size one."""
+        axes = tuple(sorted({axis_of(x, axis) for axis in axes}))
+        if x.size == 0 and function not in ("sum", "prod"):
+            raise Unsupported("a tensor with no elements")
+        if function == "mean" and x.dtype in INTEGERS:  # the sum needs more bits than the mean
+            total = self.reduce("sum", x if x.dtype == "uint64" else self.cast(x, "int64"), axes)
+            return self.cast(self.math("div", total, x.size // total.size), x.dtype)
+        if x.dtype == "bool":
+            return self.cast(self.reduce(function, self.cast(x, "uint8"), axes), "bool")
+        return self._folded(Reduce(function, axes), x) if axes else x
+
+    def coordinates(self, x: Node, axis: int, dtype: str = "int64") -> Node:
+        """Each element's position along an axis, in a shape that broadcasts against x."""
+        shape = replaced((1,) * x.rank, axis, x.shape[axis])
+        return self.constant(np.arange(x.shape[axis]).reshape(shape), dtype)
+
     def math(self, function: str, *operands: Node | float) -> Node:
         """An elementwise primitive with NumPy's broadcasting. Numbers take the tensors' dtype."""
         dtype = [x for x in operands if isinstance(x, Node)][-1].dtype
-        nodes = [x if isinstance(x, Node) else self.constant(x, dtype) for x in operands]
+        nodes = [x if isinstance(x, Node) else self.number(x, dtype) for x in operands]
         rank = max(x.rank for x in nodes)
         op = Elementwise(function, "bool" if function in COMPARISONS else dtype)
         return self.apply(op, *(self.with_rank(x, rank) for x in nodes))
@@ -103,10 +165,17 @@ class Builder:
     def cast(self, x: Node, dtype: str) -> Node:
         if x.dtype == dtype:
             return x
+        if "float16" in (x.dtype, dtype) and "float32" not in (x.dtype, dtype):
+            x = self.cast(x, "float32")
         op = Elementwise("cast", dtype)
         if x.value is None and x.dtype in DTYPES:
             return self.apply(op, x)
         return self.constant(op.evaluate(self.known(x, f"{x.dtype} data")))
+
+
+def is_known(node: Node) -> bool:
+    """Whether its value is fixed when compiling."""
+    return not any(isinstance(x.op, Input) for x in in_order([node]))
 
 
 def axis_of(x: Node, axis: int, rank: int | None = None) -> int:
@@ -114,3 +183,9 @@ def axis_of(x: Node, axis: int, rank: int | None = None) -> int:
     rank = x.rank if rank is None else rank
     require(-rank <= axis < rank, f"axis {axis} does not exist in {list(x.shape)}")
     return axis % rank
+
+
+def axes_of(x: Node, axes: Iterable[int], rank: int | None = None) -> Shape:
+    resolved = tuple(axis_of(x, axis, rank) for axis in axes)
+    require(len(set(resolved)) == len(resolved), f"it names one of its axes {list(resolved)} twice")
+    return resolved

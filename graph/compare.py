@@ -10,7 +10,8 @@ TOLERANCE = 1e-4  # for floats, as a share of the largest magnitude; other types
 def allowed_error(expected: Array) -> float:
     if expected.dtype.kind != "f":
         return 0
-    return TOLERANCE * float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+    share = max(TOLERANCE, float(np.finfo(expected.dtype).eps))  # float16 has coarser steps
+    return share * float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
 
 
 def differs(got: Array, expected: Array, allowed: float) -> Array:

@@ -1,5 +1,6 @@
 """The elementwise primitives. Importers spell other functions in terms of these."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -15,6 +16,47 @@ def _divide(a: Array, b: Array) -> Array:
     return np.asarray((a - np.fmod(a, b)) // b)
 
 
+def _erf(x: Array) -> Array:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x))
+
+
+# Kernels leave these to the C library, a lane at a time. Each has its name there, less the "f".
+FROM_LIBM: Mapping[str, Callable[..., Array]] = {
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "pow": np.power,
+    "fmod": np.fmod,
+}
+FLOAT_ONLY: Mapping[str, Callable[..., Array]] = {
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "erf": _erf,
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    **FROM_LIBM,
+}
+BITWISE: Mapping[str, Callable[..., Array]] = {
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+}
 REFERENCES: Mapping[str, Callable[..., Array]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -24,18 +66,16 @@ REFERENCES: Mapping[str, Callable[..., Array]] = {
     "max": np.maximum,
     "neg": np.negative,
     "abs": np.abs,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "less": np.less,
     "less_equal": np.less_equal,
     "equal": np.equal,
     "where": np.where,
     "cast": np.asarray,
+    **FLOAT_ONLY,
+    **BITWISE,
 }
 COMPARISONS = ("less", "less_equal", "equal")
-FLOAT_ONLY = ("sqrt", "exp", "tanh", "sigmoid")
+ON_BOOLEANS = ("where", "cast", "equal", "and", "or", "xor")
 
 
 @dataclass(frozen=True)
@@ -52,7 +92,9 @@ class Elementwise(Op):
         require(len(set(dtypes)) == 1, f"it mixes the types {' and '.join(dtypes)}")
         if self.function in FLOAT_ONLY:
             require(dtypes[0].startswith("float"), f"it needs floats, not {dtypes[0]}")
-        if self.function not in ("where", "cast", "equal"):
+        if self.function in BITWISE:
+            require(not dtypes[0].startswith("float"), "it cannot work on floats")
+        if self.function not in ON_BOOLEANS:
             require(dtypes[0] != "bool", "it needs numbers, not booleans")
         return TensorType(broadcast(*(operand.shape for operand in operands)), self.dtype)
 

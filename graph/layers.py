@@ -248,3 +248,7 @@ class Pool(Op):
 def lowest(dtype: str) -> float:
     """The value that a maximum starts from."""
     return -np.inf if dtype == "float32" else int(np.iinfo(dtype).min)
+
+
+def highest(dtype: str) -> float:
+    return np.inf if dtype == "float32" else int(np.iinfo(dtype).max)

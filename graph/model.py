@@ -1,7 +1,7 @@
 """The graph: immutable nodes that point at their operands."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -97,6 +97,25 @@ class Graph:
     def uses(self) -> Counter[Node]:
         """How often each value is read. Being an output counts as a read."""
         return Counter([*(x for node in self.nodes for x in node.inputs), *self.outputs.values()])
+
+    @cached_property
+    def _readers(self) -> dict[Node, list[int]]:
+        """As positions among the nodes."""
+        readers = defaultdict(list)
+        for position, node in enumerate(self.nodes):
+            for x in node.inputs:
+                readers[x].append(position)
+        return readers
+
+    def next_reader(self, group: Sequence[Node]) -> Node | None:
+        """The first node outside a group that reads from it."""
+        positions = sorted(at for member in group for at in self._readers[member])
+        return next((self.nodes[at] for at in positions if self.nodes[at] not in group), None)
+
+    def shows_only_last(self, group: Sequence[Node]) -> bool:
+        """A kernel stores one value, so nothing outside its group may read any of the others."""
+        inside = Counter(x for member in group for x in member.inputs)
+        return all(inside[member] == self.uses[member] for member in group[:-1])
 
     def rewrite(self, rule: Rule) -> "Graph":
         new: dict[Node, Node] = {}

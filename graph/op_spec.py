@@ -69,7 +69,7 @@ def _graph(name: str, fields: Mapping[str, str]) -> Graph:
         return inputs[key]
 
     def weights(*shape: int) -> Node:
-        g.apply(Input(TensorType(shape, "float32")))  # checks the limit on size
+        g.check_size(shape)
         return g.constant(np.broadcast_to(np.float32(1), shape))
 
     if name == "dense":

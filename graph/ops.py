@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.graph.tensor import Array, Op, Shape, TensorType, permuted, require
+from tilewright.graph.tensor import Array, Op, Shape, TensorType, permuted, replaced, require
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,45 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
+class Slice(Op):
+    """Evenly spaced elements along each axis. A step may be negative, or zero to repeat one."""
+
+    starts: Shape
+    steps: Shape
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return replace(operands[0], shape=self.shape)
+
+    def evaluate(self, *operands: Array) -> Array:
+        axes = zip(self.starts, self.steps, self.shape, strict=True)
+        places = [start + step * np.arange(size) for start, step, size in axes]
+        return np.asarray(operands[0][np.ix_(*places)])
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Picks along one axis by a list of indices. A negative one counts from the end."""
+
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, indices = operands
+        require(indices.dtype.startswith("int"), f"its indices are {indices.dtype}, not integers")
+        return replace(x, shape=replaced(x.shape, self.axis, indices.size))
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, indices = operands
+        self.check(indices, x.shape)
+        return np.take(x, indices, self.axis)
+
+    def check(self, indices: Array, shape: Shape) -> None:
+        size = shape[self.axis]
+        inside = (indices >= -size) & (indices < size)
+        require(bool(inside.all()), f"an index lies outside {list(shape)}")
+
+
+@dataclass(frozen=True)
 class Concat(Op):
     axis: int
     in_place: tuple[bool, ...] = ()  # the operands that their producers write into the result
@@ -72,7 +111,7 @@ class Concat(Op):
         rests = {(x.dtype, x.rank, x.shape[:axis], x.shape[axis + 1 :]) for x in operands}
         require(len(rests) == 1, f"it cannot join {', '.join(map(str, operands))} on axis {axis}")
         total = sum(x.shape[axis] for x in operands)
-        return replace(first, shape=(*first.shape[:axis], total, *first.shape[axis + 1 :]))
+        return replace(first, shape=replaced(first.shape, axis, total))
 
     def evaluate(self, *operands: Array) -> Array:
         return np.concatenate(operands, self.axis)
@@ -105,7 +144,7 @@ class Pad(Op):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """The sum, mean or max over some axes, which stay with size one."""
+    """The sum, mean, prod, min or max over some axes, which stay with size one."""
 
     function: str
     axes: Shape
@@ -117,5 +156,6 @@ class Reduce(Op):
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
         wide = x.astype(np.float64) if x.dtype.kind == "f" else x
-        result = getattr(wide, self.function)(axis=self.axes, keepdims=True)
-        return np.asarray(result).astype(x.dtype)
+        with np.errstate(all="ignore"):
+            result = getattr(wide, self.function)(axis=self.axes, keepdims=True)
+            return np.asarray(result).astype(x.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.layers import Convolution, Pool, Tunable
+from tilewright.graph.ops import Gather
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
 
@@ -89,6 +90,11 @@ class Task:
     @property
     def inputs(self) -> tuple[Operand, ...]:
         return self.operands + self.tail_operands
+
+    @property
+    def can_fault(self) -> bool:
+        """Whether its kernel takes, after the result, a flag to set for an index out of range."""
+        return isinstance(self.op, Gather) and not self.operands[1].constant
 
     @property
     def tunable(self) -> Tunable:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-DTYPES = ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
+INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+DTYPES = ("float32", "float16", *INTEGERS, "bool")  # float16 is only ever cast, to or from float32
 MAX_ELEMENTS = 2**30
 MAX_NODES = 20_000
 MAX_WEIGHT_BYTES = 1900 * 2**20  # a library's code must reach its data with 32-bit offsets
@@ -77,6 +78,10 @@ def broadcast(*shapes: Shape) -> Shape:
 
 def permuted(values: Shape, order: Shape) -> Shape:
     return tuple(values[axis] for axis in order)
+
+
+def replaced(values: Shape, axis: int, *new: int) -> Shape:
+    return (*values[:axis], *new, *values[axis + 1 :])
 
 
 def inverse(order: Shape) -> Shape:

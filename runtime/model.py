@@ -15,6 +15,11 @@ from tilewright.runtime.loader import load_copy, unload
 from tilewright.runtime.manifest import REMEDY, TensorInfo, read_manifest
 
 MAX_THREADS = 1024
+BAD_INDEX = 5  # the status of the C interface
+
+
+class BadIndex(InputError):
+    """The inputs lead to an index outside a tensor."""
 
 
 def check_threads(threads: int | None) -> None:
@@ -56,7 +61,8 @@ class _Library:
 
     def check(self, status: int) -> None:
         if status:
-            raise TilewrightError(self._status_text(status).decode())
+            kind = BadIndex if status == BAD_INDEX else TilewrightError
+            raise kind(self._status_text(status).decode())
 
 
 def _release(library: ctypes.CDLL, destroy: Any, contexts: list[int]) -> None:

@@ -5,6 +5,7 @@ from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
 from tilewright.graph.rewrites.fusion import fuse_tails
 from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
+from tilewright.graph.rewrites.rows import fuse_rows
 
 MAX_LEVEL = 3
 
@@ -15,5 +16,5 @@ def optimise(graph: Graph, level: int = MAX_LEVEL) -> Graph:
     if level >= 2:
         graph = graph.rewrite(fold_scale)
     if level >= 3:
-        graph = concatenate_in_place(fuse_tails(graph).rewrite(absorb_transposes))
+        graph = concatenate_in_place(fuse_tails(fuse_rows(graph)).rewrite(absorb_transposes))
     return graph

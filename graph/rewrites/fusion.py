@@ -1,10 +1,9 @@
 """Fuses elementwise operators into the kernel that produces their operand."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilewright.graph.elementwise import COMPARISONS, Elementwise
+from tilewright.graph.elementwise import COMPARISONS, FROM_LIBM, Elementwise
 from tilewright.graph.layers import Tunable
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops import Reshape
@@ -27,26 +26,20 @@ def fuse_tails(graph: Graph) -> Graph:
 
 def _groups(graph: Graph) -> dict[Node, list[Node]]:
     """The nodes of each kernel, by its last node. Heavy layers pick their tails first."""
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    readers: dict[Node, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for x in node.inputs:
-            readers[x].append(node)
     free = {node for node in graph.nodes if node.inputs}
 
     def grow(head: Node) -> list[Node]:
         members, closed = [head], 1
         while len(members) <= MAX_TAIL:
-            waiting = {r for member in members for r in readers[member]}.difference(members)
-            reader = min(waiting, key=position.__getitem__, default=None)
+            reader = graph.next_reader(members)
             if reader is None or reader not in free:
                 break
             if not isinstance(reader.op, Elementwise) or reader.shape != head.shape:
                 break
+            if reader.op.function in FROM_LIBM:  # a call would empty the registers of a tile
+                break
             members.append(reader)
-            # A kernel stores one value, so nothing outside may read any of the others.
-            inside = Counter(x for member in members for x in member.inputs)
-            if all(inside[member] == graph.uses[member] for member in members[:-1]):
+            if graph.shows_only_last(members):
                 closed = len(members)
         return members[:closed]
 

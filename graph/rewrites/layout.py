@@ -7,7 +7,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.layers import Convolution, Dense
 from tilewright.graph.model import Node
-from tilewright.graph.ops import Concat, Pad, Reduce, Transpose
+from tilewright.graph.ops import Concat, Gather, Pad, Reduce, Slice, Transpose
 from tilewright.graph.tensor import Op, Shape, inverse, permuted
 
 
@@ -16,15 +16,16 @@ def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
     g = Builder(node.name)
     if isinstance(node.op, Transpose):
         return g.merged_transpose(node.inputs[0], node.op.order)
-    largest = max(node.inputs, key=lambda x: (x.size, isinstance(x.op, Transpose)))
+    count = 1 if isinstance(node.op, Gather) else len(node.inputs)  # indices are only a list
+    largest = max(node.inputs[:count], key=lambda x: (x.size, isinstance(x.op, Transpose)))
     if not isinstance(largest.op, Transpose):
         return node
     order = largest.op.order
     op = _before_transpose(node.op, order)
     if op is None:
         return node
-    inputs = [g.merged_transpose(x, inverse(order)) for x in node.inputs]
-    return g.transpose(g.apply(op, *inputs), order)
+    inputs = [g.merged_transpose(x, inverse(order)) for x in node.inputs[:count]]
+    return g.transpose(g.apply(op, *inputs, *node.inputs[count:]), order)
 
 
 def _before_transpose(op: Op, order: Shape) -> Op | None:
@@ -34,6 +35,10 @@ def _before_transpose(op: Op, order: Shape) -> Op | None:
             return op
         case Concat(axis):
             return Concat(order[axis])
+        case Gather(axis):
+            return Gather(order[axis])
+        case Slice(starts, steps, shape):
+            return Slice(*(permuted(each, inverse(order)) for each in (starts, steps, shape)))
         case Reduce(function, axes):
             return Reduce(function, tuple(sorted(permuted(order, axes))))
         case Pad(before, after, value):

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Callable
 
 from tilewright.codegen import functions, ir
 from tilewright.codegen.builder import KernelBuilder
@@ -11,15 +9,14 @@ from tilewright.codegen.ir import Condition, Value
 from tilewright.codegen.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Pool, Slide, lowest
-from tilewright.graph.ops import Concat, Pad, Reduce, Reshape, Transpose
+from tilewright.graph.layers import Pool
+from tilewright.graph.ops import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
+from tilewright.graph.rowwise import Rowwise
 from tilewright.graph.task import Task
 from tilewright.search_space.cpu.copying import copy_tensor, map_tensors
-from tilewright.search_space.cpu.geometry import taps_inside
+from tilewright.search_space.cpu.reducing import emit_pool, emit_reduce
+from tilewright.search_space.cpu.rows import emit_rowwise
 from tilewright.search_space.cpu.tiling import sweep
-
-CHAINS = 4  # vectors reduced side by side, since each addition waits for the one before
-PARTIAL_SUM = 1024  # terms; adding up in two levels keeps the rounding error of long sums small
 
 
 def light_kernel(task: Task, target: Target) -> ir.Kernel:
@@ -34,14 +31,23 @@ def light_kernel(task: Task, target: Target) -> ir.Kernel:
             copy_tensor(b, inputs[0].transposed(order), output, lanes)
         case Reshape(shape):
             copy_tensor(b, View.dense(b, inputs[0].pointer, shape), output, lanes)
+        case Slice(starts, steps, shape):
+            map_tensors(b, [inputs[0].sliced(starts, steps, shape)], output, lanes, lambda x: x)
+        case Gather(axis):
+            if task.can_fault:
+                fault = b.argument(len(task.inputs) + 1, "int32")
+                _check_indices(b, inputs[1], inputs[0].shape[axis], fault)
+            _gather(b, inputs[0], inputs[1], output, lanes, axis)
         case Concat():
             _concat(b, inputs, output, lanes, op)
         case Pad():
             _pad(b, inputs[0], output, lanes, op)
         case Reduce():
-            _reduce(b, inputs[0], output, lanes * CHAINS, op)
+            emit_reduce(b, inputs[0], output, lanes, op)
+        case Rowwise():
+            emit_rowwise(b, task, inputs, output, lanes)
         case Pool():
-            _pool(b, inputs[0], output, lanes * CHAINS, op)
+            emit_pool(b, inputs[0], output, lanes, op)
         case _:
             raise NotImplementedError(f"{op} has no kernel")
     return b.finish()
@@ -78,75 +84,28 @@ def _pad(b: KernelBuilder, source: View, output: Output, lanes: int, op: Pad) ->
                 output.store((*index, left + column), value)
 
 
-def _reducer(function: str, dtype: str) -> tuple[Callable[[Value, Value], Value], float]:
-    """How two values combine, and the value to start from."""
-    return (functions.maximum, lowest(dtype)) if function == "max" else (operator.add, 0)
+def _gather(
+    b: KernelBuilder, source: View, indices: View, output: Output, lanes: int, axis: int
+) -> None:
+    split = (axis, 1, len(output.shape) - axis - 1)
+    source, output = source.grouped(*split), output.grouped(*split)
+    outer, count, inner = output.shape
+    for row, column, width in sweep(b, outer * count, inner, lanes):
+        plane, i = ir.unravel(row, outer, count)
+        index, inside = _index(indices, i, source.shape[1])
+        value = source.load((plane, ir.select(inside, index, 0), column), width)
+        output.store((plane, i, column), value)
 
 
-def _reduce(b: KernelBuilder, source: View, output: Output, width: int, op: Reduce) -> None:
-    combine, start = _reducer(op.function, source.dtype)
-    kept = [axis for axis in range(len(source.axes)) if axis not in op.axes]
-    order = [*kept, *op.axes]
-    # Neighbouring results make a vector if they read neighbouring values.
-    inner = len(source.axes) - 1 - max(op.axes)
-    split = (len(kept) - inner, inner, len(op.axes))
-    source, output = (
-        source.transposed(order).grouped(*split),
-        output.transposed(order).grouped(*split),
-    )
-    rows, length, terms = source.shape
-
-    def reduced(count: int, lanes: int, term: Callable[[ir.Index], Value]) -> Value:
-        nothing = ir.constant(start, ir.Type(source.dtype, lanes))
-        total = b.variable(nothing)
-        for first, size in b.spans(count, PARTIAL_SUM):
-            partial = b.variable(nothing)
-            with b.loop(size) as i:
-                partial.set(combine(partial.get(), term(first + i)))
-            total.set(combine(total.get(), partial.get()))
-        return total.get()
-
-    def side_by_side(row: ir.Index, column: ir.Index, lanes: int) -> Value:
-        return reduced(terms, lanes, lambda i: source.load((row, column, i), lanes, along=1))
-
-    def one(row: ir.Index) -> Value:
-        lanes = min(width, terms)
-        vector = reduced(terms // lanes, lanes, lambda i: source.load((row, 0, i * lanes), lanes))
-        total = functions.across_lanes(combine, vector)
-        if rest := terms % lanes:
-            last = functions.across_lanes(combine, source.load((row, 0, terms - rest), rest))
-            total = combine(total, last)
-        return total
-
-    for row, column, lanes in sweep(b, rows, length, width, cost=terms):
-        value = side_by_side(row, column, lanes) if length > 1 else one(row)
-        output.store((row, column, 0), value / terms if op.function == "mean" else value, along=1)
+def _check_indices(b: KernelBuilder, indices: View, size: int, fault: Value) -> None:
+    with b.parallel(1), b.loop(indices.shape[0]) as i:
+        for inside in b.branches(_index(indices, i, size)[1]):
+            if not inside:
+                b.store(fault, ir.constant(1, ir.Type(fault.dtype)))
 
 
-def _pool(b: KernelBuilder, source: View, output: Output, width: int, op: Pool) -> None:
-    combine, start = _reducer(op.function, source.dtype)
-    axes = (1, len(op.window) - 1, 1, 1)
-    image, output = source.grouped(*axes), output.grouped(*axes)
-    down, across = (Slide(), *op.window)[-2:]
-    *pixels, channels = output.shape
-
-    def window(slide: Slide, position: ir.Index, size: int) -> tuple[ir.Index, ...]:
-        """The first coordinate, the range of taps in the image, and the number that count."""
-        first = position * slide.stride - slide.before
-        low, high = taps_inside(first, slide.kernel, slide.dilation, size)
-        padded = taps_inside(first, slide.kernel, slide.dilation, size + slide.after)[1]
-        return first, low, high, padded if op.count_padding else high - low
-
-    cost = down.kernel * across.kernel
-    for pixel, channel, lanes in sweep(b, math.prod(pixels), channels, width, cost):
-        n, y, x = ir.unravel(pixel, *pixels)
-        top, first_y, end_y, rows = window(down, y, image.shape[1])
-        left, first_x, end_x, columns = window(across, x, image.shape[2])
-        total = b.variable(ir.constant(start, ir.Type(image.dtype, lanes)))
-        with b.loop(first_y, end_y) as ty, b.loop(first_x, end_x) as tx:
-            at = (n, top + ty * down.dilation, left + tx * across.dilation, channel)
-            total.set(combine(total.get(), image.load(at, lanes)))
-        value = total.get()
-        if op.function == "mean":
-            value /= ir.cast(ir.as_value(rows * columns), "float32")
-        output.store((n, y, x, channel), value)
+def _index(indices: View, i: ir.Index, size: int) -> tuple[Value, Condition]:
+    """Counted from the start, and whether it is in range."""
+    given = ir.cast(indices.load([i]), "int64")
+    index = ir.select(given < 0, given + size, given)
+    return index, ir.within(index, size)

@@ -1,0 +1,54 @@
+"""Casts between the graph's types. A float16 is 16 bits here, which no target needs to know."""
+
+import numpy as np
+
+from tilewright.codegen.ir import Value, binary, cast, compare, reinterpret, select, unary
+
+EXTRA_BITS = 13  # that the fraction of a float32 has over that of a float16
+REBIAS = (127 - 15) << 10  # the difference of their exponents' biases, in float16's field
+HALF_INFINITY, HALF_NAN, HALF_SIGN = 0x7C00, 0x7E00, 0x8000
+HALF_LEAST_NORMAL, HALF_STEP = 2.0**-14, 2.0**-24  # denormals are whole steps
+
+
+def convert(x: Value, dtype: str) -> Value:
+    if x.dtype == "float16":
+        return _widened(x)
+    if dtype == "float16":
+        return _narrowed(x)
+    if dtype == "bool":
+        return compare("unequal", x, 0)
+    if x.dtype == "float32" and dtype != "float32":
+        return _truncated(x, dtype)
+    return cast(x, dtype)
+
+
+def _truncated(x: Value, dtype: str) -> Value:
+    # LLVM leaves a float that does not fit undefined. This is what x86, and NumPy, give.
+    wide = "int64" if dtype in ("int64", "uint32", "uint64") else "int32"
+    least = float(np.iinfo(wide).min)
+    if dtype == "uint64":  # its upper half has the bits of the negative numbers
+        x = select(x >= -least, x + 2 * least, x)
+    return cast(cast(select(unary("abs", x) < -least, x, least), wide), dtype)
+
+
+def _widened(x: Value) -> Value:
+    bits = cast(reinterpret(x, "uint16"), "int32")
+    size = binary("and", bits, HALF_SIGN - 1)
+    rebiased = select(size >= HALF_INFINITY, size + 2 * REBIAS, size + REBIAS)
+    normal = reinterpret(binary("shift_left", rebiased, EXTRA_BITS), "float32")
+    result = select(normal < HALF_LEAST_NORMAL, cast(size, "float32") * HALF_STEP, normal)
+    return select(bits >= HALF_SIGN, unary("neg", result), result)
+
+
+def _narrowed(x: Value) -> Value:
+    """To the nearest, and from a tie to the even one."""
+    size = unary("abs", x)
+    bits = reinterpret(size, "int32")
+    odd = binary("and", binary("shift_right", bits, EXTRA_BITS), 1)
+    normal = binary("shift_right", bits + odd + (2 ** (EXTRA_BITS - 1) - 1), EXTRA_BITS) - REBIAS
+    small = size < HALF_LEAST_NORMAL
+    steps = cast(unary("round", select(small, size, 0.0) * (1 / HALF_STEP)), "int32")
+    result = select(small, steps, select(normal < HALF_INFINITY, normal, HALF_INFINITY))
+    result = select(compare("unequal", x, x), HALF_NAN, result)
+    signed = select(reinterpret(x, "int32") < 0, result + HALF_SIGN, result)
+    return reinterpret(cast(signed, "uint16"), "float16")

@@ -1,0 +1,85 @@
+"""Transcendental functions of float32 vectors, as polynomials, with no library calls."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.codegen.ir import Value, binary, cast, compare, fma, reinterpret, select, unary
+
+LEAST_NORMAL = 2.0**-126
+ROOT_HALF_BITS = 0x3F3504F3  # of the square root of 1/2
+
+# erf(x) = x P(x^2) / Q(x^2) up to ERF_END, past which it rounds to 1. A least-squares fit.
+ERF_END = 3.9
+ERF_P = (1.12837915, 0.18923674, 0.0526118258, 0.00372030664, 0.000284728929, 2.07058221e-06)
+ERF_Q = (1.0, 0.50103953, 0.113641824, 0.0148777858, 0.0011531555, 3.82954805e-05)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The lowest power comes first."""
+    result = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Value) -> Value:
+    """e^x = 2^n * e^r with |r| <= ln(2) / 2, where the Taylor series is exact to float32."""
+    # Past these bounds the result is 0 and infinity. A masked softmax has many zeros, and some
+    # processors are slow to reach them by underflow.
+    alive = x > -104.0
+    bounded = select(alive, select(x < 89.0, x, 89.0), 0.0)
+    n = unary("round", bounded * math.log2(math.e))
+    high = 355 / 512  # ln(2) to few bits, so that n * high is exact
+    r = fma(n, high - math.log(2), fma(n, -high, bounded))
+    result = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
+    # 2^n may not be a normal float, but each half of it is.
+    whole = cast(n, "int32")
+    half = binary("shift_right", whole, 1)
+    for exponent in (half, whole - half):
+        result *= reinterpret(binary("shift_left", exponent + 127, 23), "float32")
+    return select(alive, result, select(x < 0.0, 0.0, x))  # a NaN stays one
+
+
+def expm1(x: Value) -> Value:
+    series = x * _polynomial(x, [1 / math.factorial(power) for power in range(1, 8)])
+    return select(unary("abs", x) < 0.3, series, exp(x) - 1.0)
+
+
+def sigmoid(x: Value) -> Value:
+    # Stopping short of the denormal floats costs no accuracy, and they are slow.
+    return binary("div", 1.0, exp(unary("neg", select(x > 80.0, 80.0, x))) + 1.0)
+
+
+def tanh(x: Value) -> Value:
+    # Near zero the closed form cancels, so the series takes over.
+    series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    closed = 1.0 - binary("div", 2.0, exp(select(x < -20.0, -20.0, x) * 2.0) + 1.0)
+    return select(unary("abs", x) < 0.3, series, closed)
+
+
+def erf(x: Value) -> Value:
+    inside = select(x > ERF_END, ERF_END, select(x < -ERF_END, -ERF_END, x))
+    square = inside * inside
+    ratio = inside * _polynomial(square, ERF_P) / _polynomial(square, ERF_Q)
+    return select(x >= ERF_END, 1.0, select(x <= -ERF_END, -1.0, ratio))
+
+
+def log(x: Value) -> Value:
+    """x = 2^n * m with m near 1, and ln(m) = 2 atanh(s) for s = (m - 1) / (m + 1)."""
+    denormal = x < LEAST_NORMAL
+    bits = reinterpret(select(denormal, x * 2.0**23, x), "int32")
+    whole = binary("shift_right", bits - ROOT_HALF_BITS, 23)
+    m = reinterpret(bits - binary("shift_left", whole, 23), "float32")
+    n = cast(select(denormal, whole - 23, whole), "float32")
+    s = (m - 1.0) / (m + 1.0)
+    result = fma(n, math.log(2), s * _polynomial(s * s, [2 / power for power in (1, 3, 5, 7, 9)]))
+    special = select(x < 0.0, math.nan, select(compare("equal", x, 0.0), -math.inf, x))
+    return select((x > 0.0) & (x < math.inf), result, special)
+
+
+def log1p(x: Value) -> Value:
+    """1 + x keeps only a part of a small x, so its logarithm is scaled by what was lost."""
+    whole = x + 1.0
+    kept = whole - 1.0
+    scaled = log(whole) * select(compare("equal", kept, x), 1.0, x / kept)
+    return select(compare("equal", kept, 0.0), x, scaled)
