@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 READY := .venv/.installed
 
-.PHONY: demo test lint benchmark replay prior
+.PHONY: demo test lint benchmark replay prior operators
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py build/demo
@@ -24,6 +24,9 @@ replay: $(READY)
 
 prior: $(READY)
 	$(BIN)/python benchmarks/search/prior.py
+
+operators: $(READY)
+	$(BIN)/python docs/operators.py > docs/operators.md
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The manual names all that there is, and its example kernel is right."""
 
 import re
+import runpy
 from pathlib import Path
 
 import typer
@@ -11,7 +12,6 @@ from tilewright.codegen.target import make_target
 from tilewright.codegen.view import View
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
-from tilewright.graph.onnx_import.importer import CONVERTERS
 from tilewright.graph.op_spec import model_of_op
 from tilewright.measure.bench import Bench, CacheState
 from tilewright.measure.harness import link_harness
@@ -20,14 +20,16 @@ from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.schedule import Schedule
 
+DOCS = Path(__file__).parent.parent / "docs"
+
 
 def page(name):
-    return (Path(__file__).parent.parent / "docs" / name).read_text(encoding="utf-8")
+    return (DOCS / name).read_text(encoding="utf-8")
 
 
 def test_the_operator_table_is_the_importers():
-    table = page("models.md").split("## Operators")[1].split("##")[0]
-    assert set(re.findall(r"`(\w+)`", table)) == set(CONVERTERS)
+    generated = runpy.run_path(DOCS / "operators.py")["page"]()
+    assert page("operators.md") == generated, "Run `make operators`."
 
 
 def test_every_flag_and_template_is_described():

@@ -1,7 +1,7 @@
 """How one ONNX operator is declared."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.graph.builder import Builder
@@ -11,21 +11,25 @@ from tilewright.graph.tensor import Unsupported
 
 @dataclass(frozen=True)
 class Scope(Builder):
-    """A builder that knows the model's opset."""
+    """A builder that knows the model's opset, and how many outputs the node has."""
 
     opset: int
+    outputs: int = 1
 
 
 @dataclass(frozen=True)
 class Converter:
-    """`convert(scope, *inputs, **attributes)` builds the node.
+    """`convert(scope, *inputs, **attributes)` builds the node's first output, or all of them.
 
     Its keyword-only parameters are the attributes that it understands. Any other attribute is
     refused, so none can be dropped by mistake. `only` limits an attribute to some values.
     """
 
-    convert: Callable[..., Node]
+    convert: Callable[..., Node | Sequence[Node]]
     only: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+    limits: str = ""  # for the manual, beyond what `only` says
+    since: int = 0  # the first opset, where users might expect an earlier one
+    takes_float16: bool = False  # if not, it gets those operands as float32
 
     @property
     def attributes(self) -> set[str]:

@@ -53,6 +53,23 @@ class OnnxFile:
                 f"{self.path}: the data of {tensor.name!r} does not match its type. {AGAIN}"
             ) from None
 
+    def attribute(self, attribute: onnx.AttributeProto) -> object:
+        try:
+            value = helper.get_attribute_value(attribute)
+        except ValueError:
+            raise InputError(
+                f"{self.path}: the attribute {attribute.name!r} is damaged. {AGAIN}"
+            ) from None
+        if isinstance(value, onnx.TensorProto):
+            return self.array(value)
+        if isinstance(value, bytes):
+            return value.decode(errors="replace")
+        return tuple(value) if isinstance(value, list) else value
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
 
 def dtype_name(code: int) -> str:
     try:
@@ -104,6 +121,7 @@ def _what_else(start: bytes) -> str:
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+    yield from (t for node in graph.node for inner in subgraphs(node) for t in _tensors(inner))
 
 
 def _byte_count(tensor: onnx.TensorProto) -> int:

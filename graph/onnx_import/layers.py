@@ -8,6 +8,7 @@ from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
 from tilewright.graph.tensor import Shape, Unsupported, ceil_div, require
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+LOW_RANK = "1-D and 2-D"
 
 
 def _window(x: Node, kernel: Shape, strides: Shape, dilations: Shape, pads: Shape) -> Window:
@@ -99,7 +100,7 @@ def _conv(integer: bool) -> Converter:
             only_floats(x, w)
         return _biased(g, g.apply(op, g.channels_last(x), w), None if integer else third)
 
-    return Converter(convert, AUTO_PAD)
+    return Converter(convert, AUTO_PAD, LOW_RANK)
 
 
 def conv_transpose(
@@ -159,6 +160,8 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
+    if g.opset >= 29 and not a.rank == b.rank == 2:
+        raise Unsupported("operands other than matrices")
     require(a.rank == b.rank == 2, f"it needs matrices, not {list(a.shape)} and {list(b.shape)}")
     y = matmul(g, g.transpose(a, (1, 0)) if transA else a, g.transpose(b, (1, 0)) if transB else b)
     if alpha != 1:
@@ -190,15 +193,15 @@ def _pool(function: str) -> Converter:
         op = Pool(function, window, bool(ceil_mode), bool(count_include_pad))
         return g.channels_first(g.apply(op, g.channels_last(x)))
 
-    return Converter(convert, AUTO_PAD)
+    return Converter(convert, AUTO_PAD, LOW_RANK + "; no output of indices" * (function == "max"))
 
 
 CONVERTERS = {
     "AveragePool": _pool("mean"),
     "Conv": _conv(integer=False),
     "ConvInteger": _conv(integer=True),
-    "ConvTranspose": Converter(conv_transpose, AUTO_PAD),
-    "Gemm": Converter(gemm),
-    "MatMul": Converter(matmul),
+    "ConvTranspose": Converter(conv_transpose, AUTO_PAD, LOW_RANK),
+    "Gemm": Converter(gemm, limits="Matrices of floats"),
+    "MatMul": Converter(matmul, limits="Floats"),
     "MaxPool": _pool("max"),
 }

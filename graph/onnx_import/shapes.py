@@ -1,52 +1,14 @@
-"""ONNX's operators that make constants, or arrange data without arithmetic."""
+"""ONNX's operators that arrange data without arithmetic."""
 
 import math
 
 import numpy as np
 
-from tilewright.graph.builder import axis_of
+from tilewright.graph.builder import axes_of, axis_of
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.converter import Converter, Scope
-from tilewright.graph.ops import Concat, Input, Pad
-from tilewright.graph.tensor import Array, Shape, ShapeError, TensorType, require
-
-
-def constant(
-    g: Scope,
-    *,
-    value: Array | None = None,
-    value_float: float | None = None,
-    value_floats: tuple[float, ...] | None = None,
-    value_int: int | None = None,
-    value_ints: Shape | None = None,
-) -> Node:
-    forms = [(value, None), (value_float, "float32"), (value_floats, "float32")]
-    forms += [(value_int, "int64"), (value_ints, "int64")]
-    given = [g.constant(data, dtype) for data, dtype in forms if data is not None]
-    require(len(given) == 1, f"it has {len(given)} values in place of one")
-    return given[0]
-
-
-def constant_of_shape(g: Scope, shape: Node, *, value: Array | None = None) -> Node:
-    fill = np.zeros(1, np.float32) if value is None else value
-    sizes = g.integers(shape, "shape")
-    require(fill.size == 1 and min(sizes, default=0) >= 0, "its value or its shape is not valid")
-    g.apply(Input(TensorType(sizes, fill.dtype.name)))  # checks the limit on size
-    return g.constant(np.broadcast_to(fill.reshape(()), sizes))
-
-
-def shape_of(g: Scope, x: Node, *, start: int = 0, end: int | None = None) -> Node:
-    return g.constant(x.shape[start:end], "int64")
-
-
-def gather(g: Scope, x: Node, indices: Node, *, axis: int = 0) -> Node:
-    """On constants only, which is how exporters pick sizes out of a shape."""
-    data = g.known(x, "data")
-    chosen = np.reshape(np.asarray(g.integers(indices, "indices"), np.int64), indices.shape)
-    try:
-        return g.constant(np.take(data, chosen, axis_of(x, axis)))
-    except IndexError:
-        raise ShapeError(f"an index lies outside {list(x.shape)}") from None
+from tilewright.graph.ops import Pad
+from tilewright.graph.tensor import Shape, replaced, require
 
 
 def reshape(g: Scope, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
@@ -75,7 +37,7 @@ def squeeze(g: Scope, x: Node, axes_input: Node | None = None, *, axes: Shape = 
 def unsqueeze(g: Scope, x: Node, axes_input: Node | None = None, *, axes: Shape = ()) -> Node:
     named = g.integers(axes_input, "axes") if axes_input else axes
     sizes = list(x.shape)
-    for axis in sorted(axis_of(x, a, x.rank + len(named)) for a in named):
+    for axis in sorted(axes_of(x, named, x.rank + len(named))):
         sizes.insert(axis, 1)
     return g.reshape(x, tuple(sizes))
 
@@ -85,9 +47,10 @@ def transpose(g: Scope, x: Node, *, perm: Shape = ()) -> Node:
 
 
 def concat(g: Scope, *operands: Node | None, axis: int) -> Node:
-    parts = [x for x in operands if x and x.size]
-    require(bool(parts), "it has nothing to join")
-    return parts[0] if len(parts) == 1 else g.apply(Concat(axis_of(parts[0], axis)), *parts)
+    given = [x for x in operands if x]
+    require(bool(given), "it has nothing to join")
+    parts = [x for x in given if x.size] or given
+    return g.concat(parts, axis_of(parts[0], axis))
 
 
 def pad(
@@ -106,24 +69,76 @@ def pad(
     if fill and fill.size:
         require((fill.size, fill.dtype) == (1, x.dtype), f"its value is not one {x.dtype}")
         value = g.known(fill, "value").item()
+    elif value:
+        value = g.known(g.number(value, x.dtype), "value").item()
     axes = g.integers(axes_input, "axes") if axes_input else range(x.rank)
     require(len(pads) == 2 * len(axes), f"its pads {list(pads)} do not fit {list(x.shape)}")
     before, after = [0] * x.rank, [0] * x.rank
     for position, axis in enumerate(axis_of(x, a) for a in axes):
         before[axis], after[axis] = pads[position], pads[position + len(axes)]
-    return g.apply(Pad(tuple(before), tuple(after), value), x) if any(pads) else x
+    if mode == "constant":
+        return g.apply(Pad(tuple(before), tuple(after), value), x) if any(pads) else x
+    for axis in range(x.rank):
+        x = _bordered(g, x, axis, before[axis], after[axis], mode)
+    return x
 
 
+def _bordered(g: Scope, x: Node, axis: int, before: int, after: int, mode: str) -> Node:
+    """Pads one axis with its own elements, after any cropping."""
+    kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
+    require(kept.size > 0, f"it crops all of {list(x.shape)} away")
+    g.check_size(replaced(x.shape, axis, x.shape[axis] + before + after))
+    indices = np.pad(kept, (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
+    return g.gather(x, g.constant(indices), axis) if before or after else x
+
+
+def expand(g: Scope, x: Node, shape: Node) -> Node:
+    return g.expand(x, g.integers(shape, "shape"))
+
+
+def tile(g: Scope, x: Node, repeats_input: Node) -> Node:
+    repeats = g.integers(repeats_input, "repeats")
+    fits = len(repeats) == x.rank and min(repeats, default=0) >= 0
+    require(fits, f"its repeats {list(repeats)} do not fit {list(x.shape)}")
+    pairs = list(zip(repeats, x.shape, strict=True))
+    spaced = g.reshape(x, tuple(n for size in x.shape for n in (1, size)))
+    y = g.expand(spaced, tuple(n for pair in pairs for n in pair))
+    return g.reshape(y, tuple(map(math.prod, pairs)))
+
+
+def depth_to_space(g: Scope, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    b = blocksize
+    fits = x.rank == 4 and b > 0 and x.shape[1] % (b * b) == 0
+    require(fits, f"the channels of {list(x.shape)} do not form blocks of {b}x{b}")
+    (n, _, h, w), c = x.shape, x.shape[1] // (b * b)
+    # It works channels-last, as the convolutions around it do.
+    blocks = g.reshape(g.channels_last(x), (n, h, w, *((b, b, c) if mode == "DCR" else (c, b, b))))
+    y = g.transpose(blocks, (0, 1, 3, 2, 4, 5) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
+    return g.channels_first(g.reshape(y, (n, h * b, w * b, c)))
+
+
+def space_to_depth(g: Scope, x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
+    b = blocksize
+    fits = x.rank == 4 and b > 0 and x.shape[2] % b == x.shape[3] % b == 0
+    require(fits, f"the pixels of {list(x.shape)} do not form blocks of {b}x{b}")
+    (n, c), h, w = x.shape[:2], x.shape[2] // b, x.shape[3] // b
+    blocks = g.reshape(g.channels_last(x), (n, h, b, w, b, c))
+    y = g.transpose(blocks, (0, 1, 3, 2, 4, 5) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return g.channels_first(g.reshape(y, (n, h, w, b * b * c)))
+
+
+BLOCK_ORDERS = {"mode": ("DCR", "CRD")}
 CONVERTERS = {
     "Concat": Converter(concat),
-    "Constant": Converter(constant),
-    "ConstantOfShape": Converter(constant_of_shape),
+    "DepthToSpace": Converter(depth_to_space, BLOCK_ORDERS),
+    "Expand": Converter(expand),
     "Flatten": Converter(flatten),
-    "Gather": Converter(gather),
-    "Pad": Converter(pad, {"mode": ("constant",)}),
+    "Identity": Converter(lambda g, x: x),
+    "Pad": Converter(pad, {"mode": ("constant", "reflect", "edge", "wrap")}, "A constant value"),
     "Reshape": Converter(reshape),
-    "Shape": Converter(shape_of),
+    "SpaceToDepth": Converter(space_to_depth, BLOCK_ORDERS),
     "Squeeze": Converter(squeeze),
+    "Tile": Converter(tile),
     "Transpose": Converter(transpose),
     "Unsqueeze": Converter(unsqueeze),
 }

@@ -34,11 +34,13 @@ class Net:
         return np.asarray(self.rng.normal(size=shape) / fan_in**0.5, np.float32)
 
     def __getattr__(self, op_type):
-        def add(*operands, output=None, **attributes):
+        def add(*operands, output=None, count=None, **attributes):
+            """With `count`, it returns a list of so many outputs."""
             output = output or f"{op_type.lower()}{len(self.graph.node)}"
+            made = [output, *(f"{output}_{i}" for i in range(1, count or 1))]
             names = [self._name(operand) for operand in operands]
-            self.graph.node.append(helper.make_node(op_type, names, [output], output, **attributes))
-            return output
+            self.graph.node.append(helper.make_node(op_type, names, made, output, **attributes))
+            return made if count else output
 
         return add
 

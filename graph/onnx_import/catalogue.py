@@ -1,0 +1,28 @@
+"""Every ONNX operator that can be imported, by kind."""
+
+from tilewright.graph.onnx_import import (
+    activations,
+    arithmetic,
+    constants,
+    indexing,
+    layers,
+    normalisations,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+)
+
+KINDS = {
+    "Layers": layers.CONVERTERS,
+    "Recurrent layers": recurrent.CONVERTERS,
+    "Arithmetic and logic": arithmetic.CONVERTERS,
+    "Activations": activations.CONVERTERS,
+    "Normalisations": normalisations.CONVERTERS,
+    "Reductions": reductions.CONVERTERS,
+    "Layout": shapes.CONVERTERS,
+    "Indexing": indexing.CONVERTERS,
+    "Resizing": resize.CONVERTERS,
+    "Constants": constants.CONVERTERS,
+}
+CONVERTERS = {name: converter for kind in KINDS.values() for name, converter in kind.items()}

@@ -1,0 +1,43 @@
+"""Operators on float16 compute in float32, and pass their results on unrounded."""
+
+from collections.abc import Sequence
+
+import onnx
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.model import Node
+
+
+class Halves:
+    """A result gets a cast to float16, which only an output or an explicit Cast ever reads."""
+
+    def __init__(self, opset: int) -> None:
+        self._opset = opset
+        self._unrounded: dict[Node, Node] = {}
+
+    def widened(self, g: Builder, operands: Sequence[Node | None]) -> list[Node | None]:
+        for x in filter(None, operands):
+            if x.dtype == "float16" and x not in self._unrounded:
+                self._unrounded[x] = g.cast(x, "float32")
+        return [x and self._unrounded.get(x, x) for x in operands]
+
+    def narrowed(
+        self, g: Builder, op_type: str, operands: Sequence[Node | None], results: Sequence[Node]
+    ) -> list[Node]:
+        """An output is float16 if the operator's schema gives it the type of such an input."""
+        schema = onnx.defs.get_schema(op_type, self._opset)
+        halves = [at for at, x in enumerate(operands) if x and x.dtype == "float16"]
+        types = {_type(schema.inputs, at) for at in halves}
+        return [
+            self._rounded(g, x) if _type(schema.outputs, at) in types else x
+            for at, x in enumerate(results)
+        ]
+
+    def _rounded(self, g: Builder, x: Node) -> Node:
+        half = g.cast(x, "float16")
+        self._unrounded[half] = x
+        return half
+
+
+def _type(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], position: int) -> str:
+    return str(parameters[min(position, len(parameters) - 1)].type_str)  # the last may repeat

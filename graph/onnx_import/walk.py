@@ -1,0 +1,133 @@
+"""Converts the nodes of an ONNX graph in order, and gathers all that is unsupported."""
+
+from collections import ChainMap, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from tilewright.errors import InputError
+from tilewright.graph.builder import Builder
+from tilewright.graph.model import Node
+from tilewright.graph.onnx_import.catalogue import CONVERTERS
+from tilewright.graph.onnx_import.converter import Scope
+from tilewright.graph.onnx_import.file import AGAIN, DEFAULT_DOMAINS, OnnxFile, subgraphs
+from tilewright.graph.onnx_import.halves import Halves
+from tilewright.graph.tensor import ShapeError, Unsupported, require
+
+Values = Mapping[str, Node | None]  # None stands for one that comes from something unsupported
+Nodes = Sequence[Node | None]
+
+
+class Walk:
+    def __init__(self, file: OnnxFile) -> None:
+        self.unsupported: dict[str, list[str]] = defaultdict(list)  # what, and where
+        self.misfit: ShapeError | None = None  # the first
+        self._file, self._halves = file, Halves(file.opset)
+
+    def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
+        """Returns the graph's outputs."""
+        own: dict[str, Node | None] = {
+            tensor.name: Builder(tensor.name).constant(self._file.array(tensor))
+            for tensor in graph.initializer
+        }
+        values, (nodes, read) = ChainMap(own, dict(outer)), _needed(graph)
+        for node in nodes:
+            name = str(node.name or next(filter(None, node.output), ""))
+            results = self._try(node, name, values)
+            if results and read.intersection(node.output[len(results) :]):
+                self.unsupported[f"{node.op_type} with more than one output in use"].append(name)
+            own.update(dict.fromkeys(node.output) | dict(zip(node.output, results, strict=False)))
+        return [self._look_up(values, spec.name) for spec in graph.output]
+
+    def _try(self, node: onnx.NodeProto, name: str, values: Values) -> Nodes:
+        problems = list(self._problems(node))
+        operands = [self._look_up(values, x) if x else None for x in node.input]
+        if not problems and all(x or not n for x, n in zip(operands, node.input, strict=True)):
+            try:
+                if node.op_type == "If":
+                    return self.through(self._branch(node, name, operands), values)
+                return self._convert(node, name, operands)
+            except Unsupported as error:
+                problems.append(f"{node.op_type} with {error}")
+            except ShapeError as error:
+                where = f"at the {node.op_type} node {name!r}"
+                self.misfit = self.misfit or type(error)(f"{where}, {error}")
+        for problem in problems:
+            self.unsupported[problem].append(name)
+        return []
+
+    def _problems(self, node: onnx.NodeProto) -> Iterator[str]:
+        """What rules a node out, whatever its operands are."""
+        if node.domain not in DEFAULT_DOMAINS:
+            yield f"the operator {node.domain}.{node.op_type}"
+        elif converter := CONVERTERS.get(node.op_type):
+            if self._file.opset < converter.since:
+                yield f"{node.op_type} before opset {converter.since}"
+            for attribute in node.attribute:
+                if attribute.name not in converter.attributes:
+                    yield f"{node.op_type} with the attribute {attribute.name}"
+                elif allowed := converter.only.get(attribute.name):
+                    value = self._file.attribute(attribute)
+                    if not isinstance(value, str | int) or value not in allowed:
+                        yield f"{node.op_type} with {attribute.name}={value!r}"
+        elif node.op_type != "If":
+            yield f"the operator {node.op_type}"
+
+    def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
+        """Exporters write an If that asks about shapes, which are fixed here."""
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        condition = operands[0] if len(operands) == 1 else None
+        if not condition or branches.keys() != {"then_branch", "else_branch"}:
+            raise ShapeError("it needs one condition and two branches")
+        require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+        taken = Builder(name).known(condition, "a condition").item()
+        branch: onnx.GraphProto = branches["then_branch" if taken else "else_branch"]
+        require(len(branch.output) == len(node.output), "its branch has other outputs than it has")
+        return branch
+
+    def _convert(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Nodes:
+        self._check(node, name)
+        if any(x and x.size == 0 and x.value is None for x in operands):
+            raise Unsupported("a tensor with no elements")
+        for x in filter(None, operands):
+            if x.dtype.startswith(("object", "complex")):
+                raise Unsupported(f"{x.dtype} data")
+        converter, g = CONVERTERS[node.op_type], Scope(name, self._file.opset, len(node.output))
+        attributes = {a.name: self._file.attribute(a) for a in node.attribute}
+        given = operands if converter.takes_float16 else self._halves.widened(g, operands)
+        made = converter.convert(g, *given, **attributes)
+        results = [made] if isinstance(made, Node) else made
+        if not converter.takes_float16:
+            results = self._halves.narrowed(g, node.op_type, operands, results)
+        return [x if x.size else g.constant(np.empty(x.shape, x.dtype)) for x in results]
+
+    def _check(self, node: onnx.NodeProto, name: str) -> None:
+        """ONNX's own checker knows each opset's inputs, and its attributes and their types."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self._file.opset}
+        node.domain = ""
+        try:
+            onnx.checker.check_node(node, context)
+        except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
+            cause = str(error).splitlines()[0].rstrip(".")
+            raise InputError(
+                f"{self._file.path}: the node {name!r} is not valid: {cause}. {AGAIN}"
+            ) from None
+
+    def _look_up(self, values: Values, name: str) -> Node | None:
+        if name not in values:
+            raise InputError(
+                f"{self._file.path} uses the value {name!r} before anything makes it. {AGAIN}"
+            )
+        return values[name]
+
+
+def _needed(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that the outputs depend on, and the values that are read."""
+    nodes, read = [], {output.name for output in graph.output}
+    for node in reversed(graph.node):
+        if read.intersection(node.output):
+            nodes.append(node)
+            read.update(filter(None, node.input), *(_needed(g)[1] for g in subgraphs(node)))
+    return nodes[::-1], read
