@@ -113,7 +113,7 @@ def test_a_deep_graph_needs_no_recursion(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_graphs_agree_at_every_level(seed, tmp_path):
+def test_layouts_are_not_mixed_up_where_all_sizes_are_equal(seed, tmp_path):
     n = Net(seed=seed)
     size = int(n.rng.integers(3, 7))  # equal on three axes, so that a mixed-up layout still fits
     values = [n.input(2, size, size, size)]
