@@ -152,7 +152,7 @@ def test_a_killed_run_leaves_a_sound_log_and_resumes(how, code, model, tmp_path,
     processes.wait_until(lambda: trial_count(sql, log) >= 10)
     before, workers = set(sql(log, "SELECT id FROM trials")), processes.children(process.pid)
     process.send_signal(how)
-    _, err = process.communicate()
+    _, err = process.communicate(timeout=60)
     assert (process.returncode, "Traceback" in err) == (code, False)
     assert workers
     processes.wait_until(lambda: not any(map(processes.status, workers)), 20)

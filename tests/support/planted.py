@@ -42,6 +42,9 @@ class Planted(TiledDense):
     def features(self, config):
         return {}
 
+    def bulk(self, config):
+        return 0
+
     def _real(self):
         return TiledDense(self.task, self.target).fallback()
 

@@ -1,6 +1,7 @@
 """Real processes, for what cannot be tested inside one."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,9 +12,14 @@ ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent)}
 
 def start_python(*words, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-    return subprocess.Popen(
-        [sys.executable, *map(str, words)], env=ENVIRONMENT, text=True, **options
-    )
+    # A shell's background job ignores Ctrl-C, and would pass that on. A handler is not inherited.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(
+            [sys.executable, *map(str, words)], env=ENVIRONMENT, text=True, **options
+        )
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def python(*words):
