@@ -15,7 +15,7 @@ from tilewright.cli.output import counted, print_json, print_table, say, seconds
 from tilewright.files import check_destination
 from tilewright.graph.tensor import Array
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import sample_inputs
+from tilewright.runtime.samples import run_on_samples
 
 TIMING_SECONDS = 1.0
 FEWEST_RUNS = 10
@@ -42,11 +42,10 @@ def run(
     with Model(library, threads) as model:
         if inputs:
             feeds = read_arrays(inputs)
+            results = model.run(feeds)
         else:
             warn("No --inputs were given, so the inputs are seeded random numbers.")
-            rng = np.random.default_rng(0)
-            feeds = sample_inputs(model, rng)
-        results = model.run(feeds)
+            feeds, results = run_on_samples(model, np.random.default_rng(0))
         timing = _time(model, feeds) if print_time else None
         kernels = None
         if with_profile:

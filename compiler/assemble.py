@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -67,10 +68,9 @@ class Assembler:
 
         def place(x: Node, packing: Schedule | None = None) -> Place:
             if packing and x.value is not None:
-                known = weights.places.get((x, packing))  # a recurrent layer's, at each step
-                return known or weights.add(pack(packing, x.value), (x, packing))
+                return weights.add((x, packing), partial(pack, packing, x.value))
             value = unreshaped(x).value
-            return plan.places[x] if value is None else weights.add(value, unreshaped(x))
+            return plan.places[x] if value is None else weights.add(unreshaped(x), lambda: value)
 
         for step in self.steps:
             built = chosen.get(step.task)
@@ -80,7 +80,8 @@ class Assembler:
             if plan.fault and step.task.can_fault:
                 arguments.append(plan.fault)
             if schedule:
-                arguments += [weights.add(table, schedule) for table in schedule.extra_arguments()]
+                tables = schedule.extra_arguments()
+                arguments += [weights.add(schedule, table.view) for table in tables]
             calls.append(Call(built.code if built else self._light[step.task], tuple(arguments)))
         inputs, outputs = _types(self._graph.inputs), _types(self._graph.outputs)
         return Program(
@@ -95,12 +96,14 @@ def _types(values: Mapping[str, Node]) -> dict[str, TensorType]:
 class _Weights:
     def __init__(self) -> None:
         self.arrays: list[Array] = []
-        self.places: dict[object, Place] = {}
+        self._places: dict[object, Place] = {}
         self._size = 0
 
-    def add(self, array: Array, identity: object) -> Place:
-        if identity not in self.places:
-            self.places[identity] = Place("weights", self._size)
+    def add(self, identity: object, make: Callable[[], Array]) -> Place:
+        """Each is made once, though every step of a recurrent layer asks for it."""
+        if identity not in self._places:
+            array = make()
+            self._places[identity] = Place("weights", self._size)
             self.arrays.append(array)
             self._size += aligned(array.nbytes)
         if self._size > MAX_WEIGHT_BYTES:
@@ -108,4 +111,4 @@ class _Weights:
                 f"Once packed, the weights are over the limit of {MAX_WEIGHT_BYTES >> 20:,} MiB. "
                 "Split the model into smaller ones."
             )
-        return self.places[identity]
+        return self._places[identity]

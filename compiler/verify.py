@@ -10,7 +10,7 @@ from tilewright.graph.compare import allowed_error, differs, first_of
 from tilewright.graph.model import Graph
 from tilewright.graph.tensor import Array
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import sample_inputs
+from tilewright.runtime.samples import run_on_samples
 
 ROUNDING = 1e-5  # noise on the inputs that stands in for it
 SHAKES = 2
@@ -20,8 +20,7 @@ def verify_library(library: Path, graph: Graph) -> None:
     rng = np.random.default_rng(0)
     with Model(library) as model:
         for _ in range(2):
-            feeds = sample_inputs(model, rng)
-            results = model.run(feeds)
+            feeds, results = run_on_samples(model, rng)
             for name, expected in graph.evaluate(feeds).items():
                 wrong = differs(results[name], expected, allowed_error(expected))
                 if wrong.any():

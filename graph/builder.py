@@ -9,7 +9,17 @@ from numpy.typing import ArrayLike
 
 from tilewright.graph.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.model import Graph, Node, apply, in_order
-from tilewright.graph.ops import Concat, Constant, Gather, Input, Reduce, Reshape, Slice, Transpose
+from tilewright.graph.ops import (
+    Concat,
+    Constant,
+    Gather,
+    Input,
+    Pad,
+    Reduce,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from tilewright.graph.tensor import (
     DTYPES,
     INTEGERS,
@@ -79,19 +89,13 @@ class Builder:
     def reshape(self, x: Node, shape: Shape) -> Node:
         if isinstance(x.op, Reshape):
             x = x.inputs[0]
-        if x.shape == shape:
-            return x
-        node = self.apply(Reshape(shape), x)
-        return node if x.value is None else self.constant(x.value.reshape(shape))
+        return x if x.shape == shape else self._folded(Reshape(shape), x)
 
     def with_rank(self, x: Node, rank: int) -> Node:
         return self.reshape(x, (1,) * (rank - x.rank) + x.shape)
 
     def transpose(self, x: Node, order: Shape) -> Node:
-        if order == tuple(range(x.rank)):
-            return x
-        node = self.apply(Transpose(order), x)
-        return node if x.value is None else self.constant(x.value.transpose(order))
+        return x if order == tuple(range(x.rank)) else self._folded(Transpose(order), x)
 
     def merged_transpose(self, x: Node, order: Shape) -> Node:
         """Like `transpose`, but two in a row become one or none."""
@@ -126,6 +130,11 @@ class Builder:
             listed = self.constant(values := self.known(listed, "indices"))
             op.check(values, x.shape)
         return self.reshape(self._folded(op, x, listed), replaced(x.shape, axis, *indices.shape))
+
+    def padded(self, x: Node, axis: int, before: int, after: int) -> Node:
+        """With zeros, along one axis. A negative amount crops."""
+        none = (0,) * x.rank
+        return self.apply(Pad(replaced(none, axis, before), replaced(none, axis, after), 0), x)
 
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         return parts[0] if len(parts) == 1 else self.apply(Concat(axis), *parts)

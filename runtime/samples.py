@@ -10,6 +10,7 @@ from tilewright.errors import InputError
 from tilewright.runtime.model import BadIndex, Model
 
 Shape = tuple[int, ...]
+Tensors = dict[str, NDArray[Any]]
 
 
 def sample_array(shape: Shape, dtype: str, rng: np.random.Generator) -> NDArray[Any]:
@@ -20,15 +21,17 @@ def sample_array(shape: Shape, dtype: str, rng: np.random.Generator) -> NDArray[
     return np.asarray(rng.integers(low, high, shape)).astype(dtype)
 
 
-def sample_inputs(model: Model, rng: np.random.Generator) -> dict[str, NDArray[Any]]:
-    """Integers may be indices. If they prove too large, they become zeros and ones, then zeros."""
+def run_on_samples(model: Model, rng: np.random.Generator) -> tuple[Tensors, Tensors]:
+    """Returns the inputs and the outputs.
+
+    Integers may be indices. If they prove too large, they become zeros and ones, then zeros.
+    """
     drawn = {info.name: sample_array(info.shape, info.dtype, rng) for info in model.inputs}
     integers = {name: x for name, x in drawn.items() if x.dtype.kind in "iu"}
     narrower = [{name: np.asarray(x % limit) for name, x in integers.items()} for limit in (2, 1)]
     for feeds in (drawn | changed for changed in ({}, *narrower)):
         with suppress(BadIndex):
-            model.run(feeds)
-            return feeds
+            return feeds, model.run(feeds)
     raise InputError(
         "Random inputs lead this model to an index out of range. "
         "Give `run` real ones with --inputs, and compile without --verify."

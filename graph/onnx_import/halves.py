@@ -9,7 +9,7 @@ from tilewright.graph.model import Node
 
 
 class Halves:
-    """A result gets a cast to float16, which only an output or an explicit Cast ever reads."""
+    """A result gets a cast to float16, which only outputs and `takes_float16` converters read."""
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
@@ -25,8 +25,10 @@ class Halves:
         self, g: Builder, op_type: str, operands: Sequence[Node | None], results: Sequence[Node]
     ) -> list[Node]:
         """An output is float16 if the operator's schema gives it the type of such an input."""
-        schema = onnx.defs.get_schema(op_type, self._opset)
         halves = [at for at, x in enumerate(operands) if x and x.dtype == "float16"]
+        if not halves:
+            return list(results)
+        schema = onnx.defs.get_schema(op_type, self._opset)
         types = {_type(schema.inputs, at) for at in halves}
         return [
             self._rounded(g, x) if _type(schema.outputs, at) in types else x

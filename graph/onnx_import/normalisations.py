@@ -8,8 +8,7 @@ from tilewright.graph.builder import axis_of
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
 from tilewright.graph.onnx_import.reductions import position_of
-from tilewright.graph.ops import Pad
-from tilewright.graph.tensor import Shape, Unsupported, replaced, require
+from tilewright.graph.tensor import Shape, Unsupported, require
 
 STASH = {"stash_type": (1,)}  # the type of the statistics: float32
 
@@ -125,8 +124,7 @@ def local_response_norm(
     require(x.rank > 1 and size > 0, f"a window of {size} channels does not fit {list(x.shape)}")
     channels = x.shape[1]
     reach = [min(side, channels - 1) for side in ((size - 1) // 2, size // 2)]
-    before, after = (replaced((0,) * x.rank, 1, side) for side in reach)
-    squares = g.apply(Pad(before, after, 0), g.math("mul", x, x))
+    squares = g.padded(g.math("mul", x, x), 1, *reach)
     windows = [g.sliced(squares, {1: range(at, at + channels)}) for at in range(sum(reach) + 1)]
     total = functools.reduce(functools.partial(g.math, "add"), windows)
     base = g.math("add", g.math("mul", total, alpha / size), bias)

@@ -92,7 +92,7 @@ def _layer(cell: Cell) -> Converter:
             pairs = zip(_parts(g, w, way, cell.gates), biases, strict=False)
             gates = Gates(
                 g,
-                [g.math("add", _projected(g, x, own), b) for own, b in pairs],
+                [g.math("add", matmul(g, x, own), b) for own, b in pairs],
                 _parts(g, r, way, cell.gates),
                 biases[cell.gates :],
                 _parts(g, _sized(g, peepholes, ways, 3 * units), way, 3) if peepholes else [],
@@ -111,12 +111,6 @@ def _layer(cell: Cell) -> Converter:
     return Converter(
         convert, only, f"Up to {MOST_STEPS:,} steps. Activations with default settings"
     )
-
-
-def _projected(g: Scope, x: Node, weights: Node) -> Node:
-    steps, batch, features = x.shape
-    y = matmul(g, g.reshape(x, (steps * batch, features)), weights)
-    return g.reshape(y, (steps, batch, weights.shape[1]))
 
 
 def _activations(given: tuple[bytes, ...], usual: tuple[str, ...], ways: int) -> list[str]:

@@ -10,7 +10,6 @@ from tilewright.graph.layers import lowest
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.arithmetic import is_nan
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
-from tilewright.graph.ops import Pad
 from tilewright.graph.tensor import Shape, replaced, require
 
 Reducer = Callable[[Builder, Node, Shape], Node]  # the axes stay, with size one
@@ -97,9 +96,7 @@ def cumulative_sum(
     size = x.shape[axis]
 
     def shifted(y: Node, by: int) -> Node:
-        by = -by if reverse else by
-        before, after = (replaced((0,) * x.rank, axis, amount) for amount in (by, -by))
-        return g.apply(Pad(before, after, 0), y)
+        return g.padded(y, axis, -by, by) if reverse else g.padded(y, axis, by, -by)
 
     if exclusive:
         x = shifted(x, 1) if size > 1 else g.expand(g.constant(0, x.dtype), x.shape)

@@ -1,6 +1,6 @@
 """Converts the nodes of an ONNX graph in order, and gathers all that is unsupported."""
 
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -27,17 +27,17 @@ class Walk:
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
         """Returns the graph's outputs."""
-        own: dict[str, Node | None] = {
+        values = dict(outer) | {
             tensor.name: Builder(tensor.name).constant(self._file.array(tensor))
             for tensor in graph.initializer
         }
-        values, (nodes, read) = ChainMap(own, dict(outer)), _needed(graph)
+        nodes, read = _needed(graph)
         for node in nodes:
             name = str(node.name or next(filter(None, node.output), ""))
             results = self._try(node, name, values)
             if results and read.intersection(node.output[len(results) :]):
                 self.unsupported[f"{node.op_type} with more than one output in use"].append(name)
-            own.update(dict.fromkeys(node.output) | dict(zip(node.output, results, strict=False)))
+            values |= dict.fromkeys(node.output) | dict(zip(node.output, results, strict=False))
         return [self._look_up(values, spec.name) for spec in graph.output]
 
     def _try(self, node: onnx.NodeProto, name: str, values: Values) -> Nodes:

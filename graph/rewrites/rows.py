@@ -3,7 +3,7 @@
 It goes by structure and not by pattern, so it does not matter how an exporter spelt them.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.model import Graph, Node, apply
@@ -25,7 +25,7 @@ def fuse_rows(graph: Graph) -> Graph:
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         if node in groups:
-            new[node] = _fused(groups[node], new.__getitem__)
+            new[node] = _fused(groups[node], new)
         elif node not in taken:
             new[node] = node.reading(tuple(new[x] for x in node.inputs))
     return Graph(graph.inputs, {name: new[node] for name, node in graph.outputs.items()})
@@ -56,7 +56,7 @@ def _reductions(nodes: list[Node]) -> int:
     return sum(map(_reduces_rows, nodes))
 
 
-def _fused(members: list[Node], renewed: Callable[[Node], Node]) -> Node:
+def _fused(members: list[Node], new: Mapping[Node, Node]) -> Node:
     operands = list(dict.fromkeys(x for node in members for x in node.inputs if x not in members))
     values = [*operands, *members]
     steps = tuple(
@@ -64,4 +64,4 @@ def _fused(members: list[Node], renewed: Callable[[Node], Node]) -> Node:
         for node in members
         if isinstance(node.op, Elementwise | Reduce)
     )
-    return apply(members[0].name, Rowwise(steps), *map(renewed, operands))
+    return apply(members[0].name, Rowwise(steps), *(new[x] for x in operands))
