@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilewright.codegen import ir
+from tilewright.codegen import ir, loops
 from tilewright.codegen.instructions import (
     CALLS,
     callee,
@@ -68,6 +68,7 @@ class _Unit:
 class _Block:
     lines: list[str] = field(default_factory=list)
     computed: dict[str, str] = field(default_factory=dict)  # names, by their instruction
+    walkers: dict[loops.Walker, str] = field(default_factory=dict)  # of a loop's body, with names
 
 
 class _Function:
@@ -75,7 +76,7 @@ class _Function:
         self._unit, self._globals = unit, unit.globals_
         self._blocks = [_Block()]
         self._names: dict[ir.Value, Named] = {}
-        self._serial = itertools.count()
+        self._serial, self._loops = itertools.count(), 0
 
     def stage(self, stage: ir.Stage, index: int) -> str:
         self._loop(stage.item, "%begin", "%end", stage.body)
@@ -91,7 +92,8 @@ class _Function:
 
     def _defined(self, signature: str) -> str:
         head = f"define hidden void {_PLACEHOLDER}{signature} #0 {{"
-        return "\n".join([head, *self._blocks[0].lines, "  ret void", "}"])
+        lines = (line if line[-1] == ":" else f"  {line}" for line in self._blocks[0].lines)
+        return "\n".join([head, *lines, "  ret void", "}"])
 
     def _passed(self, values: tuple[ir.Value, ...]) -> str:
         own = [f"{spell(value.type)} {self._name(value)}" for value in values]
@@ -106,50 +108,37 @@ class _Function:
         self._emit(f"call void @{module.symbol}({self._passed(routine.values)})")
 
     def _emit(self, *lines: str) -> None:
-        self._blocks[-1].lines.extend(line if line[-1] == ":" else f"  {line}" for line in lines)
+        self._blocks[-1].lines.extend(lines)
 
     def _compute(self, text: str, depth: int, reuse: bool = True) -> str:
         """An outer block is still open for more lines, since an inner one joins it only later."""
         block = self._blocks[depth]
         if not reuse or text not in block.computed:
             block.computed[text] = f"%v{next(self._serial)}"
-            block.lines.append(f"  {block.computed[text]} = {text}")
+            block.lines.append(f"{block.computed[text]} = {text}")
         return block.computed[text]
 
-    def _nested(self, body: list[ir.Statement]) -> list[str]:
+    def _nested(self, body: list[ir.Statement]) -> _Block:
         self._blocks.append(_Block())
         for statement in body:
             self._statement(statement)
-        return self._blocks.pop().lines
+        return self._blocks.pop()
 
     def _loop(self, counter: ir.Value, start: str, stop: str, body: list[ir.Statement]) -> None:
-        n = f"loop{next(self._serial)}"
-        self._names[counter] = f"%{n}.i", len(self._blocks)
-        lines = self._nested(body)
-        self._emit(
-            f"br label %{n}.enter",
-            f"{n}.enter:",
-            f"%{n}.any = icmp slt i64 {start}, {stop}",
-            f"br i1 %{n}.any, label %{n}, label %{n}.exit",
-            f"{n}:",
-            f"%{n}.i = phi i64 [{start}, %{n}.enter], [%{n}.next, %{n}.latch]",
-        )
-        self._blocks[-1].lines.extend(lines)
-        self._emit(
-            f"br label %{n}.latch",
-            f"{n}.latch:",
-            f"%{n}.next = add nsw i64 %{n}.i, 1",
-            f"%{n}.more = icmp ne i64 %{n}.next, {stop}",
-            f"br i1 %{n}.more, label %{n}, label %{n}.exit",
-            f"{n}.exit:",
-        )
+        self._loops += 1
+        number, label = self._loops, f"loop{self._loops}"
+        self._globals["expect"] = loops.DECLARATION
+        self._names[counter] = loops.counter_of(label), len(self._blocks)
+        block = self._nested(body)
+        loop = loops.Loop(label, start, stop, block.walkers, innermost=number == self._loops)
+        self._emit(*loop.around(block.lines))
 
     def _branch(self, branch: ir.If) -> None:
         n, condition = f"if{next(self._serial)}", self._name(branch.condition)
         arms = {"then": self._nested(branch.then), "else": self._nested(branch.otherwise)}
         self._emit(f"br i1 {condition}, label %{n}.then, label %{n}.else")
-        for label, lines in arms.items():
-            self._blocks[-1].lines.extend([f"{n}.{label}:", *lines, f"  br label %{n}.end"])
+        for label, arm in arms.items():
+            self._emit(f"{n}.{label}:", *arm.lines, f"br label %{n}.end")
         self._emit(f"{n}.end:")
 
     def _statement(self, statement: ir.Statement) -> None:
@@ -201,9 +190,7 @@ class _Function:
                 return self._compute(f"getelementptr i8, ptr %{value.op}, i64 {value.detail}", 0)
             case "variable":
                 name = f"%variable{next(self._serial)}"
-                self._blocks[0].lines.insert(
-                    0, f"  {name} = alloca {spell(in_memory(value.detail))}"
-                )
+                self._blocks[0].lines.insert(0, f"{name} = alloca {spell(in_memory(value.detail))}")
                 return name
             case "table":
                 return self._table(value)
@@ -220,7 +207,22 @@ class _Function:
         self._globals[name] = f"{name} = private constant {shape} {content}, align 64"
         return name
 
+    def _walker(self, pointer: ir.Value, index: ir.Value) -> Named | None:
+        """Their sum, if that moves evenly with a loop."""
+        step = 1
+        while index.op == "mul" and index.args[1].op == "constant":
+            index, step = index.args[0], step * index.args[1].detail
+        if index.op != "counter":
+            return None
+        (origin, outer), depth = self._named(pointer), self._named(index)[1]
+        if outer >= depth:
+            return None
+        walker = loops.Walker(origin, spell(in_memory(pointer.type)), step)
+        return self._blocks[depth].walkers.setdefault(walker, f"%v{next(self._serial)}"), depth
+
     def _expression(self, value: ir.Value) -> Named:
+        if value.op == "add" and value.type.pointer and (walker := self._walker(*value.args)):
+            return walker
         named = [self._named(arg) for arg in value.args]
         names, depth = [name for name, _ in named], max(depth for _, depth in named)
         if value.op in ("splat", "vector"):
