@@ -99,9 +99,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=["held_out", "prior"])
     parser.add_argument("--folder", type=Path, default=FOLDER)
+    parser.add_argument("--seed", type=int, default=0, help="picks the operators for the prior")
     arguments = parser.parse_args()
     held_out, folder = arguments.group == "held_out", arguments.folder / arguments.group
-    operators = HELD_OUT if held_out else for_the_prior(PRIOR_OPERATORS)
+    operators = HELD_OUT if held_out else for_the_prior(PRIOR_OPERATORS, arguments.seed)
     sizes = (420, 112, 9) if held_out else (56, 80, 0)
     native = INSTRUCTION_SETS.index(make_target().isa)
     for index, (name, operator) in enumerate(operators.items(), 1):

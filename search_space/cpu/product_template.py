@@ -28,6 +28,8 @@ from tilewright.search_space.template import (
 ADDRESSED_ROWS = 9  # the most whose addresses stay in registers, where each row has its own
 LEAST_DEPTH = 16  # of a part; any less, and parking the sums takes longer than making them
 PAGE = 4096  # bytes after which the sets of the first-level cache repeat
+WAYS = 8  # lines in one such set, and so rows that never push each other out
+HAND_OVER = 3  # reading what another core has just written, over reading a weight
 
 
 class ProductTemplate(Template):
@@ -66,12 +68,14 @@ class ProductTemplate(Template):
 
     def fallback(self) -> Config:
         p, knobs, l2 = self.product, self.knobs(), self.target.machine.l2
-        most_rows = ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS
-        rows, vectors = best_tile(self.target, p.rows, ceil_div(p.columns, self.lanes), most_rows)
-        weight_bytes = p.taps * p.depth * p.columns * FLOAT
+        rows, vectors = self._usual_tile()
+        weights, activations = p.taps * p.depth * p.columns, p.rows * (p.depth + p.columns)
+        # Split by rows, every thread reads all the weights, but keeps its pixels between layers.
+        enough_rows = p.rows >= 2 * rows * self.default_threads()
+        by_rows = p.rows > p.columns or (enough_rows and weights < HAND_OVER * activations)
         # Weights that fit in the cache stay there while the rows go by. Larger ones pass through
         # once, a panel at a time, against as many rows as the cache can hold.
-        resident = weight_bytes <= l2 // 4 and p.rows > p.columns
+        resident = weights * FLOAT <= l2 // 4 and by_rows
         row_block = 8 if resident else l2 // (rows * p.depth * FLOAT)
         return {
             "rows": rows,
@@ -80,12 +84,22 @@ class ProductTemplate(Template):
             "column_block": max(knobs["column_block"]) if resident else 1,
             "depth_parts": 1,
             "order": "rows" if resident else "columns",
-            "split": "rows" if p.rows > p.columns else "columns",
+            "split": "rows" if by_rows else "columns",
             "unroll": 3 if p.depth % 4 and p.depth % 3 == 0 else 4,
             "packing": "panels",
             "prefetch": "none" if resident or rows == p.rows else "next",
             "threads": self.default_threads(),
         }
+
+    def _usual_tile(self) -> tuple[int, int]:
+        """A core that starts one FMA in a cycle can load an operand for each. There a narrow tile
+        is as fast, and so small that its tail overlaps with the sums of the next.
+        """
+        p = self.product
+        if self.target.cycles_per_vector > 1 and p.taps == 1 and p.rows >= WAYS:
+            return at_most(tile_heights(p.rows), WAYS), 1
+        most_rows = ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS
+        return best_tile(self.target, p.rows, ceil_div(p.columns, self.lanes), most_rows)
 
     def effective(self, config: Config) -> Config:
         row_block, column_block = self.blocking(config).block_tiles
