@@ -1,6 +1,7 @@
 """Runs a whole model inside a worker, to time kernels among the neighbours that they will have."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -13,11 +14,12 @@ from tilewright.codegen.target import Target
 from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.ballast import Ballast
 from tilewright.measure.harness import Harness, LoadedKernel, Script
-from tilewright.measure.race import Race, run_race, turn
+from tilewright.measure.race import Race, longest_race, run_race, turn
 from tilewright.measure.waiting import Waiting
 from tilewright.runtime.samples import sample_array
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 200
+USUAL = 0.25  # the quantile of a call's times, since a disturbance only ever adds to them
 
 
 @dataclass(frozen=True)
@@ -51,17 +53,21 @@ class Rehearser:
     target: Target
 
     def profile(self, variants: Sequence[Rehearsal], seconds: float, most: float) -> list[Array]:
-        """Each variant's median time for each call, from rounds in which they take turns."""
-        end = time.monotonic() + seconds
-        rounds: list[list[Array]] = []
+        """Each variant's usual time for each call, from rounds in which they take turns.
+
+        Of `seconds`, it leaves enough for two races at the pace that the machine has now.
+        """
+        end, needed = time.monotonic() + seconds, 0.0
+        rounds: deque[list[Array]] = deque(maxlen=MOST_ROUNDS)
         with self._scripts(variants) as scripts:
-            while len(rounds) < FEWEST_ROUNDS or (len(rounds) < most and time.monotonic() < end):
-                rounds.append(
-                    [self._call_times(*pair) for pair in zip(scripts, variants, strict=True)]
-                )
-                if len(rounds) > MOST_ROUNDS:
-                    del rounds[0]
-        return [np.median(own, axis=0) for own in zip(*rounds, strict=True)]
+            while len(rounds) < FEWEST_ROUNDS or (
+                len(rounds) < most and time.monotonic() + needed < end
+            ):
+                start = time.monotonic()
+                rounds.append(list(map(self._call_times, scripts, variants)))
+                spent = time.monotonic() - start
+                needed = spent + 2 * longest_race(spent / (2 * len(variants)))
+        return list(np.quantile(np.array(rounds), USUAL, axis=0))
 
     def race(self, incumbent: Rehearsal, challenger: Rehearsal) -> Race:
         with self._scripts([incumbent, challenger]) as (first, second):

@@ -1,5 +1,6 @@
 """Tells whether other programs kept this process's threads from running."""
 
+import os
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -7,18 +8,25 @@ from pathlib import Path
 from tilewright.codegen.machine import usable_cores
 
 DISTURBED = 0.2  # threads that were waiting for a core, on average
+STOLEN = 0.2  # the share of a virtual machine's cores that its host gave to others
+STATISTICS = Path("/proc/stat")
+TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
 
 
 class Waiting:
-    """Starts counting when it is made. Where Linux keeps no such count, nothing ever waits."""
+    """Starts counting when it is made. Where Linux keeps no such counts, nothing ever waits."""
 
     def __init__(self, threads: int) -> None:
-        self._own_fault = max(0, threads - usable_cores())
-        self._before, self._start = _waited_seconds(), time.monotonic()
+        self._own_fault, self._cores = max(0, threads - usable_cores()), os.sched_getaffinity(0)
+        self._waited, self._stolen = _waited_seconds(), _stolen_ticks(self._cores)
+        self._start = time.monotonic()
 
     def disturbed(self) -> bool:
-        waiting = (_waited_seconds() - self._before) / (time.monotonic() - self._start)
-        return waiting - self._own_fault > DISTURBED
+        seconds = time.monotonic() - self._start
+        waiting = (_waited_seconds() - self._waited) / seconds
+        # A tick is as long as a trial, and the first may have been nearly full before.
+        stolen = (_stolen_ticks(self._cores) - self._stolen - 1) * TICK_SECONDS / seconds
+        return waiting - self._own_fault > DISTURBED or stolen > STOLEN * len(self._cores)
 
 
 def _waited_seconds() -> float:
@@ -28,3 +36,12 @@ def _waited_seconds() -> float:
         with suppress(OSError, IndexError, ValueError):
             total += int((thread / "schedstat").read_text().split()[1])
     return total * 1e-9
+
+
+def _stolen_ticks(cores: set[int]) -> int:
+    """The eighth figure in a core's line is the time for which it had work but was not run."""
+    names = {f"cpu{core}" for core in cores}
+    with suppress(OSError, IndexError, ValueError):
+        lines = (line.split(maxsplit=9) for line in STATISTICS.read_text().splitlines())
+        return sum(int(words[8]) for words in lines if words[0] in names)
+    return 0

@@ -6,6 +6,7 @@ import os
 import random
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,8 @@ from support import planted, processes
 from support.nets import Net
 from support.tuning import DENSE, WINNER, tune_planted
 from tilewright.codegen.target import make_target
+from tilewright.measure import waiting
+from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.pool import Pool
 from tilewright.measure.race import FEWEST_ROUNDS, TRIAL_ROUNDS, Race, compare, run_race
 from tilewright.tuner import allotment, watch
@@ -57,6 +60,33 @@ def test_programs_that_take_the_cores_are_noticed(load):
         assert sum(pool.is_busy() for _ in range(10)) >= 8
         stack.close()
         processes.wait_until(lambda: not pool.is_busy())
+
+
+@pytest.mark.parametrize(("stolen", "disturbed"), [(0, False), (0.1, False), (0.4, True)])
+def test_a_host_that_takes_the_cores_is_noticed(stolen, disturbed, tmp_path, monkeypatch):
+    """Simulated: ten seconds pass, in which a core that is not ours is stolen from throughout."""
+
+    def after(seconds):
+        ticks = seconds / waiting.TICK_SECONDS
+        own = dict.fromkeys(os.sched_getaffinity(0), stolen * ticks)
+        lines = [f"cpu{n} 1 2 3 4 5 6 7 {8 + t:.0f} 0 0" for n, t in {**own, 9999: ticks}.items()]
+        waiting.STATISTICS.write_text("\n".join([*lines, "ctxt 5"]))
+        monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: seconds))
+
+    monkeypatch.setattr(waiting, "STATISTICS", tmp_path / "stat")
+    after(0)
+    counted = waiting.Waiting(threads=1)
+    after(10)
+    assert counted.disturbed() == disturbed
+
+
+def test_a_model_that_runs_out_of_time_for_its_race_says_so(model, tmp_path, caplog, monkeypatch):
+    def too_slow(*_):
+        raise OutOfTime
+
+    monkeypatch.setattr(Pool, "profile", too_slow)
+    assert tilewright.tune(model, tmp_path / "log.db", trials=16).models == ()
+    assert "could not be raced whole (the time ran out)" in caplog.text
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ from tilewright.db.records import Verdict
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
 from tilewright.measure.lock import MachineLock
-from tilewright.measure.outcome import Failure
+from tilewright.measure.outcome import Failure, OutOfTime
 from tilewright.measure.pool import Pool
 from tilewright.measure.race import MARGIN, Race, longest_race
 from tilewright.measure.rehearsal import Rehearsal
@@ -85,12 +85,15 @@ class Finale:
 
     def hold(self, end: float, fill: bool) -> TunedModel | None:
         """Ends by `end`, on the monotonic clock. With `fill`, it uses all the time until then."""
-        with self.lock.alone(self.pool.deadline):
-            model_id, calm = self.workload.record.id, self.watch.wait()
-            casts = self._casts({task: c.standing(model_id) for task, c in self._own.items()})
-            if len(casts) == 1 and not self.is_owed():
-                return None
-            outcome = self._race(casts, end, fill) if calm else BUSY
+        try:
+            with self.lock.alone(self.pool.deadline):
+                model_id, calm = self.workload.record.id, self.watch.wait()
+                casts = self._casts({task: c.standing(model_id) for task, c in self._own.items()})
+                if len(casts) == 1 and not self.is_owed():
+                    return None
+                outcome = self._race(casts, end, fill) if calm else BUSY
+        except OutOfTime:
+            outcome = "the time ran out"
         if not isinstance(outcome, str):
             return outcome
         notices.warning(
@@ -123,8 +126,11 @@ class Finale:
             return Rehearsal.of(assembler.hollow({task: e.built for task, e in cast.items()}))
 
         variants = [rehearsal(cast) for cast in casts]
-        left = end - time.monotonic() - 2 * longest_race(self.model_seconds)
-        limits = (left, math.inf) if fill else (min(left, UNTIMED_SECONDS), UNTIMED_ROUNDS)
+        left, enough = (
+            end - time.monotonic(),
+            UNTIMED_SECONDS + 2 * longest_race(self.model_seconds),
+        )
+        limits = (left, math.inf) if fill else (min(left, enough), UNTIMED_ROUNDS)
         profiles = self.pool.profile(variants, *limits)
         if isinstance(profiles, Failure):
             return f"{profiles.kind}: {profiles.text}"

@@ -75,9 +75,8 @@ class Session:
             # Like a fallback, a winner whose code has changed is measured whatever the budget.
             if (owed := finale.possible and finale.is_owed()) or shares[at]:
                 self.pool.deadline = math.inf if owed else self.budget.deadline + GRACE_SECONDS
-                with suppress(OutOfTime):
-                    if result := finale.hold(self.budget.deadline - sum(shares[at + 1 :]), fill):
-                        yield result
+                if result := finale.hold(self.budget.deadline - sum(shares[at + 1 :]), fill):
+                    yield result
             elif finale.possible and self.budget.trials != 0:
                 name = finale.workload.model.name
                 notices.warning(f"There is too little time to race {name} whole. Give more --time.")

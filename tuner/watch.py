@@ -59,8 +59,9 @@ class Watch:
         if not self._said:
             self._said = True
             notices.warning(
-                "The machine is busy: other programs are using the cores that timing needs. "
-                "No winner is chosen while that lasts. Stop them, or give fewer --threads."
+                "The machine is busy: other programs, or other guests of its host, are using the "
+                "cores that timing needs. No winner is chosen while that lasts. "
+                "Stop them, or give fewer --threads."
             )
 
     @property
