@@ -127,11 +127,12 @@ def test_a_strategy_goes_on_from_the_log(tuner):
 
 @pytest.mark.parametrize("other", ["dense m=40 k=512 n=1024", f"{DENSE} tail=bias,relu"])
 def test_what_one_task_shows_guides_the_first_trials_of_another(other):
-    known, rng = situation_of(other), random.Random(0)
-    drawn = [known.space.sample(rng) for _ in range(80)]
-    earlier = [(known, {s: 1.0 if s.config["unroll"] == 3 else 3.0 for s in drawn})]
-    first = unhurried("xgb", situation_of(DENSE), earlier=earlier).ask(8)
-    assert sum(proposal.schedule.config["unroll"] == 3 for proposal in first) >= 6
+    known, first = situation_of(other), []
+    for rng in map(random.Random, range(4)):
+        drawn = [known.space.sample(rng) for _ in range(80)]
+        earlier = [(known, {s: 1.0 if s.config["unroll"] == 3 else 3.0 for s in drawn})]
+        first += unhurried("xgb", situation_of(DENSE), earlier=earlier).ask(8)
+    assert sum(proposal.schedule.config["unroll"] == 3 for proposal in first) >= 24
 
 
 def test_of_schedules_that_seem_equally_fast_those_with_little_code_come_first(monkeypatch):

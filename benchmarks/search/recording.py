@@ -44,4 +44,4 @@ class Recording:
 
 
 def load_all(folder):
-    return [Recording.load(path) for path in sorted(folder.glob("*" + SUFFIX))]
+    return [Recording.load(path) for path in sorted(folder.rglob("*" + SUFFIX))]

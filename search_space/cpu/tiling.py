@@ -135,7 +135,7 @@ def tile_features(target: Target, rows: int, vectors: int) -> dict[str, float]:
     return {
         "sums": rows * vectors,
         "register_use": registers_needed(target, rows, vectors) / target.isa.registers,
-        "loads_per_fma": (rows + vectors) / (rows * vectors),
+        "loads_per_fma": (rows + vectors) / (rows * vectors) / target.cycles_per_vector,
     }
 
 

@@ -49,6 +49,7 @@ class Situation:
             "weights_over_l2": weights.nbytes / machine.l2,
             "result_over_l2": task.result.nbytes / machine.l2,
             "passing_over_l3": self.cache.passing_bytes / machine.l3,
+            "cycles_per_vector": target.cycles_per_vector,
             "constant_weights": weights.constant,
             "planar_data": bool(data.layout),
         }
