@@ -22,6 +22,9 @@ class InstructionSet:
 _V2 = ("ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+_VNNI = {16: "avx512vnni", 8: "avxvnni"}  # by lanes
+_ON_A_MESH = {"skylake-avx512", "cascadelake", "cooperlake", "icelake-server", "sapphirerapids"}
+_ON_A_MESH |= {"emeraldrapids", "graniterapids"}
 INSTRUCTION_SETS = (  # widest first
     InstructionSet("x86-64-v4", 16, 32, _V4),
     InstructionSet("x86-64-v3", 8, 16, _V3),
@@ -35,15 +38,27 @@ class Target:
     machine: Machine
     threads: int
     winograd: bool = True  # False keeps to direct arithmetic
+    portable: bool = False  # the instruction set was asked for by name, so nothing may go beyond it
 
     @property
     def lanes(self) -> int:
         return self.isa.lanes
 
     @property
+    def vnni(self) -> tuple[str, ...]:
+        """The feature that multiplies bytes at this width, if integer kernels may use one."""
+        feature = _VNNI.get(self.lanes)
+        return (feature,) if feature in self.machine.features and not self.portable else ()
+
+    @property
     def cycles_per_vector(self) -> int:
         """Zen 4 has 256-bit units, which take a 512-bit vector in two halves."""
         return 2 if self.lanes > 8 and self.machine.core == "znver4" else 1
+
+    @property
+    def bytes_per_cycle(self) -> int:
+        """From memory, for one core. On Intel's server chips it lies across a slow mesh."""
+        return 3 if self.machine.core in _ON_A_MESH else 5
 
 
 def make_target(
@@ -55,7 +70,8 @@ def make_target(
     """By default: this machine, its widest instruction set, and all usable cores."""
     machine = machine or this_machine()
     check_threads(threads)
-    return Target(_instruction_set(name, machine), machine, threads or usable_cores(), winograd)
+    isa, portable = _instruction_set(name, machine), name not in (None, "native")
+    return Target(isa, machine, threads or usable_cores(), winograd, portable)
 
 
 def _instruction_set(name: str | None, machine: Machine) -> InstructionSet:

@@ -39,6 +39,7 @@ from tilewright.search_space.template import (
 )
 
 LEAST_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
+ONE_BLOCK = 50  # tiles that are still few, beside large weights
 CAUTION = 0.88  # an untuned layer takes on larger weights only for a clear gain
 
 
@@ -108,10 +109,13 @@ class Winograd(Template):
         tiles = math.prod(sized.grid)
         rows, vectors = best_tile(self.target, tiles, ceil_div(g.outputs, self.lanes))
         # Every block reads all the weights. If those come from beyond the second-level cache, it
-        # needs more tiles to be worth that. With few tiles, the threads share out the columns.
+        # needs more tiles to be worth that. With few tiles, the threads share out the columns, and
+        # large weights pass through just once.
         weight_bytes = sized.points * sized.depth * g.outputs * FLOAT
         block = 12 if weight_bytes < 1.25 * self.target.machine.l2 else 24
         few = tiles < 24 * threads
+        if weight_bytes > 2 * self.target.machine.l2 and tiles <= ONE_BLOCK:
+            few, block = True, 2 * tiles
         parts = ceil_div(threads, math.prod(sized.batch)) if few else 1
         return {
             **sized.config,

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 
+from tilewright.codegen.target import Target
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.panel import PREFETCHES
 from tilewright.search_space.cpu.product import Blocking, Product
@@ -37,6 +38,11 @@ class ProductTemplate(Template):
     @abstractmethod
     def product(self) -> Product: ...
 
+    @property
+    def tile_target(self) -> Target:
+        """With as many registers as a tile can have."""
+        return self.target
+
     def blocking(self, config: Config) -> Blocking:
         return Blocking(self.product, config, self.lanes)
 
@@ -64,7 +70,7 @@ class ProductTemplate(Template):
     def rejects(self, config: Config) -> str | None:
         if config["packing"] == "plain" and config["prefetch"] != "none":
             return "only panels can be prefetched"
-        return too_many_registers(self.target, config["rows"], config["vectors"])
+        return too_many_registers(self.tile_target, config["rows"], config["vectors"])
 
     def fallback(self) -> Config:
         p, knobs, l2 = self.product, self.knobs(), self.target.machine.l2
@@ -82,7 +88,7 @@ class ProductTemplate(Template):
             "vectors": vectors,
             "row_block": at_most(knobs["row_block"], row_block),
             "column_block": max(knobs["column_block"]) if resident else 1,
-            "depth_parts": 1,
+            "depth_parts": self._usual_parts(vectors),
             "order": "rows" if resident else "columns",
             "split": "rows" if by_rows else "columns",
             "unroll": 3 if p.depth % 4 and p.depth % 3 == 0 else 4,
@@ -91,15 +97,23 @@ class ProductTemplate(Template):
             "threads": self.default_threads(),
         }
 
+    def _usual_parts(self, vectors: int) -> int:
+        """A panel shares the second-level cache with the rows, and with the next panel."""
+        p, choices, l2 = self.product, self.knobs()["depth_parts"], self.target.machine.l2
+        panel = p.taps * p.depth * vectors * self.lanes * FLOAT
+        if panel <= l2 // 4 or p.rows <= MOST_ROWS:
+            return 1
+        return int(next((n for n in choices if panel <= int(n) * l2 // 8), choices[-1]))
+
     def _usual_tile(self) -> tuple[int, int]:
         """A core that starts one FMA in a cycle can load an operand for each. There a narrow tile
         is as fast, and so small that its tail overlaps with the sums of the next.
         """
         p = self.product
-        if self.target.cycles_per_vector > 1 and p.taps == 1 and p.rows >= WAYS:
+        if self.target.cycles_per_vector > 1 and p.taps == p.terms == 1 and p.rows >= WAYS:
             return at_most(tile_heights(p.rows), WAYS), 1
         most_rows = ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS
-        return best_tile(self.target, p.rows, ceil_div(p.columns, self.lanes), most_rows)
+        return best_tile(self.tile_target, p.rows, ceil_div(p.columns, self.lanes), most_rows)
 
     def effective(self, config: Config) -> Config:
         row_block, column_block = self.blocking(config).block_tiles
