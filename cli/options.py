@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-ModelFile = Annotated[Path, Argument(help="An ONNX file.", show_default=False)]
+ModelFile = Annotated[Path, Argument(help="An ONNX, TFLite or Keras file.", show_default=False)]
 TargetName = Annotated[
     str | None,
     Option("--target", help="native (the default), x86-64-v4, x86-64-v3 or x86-64-v2."),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tilewright.codegen.conversion import convert
+from tilewright.codegen.integers import dequantise, quantise, rescale
 from tilewright.codegen.ir import (
     Value,
     binary,
@@ -92,6 +93,10 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "less_equal": operator.le,
     "equal": functools.partial(compare, "equal"),
     "where": select,
+    "quantise": quantise,
+    "dequantise": dequantise,
+    "rescale": rescale,
+    "rescale_once": functools.partial(rescale, once=True),
     **{name: functools.partial(unary, name) for name in ("sqrt", "floor", "ceil", "round")},
     **{name: functools.partial(binary, name) for name in ("and", "or", "xor")},
     **{name: functools.partial(shift, name) for name in ("shift_left", "shift_right")},

@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 
 class Type(NamedTuple):
     dtype: str
@@ -95,7 +97,7 @@ class Value:
     def __ge__(self, other: "Operand") -> "Value":
         return compare("less_equal", other, self)
 
-    def __and__(self, other: "Value | bool") -> "Value":
+    def __and__(self, other: "Value | int") -> "Value":
         return self if other is True else binary("and", self, other)
 
     __rand__ = __and__
@@ -155,9 +157,9 @@ def unary(op: str, x: Value) -> Value:
     return Value(op, x.type, (x,))
 
 
-def call(name: str, *arguments: Value) -> Value:
-    """A function of the C library, from float32 scalars to one."""
-    return Value("call", arguments[0].type, arguments, name)
+def call(name: str, *arguments: Value, result: Type | None = None) -> Value:
+    """A pure function of the C library or of LLVM. Its type defaults to its first argument's."""
+    return Value("call", result or arguments[0].type, arguments, name)
 
 
 def compare(op: str, a: Operand, b: Operand) -> Value:
@@ -200,7 +202,11 @@ def cast(x: Value, dtype: str) -> Value:
 
 
 def reinterpret(x: Value, dtype: str) -> Value:
-    return Value("reinterpret", Type(dtype, x.lanes), (x,))
+    """The same bits, in as many lanes as they fill. A pointer keeps its address."""
+    if x.type.pointer:
+        return x if x.dtype == dtype else Value("reinterpret", Type(dtype, pointer=True), (x,))
+    lanes = x.lanes * np.dtype(x.dtype).itemsize // np.dtype(dtype).itemsize
+    return Value("reinterpret", Type(dtype, lanes), (x,))
 
 
 def vector(scalars: list[Value]) -> Value:
@@ -297,3 +303,4 @@ class Kernel:
     stages: tuple[Stage, ...]
     shared_bytes: int  # scratch that lasts from stage to stage
     local_bytes: int  # scratch of each thread
+    features: tuple[str, ...] = ()  # of the CPU, that it may use beyond those of its target

@@ -129,9 +129,11 @@ def _plan(program: Program, name: str) -> Iterator[str]:
     places = [place for call in program.calls for place in call.arguments]
     codes = [call.code for call in program.calls]
     isa = program.target.isa
+    extras = sorted({feature for code in codes for feature in code.features})
+    needed = (*isa.features, *extras)
     macros = {
-        "TARGET": c_string(isa.name),
-        "CPU_FITS": " && ".join(f'__builtin_cpu_supports("{f}")' for f in isa.features),
+        "TARGET": c_string(" with ".join([isa.name, *extras])),
+        "CPU_FITS": " && ".join(f'__builtin_cpu_supports("{f}")' for f in needed),
         "THREADS": program.target.threads,
         "INPUTS": len(program.inputs),
         "OUTPUTS": len(program.outputs),

@@ -7,7 +7,7 @@ LLVM nothing to do but generate code, which is why a candidate builds in millise
 
 import hashlib
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Module:
 
 def lower(kernel: ir.Kernel, isa: InstructionSet) -> list[Module]:
     """The module of the stages, and then one for each routine."""
-    unit = _Unit(isa, [])
+    unit = _Unit(replace(isa, features=isa.features + kernel.features), [])
     functions = [_Function(unit).stage(stage, i) for i, stage in enumerate(kernel.stages)]
     plan = str([(stage.items, stage.threads) for stage in kernel.stages])
     return [unit.module(functions, plan), *dict.fromkeys(unit.routines)]

@@ -30,6 +30,7 @@ class MachineCode:
     launches: tuple[Launch, ...]
     shared_bytes: int
     local_bytes: int
+    features: tuple[str, ...] = ()  # beyond those of its target
 
     @cached_property
     def hash(self) -> str:
@@ -62,7 +63,7 @@ def generate(kernel: ir.Kernel, isa: InstructionSet, emit: Emitter = object_file
         for index, stage in enumerate(kernel.stages)
     )
     objects = tuple((module.symbol, emit(module, isa)) for module in modules)
-    return MachineCode(objects, launches, kernel.shared_bytes, kernel.local_bytes)
+    return MachineCode(objects, launches, kernel.shared_bytes, kernel.local_bytes, kernel.features)
 
 
 def assembly(kernel: ir.Kernel, isa: InstructionSet) -> str:

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen import functions, ir
 from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index, Value
+from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.task import Operand, Step, Task
 from tilewright.graph.tensor import Shape
 
@@ -67,6 +68,12 @@ class View:
     def sliced(self, starts: Shape, steps: Shape, shape: Shape) -> "View":
         runs = [(size, steps[axis] * self.step(axis)) for axis, size in enumerate(shape)]
         return View(self.builder, self.address(*starts), tuple(_joined([run]) for run in runs))
+
+    def as_words(self) -> "View":
+        """Bytes that lie side by side along the last axis, four at a time."""
+        outer = [tuple((size, stride // 4) for size, stride in axis) for axis in self.axes[:-1]]
+        axes = (*outer, _joined([(self.shape[-1] // 4, 1)]))
+        return View(self.builder, ir.reinterpret(self.pointer, "int32"), axes)
 
     def grouped(self, *counts: int) -> "View":
         """Merges each `count` neighbouring axes into one. A count of 0 adds an axis of size 1."""
@@ -178,6 +185,12 @@ class Output:
         operands = [View.of(builder, i, x).broadcast(task.result.shape) for i, x in positions]
         return Output(View.of(builder, len(task.inputs), task.result), tuple(operands), task.tail)
 
+    @staticmethod
+    def converting(result: View, dtype: str) -> "Output":
+        """For values of `dtype`, whatever the result's is."""
+        cast = Step(Elementwise("cast", result.dtype), (0,))
+        return Output(result, tail=(cast,) * (dtype != result.dtype))
+
     @property
     def shape(self) -> Shape:
         return self.result.shape
@@ -195,11 +208,11 @@ class Output:
         return Output(result, tuple(operands), self.tail)
 
     def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
-        self.result.store(index, self._finished(index, value, along, step), along, step)
+        self.result.store(index, self._finished(index, value, along, step, {}), along, step)
 
     def store_each(self, indices: Sequence[Sequence[Index]], values: Sequence[Value]) -> None:
         pairs = zip(indices, values, strict=True)
-        self.result.store_each(indices, [self._finished(index, x, -1, 1) for index, x in pairs])
+        self.result.store_each(indices, [self._finished(index, x, -1, 1, {}) for index, x in pairs])
 
     def store_rows(
         self,
@@ -210,14 +223,31 @@ class Output:
         step: int = 1,
         row_step: int = 1,
     ) -> None:
+        # Rescaling derives masks from its operands, so those that all rows share are loaded once.
+        shared = {
+            position: view.load(index, rows[0].lanes, along, step)
+            for position, view in enumerate(self.operands)
+            if view.stride(across) == 0 and view.dtype != "float32"
+        }
         finished = [
-            self._finished(moved(index, across, row * row_step), value, along, step)
+            self._finished(moved(index, across, row * row_step), value, along, step, shared)
             for row, value in enumerate(rows)
         ]
         self.result.store_rows(index, finished, across, along, step, row_step)
 
-    def _finished(self, index: Sequence[Index], value: Value, along: int, step: int) -> Value:
-        values = [value, *(view.load(index, value.lanes, along, step) for view in self.operands)]
+    def _finished(
+        self,
+        index: Sequence[Index],
+        value: Value,
+        along: int,
+        step: int,
+        loaded: Mapping[int, Value],
+    ) -> Value:
+        values = [value]
+        for at, view in enumerate(self.operands):
+            values.append(
+                loaded[at] if at in loaded else view.load(index, value.lanes, along, step)
+            )
         for operation in self.tail:
             arguments = [
                 values[a] if isinstance(a, int) else ir.constant(a.value, ir.Type(a.dtype))

@@ -1,5 +1,7 @@
 """Decides whose records a compile follows."""
 
+from dataclasses import replace
+
 from tilewright.codegen.machine import Machine
 from tilewright.codegen.target import Target, make_target
 from tilewright.compiler.workload import DIRECT, Workload, notices
@@ -49,6 +51,8 @@ def choose_target(
     if newest := next((p for p in fitting if p.machine_id == machine), None):
         name, threads = newest.target.removesuffix(DIRECT), newest.threads
     target = make_target(name, threads, described, here.winograd)
+    if target.isa == make_target(None, threads, described).isa:
+        target = replace(target, portable=explicit)
     notices.warning(
         f"Using the records of {machine}: {target.isa.name}, --threads {target.threads}."
     )

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import TilewrightError
-from tilewright.graph.compare import allowed_error, differs, first_of
+from tilewright.graph.compare import allowed_error, differs, first_of, largest
+from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.model import Graph
 from tilewright.graph.tensor import Array
 from tilewright.runtime.model import Model
@@ -14,6 +15,7 @@ from tilewright.runtime.samples import run_on_samples
 
 ROUNDING = 1e-5  # noise on the inputs that stands in for it
 SHAKES = 2
+STEPS, CODES = 2, ("int8", "uint8", "int16", "uint16")
 
 
 def verify_library(library: Path, graph: Graph) -> None:
@@ -22,7 +24,9 @@ def verify_library(library: Path, graph: Graph) -> None:
         for _ in range(2):
             feeds, results = run_on_samples(model, rng)
             for name, expected in graph.evaluate(feeds).items():
-                wrong = differs(results[name], expected, allowed_error(expected))
+                wrong = differs(
+                    results[name], expected, max(allowed_error(expected), _steps(graph, expected))
+                )
                 if wrong.any():
                     wrong &= ~_unsteady(graph, feeds, name, expected, rng)
                 if problem := first_of(wrong, results[name], expected):
@@ -30,6 +34,15 @@ def verify_library(library: Path, graph: Graph) -> None:
                         f"The library is wrong, so it was not written. In the output {name!r}, "
                         f"{problem}. Try without the log or with a lower -O, and report this."
                     )
+
+
+def _steps(graph: Graph, expected: Array) -> float:
+    """Where floats are quantised, one that differs in its last bit can give the next code."""
+    if not any(isinstance(x.op, Elementwise) and x.op.function == "quantise" for x in graph.nodes):
+        return 0
+    if expected.dtype.kind == "f":
+        return STEPS / 128 * largest(expected)
+    return STEPS if expected.dtype.name in CODES else 0
 
 
 def _unsteady(

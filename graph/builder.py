@@ -171,6 +171,10 @@ class Builder:
         op = Elementwise(function, "bool" if function in COMPARISONS else dtype)
         return self.apply(op, *(self.with_rank(x, rank) for x in nodes))
 
+    def quantise(self, x: Node, zero: Node) -> Node:
+        """To the type of the zero point."""
+        return self.math("quantise", x, zero)
+
     def cast(self, x: Node, dtype: str) -> Node:
         if x.dtype == dtype:
             return x

@@ -11,13 +11,19 @@ def allowed_error(expected: Array) -> float:
     if expected.dtype.kind != "f":
         return 0
     share = max(TOLERANCE, float(np.finfo(expected.dtype).eps))  # float16 has coarser steps
-    return share * float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+    return share * largest(expected)
+
+
+def largest(x: Array) -> float:
+    return float(np.abs(x).max(initial=0, where=np.isfinite(x)))
 
 
 def differs(got: Array, expected: Array, allowed: float) -> Array:
     """Which elements are wrong. An expected NaN or infinity must be matched."""
     if expected.dtype.kind != "f":
-        return np.asarray(got != expected)
+        return np.asarray(
+            abs(got.astype(np.int64) - expected) > allowed if allowed else got != expected
+        )
     with np.errstate(all="ignore"):
         wrong = np.asarray(~(np.abs(got - expected) <= allowed))
     if wrong.any():

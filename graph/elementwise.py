@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.graph import fixed_point
 from tilewright.graph.tensor import Array, Op, TensorType, broadcast, require
 
 
@@ -50,12 +51,20 @@ FLOAT_ONLY: Mapping[str, Callable[..., Array]] = {
     "round": np.rint,
     **FROM_LIBM,
 }
+APPROXIMATED = FLOAT_ONLY.keys() - {"sqrt", "floor", "ceil", "round"}  # to a few last bits
 BITWISE: Mapping[str, Callable[..., Array]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
+}
+# Their operands may differ in type: codes, and their scales.
+QUANTISED: Mapping[str, Callable[..., Array]] = {
+    "quantise": fixed_point.quantise,
+    "dequantise": fixed_point.dequantise,
+    "rescale": fixed_point.rescale,
+    "rescale_once": fixed_point.rescale_once,
 }
 REFERENCES: Mapping[str, Callable[..., Array]] = {
     "add": np.add,
@@ -73,6 +82,7 @@ REFERENCES: Mapping[str, Callable[..., Array]] = {
     "cast": np.asarray,
     **FLOAT_ONLY,
     **BITWISE,
+    **QUANTISED,
 }
 COMPARISONS = ("less", "less_equal", "equal")
 ON_BOOLEANS = ("where", "cast", "equal", "and", "or", "xor")
@@ -89,7 +99,8 @@ class Elementwise(Op):
         dtypes = [operand.dtype for operand in operands]
         if self.function == "where":
             require(dtypes.pop(0) == "bool", "its condition is not boolean")
-        require(len(set(dtypes)) == 1, f"it mixes the types {' and '.join(dtypes)}")
+        alike = len(set(dtypes)) == 1 or self.function in QUANTISED
+        require(alike, f"it mixes the types {' and '.join(dtypes)}")
         if self.function in FLOAT_ONLY:
             require(dtypes[0].startswith("float"), f"it needs floats, not {dtypes[0]}")
         if self.function in BITWISE:

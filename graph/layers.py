@@ -32,6 +32,10 @@ class Slide:
         # The extra window counts only if it starts before the trailing padding.
         return min(ceil_div(room, self.stride) + 1, ceil_div(size + self.before, self.stride))
 
+    def same_padding(self, size: int) -> int:
+        """On both sides together, for one position in each stride."""
+        return max(0, (ceil_div(size, self.stride) - 1) * self.stride + self.reach - size)
+
     def spread(self, size: int) -> int:
         """The output size of a transposed convolution."""
         return (size - 1) * self.stride + self.reach - self.before - self.after

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from tilewright.errors import InputError, suggestion
 from tilewright.graph.builder import TooLarge
+from tilewright.graph.formats import ModelFile, read_model
 from tilewright.graph.input_shapes import OpenShape, Shapes, fix_shapes, parse_shapes, show
 from tilewright.graph.model import Graph
-from tilewright.graph.onnx_import.file import OnnxFile, read_onnx
-from tilewright.graph.onnx_import.importer import import_graph
 from tilewright.graph.tensor import Shape, ShapeError
 
 
@@ -27,7 +26,7 @@ def load_model(path: Path, input_shapes: str | Shapes | None = None) -> LoadedMo
 
 def load_models(paths: Sequence[Path], input_shapes: str | Shapes | None) -> list[LoadedModel]:
     """Each model takes the shapes of the inputs that it has."""
-    given, files = parse_shapes(input_shapes), [read_onnx(path) for path in paths]
+    given, files = parse_shapes(input_shapes), [read_model(path) for path in paths]
     names = [name for file in files for name in file.input_shapes]
     for name in given:
         if name not in names:
@@ -38,11 +37,11 @@ def load_models(paths: Sequence[Path], input_shapes: str | Shapes | None) -> lis
     return [_imported(file, given) for file in files]
 
 
-def _imported(file: OnnxFile, given: Mapping[str, OpenShape]) -> LoadedModel:
+def _imported(file: ModelFile, given: Mapping[str, OpenShape]) -> LoadedModel:
     path = file.path
     shapes, notices = fix_shapes(file.input_shapes, given)
     try:
-        graph = import_graph(file, shapes)
+        graph = file.graph(shapes)
     except TooLarge as error:
         raise InputError(
             f"{path}: {error}. Use a smaller batch or input size, or split the model."
@@ -52,10 +51,10 @@ def _imported(file: OnnxFile, given: Mapping[str, OpenShape]) -> LoadedModel:
     return LoadedModel(path.name, file.content_hash, graph, tuple(notices))
 
 
-def _remedy(file: OnnxFile, shapes: Mapping[str, Shape], overridden: bool) -> str:
+def _remedy(file: ModelFile, shapes: Mapping[str, Shape], overridden: bool) -> str:
     for other in _other_axis_orders(shapes):
         try:
-            import_graph(file, other)
+            file.graph(other)
         except (ShapeError, InputError):
             continue
         flag = " ".join(f"{name}:{show(shape)}" for name, shape in other.items())

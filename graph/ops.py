@@ -87,7 +87,8 @@ class Gather(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, indices = operands
-        require(indices.dtype.startswith("int"), f"its indices are {indices.dtype}, not integers")
+        whole = indices.dtype.startswith("int") or indices.dtype == "uint8"
+        require(whole, f"its indices are {indices.dtype}, not integers")
         return replace(x, shape=replaced(x.shape, self.axis, indices.size))
 
     def evaluate(self, *operands: Array) -> Array:
@@ -97,7 +98,7 @@ class Gather(Op):
 
     def check(self, indices: Array, shape: Shape) -> None:
         size = shape[self.axis]
-        inside = (indices >= -size) & (indices < size)
+        inside = (indices >= np.int64(-size)) & (indices < np.int64(size))
         require(bool(inside.all()), f"an index lies outside {list(shape)}")
 
 

@@ -74,6 +74,12 @@ class Step:
     op: Elementwise
     arguments: tuple[int | Literal, ...]
 
+    def arguments_from(self, values: Sequence[Array]) -> list[Array]:
+        return [
+            values[a] if isinstance(a, int) else np.asarray(a.value, a.dtype)
+            for a in self.arguments
+        ]
+
     def describe(self) -> list[object]:
         name = f"cast_{self.op.dtype}" if self.op.function == "cast" else self.op.function
         return [name, *(a if isinstance(a, int) else repr(a.value) for a in self.arguments)]
@@ -94,7 +100,9 @@ class Task:
     @property
     def can_fault(self) -> bool:
         """Whether its kernel takes, after the result, a flag to set for an index out of range."""
-        return isinstance(self.op, Gather) and not self.operands[1].constant
+        if not isinstance(self.op, Gather) or self.operands[1].constant:
+            return False
+        return self.operands[1].dtype != "uint8" or self.operands[0].shape[self.op.axis] < 256
 
     @property
     def tunable(self) -> Tunable:
@@ -152,6 +160,8 @@ class Task:
             words.append(f"g{self.op.groups}")
         if isinstance(self.op, Tunable):
             words += ["->", str(self.result.shape[-1])]
+        if isinstance(self.op, Tunable) and self.operands[0].dtype != "float32":
+            words.append(self.operands[0].dtype)
         if self.tail:
             words.append("".join(f"+{step.op.function}" for step in self.tail))
         return " ".join(words)
@@ -166,9 +176,5 @@ class Task:
         """Applies the tail to the operator's result."""
         values = [result, *tail_operands]
         for step in self.tail:
-            arguments = [
-                values[a] if isinstance(a, int) else np.asarray(a.value, a.dtype)
-                for a in step.arguments
-            ]
-            values.append(step.op.evaluate(*arguments))
+            values.append(step.op.evaluate(*step.arguments_from(values)))
         return values[-1]

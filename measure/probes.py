@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.graph.compare import allowed_error, differs, first_of
+from tilewright.graph.elementwise import APPROXIMATED
 from tilewright.graph.layers import Conv
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
+from tilewright.measure.calibration import calibrated
 from tilewright.runtime.samples import sample_array
 
 SCALES = (1.0, 2.0**-1, 2.0**-3, 2.0**3, 2.0**-7, 2.0**7)
@@ -42,18 +44,19 @@ def make_probes(task: Task) -> tuple[Probe, Probe]:
         return [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
 
     data, weights = draw(*task.operands)
-    extras = draw(*task.tail_operands)
     if data.dtype != np.float32:
-        other, *other_extras = draw(task.operands[0], *task.tail_operands)
-        return (
-            _probe(task, [data, weights, *extras], task.op.evaluate(data, weights)),
-            _probe(task, [other, weights, *other_extras], task.op.evaluate(other, weights)),
-        )
+
+        def of_integers(codes: Array) -> Probe:
+            sums = task.op.evaluate(codes, weights)
+            return _probe(task, [codes, weights, *calibrated(task, sums, rng)], sums)
+
+        return of_integers(data), of_integers(*draw(task.operands[0]))
 
     # Scaling by a power of two is exact, so the reference runs only once.
     sums = task.op.evaluate(data, weights)
     unit = 2.0 ** -round(math.log2(float(np.sqrt(np.mean(sums * sums))) or 1))
     weights, sums = weights * unit, sums * unit
+    extras = draw(*task.tail_operands)
     scale, shift = _most_responsive(task, sums, extras)
     shifted = _moved(extras, scale, shift)
     return (
@@ -87,6 +90,11 @@ def _probe(task: Task, arrays: list[Array], sums: Array) -> Probe:
         slack = ROUNDING * np.abs(sums).max()
         for error in (slack, -slack):
             judged &= ~differs(task.finish(sums + error, extras), expected, allowed)
+    elif any(step.op.function in APPROXIMATED for step in task.tail):
+        for at, error in itertools.product(range(len(extras)), (ROUNDING, -ROUNDING)):
+            if extras[at].dtype == np.float32:
+                moved = [*extras[:at], extras[at] * (1 + error), *extras[at + 1 :]]
+                judged &= ~differs(task.finish(sums, moved), expected, allowed)
     inputs = [
         np.ascontiguousarray(o.to_stored(x)) for o, x in zip(task.inputs, arrays, strict=True)
     ]

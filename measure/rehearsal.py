@@ -24,7 +24,7 @@ USUAL = 0.25  # the quantile of a call's times, since a disturbance only ever ad
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """A program without its float weights, whose values make no difference to the time."""
+    """A program without its weights, whose values make no difference to the time."""
 
     calls: Sequence[Call]
     inputs: Sequence[TensorType]
@@ -37,7 +37,7 @@ class Rehearsal:
     def of(program: Program) -> "Rehearsal":
         tables, offset = {}, 0
         for array in program.weights:
-            if array.dtype != np.float32:
+            if array.dtype != np.float32 and array.strides != (0,):  # nor hollow weights
                 tables[offset] = np.ascontiguousarray(array)
             offset += aligned(array.nbytes)
         inputs, outputs = list(program.inputs.values()), list(program.outputs.values())

@@ -1,7 +1,7 @@
 """A schedule: a template with a value for each knob."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -49,7 +49,7 @@ class Schedule:
             weights = self._pack_at_run_time(b, weights, table.size)
         data = View.of(b, 0, task.operands[0])
         self.template.emit(b, self.config, data, weights, Output.of(b, task))
-        return b.finish()
+        return replace(b.finish(), features=self.template.extra_features)
 
     def build(self, emit: Emitter = object_file) -> MachineCode:
         return generate(self.kernel(), self.template.target.isa, emit)

@@ -94,6 +94,11 @@ class Template(ABC):
     def sum_dtype(self) -> str:
         return self.task.op.infer(*self.task.operands).dtype
 
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        """Of the CPU. Float kernels keep to their instruction set, so that they run on more."""
+        return self.target.vnni if self.sum_dtype == "int32" else ()
+
     def thread_counts(self) -> tuple[int, ...]:
         return doublings(self.target.threads)
 

@@ -41,7 +41,8 @@ def only_task(model):
 
 def draw_task(rng):
     g, outputs = Builder("drawn"), {}
-    dtype = rng.choice(["float32"] * 5 + ["int8", "uint8"])
+    dtype = rng.choice(["float32"] * 5 + ["int8", "uint8", "uint8"])
+    weight_dtype = "float32" if dtype == "float32" else rng.choice([dtype, "int8", "int8", "int16"])
 
     def tensor(shape, dtype=dtype, constant=False, order=None):
         if constant:
@@ -65,7 +66,9 @@ def draw_task(rng):
         a, b = ([rng.choice([1, size, size]) for size in batch] for _ in range(2))
         depth, rank = cin * rng.randint(1, 3), len(batch) + 2
         data = tensor((*a, rng.choice([1, rng.randint(2, 40)]), depth), order=some_order(rank))
-        y = g.apply(Dense(), data, tensor((*b, depth, cout), dtype, constant, some_order(rank)))
+        y = g.apply(
+            Dense(), data, tensor((*b, depth, cout), weight_dtype, constant, some_order(rank))
+        )
     else:
         rank, groups, least = rng.choice([1, 2, 2, 2]), rng.choice([1, 1, 1, 2, 3]), 0
         if rng.random() < 0.25:
@@ -88,7 +91,7 @@ def draw_task(rng):
         size = [rng.choice([1, rng.randint(2, 9), rng.randint(5, 40)]) for _ in range(rank)]
         data = tensor((rng.choice([1, 1, 2]), *size, groups * cin), order=some_order(rank + 2))
         channels = (groups * cout, cin) if kind is Conv else (groups * cin, cout)
-        weights = tensor((*channels, *(slide.kernel for slide in window)), dtype, constant)
+        weights = tensor((*channels, *(slide.kernel for slide in window)), weight_dtype, constant)
         y = g.apply(kind(window, groups), data, weights)
     for _ in range(rng.randint(0, 2)):
         y = g.math("add", y, tensor(tuple(rng.choice([1, n]) for n in y.shape), y.dtype))
@@ -126,6 +129,8 @@ def bench(request):
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
 def test_drawn_schedules_match_the_reference(bench, template):
     target, pool = bench
+    if template.name.endswith("int8") and target.isa not in INSTRUCTION_SETS:
+        pytest.skip("LLVM cannot split the integer instructions of wider vectors")
     for draw in range(DRAWS):
         rng = random.Random(f"{template.name} {target.lanes} {draw}")
         space = draw_space(rng, target, template)
@@ -170,14 +175,38 @@ def test_fallbacks_are_threaded_and_use_the_whole_vector(layer, isa):
     assert all(callee.startswith("tw_") for callee in re.findall(r"call\w*\s+(\S+)", text))
 
 
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [(None, "vpdpbusd"), ("x86-64-v4", "vpmaddwd.*zmm"), ("x86-64-v2", "\tpmaddwd")],
+)
+def test_bytes_are_multiplied_with_vnni_only_for_a_machine_that_has_it(target, instruction):
+    g = Builder("bytes")
+    x = g.apply(Input(TensorType((40, 64), "uint8")))
+    y = g.apply(Dense(), x, g.constant(np.ones((64, 64), np.int8)))
+    features = (*MACHINE.features, *INSTRUCTION_SETS[0].features, "avx512vnni")
+    target = make_target(target, 1, replace(MACHINE, features=features))
+    task = only_task(LoadedModel("bytes", "", Graph({}, {"y": y})))
+    text = assembly(Space(task, target).fallback.kernel(), target.isa)
+    assert re.search(instruction, text)
+    assert "pmaddubsw" not in text  # which saturates
+
+
 def test_a_core_that_halves_its_vectors_trades_more_weights_for_fewer_multiplications():
     task = only_task(model_of_op("conv2d h=7 w=7 cin=512 cout=512 kernel=3 pad=1"))
 
     def weights(target, core):
         return Space(task, make_target(target, 2, replace(MACHINE, core=core))).fallback.packed_size
 
-    assert weights("x86-64-v4", "znver4") > weights("x86-64-v4", "icelake-server")
-    assert weights("x86-64-v3", "znver4") == weights("x86-64-v3", "icelake-server")
+    assert weights("x86-64-v4", "znver4") > weights("x86-64-v4", "znver5")
+    assert weights("x86-64-v3", "znver4") == weights("x86-64-v3", "znver5")
+    assert weights("x86-64-v3", "icelake-server") < weights("x86-64-v3", "znver5")
+
+
+def test_a_panel_of_weights_leaves_room_in_the_cache():
+    task = only_task(model_of_op("conv2d h=7 w=7 cin=512 cout=512 kernel=3 pad=1"))
+    fallback = Space(task, make_target("x86-64-v4", 2, MACHINE)).fallbacks["conv.direct"]
+    panel = fallback.template.features(fallback.config)["panel_over_l1"] * MACHINE.l1
+    assert panel <= MACHINE.l2 / 4
 
 
 def winograd_neighbours():

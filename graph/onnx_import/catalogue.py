@@ -6,7 +6,9 @@ from tilewright.graph.onnx_import import (
     constants,
     indexing,
     layers,
+    microsoft,
     normalisations,
+    quantisation,
     recurrent,
     reductions,
     resize,
@@ -23,6 +25,7 @@ KINDS = {
     "Layout": shapes.CONVERTERS,
     "Indexing": indexing.CONVERTERS,
     "Resizing": resize.CONVERTERS,
+    "Quantisation": quantisation.CONVERTERS | microsoft.CONVERTERS,
     "Constants": constants.CONVERTERS,
 }
 CONVERTERS = {name: converter for kind in KINDS.values() for name, converter in kind.items()}

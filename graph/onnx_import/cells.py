@@ -1,12 +1,15 @@
-"""One step of an RNN, a GRU and an LSTM: from the states to the next, the output first."""
+"""An RNN, a GRU and an LSTM. A step goes from the states to the next, the output first."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.graph.model import Node
-from tilewright.graph.onnx_import import activations as named
+from tilewright.graph.onnx_import.activations import clip
 from tilewright.graph.onnx_import.converter import Scope
 from tilewright.graph.onnx_import.layers import matmul
+from tilewright.graph.tensor import Unsupported
+
+MOST_STEPS = 1024
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,11 @@ class Gates:
     from_input: Sequence[Node]  # [time, batch, units], with the bias, for all steps at once
     weights: Sequence[Node]
     biases: Sequence[Node]  # of the recurrent part
-    peepholes: Sequence[Node]
-    activations: Sequence[str]
-    clip: float | None
-    reset_last: bool  # a GRU resets after its product, and not before
+    activations: Sequence[Callable[[Node], Node]]
+    reset_last: bool = False  # a GRU resets after its product, and not before
+    peepholes: Sequence[Node] = ()
+    clip: float | None = None  # of what goes into an activation
+    cell_clip: float | None = None  # of an LSTM's cell
 
     def given(self, gate: int, time: int) -> Node:
         # Unlike a slice's start, an index is no part of the kernel.
@@ -34,10 +38,8 @@ class Gates:
 
     def activated(self, which: int, x: Node, clipped: bool = True) -> Node:
         if clipped and self.clip is not None:
-            x = named.clip(self.g, x, min=-self.clip, max=self.clip)
-        y = named.CONVERTERS[self.activations[which]].convert(self.g, x)
-        assert isinstance(y, Node)
-        return y
+            x = clip(self.g, x, min=-self.clip, max=self.clip)
+        return self.activations[which](x)
 
 
 def _rnn(gates: Gates, time: int, states: Sequence[Node]) -> list[Node]:
@@ -67,6 +69,7 @@ def _lstm(gates: Gates, time: int, states: Sequence[Node]) -> list[Node]:
     # The gates are in the order: input, output, forget, cell.
     taken = g.math("mul", opening(0, c), gates.activated(1, gates.total(3, time, h)))
     c = g.math("add", g.math("mul", opening(2, c), c), taken)
+    c = clip(g, c, min=-gates.cell_clip, max=gates.cell_clip) if gates.cell_clip else c
     return [g.math("mul", opening(1, c), gates.activated(2, c, clipped=False)), c]
 
 
@@ -81,3 +84,25 @@ class Cell:
 RNN = Cell(_rnn, 1, 1, ("Tanh",))
 GRU = Cell(_gru, 3, 1, ("Sigmoid", "Tanh"))
 LSTM = Cell(_lstm, 4, 2, ("Sigmoid", "Tanh", "Tanh"))
+
+
+def unrolled(
+    cell: Cell, gates: Gates, times: range, states: list[Node], lengths: Node | None = None
+) -> list[Node]:
+    """The outputs of all steps, then the last states. Past its length, a sequence stands still."""
+    if len(times) > MOST_STEPS:
+        raise Unsupported(f"more than {MOST_STEPS:,} steps")
+    g, outputs = gates.g, {}
+    for time in times:
+        new = cell.step(gates, time, states)
+        outputs[time] = new[0]
+        if lengths:
+            running = g.math("less", time, lengths)
+            outputs[time] = g.math("where", running, new[0], 0)
+            new = [g.math("where", running, *pair) for pair in zip(new, states, strict=True)]
+        states = new
+    if lengths:  # as in ONNX Runtime, an empty sequence ends with zeros
+        states = [g.math("where", g.math("less", 0, lengths), state, 0) for state in states]
+    every = g.concat([outputs[time] for time in sorted(outputs)], 0)
+    lasts = [g.with_rank(state, 3) for state in states]
+    return [g.reshape(every, (len(times), 1, *states[0].shape)), *lasts]

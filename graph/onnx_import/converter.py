@@ -1,10 +1,10 @@
 """How one ONNX operator is declared."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.graph.builder import Builder
+from tilewright.graph.importing import keywords
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Unsupported
 
@@ -30,11 +30,22 @@ class Converter:
     limits: str = ""  # for the manual, beyond what `only` says
     since: int = 0  # the first opset, where users might expect an earlier one
     takes_float16: bool = False  # if not, it gets those operands as float32
+    passed_on: frozenset[str] = frozenset()  # attributes that it hands to another converter
 
     @property
     def attributes(self) -> set[str]:
-        parameters = inspect.signature(self.convert).parameters.values()
-        return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        return {*keywords(self.convert), *self.passed_on}
+
+    def __call__(self, g: Scope, *operands: Node | None, **attributes: object) -> Node:
+        """The first output."""
+        made = self.convert(g, *operands, **attributes)
+        return made if isinstance(made, Node) else made[0]
+
+    def wrapped(self, convert: Callable[..., Node], **only: tuple[object, ...]) -> "Converter":
+        """An operator that takes this one's attributes, with the same limits."""
+        return replace(
+            self, convert=convert, only={**self.only, **only}, passed_on=frozenset(self.attributes)
+        )
 
 
 def only_floats(*operands: Node) -> None:

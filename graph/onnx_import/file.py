@@ -12,12 +12,12 @@ from onnx import helper, numpy_helper
 
 from tilewright.errors import InputError
 from tilewright.files import read_start
+from tilewright.graph.importing import AGAIN, check_file_bytes, check_node_count
 from tilewright.graph.input_shapes import OpenShape
-from tilewright.graph.tensor import MAX_ELEMENTS, MAX_NODES, MAX_WEIGHT_BYTES, Array
+from tilewright.graph.tensor import MAX_ELEMENTS, Array
 
 OLDEST_OPSET = 7
 DEFAULT_DOMAINS = ("", "ai.onnx")
-AGAIN = "Download or export the model again."
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,6 @@ def dtype_name(code: int) -> str:
 
 
 def read_onnx(path: Path) -> OnnxFile:
-    start = read_start(path, "model", "Give the path of an ONNX file.")
-    _check_weight_bytes(path, path.stat().st_size)
     content = path.read_bytes()
     try:
         model = onnx.load_model_from_string(content)
@@ -88,7 +86,7 @@ def read_onnx(path: Path) -> OnnxFile:
         model = onnx.ModelProto()
     # The opset follows the graph in the file, so this also finds a cut between two fields.
     if not (model.graph.output and model.opset_import):
-        raise InputError(f"{path} is {_what_else(start)}")
+        raise InputError(f"{path} is truncated, or not an ONNX, TFLite or Keras model. {AGAIN}")
     opset = max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)
     newest = onnx.defs.onnx_opset_version()
     if opset and not OLDEST_OPSET <= opset <= newest:
@@ -106,18 +104,6 @@ def read_onnx(path: Path) -> OnnxFile:
     return OnnxFile(path, model.graph, opset or newest, digest.hexdigest())
 
 
-def _what_else(start: bytes) -> str:
-    formats = {
-        "a TFLite model": start[4:8] == b"TFL3",
-        "an HDF5 file, such as a Keras model": start.startswith(b"\x89HDF"),
-        "a zip archive, such as a PyTorch or Keras model": start.startswith(b"PK\x03\x04"),
-    }
-    for name, found in formats.items():
-        if found:
-            return f"{name}, and only ONNX is supported. Export the model to ONNX."
-    return f"truncated, or not an ONNX model. {AGAIN}"
-
-
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
@@ -132,26 +118,14 @@ def _byte_count(tensor: onnx.TensorProto) -> int:
 
 
 def _check_limits(path: Path, graph: onnx.GraphProto) -> None:
-    if len(graph.node) > MAX_NODES:
-        raise InputError(
-            f"{path} has {len(graph.node):,} nodes, over the limit of {MAX_NODES:,}. "
-            "Split it into smaller models."
-        )
+    check_node_count(path, len(graph.node))
     for tensor in _tensors(graph):
         if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > MAX_ELEMENTS:
             raise InputError(
                 f"{path}: {tensor.name!r} has the shape {list(tensor.dims)}, outside the limit of "
                 f"{MAX_ELEMENTS:,} elements. Split it into smaller tensors."
             )
-    _check_weight_bytes(path, sum(map(_byte_count, _tensors(graph))))
-
-
-def _check_weight_bytes(path: Path, count: int) -> None:
-    if count > MAX_WEIGHT_BYTES:
-        raise InputError(
-            f"{path} holds {count >> 20:,} MiB, over the limit of {MAX_WEIGHT_BYTES >> 20:,} MiB. "
-            "Split it into smaller models."
-        )
+    check_file_bytes(path, sum(map(_byte_count, _tensors(graph))))
 
 
 def _external_data(model: Path, tensor: onnx.TensorProto) -> bytes:

@@ -1,11 +1,13 @@
 """ONNX's convolutions, matrix products and pooling."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.graph.layers import Conv, ConvTranspose, Dense, Pool, Slide, Window
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
-from tilewright.graph.tensor import Shape, Unsupported, ceil_div, require
+from tilewright.graph.tensor import Shape, Unsupported, require
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 LOW_RANK = "1-D and 2-D"
@@ -45,10 +47,8 @@ def _auto_padded(window: Window, x: Node, auto_pad: str) -> Window:
     _check_auto_pad(window, auto_pad)
     if not auto_pad.startswith("SAME"):
         return window
-    return tuple(
-        _split(s, (ceil_div(size, s.stride) - 1) * s.stride + s.reach - size, auto_pad)
-        for s, size in zip(window, x.shape[2:], strict=True)
-    )
+    sizes = zip(window, x.shape[2:], strict=True)
+    return tuple(_split(slide, slide.same_padding(size), auto_pad) for slide, size in sizes)
 
 
 def _kernel(w: Node, kernel_shape: Shape, group: int) -> Shape:
@@ -141,10 +141,15 @@ def conv_transpose(
 
 def matmul(g: Scope, a: Node, b: Node) -> Node:
     only_floats(a, b)
+    return as_matrices(g, a, b, functools.partial(g.apply, Dense()))
+
+
+def as_matrices(g: Scope, a: Node, b: Node, product: Callable[[Node, Node], Node]) -> Node:
+    """NumPy's rules for vectors and for leading axes, around a product of equal ranks."""
     require(a.rank > 0 and b.rank > 0, "it cannot multiply scalars")
     rank = max(a.rank, b.rank, 2)
     matrix = g.reshape(b, (b.size, 1)) if b.rank == 1 else b
-    y = g.apply(Dense(), g.with_rank(a, rank), g.with_rank(matrix, rank))
+    y = product(g.with_rank(a, rank), g.with_rank(matrix, rank))
     *batch, rows, columns = y.shape
     return g.reshape(y, (*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
 

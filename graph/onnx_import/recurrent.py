@@ -5,12 +5,12 @@ import functools
 import numpy as np
 
 from tilewright.graph.model import Node
-from tilewright.graph.onnx_import.cells import GRU, LSTM, RNN, Cell, Gates
+from tilewright.graph.onnx_import.activations import CONVERTERS as FUNCTIONS
+from tilewright.graph.onnx_import.cells import GRU, LSTM, MOST_STEPS, RNN, Cell, Gates, unrolled
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
 from tilewright.graph.onnx_import.layers import matmul
 from tilewright.graph.tensor import Unsupported, require
 
-MOST_STEPS = 1024
 DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # backwards?
 ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "HardSigmoid", "LeakyRelu", "Softsign", "Softplus", "Elu")
 
@@ -21,26 +21,6 @@ def _parts(g: Scope, x: Node, direction: int, count: int) -> list[Node]:
     own = g.gather(x, g.constant(direction, "int64"), 0)
     cut = [g.sliced(own, {0: range(i * units, (i + 1) * units)}) for i in range(count)]
     return [g.transpose(part, tuple(reversed(range(part.rank)))) for part in cut]
-
-
-def _unrolled(
-    cell: Cell, gates: Gates, times: range, states: list[Node], lengths: Node | None
-) -> list[Node]:
-    """The outputs of all steps, then the last states. Past its length, a sequence stands still."""
-    g, outputs = gates.g, {}
-    for time in times:
-        new = cell.step(gates, time, states)
-        outputs[time] = new[0]
-        if lengths:
-            running = g.math("less", time, lengths)
-            outputs[time] = g.math("where", running, new[0], 0)
-            new = [g.math("where", running, *pair) for pair in zip(new, states, strict=True)]
-        states = new
-    if lengths:  # as in ONNX Runtime, an empty sequence ends with zeros
-        states = [g.math("where", g.math("less", 0, lengths), state, 0) for state in states]
-    every = g.concat([outputs[time] for time in sorted(outputs)], 0)
-    lasts = [g.with_rank(state, 3) for state in states]
-    return [g.reshape(every, (len(times), 1, *states[0].shape)), *lasts]
 
 
 def _sized(g: Scope, x: Node | None, *shape: int) -> Node:
@@ -78,13 +58,12 @@ def _layer(cell: Cell) -> Converter:
         swapped = functools.partial(g.transpose, order=(1, 0, 2) if layout else (0, 1, 2))
         x, ways, units = swapped(x), len(DIRECTIONS[direction]), hidden_size or r.shape[2]
         (steps, batch, features), width = x.shape, cell.gates * units
-        if steps > MOST_STEPS:
-            raise Unsupported(f"more than {MOST_STEPS:,} steps")
         w, r = _sized(g, w, ways, width, features), _sized(g, r, ways, width, units)
         bias = _sized(g, bias, ways, 2 * width)
         firsts = [_sized(g, s and swapped(s), ways, batch, units) for s in (h, c)[: cell.states]]
         lengths = lengths and g.reshape(_sized(g, lengths, batch), (batch, 1))
-        functions = _activations(activations, cell.activations, ways)
+        names = _activations(activations, cell.activations, ways)
+        functions = [functools.partial(FUNCTIONS[name], g) for name in names]
 
         results = []
         for way, backwards in enumerate(DIRECTIONS[direction]):
@@ -95,14 +74,14 @@ def _layer(cell: Cell) -> Converter:
                 [g.math("add", matmul(g, x, own), b) for own, b in pairs],
                 _parts(g, r, way, cell.gates),
                 biases[cell.gates :],
-                _parts(g, _sized(g, peepholes, ways, 3 * units), way, 3) if peepholes else [],
                 functions[way * len(cell.activations) :],
-                clip,
                 bool(linear_before_reset),
+                _parts(g, _sized(g, peepholes, ways, 3 * units), way, 3) if peepholes else [],
+                clip,
             )
             states = [g.gather(first, g.constant(way, "int64"), 0) for first in firsts]
             times = range(steps)[:: -1 if backwards else 1]
-            results.append(_unrolled(cell, gates, times, states, lengths))
+            results.append(unrolled(cell, gates, times, states, lengths))
         y, *lasts = zip(*results, strict=True)
         every = g.transpose(g.concat(y, 1), (2, 0, 1, 3) if layout else (0, 1, 2, 3))
         return [every, *(swapped(g.concat(last, 0)) for last in lasts)]

@@ -1,6 +1,5 @@
 """Converts the nodes of an ONNX graph in order, and gathers all that is unsupported."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -8,10 +7,11 @@ import onnx
 
 from tilewright.errors import InputError
 from tilewright.graph.builder import Builder
+from tilewright.graph.importing import AGAIN, Findings, well_formed
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.catalogue import CONVERTERS
 from tilewright.graph.onnx_import.converter import Scope
-from tilewright.graph.onnx_import.file import AGAIN, DEFAULT_DOMAINS, OnnxFile, subgraphs
+from tilewright.graph.onnx_import.file import DEFAULT_DOMAINS, OnnxFile, subgraphs
 from tilewright.graph.onnx_import.halves import Halves
 from tilewright.graph.tensor import ShapeError, Unsupported, require
 
@@ -20,10 +20,8 @@ Nodes = Sequence[Node | None]
 
 
 class Walk:
-    def __init__(self, file: OnnxFile) -> None:
-        self.unsupported: dict[str, list[str]] = defaultdict(list)  # what, and where
-        self.misfit: ShapeError | None = None  # the first
-        self._file, self._halves = file, Halves(file.opset)
+    def __init__(self, file: OnnxFile, findings: Findings) -> None:
+        self._file, self._findings, self._halves = file, findings, Halves(file.opset)
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
         """Returns the graph's outputs."""
@@ -36,7 +34,7 @@ class Walk:
             name = str(node.name or next(filter(None, node.output), ""))
             results = self._try(node, name, values)
             if results and read.intersection(node.output[len(results) :]):
-                self.unsupported[f"{node.op_type} with more than one output in use"].append(name)
+                self._findings.refuse(f"{node.op_type} with more than one output in use", name)
             values |= dict.fromkeys(node.output) | dict(zip(node.output, results, strict=False))
         return [self._look_up(values, spec.name) for spec in graph.output]
 
@@ -44,24 +42,17 @@ class Walk:
         problems = list(self._problems(node))
         operands = [self._look_up(values, x) if x else None for x in node.input]
         if not problems and all(x or not n for x, n in zip(operands, node.input, strict=True)):
-            try:
+            with self._findings.converting(node.op_type, name):
                 if node.op_type == "If":
                     return self.through(self._branch(node, name, operands), values)
                 return self._convert(node, name, operands)
-            except Unsupported as error:
-                problems.append(f"{node.op_type} with {error}")
-            except ShapeError as error:
-                where = f"at the {node.op_type} node {name!r}"
-                self.misfit = self.misfit or type(error)(f"{where}, {error}")
         for problem in problems:
-            self.unsupported[problem].append(name)
+            self._findings.refuse(problem, name)
         return []
 
     def _problems(self, node: onnx.NodeProto) -> Iterator[str]:
         """What rules a node out, whatever its operands are."""
-        if node.domain not in DEFAULT_DOMAINS:
-            yield f"the operator {node.domain}.{node.op_type}"
-        elif converter := CONVERTERS.get(node.op_type):
+        if converter := CONVERTERS.get(_full_name(node)):
             if self._file.opset < converter.since:
                 yield f"{node.op_type} before opset {converter.since}"
             for attribute in node.attribute:
@@ -71,8 +62,8 @@ class Walk:
                     value = self._file.attribute(attribute)
                     if not isinstance(value, str | int) or value not in allowed:
                         yield f"{node.op_type} with {attribute.name}={value!r}"
-        elif node.op_type != "If":
-            yield f"the operator {node.op_type}"
+        elif _full_name(node) != "If":
+            yield f"the operator {_full_name(node)}"
 
     def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
         """Exporters write an If that asks about shapes, which are fixed here."""
@@ -87,14 +78,19 @@ class Walk:
         return branch
 
     def _convert(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Nodes:
-        self._check(node, name)
+        standard = node.domain in DEFAULT_DOMAINS
+        if standard:
+            self._check(node, name)
         if any(x and x.size == 0 and x.value is None for x in operands):
             raise Unsupported("a tensor with no elements")
         for x in filter(None, operands):
             if x.dtype.startswith(("object", "complex")):
                 raise Unsupported(f"{x.dtype} data")
-        converter, g = CONVERTERS[node.op_type], Scope(name, self._file.opset, len(node.output))
+        converter, g = CONVERTERS[_full_name(node)], Scope(name, self._file.opset, len(node.output))
         attributes = {a.name: self._file.attribute(a) for a in node.attribute}
+        if not standard:  # the checker does not know it
+            with well_formed():
+                return [converter(g, *operands, **attributes)]
         given = operands if converter.takes_float16 else self._halves.widened(g, operands)
         made = converter.convert(g, *given, **attributes)
         results = [made] if isinstance(made, Node) else made
@@ -121,6 +117,10 @@ class Walk:
                 f"{self._file.path} uses the value {name!r} before anything makes it. {AGAIN}"
             )
         return values[name]
+
+
+def _full_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
 def _needed(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:

@@ -10,6 +10,7 @@ from tilewright.graph.ops import Reshape
 from tilewright.graph.task import Literal, Step
 
 MAX_TAIL = 32  # a tail is repeated for each register of a tile, so long ones bloat the code
+DECODERS = ("dequantise", "rescale")
 THRESHOLDS = ("min", "max", *COMPARISONS)
 
 
@@ -28,6 +29,20 @@ def _groups(graph: Graph) -> dict[Node, list[Node]]:
     """The nodes of each kernel, by its last node. Heavy layers pick their tails first."""
     free = {node for node in graph.nodes if node.inputs}
 
+    def decoding(reader: Node, members: Sequence[Node]) -> list[Node]:
+        """The steps that decode another quantised operand, whose codes are a quarter the size."""
+        found: list[Node] = []
+        for x in reader.inputs:
+            if isinstance(x.op, Elementwise) and x.op.function in DECODERS:
+                chain: list[Node] = []
+                while x in free and x not in members and isinstance(x.op, Elementwise):
+                    if x.shape != reader.shape or graph.uses[x] > 1 or x.dtype == "uint8":
+                        break
+                    chain.insert(0, x)
+                    x = x.inputs[0]
+                found += chain
+        return found
+
     def grow(head: Node) -> list[Node]:
         members, closed = [head], 1
         while len(members) <= MAX_TAIL:
@@ -38,7 +53,7 @@ def _groups(graph: Graph) -> dict[Node, list[Node]]:
                 break
             if reader.op.function in FROM_LIBM:  # a call would empty the registers of a tile
                 break
-            members.append(reader)
+            members += [*decoding(reader, members), reader]
             if graph.shows_only_last(members):
                 closed = len(members)
         return members[:closed]

@@ -40,7 +40,7 @@ class Depthwise(Template):
         return g.groups > 1 and g.inputs == g.outputs == 1 and narrow
 
     def rating(self) -> float:
-        return filled(self.geometry.groups, self.lanes)
+        return filled(self.geometry.groups, self.lanes) * (1 + (self.sum_dtype == "int32"))
 
     def knobs(self) -> Knobs:
         vectors = ceil_div(self.geometry.groups, self.lanes)

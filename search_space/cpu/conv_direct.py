@@ -28,14 +28,7 @@ class Direct(ProductTemplate):
 
     @cached_property
     def product(self) -> Product:
-        g = self.geometry
-        return Product(
-            batch=g.y.phases * g.x.phases * g.groups,
-            rows=g.batch * g.y.positions * g.x.positions,
-            columns=g.outputs,
-            depth=g.inputs,
-            taps=g.y.most_taps * g.x.most_taps,
-        )
+        return self.geometry.product
 
     def _sources(self) -> tuple[str, ...]:
         """The input is read where it lies, or first copied into a padded channels-last frame."""
@@ -59,14 +52,13 @@ class Direct(ProductTemplate):
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, blocking, threads = self.geometry, self.blocking(config), self.parallel(config)
-        image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
-        if config["source"] == "copy":
-            image = g.framed(b, image, g.y.padded_size, g.x.padded_size, self.lanes, threads)
+        image = self._source(b, config, data.grouped(*g.image_axes))
+        output, depth = output.grouped(*g.image_axes), self.product.depth
 
         for tile in blocking.tiles(b, blocking.packed(b, weights, (self.product.batch,)), threads):
             py, px, group = ir.unravel(tile.place.batch, g.y.phases, g.x.phases, g.groups)
             pixels = [ir.unravel(row, g.batch, g.y.positions, g.x.positions) for row in tile.rows]
-            self._multiply(tile, image, pixels, py, px, group * g.inputs + tile.first_channel)
+            self._multiply(tile, image, pixels, py, px, group * depth + tile.first_channel)
             for column, sums in tile.results():
                 channel = group * g.outputs + column
                 if g.y.phases == g.x.phases == 1:
@@ -81,6 +73,12 @@ class Direct(ProductTemplate):
                 for place, value in zip(places, sums, strict=True):
                     with b.when(g.y.has_output(place[1]) & g.x.has_output(place[2])):
                         output.store(place, value)
+
+    def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
+        if config["source"] == "in_place":
+            return image
+        g, threads = self.geometry, self.parallel(config)
+        return g.framed(b, image, g.y.padded_size, g.x.padded_size, self.lanes, threads)
 
     def _multiply(
         self, tile: Tile, image: View, pixels: list[list[Index]], py: Index, px: Index, c: Index

@@ -29,7 +29,7 @@ def dense_product(task: Task) -> Product:
 def as_matrices(task: Task, data: View, weights: View, output: Output) -> tuple[View, View, Output]:
     """All three as [batch, rows, columns]."""
     *leading, rows, _ = task.result.shape
-    batch, depth = batch_shape(task), task.operands[0].shape[-1]
+    batch, depth = batch_shape(task), data.shape[-1]
     groups = (len(batch), len(leading) - len(batch) + 1, 1)
     spread = (*batch, *weights.shape[len(batch) :])
     return (

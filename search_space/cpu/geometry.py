@@ -19,6 +19,7 @@ from tilewright.graph.layers import Conv, Convolution, Slide
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.copying import copy_plane
+from tilewright.search_space.cpu.product import Product
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,12 @@ class Geometry:
         return self.op.groups
 
     @property
+    def product(self) -> Product:
+        y, x = self.y, self.x
+        batch, rows = y.phases * x.phases * self.groups, self.batch * y.positions * x.positions
+        return Product(batch, rows, self.outputs, self.inputs, y.most_taps * x.most_taps)
+
+    @property
     def image_axes(self) -> tuple[int, ...]:
         """What `grouped` takes to make an image [batch, y, x, channel], also a 1-D one."""
         return (1, len(self.op.window) - 1, 1, 1)
@@ -157,24 +164,24 @@ class Geometry:
         self, b: KernelBuilder, image: View, frame: View, lanes: int, threads: int
     ) -> None:
         """A stage that copies an image into a frame of zeros, whose rows are each contiguous."""
-        _, height, width, channels = frame.shape
+        _, height, _, channels = frame.shape
+        whole = 1 + sum((size - 1) * stride for axis in frame.axes[2:] for size, stride in axis)
+        output = Output.converting(frame, image.dtype)
         with b.parallel(self.batch * height, threads) as item:
             n, row = ir.unravel(item, self.batch, height)
             y = row - self.y.before
             for inside in b.branches(ir.within(y, self.y.size)):
-                margins = [(0, width * channels)]
+                margins = [(0, whole)]
                 if inside and frame.stride(2) == channels:  # whole pixels, so only the two ends
                     end = (self.x.before + self.x.size) * channels
-                    margins = [(0, self.x.before * channels), (end, width * channels - end)]
+                    margins = [(0, self.x.before * channels), (end, whole - end)]
                 for first, length in margins:
                     for start, count in b.spans(length, lanes):
-                        zeros = ir.constant(0, ir.Type(image.dtype, count))
+                        zeros = ir.constant(0, ir.Type(frame.dtype, count))
                         b.store(frame.address(n, row, 0, 0) + first + start, zeros)
                 if inside:
                     corner = (n, row, self.x.before, 0)
-                    copy_plane(
-                        b, image, (n, y, 0, 0), Output(frame), corner, image.shape[2:], lanes
-                    )
+                    copy_plane(b, image, (n, y, 0, 0), output, corner, image.shape[2:], lanes)
 
 
 def taps_inside(first: Index, taps: int, step: int, size: int) -> tuple[Index, Index]:

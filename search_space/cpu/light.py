@@ -63,7 +63,20 @@ def _concat(b: KernelBuilder, inputs: list[View], output: Output, lanes: int, op
         offset += length
 
 
+def _with_long_rows(source: View, output: Output, op: Pad) -> tuple[View, Output, Pad]:
+    """Joins the last padded axis with those after it, such as an image's few channels."""
+    axis = max(
+        (a for a, pair in enumerate(zip(op.before, op.after, strict=True)) if any(pair)), default=0
+    )
+    split, inner = (*[1] * axis, len(op.before) - axis), math.prod(source.shape[axis + 1 :])
+    if any(view.grouped(*split).stride(-1) is None for view in (source, *output.views)):
+        return source, output, op
+    before, after = ((*own[:axis], own[axis] * inner) for own in (op.before, op.after))
+    return source.grouped(*split), output.grouped(*split), Pad(before, after, op.value)
+
+
 def _pad(b: KernelBuilder, source: View, output: Output, lanes: int, op: Pad) -> None:
+    source, output, op = _with_long_rows(source, output, op)
     *outer, length = output.shape
     left = max(op.before[-1], 0)
     kept = length - left - max(op.after[-1], 0)

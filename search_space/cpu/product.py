@@ -35,6 +35,7 @@ class Product:
     columns: int
     depth: int
     taps: int = 1
+    terms: int = 1  # numbers in each 32-bit element of the depth
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,7 @@ class Blocking:
     def packed(self, b: KernelBuilder, pointer: Value, batch: Shape) -> View:
         """What `pack` made, as [*batch, all of the depth, columns]."""
         p, width, rank = self.product, self.panel_width, len(batch)
+        pointer = ir.reinterpret(pointer, "int32") if p.terms > 1 else pointer
         view = View.dense(b, pointer, (*batch, ceil_div(p.columns, width), p.taps * p.depth, width))
         return view.transposed([*range(rank), rank + 1, rank, rank + 2]).grouped(*[1] * rank, 1, 2)
 
@@ -156,7 +158,7 @@ class Tile:
         if self.config["packing"] == "panels":  # padded with zeros, so whole vectors can be read
             lanes = [blocking.lanes] * len(lanes)
         self._dtype = "float32" if weights.dtype == "float32" else "int32"
-        self._sums = RegisterTile(b, self._dtype, place.rows, lanes)
+        self._sums = RegisterTile(b, self._dtype, place.rows, lanes, blocking.product.terms)
         self._parked = None
         if self.config["depth_parts"] > 1:
             size = self.config["rows"] * blocking.column_tiles.size

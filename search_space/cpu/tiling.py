@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.integers import dot
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.target import Target
 from tilewright.graph.tensor import ceil_div
 
 FLOAT = 4  # bytes
 MOST_ROWS = 14  # of a register tile
-BYTES_PER_CYCLE = 5  # from memory, for one core
 ITEM_ELEMENTS = 4096  # a light operator's item of work
 SMALL_SWEEP = 4 * ITEM_ELEMENTS  # one thread does less than this by itself
 
@@ -111,7 +111,7 @@ def product_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -
 
 def memory_cycles(target: Target, computing: float, weight_bytes: int) -> float:
     """Adds reading the weights from memory, which mostly overlaps with the arithmetic."""
-    reading = weight_bytes / (BYTES_PER_CYCLE * target.cycles_per_vector)
+    reading = weight_bytes / (target.bytes_per_cycle * target.cycles_per_vector)
     return max(computing, reading) + min(computing, reading) / 4
 
 
@@ -140,16 +140,21 @@ def tile_features(target: Target, rows: int, vectors: int) -> dict[str, float]:
 
 
 class RegisterTile:
-    """Rows by vectors of running sums."""
+    """Rows by vectors of running sums. Each lane of an operand holds `terms` numbers."""
 
-    def __init__(self, b: KernelBuilder, dtype: str, rows: int, lanes: Sequence[int]) -> None:
-        self._b, self._dtype, self.lanes = b, dtype, lanes
+    def __init__(
+        self, b: KernelBuilder, dtype: str, rows: int, lanes: Sequence[int], terms: int = 1
+    ) -> None:
+        self._b, self._dtype, self.lanes, self._terms = b, dtype, lanes, terms
         zeros = [ir.constant(0, ir.Type(dtype, count)) for count in lanes]
         self.sums = [[b.variable(zero) for zero in zeros] for _ in range(rows)]
 
     def add(self, row: int, vector: int, x: Value, y: Value) -> None:
         total = self.sums[row][vector]
-        total.set(ir.fma(ir.cast(x, self._dtype), ir.cast(y, self._dtype), total.get()))
+        if self._terms > 1:
+            total.set(dot(x, y, total.get(), self._terms))
+        else:
+            total.set(ir.fma(ir.cast(x, self._dtype), ir.cast(y, self._dtype), total.get()))
 
     def step(self, scalars: Sequence[Value], line: Value) -> None:
         """Adds the outer product of a scalar for each row, and the vectors that start at `line`.

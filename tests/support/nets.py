@@ -68,11 +68,7 @@ class Net:
     def expected(self, onnx_reference=False):
         if onnx_reference:
             return ReferenceEvaluator(self.proto()).run(None, self.feeds)
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        session = onnxruntime.InferenceSession(self.proto().SerializeToString(), options)
-        return session.run(None, self.feeds)
+        return onnxruntime_outputs(self.proto().SerializeToString(), self.feeds)
 
     def compiled(self, folder, **flags):
         """The outputs of the compiled model."""
@@ -86,12 +82,21 @@ class Net:
             assert_same(self.compiled(folder, opt_level=level, **flags), expected)
 
 
-def assert_same(results, expected):
+def onnxruntime_outputs(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    return onnxruntime.InferenceSession(model, options).run(None, feeds)
+
+
+def assert_same(results, expected, steps=0):
     for index, (got, want) in enumerate(zip(results, expected, strict=True)):
         assert (got.dtype, got.shape) == (want.dtype, want.shape), f"output {index}"
         if want.dtype.kind == "f":
             bound = 1e-4 * np.abs(want[np.isfinite(want)]).max(initial=0)
             np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=f"output {index}")
+        elif steps:
+            assert np.abs(got.astype(int) - want).max() <= steps, f"output {index}"
         else:
             np.testing.assert_array_equal(got, want, err_msg=f"output {index}")
 

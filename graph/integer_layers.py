@@ -1,0 +1,88 @@
+"""Layers on 8-bit codes, in the form that kernels are fastest at: unsigned data, signed weights.
+
+No task holds a zero point, since calibrating a model again changes those.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.elementwise import Elementwise
+from tilewright.graph.layers import Conv, Convolution, Tunable
+from tilewright.graph.model import Node
+from tilewright.graph.ops import Pad
+from tilewright.graph.tensor import Array
+
+BYTES = ("int8", "uint8")
+SIGN = 128  # what a code and its zero point gain by becoming unsigned
+
+
+def unsigned(g: Builder, codes: Node) -> Node:
+    if codes.dtype != "int8":
+        return codes
+    if codes.value is not None:
+        return g.constant(codes.value.view(np.uint8) ^ SIGN)
+    if codes.op == Elementwise("cast", "int8") and _is_flip(codes.inputs[0]):
+        return codes.inputs[0].inputs[0]
+    return g.math("xor", g.cast(codes, "uint8"), SIGN)
+
+
+def signed(g: Builder, codes: Node) -> Node:
+    return g.cast(g.math("xor", codes, SIGN), "int8")
+
+
+def _is_flip(x: Node) -> bool:
+    return x.op == Elementwise("xor", "uint8") and bool(np.all(x.inputs[1].value == SIGN))
+
+
+def channel_scales(op: Tunable, scales: Array) -> Array | None:
+    """Of the results, from those of the weights. None if the terms of one sum differ in theirs."""
+    if isinstance(op, Convolution):
+        scales = op.by_group(scales)
+        own = scales[(0,) * len(op.window)][:, :1]
+        return own.ravel() if (scales == own).all() else None
+    return scales[..., :1, :] if (scales == scales[..., :1, :]).all() else None
+
+
+def integer_layer(
+    g: Builder, op: Tunable, codes: Node, zero: Node, weights: Array, bias: Array | int = 0
+) -> Node:
+    """op(codes - zero, weights) + bias, in int32. The weights are less their zero point already.
+
+    Codes and zero are uint8. The zero may be computed, and may differ from row to row.
+    """
+    fits = np.array_equal(weights.astype(np.int8), weights)
+    constant = g.constant(weights, "int8" if fits else "int16")
+    if zero.value is not None and zero.size == 1 and zero.value.any() and isinstance(op, Conv):
+        op, codes = _padded_first(g, op, codes, zero.value.item())
+    y = g.apply(op, codes, constant)
+    if zero.value is not None:
+        excess = zero.value * _from_ones(op, codes, weights) if zero.value.any() else 0
+        return _plus(g, y, bias - excess)
+    excess_now = g.math("mul", g.cast(zero, "int32"), g.constant(_from_ones(op, codes, weights)))
+    return _plus(g, g.math("sub", y, excess_now), bias)
+
+
+def _plus(g: Builder, y: Node, amount: Array | int) -> Node:
+    if isinstance(amount, int):
+        return y
+    return g.math("add", y, g.constant(amount.astype(np.int32)))
+
+
+def _padded_first(g: Builder, op: Conv, codes: Node, zero: int) -> tuple[Conv, Node]:
+    """A convolution pads with the code 0, and that is not what stands for nothing here."""
+    before, after = zip((0, 0), *((s.before, s.after) for s in op.window), (0, 0), strict=True)
+    if not any(before + after):
+        return op, codes
+    window = tuple(replace(slide, before=0, after=0) for slide in op.window)
+    return replace(op, window=window), g.apply(Pad(before, after, zero), codes)
+
+
+def _from_ones(op: Tunable, codes: Node, weights: Array) -> Array:
+    """What the layer makes of data that is all ones, in as small a shape as broadcasts to that."""
+    if not isinstance(op, Convolution):
+        return np.asarray(weights.sum(axis=-2, keepdims=True, dtype=np.int32))
+    if isinstance(op, Conv) and not any(slide.before or slide.after for slide in op.window):
+        return np.asarray(weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32))
+    return op.evaluate(np.ones((1, *codes.shape[1:]), np.uint8), weights)

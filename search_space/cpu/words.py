@@ -1,0 +1,136 @@
+"""Integer convolutions and dense layers, with several channels in each 32-bit word.
+
+One instruction multiplies four bytes in each lane where the CPU has VNNI, and two int16 elsewhere.
+Taken as words, such a layer is a float one with fewer channels, and has the same loops.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir import Value
+from tilewright.codegen.target import Target
+from tilewright.codegen.view import Output, View
+from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.conv_direct import Direct
+from tilewright.search_space.cpu.copying import copy_tensor
+from tilewright.search_space.cpu.dense_tiled import TiledDense, dense_product
+from tilewright.search_space.cpu.product import Product
+from tilewright.search_space.cpu.product_template import ProductTemplate
+from tilewright.search_space.template import Config, Knobs
+
+SPEED = 2  # over multiplying a lane at a time, for each term of a word
+
+
+class _InWords(ProductTemplate):
+    @property
+    def _fits(self) -> bool:
+        data, weights = self.task.operands
+        return weights.constant and {data.dtype, weights.dtype} <= {"int8", "uint8", "int16"}
+
+    @cached_property
+    def terms(self) -> int:
+        dtypes = [operand.dtype for operand in self.task.operands]
+        return 4 if self.target.vnni and dtypes == ["uint8", "int8"] else 2
+
+    @cached_property
+    def tile_target(self) -> Target:
+        isa = self.target.isa  # without VNNI, a product needs a register before it is added
+        return replace(self.target, isa=replace(isa, registers=isa.registers - (self.terms == 2)))
+
+    def _in_words(self, plain: Product) -> Product:
+        return replace(plain, depth=ceil_div(plain.depth, self.terms), terms=self.terms)
+
+    def rating(self) -> float:
+        return SPEED * self.terms * super().rating()
+
+    def knobs(self) -> Knobs:
+        return {**super().knobs(), "packing": ("panels",)}
+
+    def _has_words(self, channels: int) -> bool:
+        """Whether the data can be read where it lies."""
+        data = self.task.operands[0]
+        whole = all(count % 4 == 0 for count in (channels, *data.strides[:-1]))
+        return self.terms == 4 and whole and not data.layout
+
+    def _packed(self, config: Config, weights: Array) -> Array:
+        """From [batch, taps, channels, columns]."""
+        batch, taps, channels, columns = weights.shape
+        filled = np.pad(weights, [(0, 0), (0, 0), (0, -channels % self.terms), (0, 0)])
+        terms = filled.reshape(batch, taps, -1, self.terms, columns).swapaxes(3, 4)
+        words = np.ascontiguousarray(terms, f"int{32 // self.terms}").view(np.int32)[..., 0]
+        return self.blocking(config).pack(words).ravel().view(weights.dtype)
+
+    def _scratch(self, b: KernelBuilder, shape: Shape, groups: int = 1) -> tuple[View, View]:
+        """Room for the data, as its numbers and as words. Zero weights meet what is left over."""
+        *outer, channels = shape
+        words = View.scratch(b, "int32", (*outer, groups * self.product.depth))
+        pointer = ir.reinterpret(words.pointer, "uint8" if self.terms == 4 else "int16")
+        numbers = View.dense(b, pointer, (*outer, groups, self.product.depth * self.terms))
+        used = numbers.sliced(
+            (0,) * (len(outer) + 2), (1,) * (len(outer) + 2), (*outer, groups, channels // groups)
+        )
+        return used.grouped(*[1] * len(outer), 2), words
+
+
+class IntegerConv(_InWords, Direct):
+    name = "conv.int8"
+
+    def applies(self) -> bool:
+        return super().applies() and self._fits
+
+    @cached_property
+    def product(self) -> Product:
+        return self._in_words(self.geometry.product)
+
+    def rating(self) -> float:
+        return super().rating() * self.geometry.inputs / (self.terms * self.product.depth)
+
+    def _sources(self) -> tuple[str, ...]:
+        return super()._sources() if self._has_words(self.geometry.inputs) else ("copy",)
+
+    def fallback(self) -> Config:
+        """A copy of bytes is small, and a tap so short that testing it for padding would show."""
+        return {**super().fallback(), "source": self._sources()[-1]}
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        p = self.product
+        return self._packed(
+            config, self.geometry.by_phase(weights).reshape(p.batch, p.taps, -1, p.columns)
+        )
+
+    def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
+        if config["source"] == "in_place":
+            return image.as_words()
+        g = self.geometry
+        shape = (g.batch, g.y.padded_size, g.x.padded_size, image.shape[3])
+        frame, words = self._scratch(b, shape, g.groups)
+        g.copy_padded(b, image, frame, self.lanes * self.terms, self.parallel(config))
+        return words
+
+
+class IntegerDense(_InWords, TiledDense):
+    name = "dense.int8"
+
+    def applies(self) -> bool:
+        return super().applies() and self._fits
+
+    @cached_property
+    def product(self) -> Product:
+        return self._in_words(dense_product(self.task))
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        return self._packed(config, weights.reshape(-1, 1, *weights.shape[-2:]))
+
+    def emit(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        if self._has_words(data.shape[-1]):
+            words = data.as_words()
+        else:
+            copy, words = self._scratch(b, data.shape)
+            copy_tensor(b, data, Output.converting(copy, data.dtype), self.lanes * self.terms)
+        super().emit(b, config, words, weights, output)

@@ -1,0 +1,110 @@
+"""ONNX's quantised operators, and models as ONNX Runtime's quantiser writes them."""
+
+import numpy as np
+import pytest
+from onnxruntime import quantization
+from onnxruntime.quantization import QuantFormat, QuantType
+
+import tilewright
+from support.nets import Net, assert_same, onnxruntime_outputs
+from tilewright.compiler.workload import Workload
+from tilewright.graph.load import load_model
+
+
+def classifier():
+    n = Net()
+    x = n.Relu(n.Conv(n.input(1, 3, 20, 20), n.weights(16, 3, 3, 3), n.weights(16), pads=[1] * 4))
+    y = n.Conv(x, n.weights(16, 1, 3, 3), n.weights(16), pads=[1] * 4, group=16)
+    x = n.MaxPool(n.Add(n.Conv(n.Relu(y), n.weights(16, 16, 1, 1)), x), kernel_shape=[2, 2])
+    x = n.Concat(n.Sigmoid(x), n.Mul(n.LeakyRelu(x), x), axis=1)
+    x = n.ConvTranspose(
+        n.AveragePool(x, kernel_shape=[3, 3]), n.weights(32, 8, 2, 2), strides=[2, 2]
+    )
+    x = n.Gemm(n.Flatten(n.GlobalAveragePool(x)), n.weights(12, 8), n.weights(12), transB=1)
+    return n.returning(n.MatMul(x, n.weights(12, 10)))
+
+
+class Calibration(quantization.CalibrationDataReader):
+    def __init__(self, feeds):
+        self._feeds = iter([feeds])
+
+    def get_next(self):
+        return next(self._feeds, None)
+
+
+def quantised(net, folder, **options):
+    source, path = net.save(folder / "float.onnx"), folder / "codes.onnx"
+    quantization.quantize_static(source, path, Calibration(net.feeds), **options)
+    return path
+
+
+def outputs(path, feeds, **flags):
+    library = tilewright.compile(path, path.with_suffix(".so"), **flags).library
+    with tilewright.load(library) as loaded:
+        return list(loaded.run(feeds).values())
+
+
+def data_types(path):
+    return [task.operands[0].dtype for task in Workload.of(load_model(path)).tasks]
+
+
+@pytest.mark.parametrize("form", QuantFormat)
+@pytest.mark.parametrize(
+    ("data", "weights", "per_channel"),
+    [("QUInt8", "QInt8", True), ("QInt8", "QInt8", False), ("QUInt8", "QUInt8", False)],
+)
+def test_static_quantisation(form, data, weights, per_channel, tmp_path):
+    net, types = (
+        classifier(),
+        {"activation_type": QuantType[data], "weight_type": QuantType[weights]},
+    )
+    path = quantised(net, tmp_path, quant_format=form, per_channel=per_channel, **types)
+    (expected,) = onnxruntime_outputs(path, net.feeds)
+    plain, fused = (outputs(path, net.feeds, opt_level=level, verify=True) for level in (0, 3))
+    assert_same(plain, fused)
+    assert np.abs(fused[0] - expected).max() <= 2 / 255 * np.ptp([*expected.flat, 0])
+    # Its other form leaves a transposed convolution in floats.
+    assert data_types(path).count("float32") == (form == QuantFormat.QOperator)
+
+
+def test_dynamic_quantisation(tmp_path):
+    n, path = Net(), tmp_path / "codes.onnx"
+    image = n.Conv(n.input(1, 5, 9, 9), n.weights(7, 5, 3, 3), n.weights(7), pads=[1] * 4)
+    n.returning(image, n.MatMul(n.input(2, 11, 70), n.weights(70, 33)))
+    quantization.quantize_dynamic(
+        n.save(tmp_path / "float.onnx"), path, weight_type=QuantType.QUInt8
+    )
+    assert_same(outputs(path, n.feeds), onnxruntime_outputs(path, n.feeds))
+    assert "float32" not in data_types(path)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_ties_go_to_even_and_the_ends_saturate(dtype, tmp_path):
+    n = Net(opset=21)
+    x = n.input(values=[*np.arange(-700, 700) / 4, 1e9, -1e9, 3e38, np.inf, -np.inf])
+    codes = n.QuantizeLinear(x, 0.5, np.asarray(3, dtype))
+    n.returning(codes, n.DequantizeLinear(codes, 0.25, np.asarray(7, dtype))).check(tmp_path)
+
+
+def test_weights_alone_are_folded_into_floats(tmp_path):
+    n = Net()
+    codes, scales = n.rng.integers(-127, 128, (9, 6), np.int8), np.float32([1, 2, 3, 4, 5, 6]) / 99
+    n.returning(n.MatMul(n.input(4, 9), n.DequantizeLinear(codes, scales))).check(tmp_path)
+    assert data_types(tmp_path / "net.onnx") == ["float32"]
+
+
+def test_scales_that_differ_within_a_sum_keep_a_layer_in_floats(tmp_path):
+    n = Net()
+    x = n.DequantizeLinear(n.input(4, 6, dtype="uint8"), 0.1, np.uint8(9))
+    codes, scales = n.rng.integers(-127, 128, (6, 6), np.int8), np.float32([1, 2, 3, 4, 5, 6]) / 99
+    n.returning(n.MatMul(x, n.DequantizeLinear(codes, scales, axis=0))).check(tmp_path)
+
+
+def test_calibrating_again_changes_no_task(tmp_path):
+    def ids(spread):
+        net = classifier()
+        net.feeds = {name: spread * x + spread / 2 for name, x in net.feeds.items()}
+        path = quantised(net, tmp_path, activation_type=QuantType.QUInt8)
+        return [task.id for task in Workload.of(load_model(path)).tasks]
+
+    assert ids(1.0) == ids(3.0)
