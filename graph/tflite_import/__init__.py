@@ -1,0 +1,1 @@
+"""Reads TFLite files into the graph."""

@@ -1,0 +1,77 @@
+"""Convolutions and matrix products whose weights are quantised."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewright.graph.integer_layers import SIGN, channel_scales, integer_layer
+from tilewright.graph.layers import Dense, Tunable
+from tilewright.graph.model import Node
+from tilewright.graph.spelling import Speller
+from tilewright.graph.tensor import Array, Unsupported, require
+from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid, rescaled
+
+Arranged = tuple[Tunable, Node, Node]  # with its data and its weights as the graph has them
+Arranger = Callable[[Node], Arranged]  # for the weights, or for anything of their shape
+
+
+def integer(
+    g: Speller,
+    arranged: Arranger,
+    data: Grid,
+    w: Coded,
+    bias: Node | None,
+    result: Grid,
+    once: bool,
+) -> Node:
+    """The result's steps from its zero point."""
+    if w.codes.value is None:
+        op, x, other = arranged(g.cast(w.steps(g), "int16"))
+        sums = g.apply(op, g.cast(Coded(x, data).steps(g), "int16"), other)
+        sums, scales = g.math("add", sums, bias) if bias else sums, np.asarray(w.grid.scale)
+    else:
+        op, x, weights, scales = _constant(
+            g, arranged, w, w.codes.value.astype(np.int16) - w.grid.zeros
+        )
+        require(not bias or bias.dtype == "int32", "its bias is not int32")
+        amounts = g.known(bias, "a bias").ravel() if bias else 0
+        sums = integer_layer(g, op, x, g.number(data.zero, "uint8"), weights, amounts)
+    # The kernels for unsigned convolutions and batched products multiply their scales as floats.
+    wide = once or w.grid.scales.size > 1 or (w.grid.signed and not isinstance(op, Dense))
+    products = np.multiply(scales, data.scale, dtype="float64" if wide else "float32")
+    return rescaled(g, sums, products.astype(np.float64) / float(result.scale), once)
+
+
+def hybrid(g: Speller, arranged: Arranger, w: Coded, bias: Node | None, asymmetric: bool) -> Node:
+    """For float data. LiteRT quantises that as it runs: each image, or each row, by itself."""
+    codes = g.known(w.codes, "weights")
+    # Early converters wrote signed weights and called them unsigned.
+    op, x, weights, scales = _constant(
+        g, arranged, w, (codes ^ SIGN if w.grid.signed else codes).view(np.int8)
+    )
+    axes = [-1] if isinstance(op, Dense) else range(1, x.rank)
+    if asymmetric:
+        low = g.math("min", g.reduce("min", x, axes), 0)
+        width, steps = g.math("sub", g.math("max", g.reduce("max", x, axes), 0), low), HIGHEST
+    else:
+        width, steps = g.reduce("max", g.math("abs", x), axes), SIGN - 1
+    scale = g.math("where", g.math("equal", width, 0), 1, g.math("div", width, steps))
+    inverse = g.math("div", 1, scale)
+    zero = g.number(0 if asymmetric else SIGN, "uint8")
+    if asymmetric:
+        zero = g.quantise(g.math("neg", g.math("mul", low, inverse)), zero)
+    sums = integer_layer(g, op, g.quantise(g.math("mul", x, inverse), zero), zero, weights)
+    y = g.math("mul", g.math("mul", g.cast(sums, "float32"), g.constant(scales)), scale)
+    return g.math("add", y, g.reshape(bias, y.shape[-1:])) if bias else y
+
+
+def _constant(
+    g: Speller, arranged: Arranger, w: Coded, centred: Array
+) -> tuple[Tunable, Node, Array, Array]:
+    """The operator, its data, its weights, and the scale of each output channel."""
+    op, x, weights = arranged(g.constant(centred))
+    spread = arranged(g.constant(np.broadcast_to(w.grid.scales, centred.shape)))[2]
+    scales = channel_scales(op, g.known(spread, "scales"))
+    if scales is None:
+        raise Unsupported("weights whose scales differ within one sum")
+    return op, x, g.known(weights, "weights"), scales

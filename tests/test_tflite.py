@@ -1,0 +1,392 @@
+"""Every TFLite operator against LiteRT's reference kernels. Codes must agree exactly."""
+
+import itertools
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import OpResolverType
+from ai_edge_litert.schema_py_generated import BuiltinOperator
+
+import tilewright
+from support.lite import SAME, VALID, Lite
+from support.nets import assert_same
+from tilewright.compiler.workload import Workload
+from tilewright.errors import InputError
+from tilewright.graph.load import load_model
+from tilewright.graph.tflite_import import plane
+from tilewright.graph.tflite_import.catalogue import OPERATORS
+from tilewright.measure.probes import make_probes
+
+FLOAT, SIGNED, ALL = ["float32"], ["float32", "int8"], ["float32", "int8", "uint8"]
+CASES = {}
+
+
+def case(dtypes, steps=0):
+    def register(build):
+        CASES.update({f"{build.__name__}-{dtype}": (build, dtype, steps) for dtype in dtypes})
+
+    return register
+
+
+def window(padding, strides=(1, 1), **more):
+    return {"padding": padding, "stride_h": strides[0], "stride_w": strides[1], **more}
+
+
+def conv(m, x, cin, cout, kernel, *sliding, **more):
+    w = m.weights(cout, *kernel, cin, axis=0)
+    return m.CONV_2D(x, w, m.bias(cout, x, w), **window(*sliding, **more))
+
+
+@case(ALL)
+def convolutions(m):
+    x = m.input(2, 9, 10, 6)
+    yield conv(m, x, 6, 19, (3, 3), SAME, fused_activation_function=1)
+    yield conv(m, x, 6, 8, (4, 2), SAME, (2, 3), fused_activation_function=3)
+    yield conv(m, x, 6, 3, (3, 2), SAME, dilation_h_factor=2, dilation_w_factor=3)
+    yield conv(m, conv(m, x, 6, 32, (1, 1), VALID), 32, 5, (2, 3), VALID, (2, 1))
+    yield conv(m, x, 3, 4, (3, 3), SAME, fused_activation_function=2)
+    yield conv(m, m.input(1, 12, 11, 1), 1, 16, (5, 4), SAME, (2, 2))
+
+
+@case(ALL)
+def depthwise(m):
+    for channels, times, sliding in [
+        (19, 1, window(SAME, (2, 2))),
+        (32, 1, window(SAME, dilation_h_factor=2, fused_activation_function=3)),
+        (3, 2, window(VALID)),
+        (1, 8, window(SAME, (2, 1))),
+    ]:
+        x, w = m.input(1, 8, 9, channels), m.weights(1, 3, 3, channels * times, axis=3)
+        bias = m.bias(channels * times, x, w)
+        yield m.DEPTHWISE_CONV_2D(x, w, bias, depth_multiplier=times, **sliding)
+
+
+@case(ALL)
+def transposed(m):
+    x = m.input(1, 4, 5, 7)
+    for kernel, size, sliding in [
+        ((3, 5), (8, 10), window(SAME, (2, 2))),
+        ((3, 3), (7, 9), window(SAME, (2, 2), fused_activation_function=1)),
+        ((4, 2), (14, 6), window(VALID, (3, 1))),
+        ((1, 2), (8, 15), window(SAME, (2, 3))),
+    ]:
+        w = m.weights(5, *kernel, 7, axis=0)
+        yield m.TRANSPOSE_CONV([1, *size, 5], w, x, m.bias(5, x, w), **sliding)
+
+
+@case(ALL)
+def fully_connected(m):
+    x = m.input(20, 3, 38)
+    for axis, keep, activation in [(None, False, 1), (0, True, 0)]:
+        w = m.weights(210, 38, axis=axis)
+        options = {"keep_num_dims": keep, "fused_activation_function": activation}
+        yield m.FULLY_CONNECTED(x, w, m.bias(210, x, w), **options)
+    yield m.FULLY_CONNECTED(x, m.weights(5, 114), None)
+    if m.dtype != "float32":  # with ties, and with factors from below a half to over one
+        x = m.input(values=np.arange(-100, 100)[:, None] + m.middle(), grid=(1, m.middle()))
+        w = m.tensor(m.dtype, [3, 1], np.array([[1], [2], [3]], m.dtype), (1, 0))
+        yield from (m.FULLY_CONNECTED(x, w, None, grid=(s, m.middle())) for s in (8, 2, 1.3, 0.4))
+
+
+@case(SIGNED)
+def batched_products(m):
+    grid = (0.3, 5)
+    yield m.BATCH_MATMUL(m.input(2, 3, 50, 8), m.input(3, 8, 60), grid=grid)
+    yield m.BATCH_MATMUL(m.input(2, 8, 5), m.input(1, 6, 8), adj_x=True, adj_y=True, grid=grid)
+    yield m.BATCH_MATMUL(m.input(2, 90, 8), m.weights(8, 60))
+
+
+@case(FLOAT)
+def smaller_weights(m):
+    x = m.input(2, 6, 7, 8)
+    for dtype in ("float16", "int8"):
+        w = m.DEQUANTIZE(m.weights(9, 3, 3, 8, dtype=dtype, axis=0), dtype="float32")
+        yield m.CONV_2D(x, w, m.bias(9, x, w), **window(SAME))
+
+
+@case(FLOAT)
+def hybrid_layers(m):
+    x = m.input(2, 6, 7, 8)
+    for axis in (0, None):
+        w = m.weights(9, 3, 3, 8, dtype="int8", axis=axis)
+        yield m.CONV_2D(x, w, m.bias(9, x, w), **window(SAME))
+    w = m.weights(1, 3, 3, 8, dtype="int8", axis=3)
+    yield m.DEPTHWISE_CONV_2D(x, w, m.bias(8, x, w), depth_multiplier=1, **window(SAME))
+    for axis, asymmetric in itertools.product((0, None), (False, True)):
+        w = m.weights(9, 56, dtype="int8", axis=axis)
+        yield m.FULLY_CONNECTED(x, w, m.bias(9, x, w), asymmetric_quantize_inputs=asymmetric)
+    w = m.weights(5, 3, 3, 8, dtype="int8", axis=0)
+    yield m.TRANSPOSE_CONV([2, 12, 14, 5], w, x, dtype="float32", **window(SAME, (2, 2)))
+    yield m.EMBEDDING_LOOKUP([2, 0, 2], m.weights(4, 6, dtype="int8"), dtype="float32")
+
+
+@case(ALL)
+def pools(m):
+    x = m.input(1, 9, 8, 19)
+    for pool, padding in itertools.product((m.MAX_POOL_2D, m.AVERAGE_POOL_2D), (SAME, VALID)):
+        yield pool(x, grid=x, **window(padding, (2, 1), filter_height=3, filter_width=2))
+
+
+@case(FLOAT)
+def lstm(m):
+    for time_major, clip in [(False, 0.0), (True, 0.4)]:
+        weights = [m.weights(6, width) for width in (5, 6) for _ in range(4)]
+        states = [m.tensor("float32", [4 if time_major else 3, 6], isVariable=True) for _ in "hc"]
+        biases = [m.constant(6) for _ in range(4)]
+        operands = [*weights, *[None] * 3, *biases, None, None, *states, *[None] * 4]
+        options = {"fused_activation_function": 4, "cell_clip": clip, "time_major": time_major}
+        yield m.UNIDIRECTIONAL_SEQUENCE_LSTM(m.input(3, 4, 5), *operands, **options)
+
+
+@case(ALL)
+def arithmetic(m):
+    a, b, row = m.input(3, 40, 37), m.input(3, 40, 37), m.constant(37)
+    for operator in (m.ADD, m.SUB, m.MUL):
+        yield operator(a, b, fused_activation_function=1)
+        yield operator(row, a)
+    yield m.PRELU(a, m.constant(1, 37))
+    twin = m.input(40, 1, grid=a)
+    yield from (operator(a, twin, grid=a) for operator in (m.MAXIMUM, m.MINIMUM))
+
+
+@case(SIGNED)
+def squared_difference(m):
+    yield m.SQUARED_DIFFERENCE(m.input(30, 37), m.input(30, 37), grid=(0.2, -128))
+
+
+@case(["float32", "int32"])
+def more_arithmetic(m):
+    a, b = m.input(5, 7), m.input(values=[3, -2, 5, 1, -7, 2, 4])
+    yield from (operator(a, b) for operator in (m.DIV, m.FLOOR_DIV, m.FLOOR_MOD))
+    yield m.ADD_N(a, a, m.input(5, 7))
+    yield m.POW(a, m.tensor(m.dtype, [], np.asarray(2, m.dtype)))
+    tests = [m.EQUAL, m.NOT_EQUAL, m.LESS, m.LESS_EQUAL, m.GREATER, m.GREATER_EQUAL]
+    yield from (answers := [test(a, b, dtype="bool") for test in tests])
+    yield m.LOGICAL_OR(m.LOGICAL_AND(*answers[1:3]), m.LOGICAL_NOT(answers[5]))
+    yield m.SELECT_V2(answers[2], a, b, dtype=m.dtype)
+    yield m.SELECT(m.input(5, dtype="bool"), a, m.NEG(a), dtype=m.dtype)
+    yield from (m.CAST(a, dtype=dtype) for dtype in ("int64", "bool"))
+    yield from (reduction(answers[2], [1]) for reduction in (m.REDUCE_ANY, m.REDUCE_ALL))
+
+
+def every_code(m):
+    if m.dtype == "float32":
+        return m.input(values=np.linspace(-7, 7, 57))
+    return m.input(values=np.arange(-128, 128) + m.middle())
+
+
+@case(ALL)
+def activations(m):
+    x, unit = every_code(m), (1 / 256, m.middle() - 128)
+    yield from (operator(x) for operator in (m.RELU, m.RELU6, m.RELU_N1_TO_1, m.RELU_0_TO_1))
+    yield from (m.HARD_SWISH(every_code(m)) for _ in range(3))
+    yield from (m.LEAKY_RELU(x, alpha=0.17), m.GELU(x), m.GELU(x, approximate=True))
+    yield from (m.LOGISTIC(x, grid=unit), m.TANH(x, grid=(1 / 128, m.middle())))
+
+
+@case(SIGNED)
+def functions(m):
+    x = every_code(m)
+    yield from (m.ABS(x), m.ELU(x), m.EXP(x))
+
+
+@case(FLOAT)
+def float_functions(m):
+    x, positive = every_code(m), m.input(values=np.linspace(0.1, 9, 20))
+    yield from (f(x) for f in (m.CEIL, m.FLOOR, m.ROUND, m.SIGN, m.SIN, m.COS, m.SQUARE))
+    yield from (f(positive) for f in (m.LOG, m.SQRT, m.RSQRT))
+
+
+@case(["int8", "uint8"])
+def conversions(m):
+    x = every_code(m)
+    yield m.DEQUANTIZE(x, dtype="float32")
+    ties = m.input(dtype="float32", values=np.arange(-300, 300) / 4)
+    yield m.QUANTIZE(ties, dtype=m.dtype, grid=(0.5, 3))
+    yield from (m.QUANTIZE(x, dtype=dtype) for dtype in ("int8", "uint8"))
+
+
+@case(SIGNED)
+def reductions(m):
+    x = m.input(2, 7, 5, 90)
+    for axes, keep in [([1, 2], True), ([1, 2], False), ([-1], False), ([0, 2, 2], True)]:
+        yield m.MEAN(x, axes, keep_dims=keep, grid=(0.01, 4))
+    yield from (m.MEAN(x, [1], grid=x), m.SUM(x, [2], grid=(0.1, -3)))
+    yield from (m.REDUCE_MAX(x, [1], grid=x), m.REDUCE_MIN(x, [0, 3], grid=x, keep_dims=True))
+    yield m.ARG_MAX(x, 3, dtype="int32", output_type=2)
+    yield m.ARG_MIN(x, -3, dtype="int64", output_type=4)
+
+
+@case(ALL, steps=1)
+def normalisations(m):
+    x = m.input(40, 12)
+    yield from (m.SOFTMAX(x, beta=beta, grid=(1 / 256, m.middle() - 128)) for beta in (1.0, 0.6))
+    yield m.LOG_SOFTMAX(x, grid=(1 / 16, m.middle() + 127))
+    yield m.L2_NORMALIZATION(x, grid=(1 / 128, m.middle()))
+
+
+@case(FLOAT)
+def float_reductions(m):
+    x = m.input(1, 3, 4, 9)
+    yield from (m.CUMSUM(x, 3, exclusive=True), m.CUMSUM(x, 1, reverse=True), m.REDUCE_PROD(x, [2]))
+
+
+def resized(m, operator):
+    x = m.input(1, 5, 7, 6)
+    for size, option in itertools.product(
+        ([10, 14], [13, 4], [1, 9]), ({}, {"align_corners": True}, {"half_pixel_centers": True})
+    ):
+        yield operator(x, size, grid=x, **option)
+
+
+@case(ALL)
+def nearest(m):
+    return resized(m, m.RESIZE_NEAREST_NEIGHBOR)
+
+
+@case(SIGNED)
+def bilinear(m):
+    return resized(m, m.RESIZE_BILINEAR)
+
+
+@case(["uint8"], steps=1)
+def unsigned_bilinear(m):
+    return resized(m, m.RESIZE_BILINEAR)
+
+
+@case(ALL)
+def layouts(m):
+    x = m.input(2, 4, 6, 8)
+    like, sides = {"grid": x, "dtype": m.dtype}, [[0, 0], [1, 2], [3, 0], [0, 1]]
+    yield from (m.RESHAPE(x, [-1, 12], **like), m.RESHAPE(x, new_shape=[8, -1], **like))
+    yield m.SQUEEZE(m.EXPAND_DIMS(x, -2, **like), squeeze_dims=[3], **like)
+    yield from (m.TRANSPOSE(x, [2, 0, 3, 1], **like), m.TILE(x, [1, 2, 1, 3], **like))
+    yield from (m.PAD(x, sides, **like), m.PADV2(x, sides, m.constant(1, grid=x), **like))
+    yield from (m.MIRROR_PAD(x, sides, mode=mode, **like) for mode in (0, 1))
+    yield m.CONCATENATION(x, m.input(2, 4, 1, 8, grid=x), axis=-2, **like)
+    yield m.PACK(x, x, values_count=2, axis=-1, **like)
+    yield from m.UNPACK(x, num=2, count=2, **like)
+    yield from m.SPLIT(2, x, num_splits=3, count=3, **like)
+    yield from m.SPLIT_V(x, [3, -1], 3, num_splits=2, count=2, **like)
+    yield from (f(x, block_size=2, **like) for f in (m.DEPTH_TO_SPACE, m.SPACE_TO_DEPTH))
+    yield (batch := m.SPACE_TO_BATCH_ND(x, [2, 3], [[1, 1], [2, 1]], **like))
+    yield m.BATCH_TO_SPACE_ND(batch, [3, 2], [[0, 2], [1, 1]], **like)
+    yield m.BROADCAST_TO(m.input(3, 1, grid=x), [2, 3, 5], **like)
+
+
+@case(ALL)
+def indexing(m):
+    x = m.input(2, 4, 6, 8)
+    like = {"grid": x, "dtype": m.dtype}
+    yield from (m.SLICE(x, [1, 0, 2, 3], [1, -1, 3, -1], **like), m.REVERSE_V2(x, [2], **like))
+    bounds = [1, -1, 1], [2, 0, 99], [1, -2, 2]
+    for masks in [
+        {},
+        {"begin_mask": 5, "end_mask": 2},
+        {"shrink_axis_mask": 1},
+        {"ellipsis_mask": 1},
+        {"new_axis_mask": 2, "shrink_axis_mask": 4},
+    ]:
+        yield m.STRIDED_SLICE(x, *bounds, **masks, **like)
+    yield m.GATHER(x, m.input(dtype="int32", values=[[5, 0], [2, 2]]), axis=2, **like)
+    yield m.GATHER_ND(x, [[1, 3], [0, 2]], **like)
+
+
+@case(FLOAT)
+def shapes(m):
+    x = m.input(3, 5)
+    shape = m.SHAPE(x, dtype="int32", out_type=2)
+    yield m.ADD(m.FILL(shape, 2.5, dtype="float32"), m.ZEROS_LIKE(x))
+    yield m.ADD(x, m.RANGE(1.0, 11.0, 2.0, dtype="float32"))
+
+
+def built(name):
+    build, dtype, _ = CASES[name]
+    m = Lite(dtype)
+    return m.returning(*build(m))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_matches_the_reference_kernels(name, tmp_path):
+    built(name).check(tmp_path, steps=CASES[name][2])
+
+
+def test_local_response_follows_tensorflow(tmp_path):
+    """The reference kernel leaves out the last channel of each window. The usual one does not."""
+    m = Lite()
+    x = m.input(1, 3, 4, 9)
+    m.returning(m.LOCAL_RESPONSE_NORMALIZATION(x, radius=2, bias=1.5, alpha=0.3, beta=0.6))
+    assert_same(m.compiled(tmp_path), m.expected(OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES))
+
+
+def test_every_operator_has_a_case():
+    used = {code.builtinCode for name in CASES for code in built(name).model.operatorCodes}
+    others = [name for name in OPERATORS if getattr(BuiltinOperator, name) not in used]
+    assert others == ["LOCAL_RESPONSE_NORMALIZATION"]
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", None])
+def test_sums_of_the_largest_products_do_not_saturate(target, tmp_path):
+    m = Lite("int8")
+    x = m.input(values=np.full((3, 4096), 127), grid=(1, -128))
+    w = m.tensor("int8", [2, 4096], np.repeat(np.int8([127, -127]), 4096), (1, 0))
+    m.returning(m.FULLY_CONNECTED(x, w, None, grid=(255 * 4096, 0)))
+    assert m.compiled(tmp_path, target=target)[0].tolist() == [[127, -127]] * 3
+
+
+def test_an_integer_model_tunes(tmp_path):
+    m = built("convolutions-int8")
+    result = tilewright.tune(m.save(tmp_path / "net.tflite"), tmp_path / "log.db", trials=24)
+    assert not result.failures
+    flags = {"tuning_log": result.log, "strict": True, "verify": True}
+    assert_same(m.compiled(tmp_path, **flags), m.expected())
+
+
+def test_the_check_of_an_integer_kernel_can_see_its_sums(tmp_path):
+    m = Lite("int8")
+    x = m.input(1, 12, 12, 16)
+    y = m.ADD(conv(m, x, 16, 16, (3, 3), SAME), x, fused_activation_function=1)
+    y = m.MUL(conv(m, y, 16, 16, (1, 1), SAME, fused_activation_function=3), y)
+    m.returning(m.FULLY_CONNECTED(y, m.weights(20, 16), None))
+    tasks = Workload.of(load_model(m.save(tmp_path / "net.tflite"))).tasks
+    assert len(tasks) == 3
+    for probe in (probe for task in tasks for probe in make_probes(task)):
+        _, counts = np.unique(probe.expected, return_counts=True)
+        assert counts.max() < 0.6 * probe.expected.size
+
+
+@pytest.mark.parametrize("shortcut", [True, False])
+def test_sums_are_right_for_all_pairs_of_codes(shortcut, tmp_path, monkeypatch):
+    if not shortcut:
+        monkeypatch.setattr(plane, "NUDGES", [])
+    m, codes = Lite("int8"), np.arange(-128, 128)
+    for scales in [(0.5, 0.25, 1), (0.1, 0.003, 0.02), (0.02, 0.07, 9), (1, 3, 0.001)]:
+        a, b = (
+            m.input(values=x, grid=(s, 9))
+            for x, s in zip((codes[:, None], codes), scales[:2], strict=True)
+        )
+        m.returning(m.ADD(a, b, grid=(scales[2], -128)), m.SUB(a, b, grid=(scales[2], 3)))
+    m.check(tmp_path, levels=[3])
+
+
+def test_an_open_batch_axis_takes_any_size(tmp_path):
+    m = Lite()
+    x = m.input(1, 5, shapeSignature=[-1, 5])
+    m.returning(m.FULLY_CONNECTED(x, m.weights(3, 5), None))
+    (one,) = m.expected()
+    m.feeds["t0"] = m.feeds["t0"].repeat(4, axis=0)
+    assert_same(m.compiled(tmp_path, input_shapes="t0:[4,5]"), [one.repeat(4, axis=0)])
+
+
+def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
+    m = Lite()
+    x = m.input(2, 6)
+    wide = m.tensor("int16", grid=(0.1, 0))
+    m.QUANTIZE(x)
+    m.graph.operators[-1].outputs = [wide]
+    m.returning(m.TOPK_V2(x, 2), m.CUSTOM(x), m.GATHER(x, [[0], [1]], axis=1, batch_dims=1), wide)
+    m.model.operatorCodes[2].customCode = "TFLite_Detection_PostProcess"
+    with pytest.raises(InputError) as refusal:
+        m.compiled(tmp_path)
+    for words in ("TOPK_V2", "TFLite_Detection_PostProcess (custom)", "batch_dims=1", "16 bits"):
+        assert words in str(refusal.value)
