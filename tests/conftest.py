@@ -1,7 +1,9 @@
 import os
 import sqlite3
+import tarfile
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +53,13 @@ def sql():
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return small_net().save(tmp_path_factory.mktemp("model") / "small.onnx")
+
+
+@pytest.fixture(scope="session")
+def keras_files(tmp_path_factory):
+    with tarfile.open(Path(__file__).parent / "fixtures/keras/models.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("keras"), filter="data")
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,113 @@
+"""Keras's activations: as functions that a setting names, and as layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.graph.keras_import.converter import Kind, LayerScope, counted
+from tilewright.graph.model import Node
+from tilewright.graph.onnx_import.activations import prelu
+from tilewright.graph.tensor import Shape, Unsupported, require
+
+AS_IN_ONNX: dict[str, tuple[str, dict[str, float]]] = {
+    "celu": ("Celu", {}),
+    "elu": ("Elu", {}),
+    "exponential": ("Exp", {}),
+    "gelu": ("Gelu", {}),
+    "hard_silu": ("HardSwish", {}),
+    "hard_swish": ("HardSwish", {}),
+    "hard_tanh": ("Clip", {"min": -1, "max": 1}),
+    "leaky_relu": ("LeakyRelu", {"alpha": 0.2}),
+    "linear": ("Identity", {}),
+    "log_softmax": ("LogSoftmax", {}),
+    "mish": ("Mish", {}),
+    "relu": ("Relu", {}),
+    "relu6": ("Clip", {"min": 0, "max": 6}),
+    "selu": ("Selu", {}),
+    "sigmoid": ("Sigmoid", {}),
+    "silu": ("Swish", {}),
+    "softmax": ("Softmax", {}),
+    "softplus": ("Softplus", {}),
+    "softsign": ("Softsign", {}),
+    "swish": ("Swish", {}),
+    "tanh": ("Tanh", {}),
+}
+FUNCTIONS = sorted([*AS_IN_ONNX, "hard_sigmoid"])
+
+
+def activation_name(setting: Any) -> str:
+    match setting:
+        case {"class_name": "function", "config": name}:
+            return f"{name} (custom)"
+        case {"class_name": name}:
+            return str(name)
+    return str(setting or "linear")
+
+
+def is_supported(setting: Any) -> bool:
+    """A layer that has no weights may stand for a function."""
+    name = activation_name(setting)
+    return name in _PLAIN_LAYERS if isinstance(setting, dict) else name in FUNCTIONS
+
+
+def activated(g: LayerScope, x: Node, setting: Any) -> Node:
+    name = activation_name(setting)
+    if isinstance(setting, dict):
+        function, given = _PLAIN_LAYERS[name], setting["config"]
+        return function(g, x, **{key: given[key] for key in LAYERS[name].settings & given.keys()})
+    if name == "hard_sigmoid":
+        return g.onnx("HardSigmoid", x, alpha=0.2 if g.version < 3 else 1 / 6)
+    twin, attributes = AS_IN_ONNX[name]
+    return g.onnx(twin, x, **attributes)
+
+
+def relu(
+    g: LayerScope,
+    x: Node,
+    *,
+    max_value: float | None = None,
+    negative_slope: float = 0,
+    threshold: float = 0,
+) -> Node:
+    if threshold:
+        below = g.math("mul", g.math("sub", x, float(threshold)), float(negative_slope))
+        y = g.math("where", g.math("less", float(threshold), x), x, below)
+    else:
+        y = prelu(g, x, float(negative_slope)) if negative_slope else g.math("max", x, 0)
+    return y if max_value is None else g.math("min", y, float(max_value))
+
+
+def leaky_relu(
+    g: LayerScope, x: Node, *, alpha: float = 0.3, negative_slope: float | None = None
+) -> Node:
+    return prelu(g, x, float(alpha if negative_slope is None else negative_slope))
+
+
+def softmax(g: LayerScope, x: Node, *, axis: int | Shape = -1) -> Node:
+    first, *more = [axis] if isinstance(axis, int) else axis
+    if more:
+        raise Unsupported("several axes")
+    return g.onnx("Softmax", x, axis=first)
+
+
+def learnt_slopes(g: LayerScope, x: Node) -> Node:
+    y = prelu(g, x, g.weights[0])
+    require(y.shape == x.shape, f"its slopes do not fit the input {list(x.shape)}")
+    return y
+
+
+def elu(g: LayerScope, x: Node, *, alpha: float = 1) -> Node:
+    return g.onnx("Elu", x, alpha=float(alpha))
+
+
+_PLAIN_LAYERS: dict[str, Callable[..., Node]] = {
+    "ELU": elu,
+    "LeakyReLU": leaky_relu,
+    "ReLU": relu,
+    "Softmax": softmax,
+    "ThresholdedReLU": lambda g, x, *, theta=1: relu(g, x, threshold=theta),
+}
+LAYERS = {
+    **{name: Kind(convert) for name, convert in _PLAIN_LAYERS.items()},
+    "Activation": Kind(lambda g, x: x, activated=True),
+    "PReLU": Kind(learnt_slopes, counted(1), ignored=("shared_axes",)),
+}

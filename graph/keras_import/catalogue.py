@@ -1,0 +1,20 @@
+"""Every Keras layer that can be imported, by kind."""
+
+from tilewright.graph.keras_import import (
+    activations,
+    layers,
+    merges,
+    normalisations,
+    sequences,
+    shapes,
+)
+
+KINDS = {
+    "Layers": layers.LAYERS,
+    "Sequences": sequences.LAYERS,
+    "Merging and arithmetic": merges.LAYERS,
+    "Activations": activations.LAYERS,
+    "Normalisations": normalisations.LAYERS,
+    "Layout, and training aids": shapes.LAYERS,
+}
+LAYERS = {name: layer for kind in KINDS.values() for name, layer in kind.items()}

@@ -1,0 +1,135 @@
+"""Turns a Keras file into a graph, or into one list of all that is unsupported."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.importing import Findings, well_formed
+from tilewright.graph.keras_import.activations import activated
+from tilewright.graph.keras_import.catalogue import LAYERS
+from tilewright.graph.keras_import.config import MODEL, Layer, Link, leaves, plain
+from tilewright.graph.keras_import.converter import LayerScope
+from tilewright.graph.keras_import.file import KerasFile
+from tilewright.graph.keras_import.refusals import problems, type_name
+from tilewright.graph.keras_import.weights import weights_of
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.tensor import Array, Shape, Unsupported, require
+
+LEFT = "its layers form a loop, or read what nothing makes"
+
+
+class _Stopped(Exception):
+    """A layer has failed, and the findings say why."""
+
+
+def import_keras(file: KerasFile, input_shapes: Mapping[str, Shape]) -> Graph:
+    findings, model = Findings(file.path), file.model
+    refused = [(what, layer.name) for layer in model.family() for what in problems(layer)]
+    for what, where in refused:
+        findings.refuse(what, where)
+    dtypes = {layer.name: type_name(layer) for layer in model.inner}
+    inputs = {name: findings.input(name, input_shapes[name], dtypes[name]) for name in model.inputs}
+    outputs: dict[str, Node | None] = {}
+    if not refused and all(inputs.values()):
+        with suppress(_Stopped):
+            walk = _Walk(file.version, weights_of(file), findings)
+            outputs |= zip(model.outputs, walk.call(model, list(inputs.values())), strict=True)
+    return findings.graph(inputs, outputs)
+
+
+class _Walk:
+    def __init__(
+        self, version: int, weights: Mapping[Layer, list[Array]], findings: Findings
+    ) -> None:
+        self._version, self._arrays, self._findings = version, weights, findings
+        self._weights: dict[Layer, list[Node]] = {}  # all calls of a layer share its constants
+
+    def call(self, layer: Layer, *arguments: Any, **keywords: Any) -> list[Node]:
+        with self._findings.converting(layer.kind, layer.name, "layer"), well_formed():
+            if layer.kind == MODEL:
+                return self._through(layer, leaves(list(arguments)))
+            return self._converted(layer, list(arguments), keywords)
+        raise _Stopped
+
+    def _through(self, model: Layer, operands: Sequence[Node]) -> list[Node]:
+        require(len(operands) == len(model.inputs), f"it takes {len(model.inputs)} inputs")
+        made = {(name, 0): [x] for name, x in zip(model.inputs, operands, strict=True)}
+        firsts = _first_calls(model) if self._version < 3 else {}
+
+        def key(link: Link) -> tuple[str, int]:
+            return link.layer, link.call - firsts.get(link.layer, 0)
+
+        def value(link: Link) -> Node:
+            return made[key(link)][link.result]
+
+        waiting = [(layer, *own) for layer in model.inner for own in enumerate(layer.calls)]
+        while waiting:  # a layer that is called twice may need what a later one makes
+            later = []
+            for layer, number, call in waiting:
+                nest = [call.arguments, call.keywords]
+                if all(key(link) in made for link in _links(nest)):
+                    arguments, keywords = _mapped(value, Link, nest)
+                    made[layer.name, number] = self.call(layer, *arguments, **keywords)
+                else:
+                    later.append((layer, number, call))
+            require(len(later) < len(waiting), LEFT)
+            waiting = later
+        # Only among a model's outputs does Keras 3 count the calls of a Functional from 1.
+        if self._version >= 3 and "output_layers" in model.settings:
+            firsts = {x.name: 1 for x in model.inner if "output_layers" in x.settings}
+            firsts = {name: 1 for name in firsts if Link(name) not in model.outputs.values()}
+        return list(map(value, model.outputs.values()))
+
+    def _converted(
+        self, layer: Layer, arguments: list[Any], keywords: dict[str, Any]
+    ) -> list[Node]:
+        kind, inner = LAYERS[layer.kind], [partial(self.call, own) for own in layer.inner]
+        g = LayerScope(
+            layer.name, version=self._version, weights=self._constants(layer), inner=inner
+        )
+        given = {name: plain(setting) for name, setting in layer.settings.items()} | keywords
+        turned = kind.images and given.get("data_format") == "channels_first"
+
+        def taken(x: Node) -> Node:
+            x = x if kind.moves and x.dtype != "float16" else g.cast(x, "float32")
+            return g.channels_last(x) if turned and x.rank > 2 else x
+
+        settings = {name: given[name] for name in kind.settings & given.keys()}
+        made = kind.convert(g, *_mapped(taken, Node, arguments), **settings)
+        results = [made] if isinstance(made, Node) else list(made)
+        if turned:
+            results = [g.channels_first(y) if y.rank > 2 else y for y in results]
+        return (
+            [activated(g, y, given.get("activation")) for y in results]
+            if kind.activated
+            else results
+        )
+
+    def _constants(self, layer: Layer) -> list[Node]:
+        if layer not in self._weights:
+            g, arrays = Builder(layer.name), self._arrays.get(layer, [])
+            if any(array.dtype.kind not in "fiu" for array in arrays):
+                raise Unsupported("weights that are not plain numbers")
+            self._weights[layer] = [g.constant(array, "float32") for array in arrays]
+        return self._weights[layer]
+
+
+def _links(nest: Any) -> Iterator[Link]:
+    return (leaf for leaf in leaves(nest) if isinstance(leaf, Link))
+
+
+def _first_calls(model: Layer) -> dict[str, int]:
+    """Keras 2 counts the calls of most nested models from 1. Every call that it saves is read."""
+    calls = [[call.arguments, call.keywords] for layer in model.inner for call in layer.calls]
+    links = sorted(_links([calls, dict(model.outputs)]), key=lambda link: -link.call)
+    return {link.layer: link.call for link in links}
+
+
+def _mapped(function: Any, kind: type, nest: Any) -> Any:
+    if isinstance(nest, dict):
+        return {key: _mapped(function, kind, part) for key, part in nest.items()}
+    if isinstance(nest, list):
+        return [_mapped(function, kind, part) for part in nest]
+    return function(nest) if isinstance(nest, kind) else nest
