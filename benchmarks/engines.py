@@ -1,4 +1,4 @@
-"""Each engine as a function from one float32 array to another, and a fair way to time them."""
+"""Each engine as a function from one array to another, and a fair way to time them."""
 
 import importlib.util
 import os
@@ -18,14 +18,17 @@ def tilewright_engine(library, threads):
     import tilewright
 
     model = tilewright.load(library, threads)
-    return lambda x: next(iter(model.run({"x": x}).values()))
+    name = model.inputs[0].name
+    return lambda x: next(iter(model.run({name: x}).values()))
 
 
-def onnxruntime_engine(model, threads):
+def onnxruntime_engine(model, threads, rewrites=True):
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
+    if not rewrites:
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
     return lambda x: session.run(None, {"x": x})[0]
 
@@ -37,6 +40,23 @@ def openvino_engine(model, threads):
     compiled = openvino.compile_model(model, "CPU", {**settings, "INFERENCE_NUM_THREADS": threads})
     request = compiled.create_infer_request()
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+def litert_engine(model, threads, reference=False):
+    """With XNNPACK, unless it is to run the reference kernels."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    kernels = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
+    lite = Interpreter(str(model), num_threads=threads, experimental_op_resolver_type=kernels)
+    lite.allocate_tensors()
+    given, made = lite.get_input_details()[0]["index"], lite.get_output_details()[0]["index"]
+
+    def run(x):
+        lite.set_tensor(given, x)
+        lite.invoke()
+        return lite.get_tensor(made)
+
+    return run
 
 
 def ncnn_engine(model, threads):
