@@ -2,23 +2,21 @@
 
 from collections import defaultdict
 
-from tilewright.graph.onnx_import.catalogue import KINDS
+from tilewright.graph.keras_import import activations
+from tilewright.graph.keras_import import catalogue as keras
+from tilewright.graph.onnx_import import catalogue as onnx
 from tilewright.graph.onnx_import.converter import Converter
+from tilewright.graph.tflite_import import catalogue as tflite
 
 HEAD = """\
 # Operators
 
 `make operators` generates this page from the code. [Models](models.md#operators) has the rules that
-hold for all of them.
-
-## ONNX
-
-| kind | operators | limits |
-|---|---|---|"""
+hold for all of them."""
 CONTROL = "| Control | `If` | Its condition must be known when compiling |"
 
 
-def limits(converter: Converter) -> str:
+def onnx_limits(converter: Converter) -> str:
     choices = [
         f"`{attribute}`: {', '.join(map(str, values))}"
         for attribute, values in converter.only.items()
@@ -27,15 +25,22 @@ def limits(converter: Converter) -> str:
     return ". ".join(filter(None, [since, converter.limits, *choices]))
 
 
-def page() -> str:
-    lines = [HEAD]
-    for kind, converters in KINDS.items():
+def table(title, kinds, limits=lambda converter: converter.limits) -> list[str]:
+    lines = ["", f"## {title}", "", "| kind | operators | limits |", "|---|---|---|"]
+    for kind, converters in kinds.items():
         alike = defaultdict(list)
         for name, converter in sorted(converters.items()):
             alike[limits(converter)].append(f"`{name}`")
         for row, (text, names) in enumerate(sorted(alike.items())):
             lines.append(f"| {'' if row else kind} | {', '.join(names)} | {text} |")
-    return "\n".join([*lines, CONTROL, ""])
+    return lines
+
+
+def page() -> str:
+    functions = ", ".join(f"`{name}`" for name in activations.FUNCTIONS)
+    lines = [HEAD, *table("ONNX", onnx.KINDS, onnx_limits), CONTROL, *table("TFLite", tflite.KINDS)]
+    lines += [*table("Keras", keras.KINDS), f"| Activation functions | {functions} |  |"]
+    return "\n".join([*lines, ""])
 
 
 if __name__ == "__main__":
