@@ -23,7 +23,7 @@ def small_tflite(dtype):
     y = m.ADD(m.CONV_2D(x, w, m.bias(2, x, w), padding=SAME, stride_h=1, stride_w=1), x)
     y = m.MEAN(m.PAD(y, [[0, 0], [1, 1], [1, 1], [0, 0]], grid=y), [1, 2])
     y = m.FULLY_CONNECTED(m.RESHAPE(y, [1, -1], grid=y), m.weights(3, 2), None)
-    return m.returning(m.SOFTMAX(y, beta=1.0)).content()
+    return m.returning(m.SOFTMAX(y, beta=1.0, grid=(1 / 256, -128))).content()
 
 
 @pytest.fixture(

@@ -128,12 +128,18 @@ def test_untuned_and_tuned(name, shared_log, tmp_path):
         assert_same(net.compiled(tmp_path, **flags), expected)
 
 
-MNIST = Path(__file__).parents[2] / "shared/cases/onnx_mnist"
+REAL = sorted(Path(__file__).parents[2].glob("shared/cases/*/model.*"))  # none, in a bare clone
 
 
-@pytest.mark.skipif(not MNIST.exists(), reason="other people's models are not in the repository")
 @pytest.mark.parametrize("level", [0, 3])
-def test_mnist_from_the_model_zoo(level, tmp_path):
-    result = tilewright.compile(MNIST / "model.onnx", tmp_path / "m.so", opt_level=level)
-    outputs = tilewright.load(result.library).run(np.load(MNIST / "inputs.npz"))
-    assert_same(outputs.values(), np.load(MNIST / "expected.npz").values())
+@pytest.mark.parametrize("model", REAL, ids=lambda model: model.parent.name)
+def test_other_peoples_models(model, level, tmp_path):
+    feeds, bound = np.load(model.with_name("inputs.npz")), model.with_name("tolerance.txt")
+    flags = {"input_shapes": {name: x.shape for name, x in feeds.items()}, "opt_level": level}
+    library = tilewright.compile(model, tmp_path / "m.so", **flags).library
+    results = list(tilewright.load(library).run(feeds).values())
+    expected = list(np.load(model.with_name("expected.npz")).values())
+    if bound.exists():
+        np.testing.assert_allclose(results, expected, rtol=0, atol=float(bound.read_text()))
+    else:
+        assert_same(results, expected)

@@ -188,13 +188,18 @@ def activations(m):
 def functions(m):
     x = every_code(m)
     yield from (m.ABS(x), m.ELU(x), m.EXP(x))
+    for scale in (0.0007, 0.013, 0.3):
+        positive = m.input(
+            values=np.arange(-127, 128) + 128 * (m.dtype == "float32"), grid=(scale, -128)
+        )
+        yield m.RSQRT(positive, grid=(scale**-0.5 / 255, -128))
 
 
 @case(FLOAT)
 def float_functions(m):
     x, positive = every_code(m), m.input(values=np.linspace(0.1, 9, 20))
     yield from (f(x) for f in (m.CEIL, m.FLOOR, m.ROUND, m.SIGN, m.SIN, m.COS, m.SQUARE))
-    yield from (f(positive) for f in (m.LOG, m.SQRT, m.RSQRT))
+    yield from (f(positive) for f in (m.LOG, m.SQRT))
 
 
 @case(["int8", "uint8"])
@@ -217,10 +222,22 @@ def reductions(m):
     yield m.ARG_MIN(x, -3, dtype="int64", output_type=4)
 
 
+@case(ALL)
+def softmax(m):
+    for classes, scale, beta in [
+        (1, 0.1, 1),
+        (2, 0.01, 1),
+        (12, 0.05, 0.6),
+        (9, 0.9, 1),
+        (300, 0.02, 1),
+    ]:
+        x = m.input(90_000 // classes, classes, grid=(scale, 7))
+        yield m.SOFTMAX(x, beta=beta, grid=(1 / 256, m.middle() - 128))
+
+
 @case(ALL, steps=1)
 def normalisations(m):
     x = m.input(40, 12)
-    yield from (m.SOFTMAX(x, beta=beta, grid=(1 / 256, m.middle() - 128)) for beta in (1.0, 0.6))
     yield m.LOG_SOFTMAX(x, grid=(1 / 16, m.middle() + 127))
     yield m.L2_NORMALIZATION(x, grid=(1 / 128, m.middle()))
 

@@ -18,6 +18,7 @@ AS_IN_ONNX = {
 }
 AS_IN_ONNX |= {"LOGISTIC": "Sigmoid", "SQRT": "Sqrt", "TANH": "Tanh"}
 ONE = 1 << 15  # in the 16-bit fractions of the hard swish
+ROOT_ONE = 1 << 20  # in the fractions of the inverse square root
 
 
 def looked_up(g: Speller, x: Coded, function: Callable[[Coded], Node]) -> Node:
@@ -74,6 +75,13 @@ def _integer_hard_swish(g: Speller, grid: Grid, x: Coded) -> Node:
     return Coded(looked_up(g, x, lambda _: g.constant(codes, "uint8")), grid).steps(g)
 
 
+def _integer_rsqrt(g: Speller, grid: Grid, x: Coded) -> Node:
+    roots = np.sqrt(np.maximum(np.arange(HIGHEST + 1) - x.grid.zero, 1))
+    factor = 1 / float(np.sqrt(x.grid.scale) * grid.scale) / ROOT_ONE
+    steps = rescaled(g, g.constant(np.rint(ROOT_ONE / roots), "int32"), factor)
+    return g.math("where", g.math("less", 0, x.steps(g)), looked_up(g, x, lambda _: steps), HIGHEST)
+
+
 def gelu(g: Speller, x: Node, *, approximate: bool = False) -> Node:
     return g.onnx("Gelu", x, approximate="tanh" if approximate else "none")
 
@@ -92,6 +100,6 @@ OPERATORS = {
     "RELU6": _bounded(0, 6),
     "RELU_0_TO_1": _bounded(0, 1),
     "RELU_N1_TO_1": _bounded(-1, 1),
-    "RSQRT": Operator(lambda g, x: g.math("div", 1, g.math("sqrt", x)), pointwise=True),
+    "RSQRT": Operator(lambda g, x: g.math("div", 1, g.math("sqrt", x)), _integer_rsqrt),
     "SQUARE": Operator(lambda g, x: g.math("mul", x, x), pointwise=True),
 }

@@ -7,6 +7,7 @@ from tilewright.graph.spelling import Speller
 from tilewright.graph.tflite_import.arithmetic import spelt
 from tilewright.graph.tflite_import.codes import Coded, Grid, by_fraction
 from tilewright.graph.tflite_import.operator import Operator
+from tilewright.graph.tflite_import.softmax import integer_softmax, softmax
 
 LEAST_NORM = 1e-6
 
@@ -45,10 +46,6 @@ def _position(name: str) -> Operator:
     return Operator(real, casts=True)
 
 
-def softmax(g: Speller, x: Node, *, beta: float) -> Node:
-    return g.onnx("Softmax", x if beta == 1 else g.math("mul", x, beta))
-
-
 def l2_normalisation(g: Speller, x: Node) -> Node:
     norm = g.math("sqrt", g.reduce("sum", g.math("mul", x, x), [-1]))
     return g.math("div", x, g.math("max", norm, LEAST_NORM))
@@ -78,6 +75,6 @@ OPERATORS = {
     "REDUCE_MAX": _reduction("max"),
     "REDUCE_MIN": _reduction("min"),
     "REDUCE_PROD": _reduction("prod"),
-    "SOFTMAX": Operator(softmax),
+    "SOFTMAX": Operator(softmax, integer_softmax),
     "SUM": _reduction("sum"),
 }
