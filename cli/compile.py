@@ -62,4 +62,5 @@ def compile_model(
     if result.verified:
         say("Verified against the NumPy reference.")
     files = ", ".join(map(str, (result.library, result.header, *result.dumps)))
-    say(f"Wrote {files} for {result.target} and {counted(result.threads, 'thread')}.")
+    target = " with ".join((result.target, *result.extensions))
+    say(f"Wrote {files} for {target} and {counted(result.threads, 'thread')}.")

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.borrow import Lenders
-from tilewright.compiler.workload import DIRECT, notices, platform_of
+from tilewright.compiler.workload import DIRECT, VNNI, isa_of, notices, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, Trial, decoded
 from tilewright.search_space.schedule import Schedule
@@ -36,7 +36,7 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
     """The newest winner that still builds. Earlier winners are the next best: each beat the
     fallback in a race, which a trial that merely has a low time did not.
     """
-    platform, lost = platform_of(space.target), None
+    platform, lost = platform_of(space.target, space.task), None
     for verdict in log.verdicts(space.task.id, platform, [model_id]):
         try:
             schedule = restore(space, verdict.trial)
@@ -54,7 +54,11 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
             notices.warning(f"Task {space.task.id}: {lost}; using the next best.")
         if built.code.hash == verdict.trial.code_hash:
             return Choice(built, "tuned")
-        return Choice(built, "stale", "its knobs now give other code than was timed; tune again")
+        return Choice(
+            built,
+            "stale",
+            "its knobs now give other code than was timed; tune again, if only with --trials 0",
+        )
     return fall_back(space, f"{lost}; tune again" if lost else _why_untuned(space, log, platform))
 
 
@@ -81,8 +85,10 @@ def _why_untuned(space: Space, log: TuningLog, here: Platform) -> str:
     if other.machine_id != here.machine_id:
         return f"it was tuned on another machine; tune here, or pass --machine {other.machine_id}"
     differences = []
-    if (name := other.target.removesuffix(DIRECT)) != space.target.isa.name:
-        differences.append(f"for --target {name}")
+    if VNNI in other.target and VNNI not in here.target:
+        differences.append("for VNNI, with no --target")
+    elif isa_of(other) != isa_of(here) or (VNNI in here.target and VNNI not in other.target):
+        differences.append(f"for --target {isa_of(other)}")
     if other.threads != here.threads:
         differences.append(f"for --threads {other.threads}")
     if other.target.endswith(DIRECT) == space.target.winograd:

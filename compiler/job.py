@@ -1,5 +1,6 @@
 """The whole of `compile`."""
 
+import functools
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -71,6 +72,7 @@ class CompileResult:
     threads: int
     verified: bool
     tasks: tuple[CompiledTask, ...]
+    extensions: tuple[str, ...] = ()  # of the instruction set, that the library also needs
 
 
 def run_compile(job: CompileJob) -> CompileResult:
@@ -103,8 +105,9 @@ def run_compile(job: CompileJob) -> CompileResult:
             for path, text in texts.items():
                 drafts.enter_context(replacing(path)).write_text(text, encoding="utf-8")
     where = (target.machine.name, target.isa.name, target.threads)
+    extensions = {feature for call in program.calls for feature in call.code.features}
     return CompileResult(
-        job.output, header_path, (*dump_paths.values(),), *where, job.verify, tasks
+        job.output, header_path, (*dump_paths.values(),), *where, job.verify, tasks, (*extensions,)
     )
 
 
@@ -148,7 +151,7 @@ def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:
         workload = Workload.of(load_model(job.model, job.input_shapes), job.opt_level)
         if log:
             target = choose_target(log, workload, target, job.target, job.threads, job.machine)
-            lenders = Lenders(log, platform_of(target))
+            lenders = functools.cache(functools.partial(Lenders, log))
 
         def choice(space: Space) -> Choice:
             if log is None:
@@ -156,7 +159,9 @@ def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:
             if job.opt_level < MAX_LEVEL and not log.platforms([space.task.id]):
                 return fall_back(space, f"`tune` tunes the tasks of -O {MAX_LEVEL}; use that level")
             own = choose(space, log, workload.record.id)
-            return (borrow(space, lenders) or own) if own.status == "fallback" else own
+            if own.status != "fallback":
+                return own
+            return borrow(space, lenders(platform_of(target, space.task))) or own
 
         return workload, target, {task: choice(Space(task, target)) for task in workload.tasks}
 

@@ -1,10 +1,8 @@
 """Decides whose records a compile follows."""
 
-from dataclasses import replace
-
 from tilewright.codegen.machine import Machine
 from tilewright.codegen.target import Target, make_target
-from tilewright.compiler.workload import DIRECT, Workload, notices
+from tilewright.compiler.workload import DIRECT, VNNI, Workload, but_for_vnni, notices, target_of
 from tilewright.db.log import TuningLog
 from tilewright.errors import InputError, suggestion
 
@@ -48,11 +46,12 @@ def choose_target(
         described = None
     if described is None or described.name != machine:
         raise InputError(f"The log's record of {machine} is damaged. Restore the log from a copy.")
-    if newest := next((p for p in fitting if p.machine_id == machine), None):
-        name, threads = newest.target.removesuffix(DIRECT), newest.threads
-    target = make_target(name, threads, described, here.winograd)
-    if target.isa == make_target(None, threads, described).isa:
-        target = replace(target, portable=explicit)
+    if own := [platform for platform in fitting if platform.machine_id == machine]:
+        # The float tasks of a model that was tuned with VNNI do not say so.
+        twins = [p for p in own if but_for_vnni(p) == but_for_vnni(own[0])]
+        target = target_of(max(twins, key=lambda p: VNNI in p.target), described)
+    else:
+        target = make_target(name, threads, described, here.winograd)
     notices.warning(
         f"Using the records of {machine}: {target.isa.name}, --threads {target.threads}."
     )

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import TilewrightError
+from tilewright.graph.builder import is_known
 from tilewright.graph.compare import allowed_error, differs, first_of, largest
 from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.model import Graph
+from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.tensor import Array
 from tilewright.runtime.model import Model
 from tilewright.runtime.samples import run_on_samples
@@ -24,9 +25,8 @@ def verify_library(library: Path, graph: Graph) -> None:
         for _ in range(2):
             feeds, results = run_on_samples(model, rng)
             for name, expected in graph.evaluate(feeds).items():
-                wrong = differs(
-                    results[name], expected, max(allowed_error(expected), _steps(graph, expected))
-                )
+                allowed = max(allowed_error(expected), _steps(graph.outputs[name], expected))
+                wrong = differs(results[name], expected, allowed)
                 if wrong.any():
                     wrong &= ~_unsteady(graph, feeds, name, expected, rng)
                 if problem := first_of(wrong, results[name], expected):
@@ -36,9 +36,9 @@ def verify_library(library: Path, graph: Graph) -> None:
                     )
 
 
-def _steps(graph: Graph, expected: Array) -> float:
+def _steps(output: Node, expected: Array) -> float:
     """Where floats are quantised, one that differs in its last bit can give the next code."""
-    if not any(isinstance(x.op, Elementwise) and x.op.function == "quantise" for x in graph.nodes):
+    if all(is_known(x) for x in in_order([output]) if x.op == Elementwise("quantise", x.dtype)):
         return 0
     if expected.dtype.kind == "f":
         return STEPS / 128 * largest(expected)

@@ -4,10 +4,11 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.codegen.target import Target
+from tilewright.codegen.machine import Machine
+from tilewright.codegen.target import Target, make_target
 from tilewright.db.records import ModelRecord, Platform, TaskUse
 from tilewright.graph.layers import Tunable
 from tilewright.graph.load import LoadedModel
@@ -16,6 +17,7 @@ from tilewright.graph.rewrites import MAX_LEVEL, optimise
 from tilewright.graph.task import Task
 
 DIRECT = "+direct"  # ends the target in the records of --no-winograd
+VNNI = "+vnni"  # follows the instruction set in those of integer tasks that may use it
 
 notices = logging.getLogger("tilewright")
 
@@ -53,7 +55,22 @@ class Workload:
         return ModelRecord(identity, content_hash, name, inputs, uses)
 
 
-def platform_of(target: Target) -> Platform:
-    """Direct arithmetic has winners of its own, so that neither kind of run undoes the other's."""
-    name = target.isa.name + ("" if target.winograd else DIRECT)
+def platform_of(target: Target, task: Task | None = None) -> Platform:
+    """Direct arithmetic and VNNI have winners of their own, so that no run undoes another's."""
+    vnni = bool(target.vnni and task and task.operands[0].dtype != "float32")
+    name = target.isa.name + VNNI * vnni + DIRECT * (not target.winograd)
     return Platform(target.machine.name, name, target.threads)
+
+
+def but_for_vnni(platform: Platform) -> Platform:
+    return replace(platform, target=platform.target.replace(VNNI, ""))
+
+
+def isa_of(platform: Platform) -> str:
+    return platform.target.partition("+")[0]
+
+
+def target_of(platform: Platform, machine: Machine) -> Target:
+    winograd = not platform.target.endswith(DIRECT)
+    target = make_target(isa_of(platform), platform.threads, machine, winograd)
+    return replace(target, portable=VNNI not in platform.target)

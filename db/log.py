@@ -4,7 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -145,22 +145,25 @@ class Run:
     id: str
     platform: Platform
     database: Database
+    by_task: Mapping[str, Platform] = field(default_factory=dict)  # where that is another one
+
+    def platform_of(self, task_id: str) -> Platform:
+        return self.by_task.get(task_id, self.platform)
 
     def add_trial(self, trial: Trial) -> None:
-        row = {**asdict(trial), **asdict(self.platform), "run_id": self.id, "created_at": _now()}
+        platform = self.platform_of(trial.task_id)
+        row = {**asdict(trial), **asdict(platform), "run_id": self.id, "created_at": _now()}
         with self.database.transaction(write=True) as connection:
             connection.execute(schema.trials.insert(), row)
 
     def add_verdicts(self, verdicts: Sequence[Verdict], evidence: Mapping[str, object]) -> None:
         """The results of one race: for a task, or for all the tasks of a model at once."""
-        shared = {"run_id": self.id, **asdict(self.platform), "evidence": json.dumps(evidence)}
+        shared = {"run_id": self.id, "evidence": json.dumps(evidence)}
         newest = sa.select(sa.func.max(schema.verdicts.c.created_at))
         with self.database.transaction(write=True) as connection:
             for verdict in verdicts:
-                task_id = verdict.trial.task_id
-                last = connection.scalar(
-                    newest.where(*_at(schema.verdicts, task_id, self.platform))
-                )
+                platform = self.platform_of(task_id := verdict.trial.task_id)
+                last = connection.scalar(newest.where(*_at(schema.verdicts, task_id, platform)))
                 row = {
                     "id": new_id(),
                     "task_id": task_id,
@@ -171,4 +174,4 @@ class Run:
                     "seconds": verdict.seconds,
                     "fallback_seconds": verdict.fallback_seconds,
                 }
-                connection.execute(schema.verdicts.insert(), {**shared, **row})
+                connection.execute(schema.verdicts.insert(), {**shared, **asdict(platform), **row})

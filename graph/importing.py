@@ -49,7 +49,7 @@ def well_formed() -> Iterator[None]:
         with np.errstate(all="ignore"):
             yield
     except MALFORMED as error:
-        raise ShapeError(f"its operands or settings are not valid ({error})") from None
+        raise ShapeError("its operands or settings are incomplete or not valid") from error
 
 
 class Findings:

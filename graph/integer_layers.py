@@ -46,7 +46,7 @@ def channel_scales(op: Tunable, scales: Array) -> Array | None:
 
 
 def integer_layer(
-    g: Builder, op: Tunable, codes: Node, zero: Node, weights: Array, bias: Array | int = 0
+    g: Builder, op: Tunable, codes: Node, zero: Node, weights: Array, bias: Array | None = None
 ) -> Node:
     """op(codes - zero, weights) + bias, in int32. The weights are less their zero point already.
 
@@ -57,17 +57,12 @@ def integer_layer(
     if zero.value is not None and zero.size == 1 and zero.value.any() and isinstance(op, Conv):
         op, codes = _padded_first(g, op, codes, zero.value.item())
     y = g.apply(op, codes, constant)
-    if zero.value is not None:
-        excess = zero.value * _from_ones(op, codes, weights) if zero.value.any() else 0
-        return _plus(g, y, bias - excess)
-    excess_now = g.math("mul", g.cast(zero, "int32"), g.constant(_from_ones(op, codes, weights)))
-    return _plus(g, g.math("sub", y, excess_now), bias)
-
-
-def _plus(g: Builder, y: Node, amount: Array | int) -> Node:
-    if isinstance(amount, int):
-        return y
-    return g.math("add", y, g.constant(amount.astype(np.int32)))
+    if zero.value is None:
+        from_ones = g.constant(_from_ones(op, codes, weights))
+        y = g.math("sub", y, g.math("mul", g.cast(zero, "int32"), from_ones))
+    elif zero.value.any():
+        bias = (0 if bias is None else bias) - zero.value * _from_ones(op, codes, weights)
+    return y if bias is None else g.math("add", y, g.constant(bias.astype(np.int32)))
 
 
 def _padded_first(g: Builder, op: Conv, codes: Node, zero: int) -> tuple[Conv, Node]:

@@ -14,6 +14,8 @@ from tilewright.graph.layers import Convolution, Pool, Tunable
 from tilewright.graph.ops import Gather
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
+TITLE_STEPS = 8  # of a tail, beyond which a title leaves some out
+
 
 @dataclass(frozen=True)
 class Operand(TensorType):
@@ -163,7 +165,13 @@ class Task:
         if isinstance(self.op, Tunable) and self.operands[0].dtype != "float32":
             words.append(self.operands[0].dtype)
         if self.tail:
-            words.append("".join(f"+{step.op.function}" for step in self.tail))
+            steps = [f"+{step.op.function}" for step in self.tail]
+            shown = (
+                steps
+                if len(steps) <= TITLE_STEPS
+                else [*steps[:3], f"+({len(steps) - 4} more)", steps[-1]]
+            )
+            words.append("".join(shown))
         return " ".join(words)
 
     def evaluate(self, stored: Sequence[Array]) -> Array:

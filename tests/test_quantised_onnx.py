@@ -7,8 +7,11 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import tilewright
 from support.nets import Net, assert_same, onnxruntime_outputs
+from tilewright.codegen.target import make_target
 from tilewright.compiler.workload import Workload
+from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.load import load_model
+from tilewright.search_space.schedule import Schedule
 
 
 def classifier():
@@ -108,3 +111,60 @@ def test_calibrating_again_changes_no_task(tmp_path):
         return [task.id for task in Workload.of(load_model(path)).tasks]
 
     assert ids(1.0) == ids(3.0)
+
+
+def test_sums_that_could_pass_32_bits_stay_in_floats(tmp_path):
+    n, full = Net(), np.full((40_000, 2), 255, np.uint8)
+    x = n.DequantizeLinear(n.input(values=full.T, dtype="uint8"), 1 / 255)
+    n.returning(n.MatMul(x, n.DequantizeLinear(full, 1 / 255))).check(tmp_path)
+
+
+def test_scales_and_biases_of_other_shapes(tmp_path):
+    n, zero = Net(), np.zeros((2, 1, 5), np.int8)
+    a, b = n.input(2, 3, 4, dtype="uint8"), n.rng.integers(-9, 9, (2, 4, 5), np.int8)
+    scales = np.float32(2.0 ** n.rng.integers(-3, 0, zero.shape))
+    y = n.QLinearMatMul(a, 1.0, np.uint8(128), b, scales, zero, 4.0, np.uint8(128))
+    n.returning(y, *n.DynamicQuantizeLinear(n.input(values=2.5), count=3))
+    sums = (n.feeds[a] - 128.0) @ (b * scales)
+    codes, *scalars = n.compiled(tmp_path)
+    assert np.array_equal(codes, (np.rint(sums / 4) + 128).clip(0, 255))
+    assert [x.shape for x in scalars] == [()] * 3
+
+
+def test_a_zero_point_may_not_change_within_a_sum(tmp_path):
+    n = Net()
+    a, b = n.input(3, 4, dtype="uint8"), np.ones((4, 4), np.int8)
+    with pytest.raises(InputError, match=r"zero points \[1, 4\] do not fit"):
+        n.returning(n.MatMulInteger(a, b, np.uint8([[1, 2, 3, 4]]))).compiled(tmp_path)
+
+
+def test_verify_stays_strict_where_only_weights_are_quantised(tmp_path, monkeypatch):
+    n = Net()
+    weights = n.DequantizeLinear(n.QuantizeLinear(np.abs(n.weights(9, 6)), 0.01), 0.01)
+    n.returning(n.MatMul(n.input(4, 9), weights))
+    monkeypatch.setattr(
+        Schedule, "packed", lambda self, w: self.template.pack(self.config, w * np.float32(1.002))
+    )
+    with pytest.raises(TilewrightError, match="library is wrong"):
+        n.compiled(tmp_path, verify=True)
+
+
+@pytest.mark.skipif(not make_target().vnni, reason="this CPU has no VNNI")
+def test_winners_with_and_without_vnni_are_kept_apart(tmp_path):
+    path, log = (
+        quantised(classifier(), tmp_path, quant_format=QuantFormat.QOperator),
+        tmp_path / "log.db",
+    )
+    named, flags = make_target().isa.name, {"tuning_log": log, "strict": True}
+    machine = tilewright.tune(path, log, trials=0).machine
+    with pytest.raises(TilewrightError, match="tuned for VNNI, with no --target"):
+        tilewright.compile(path, tmp_path / "net.so", target=named, **flags)
+    tilewright.tune(path, log, trials=0, target=named)
+    for where in (
+        {},
+        {"machine": machine},
+        {"target": named},
+        {"target": named, "machine": machine},
+    ):
+        result = tilewright.compile(path, tmp_path / "net.so", **where, **flags)
+        assert result.extensions == (() if "target" in where else make_target().vnni)

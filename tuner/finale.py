@@ -126,10 +126,8 @@ class Finale:
             return Rehearsal.of(assembler.hollow({task: e.built for task, e in cast.items()}))
 
         variants = [rehearsal(cast) for cast in casts]
-        left, enough = (
-            end - time.monotonic(),
-            UNTIMED_SECONDS + 2 * longest_race(self.model_seconds),
-        )
+        left = end - time.monotonic()
+        enough = UNTIMED_SECONDS + 2 * longest_race(self.model_seconds)
         limits = (left, math.inf) if fill else (min(left, enough), UNTIMED_ROUNDS)
         profiles = self.pool.profile(variants, *limits)
         if isinstance(profiles, Failure):

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from tilewright.codegen.machine import Machine
-from tilewright.codegen.target import make_target
-from tilewright.compiler.workload import DIRECT
+from tilewright.compiler.workload import but_for_vnni, target_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Outcome, Platform, decoded, duration
 from tilewright.graph.task_key import bare_task
@@ -46,8 +45,8 @@ def elsewhere(
     log: TuningLog, here: Platform, task_ids: Sequence[str]
 ) -> Iterator[tuple[Situation, Results]]:
     """Results for other shapes, and from other hardware. The likest and newest come first."""
-    others = [(t, p) for t, p in log.tuned() if p != here or t.id not in task_ids]
-    others.sort(key=lambda pair: (pair[0].id not in task_ids, pair[1] != here))
+    others = [(t, p) for t, p in log.tuned() if but_for_vnni(p) != here or t.id not in task_ids]
+    others.sort(key=lambda pair: (pair[0].id not in task_ids, but_for_vnni(pair[1]) != here))
     machines = log.machines()
     for task, platform in others[:OTHER_TASKS]:
         by_cache = defaultdict(list)
@@ -67,6 +66,4 @@ def elsewhere(
 def _space(key: str, platform: Platform, machine: str) -> Space:
     if (task := bare_task(key)) is None:
         raise ValueError(f"cannot read the key {key}")
-    name = platform.target.removesuffix(DIRECT)
-    target = make_target(name, platform.threads, Machine.parse(machine), name == platform.target)
-    return Space(task, target)
+    return Space(task, target_of(platform, Machine.parse(machine)))

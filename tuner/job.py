@@ -1,9 +1,10 @@
 """The whole of `tune`."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import monotonic
 
@@ -72,6 +73,7 @@ def run_tune(job: TuneJob, on_progress: Callable[[Progress], None] = lambda _: N
             settings |= {"time": budget.seconds, "trials": job.trials}
             records = [workload.record for workload in workloads]
             run = log.start_run(platform_of(target), target.machine.description, records, settings)
+            run = replace(run, by_task={task.id: platform_of(target, task) for task in counts})
             situations = {_situation(job, t, workloads, target): n for t, n in counts.items()}
             watch = Watch(pool, lock, budget)
             searches = _searches(job, situations, log, run, pool, watch)
@@ -117,9 +119,9 @@ def _searches(
         )
         for situation, count in counts.items()
     ]
-    lenders = Lenders(log, run.platform)
+    lenders = functools.cache(functools.partial(Lenders, log))
     for search in searches:
-        bare, loans = search.space.task.bare, lenders.loans(search.space)
+        bare, loans = search.space.task.bare, lenders(search.ledger.platform).loans(search.space)
         search.siblings = [s for s in searches if s is not search and s.space.task.bare == bare]
         search.hints = [loan.schedule for loan in itertools.islice(loans, MOST_HINTS)]
     return searches

@@ -18,6 +18,7 @@ class Ledger:
     def __init__(self, situation: Situation, log: TuningLog, run: Run) -> None:
         self.run, self._log = run, log
         self._space, self._cache = situation.space, situation.cache
+        self.platform = run.platform_of(situation.space.task.id)
         self.trials = 0  # of this run, like the failures
         self.failures: Counter[str] = Counter()
         self.last_failure: Failure | None = None
@@ -25,18 +26,18 @@ class Ledger:
 
     def history(self) -> list[Outcome]:
         """Of earlier runs, the newest first."""
-        outcomes = self._log.outcomes(self._space.task.id, self.run.platform)
+        outcomes = self._log.outcomes(self._space.task.id, self.platform)
         self._codes.update(hash(outcome.code_hash) for outcome in outcomes)
         return outcomes
 
     def verdicts(self, model_ids: Sequence[str] = ()) -> list[Verdict]:
-        return self._log.verdicts(self._space.task.id, self.run.platform, model_ids)
+        return self._log.verdicts(self._space.task.id, self.platform, model_ids)
 
     def twin(self, built: Built | Failure) -> Trial | None:
         """The latest trial of the very same machine code. It has no seconds if it failed."""
         if isinstance(built, Failure) or hash(built.code.hash) not in self._codes:
             return None
-        trial = self._log.latest_trial(self._space.task.id, self.run.platform, built.code.hash)
+        trial = self._log.latest_trial(self._space.task.id, self.platform, built.code.hash)
         if trial is None or not self._is_sound(trial):
             return None
         if trial.status != "ok":

@@ -1,6 +1,7 @@
 """ONNX's convolutions, matrix products and pooling."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -72,6 +73,8 @@ def _shifted(g: Scope, x: Node, zero: Node | None, shape: Shape) -> Node:
     require(x.dtype in ("int8", "uint8"), f"it needs 8-bit integers, not {x.dtype}")
     if zero is None or (zero.value is not None and not zero.value.any()):
         return x
+    fits = zero.size in (1, math.prod(shape))
+    require(fits, f"its zero points {list(zero.shape)} do not fit {list(x.shape)}")
     zero = g.reshape(zero, () if zero.size == 1 else shape)
     return g.math("sub", g.cast(x, "int16"), g.cast(zero, "int16"))
 

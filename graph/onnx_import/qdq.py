@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.integer_layers import channel_scales, integer_layer
-from tilewright.graph.layers import Pool, Tunable
+from tilewright.graph.layers import Convolution, Pool, Tunable
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops import Reshape, Transpose
 from tilewright.graph.tensor import Array
@@ -37,9 +37,18 @@ def _lowered(node: Node, sole: Callable[[Node], bool]) -> Node:
         ones = (1,) * moved.rank
         return g.apply(DEQUANTISE, moved, g.reshape(zero, ones), g.reshape(scale, ones))
     if isinstance(op, Tunable) and (found := _integer_weights(g, op, node.inputs[1])):
+        if _could_overflow(op, found[0]):
+            return node
         sums = integer_layer(g, op, codes, zero, found[0])
         return g.math("mul", g.cast(sums, "float32"), g.constant(scale.value * found[1]))
     return node
+
+
+def _could_overflow(op: Tunable, weights: Array) -> bool:
+    """The operator is defined in floats, so its sums must not wrap around."""
+    sizes = np.abs(op.by_group(weights) if isinstance(op, Convolution) else weights)
+    taps = range(len(op.window)) if isinstance(op, Convolution) else ()
+    return bool(255 * sizes.sum(axis=(*taps, -2), dtype=np.int64).max() >= 2**31)
 
 
 def _has_one_scale(x: Node) -> bool:

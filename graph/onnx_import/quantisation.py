@@ -13,7 +13,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.onnx_import import layers
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
 from tilewright.graph.onnx_import.file import dtype_name
-from tilewright.graph.tensor import Unsupported, ceil_div, replaced, require
+from tilewright.graph.tensor import Unsupported, broadcast, ceil_div, replaced, require
 
 CODES = (*BYTES, "int16", "uint16")
 FLOAT = 1  # ONNX's number for the type
@@ -25,6 +25,10 @@ def _spread(g: Scope, parameter: Node, x: Node, axis: int, block: int = 0) -> No
         parameter = g.constant(g.known(parameter, "scale"))
     if parameter.size == 1:
         return g.reshape(parameter, (1,) * x.rank)
+    if parameter.rank > 1 and not block:  # for each matrix of a batch, and its rows or columns
+        fits = broadcast(x.shape, parameter.shape) == x.shape
+        require(fits, f"its scales or zero points do not fit {list(x.shape)}")
+        return g.with_rank(parameter, x.rank)
     size = x.shape[axis := axis_of(x, axis)]
     wanted = replaced(x.shape, axis, ceil_div(size, block)) if block > 0 else (size,)
     fits = parameter.shape == wanted
@@ -81,7 +85,8 @@ def dynamic_quantize(g: Scope, x: Node) -> list[Node]:
     width = g.math("sub", g.math("max", g.reduce("max", flat, [0]), 0), low)
     scale = g.math("where", g.math("equal", width, 0), 1, g.math("div", width, 255))
     zero = g.quantise(g.math("neg", g.math("div", low, scale)), g.number(0, "uint8"))
-    return [g.quantise(g.math("div", x, scale), zero), g.reshape(scale, ()), g.reshape(zero, ())]
+    scale, zero = g.reshape(scale, ()), g.reshape(zero, ())
+    return [g.quantise(g.math("div", x, scale), zero), scale, zero]
 
 
 def matmul_integer(
@@ -92,15 +97,20 @@ def matmul_integer(
     b_zero = b_zero or g.number(0, b.dtype)
     require((a_zero.dtype, b_zero.dtype) == (a.dtype, b.dtype), "a zero point has another type")
 
+    for x, zero, summed in ((a, a_zero, -1), (b, b_zero, -2)):
+        fits = (
+            broadcast(x.shape, zero.shape)[-x.rank :] == x.shape
+            and (1, 1, *zero.shape)[summed] == 1
+        )
+        require(fits, f"its zero points {list(zero.shape)} do not fit {list(x.shape)}")
+
     def centred(x: Node, zero: Node) -> Node:
-        result = g.math("sub", g.cast(x, "int16"), g.cast(zero, "int16"))
-        require(result.size == x.size, f"its zero points do not fit {list(x.shape)}")
-        return result
+        zero = g.reshape(zero, ()) if zero.size == 1 else zero
+        return g.math("sub", g.cast(x, "int16"), g.cast(zero, "int16"))
 
     def product(left: Node, right: Node) -> Node:
         if not is_known(right):
             return g.apply(Dense(), centred(left, a_zero), right)
-        centred(left, a_zero)
         codes, zero = unsigned(g, left), unsigned(g, a_zero)
         return integer_layer(g, Dense(), codes, zero, g.known(right, "weights"))
 
@@ -119,7 +129,10 @@ def linear_conv(g: Scope, *operands: Node, **attributes: object) -> Node:
 
 
 def bias_of(g: Scope, scale: Node, weight_scale: Node, codes: Node | None = None) -> Node | None:
-    return codes and dequantize(g, codes, g.math("mul", scale, weight_scale), axis=-1)
+    if codes is None:
+        return None
+    scales = g.math("mul", scale, weight_scale)
+    return dequantize(g, g.expand(codes, scales.shape), scales, axis=-1)
 
 
 def linear_matmul(g: Scope, *operands: Node) -> Node:
@@ -133,5 +146,5 @@ CONVERTERS = {
     "MatMulInteger": Converter(matmul_integer),
     "QLinearConv": layers.CONVERTERS["Conv"].wrapped(linear_conv),
     "QLinearMatMul": Converter(linear_matmul),
-    "QuantizeLinear": Converter(quantize, {"precision": (0, FLOAT)}, "8 and 16 bits"),
+    "QuantizeLinear": Converter(quantize, {"precision": (0, FLOAT)}, "Floats, to 8 and 16 bits"),
 }

@@ -10,7 +10,7 @@ from tilewright.graph.ops import Reshape
 from tilewright.graph.task import Literal, Step
 
 MAX_TAIL = 32  # a tail is repeated for each register of a tile, so long ones bloat the code
-DECODERS = ("dequantise", "rescale")
+DECODER = Elementwise("dequantise", "float32")
 THRESHOLDS = ("min", "max", *COMPARISONS)
 
 
@@ -30,18 +30,13 @@ def _groups(graph: Graph) -> dict[Node, list[Node]]:
     free = {node for node in graph.nodes if node.inputs}
 
     def decoding(reader: Node, members: Sequence[Node]) -> list[Node]:
-        """The steps that decode another quantised operand, whose codes are a quarter the size."""
-        found: list[Node] = []
-        for x in reader.inputs:
-            if isinstance(x.op, Elementwise) and x.op.function in DECODERS:
-                chain: list[Node] = []
-                while x in free and x not in members and isinstance(x.op, Elementwise):
-                    if x.shape != reader.shape or graph.uses[x] > 1 or x.dtype == "uint8":
-                        break
-                    chain.insert(0, x)
-                    x = x.inputs[0]
-                found += chain
-        return found
+        """The steps that decode another quantised operand, whose codes are smaller."""
+        return [
+            x
+            for x in reader.inputs
+            if x.op == DECODER and x in free and x not in members
+            if x.shape == reader.shape and graph.uses[x] == 1
+        ]
 
     def grow(head: Node) -> list[Node]:
         members, closed = [head], 1

@@ -34,7 +34,7 @@ def integer(
             g, arranged, w, w.codes.value.astype(np.int16) - w.grid.zeros
         )
         require(not bias or bias.dtype == "int32", "its bias is not int32")
-        amounts = g.known(bias, "a bias").ravel() if bias else 0
+        amounts = g.known(bias, "a bias").ravel() if bias else None
         sums = integer_layer(g, op, x, g.number(data.zero, "uint8"), weights, amounts)
     # The kernels for unsigned convolutions and batched products multiply their scales as floats.
     wide = once or w.grid.scales.size > 1 or (w.grid.signed and not isinstance(op, Dense))
