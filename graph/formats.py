@@ -1,10 +1,12 @@
 """Finds a model's format from its content, whatever the file is called."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tilewright.errors import InputError
 from tilewright.files import read_start
 from tilewright.graph.importing import check_file_bytes
 from tilewright.graph.input_shapes import OpenShape
@@ -14,6 +16,7 @@ from tilewright.graph.onnx_import.importer import import_onnx
 from tilewright.graph.tensor import Shape
 
 HDF5, ZIP, TFLITE = b"\x89HDF\r\n\x1a\n", b"PK\x03\x04", b"TFL3"
+SAVED_MODEL = "saved_model.pb"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,11 @@ class ModelFile:
 
 def read_model(path: Path) -> ModelFile:
     """The libraries of TFLite and Keras take a while to import, so only their files wait."""
+    if path.name == SAVED_MODEL or os.access(path / SAVED_MODEL, os.F_OK):
+        raise InputError(
+            f"{path} is a TensorFlow SavedModel, which Tilewright does not read. "
+            "Save the model as a .keras file, or convert it to TFLite or ONNX."
+        )
     start = read_start(path, "model", "Give the path of an ONNX, TFLite or Keras file.")
     check_file_bytes(path, path.stat().st_size)
     if start[4:8] == TFLITE:

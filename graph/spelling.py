@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import EllipsisType
 
 import numpy as np
 
@@ -28,6 +29,27 @@ class Speller(Scope):
 
     def picked(self, x: Node, axis: int, places: Sequence[int]) -> Node:
         return self.gather(x, self.constant(np.asarray(places), "int64"), axis)
+
+    def stacked(self, parts: Sequence[Node], axis: int) -> Node:
+        return self.onnx("Concat", *(self.onnx("Unsqueeze", x, (axis,)) for x in parts), axis=axis)
+
+    def indexed(self, x: Node, entries: Sequence[int | slice | EllipsisType | None]) -> Node:
+        """As `x[entries]` in NumPy."""
+        given = [*entries, *[...] * (... not in entries)]
+        at, named = given.index(...), sum(isinstance(entry, int | slice) for entry in given)
+        require(named <= x.rank, f"it indexes {named} axes of {list(x.shape)}")
+        given[at : at + 1] = [slice(None)] * (x.rank - named)
+        sizes, ranges, shape = iter(x.shape), [], []
+        for entry in given:
+            if isinstance(entry, int):
+                place = range(next(sizes))[entry]
+                ranges.append(range(place, place + 1))
+            elif isinstance(entry, slice):
+                ranges.append(range(next(sizes))[entry])
+                shape.append(len(ranges[-1]))
+            else:
+                shape.append(1)
+        return self.reshape(self.sliced(x, dict(enumerate(ranges))), tuple(shape))
 
     def bilinear(self, x: Node, size: Shape, origins: str) -> Node:
         mode = {"mode": "linear", "coordinate_transformation_mode": origins}

@@ -28,7 +28,9 @@ def check(model, original, folder, **flags):
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
-@pytest.mark.parametrize("name", ["images", "pointwise", "sequences", "nested", "chain"])
+@pytest.mark.parametrize(
+    "name", ["images", "pointwise", "sequences", "nested", "operations", "chain"]
+)
 def test_it_matches_keras(name, dialect, keras_files, tmp_path):
     model = keras_files / dialect.format(name)
     names = check(model, model, tmp_path, opt_level=0 if dialect == DIALECTS[0] else 3)
@@ -47,6 +49,13 @@ def test_code_masks_and_training_are_refused_by_name(dialect, keras_files, tmp_p
 def test_a_file_of_weights_says_so(major, keras_files, tmp_path):
     with pytest.raises(InputError, match=r"at most its weights.*model\.save\(\)"):
         tilewright.compile(keras_files / f"keras{major}/only.weights.h5", tmp_path / "net.so")
+
+
+def test_a_saved_model_says_what_to_do(tmp_path):
+    (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01")
+    for path in (tmp_path, tmp_path / "saved_model.pb"):
+        with pytest.raises(InputError, match=r"SavedModel.*\.keras"):
+            tilewright.compile(path, tmp_path / "net.so")
 
 
 @pytest.fixture

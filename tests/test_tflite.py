@@ -192,14 +192,14 @@ def functions(m):
         positive = m.input(
             values=np.arange(-127, 128) + 128 * (m.dtype == "float32"), grid=(scale, -128)
         )
+        yield from (m.SQRT(positive), m.LOG(positive))
         yield m.RSQRT(positive, grid=(scale**-0.5 / 255, -128))
 
 
 @case(FLOAT)
 def float_functions(m):
-    x, positive = every_code(m), m.input(values=np.linspace(0.1, 9, 20))
+    x = every_code(m)
     yield from (f(x) for f in (m.CEIL, m.FLOOR, m.ROUND, m.SIGN, m.SIN, m.COS, m.SQUARE))
-    yield from (f(positive) for f in (m.LOG, m.SQRT))
 
 
 @case(["int8", "uint8"])

@@ -32,10 +32,25 @@ AS_IN_ONNX: dict[str, tuple[str, dict[str, float]]] = {
     "tanh": ("Tanh", {}),
 }
 FUNCTIONS = sorted([*AS_IN_ONNX, "hard_sigmoid"])
+IN_TENSORFLOW = (
+    "elu",
+    "gelu",
+    "leaky_relu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "softmax_v2",
+    "tanh",
+)
 
 
 def activation_name(setting: Any) -> str:
     match setting:
+        case {"class_name": "function", "config": str(name), "module": str(module)} if (
+            module.startswith("tensorflow.") and name in IN_TENSORFLOW
+        ):
+            return name.removesuffix("_v2")
         case {"class_name": "function", "config": name}:
             return f"{name} (custom)"
         case {"class_name": name}:
@@ -46,12 +61,16 @@ def activation_name(setting: Any) -> str:
 def is_supported(setting: Any) -> bool:
     """A layer that has no weights may stand for a function."""
     name = activation_name(setting)
-    return name in _PLAIN_LAYERS if isinstance(setting, dict) else name in FUNCTIONS
+    return name in (_PLAIN_LAYERS if _is_layer(setting) else FUNCTIONS)
+
+
+def _is_layer(setting: Any) -> bool:
+    return isinstance(setting, dict) and isinstance(setting.get("config"), dict)
 
 
 def activated(g: LayerScope, x: Node, setting: Any) -> Node:
     name = activation_name(setting)
-    if isinstance(setting, dict):
+    if _is_layer(setting):
         function, given = _PLAIN_LAYERS[name], setting["config"]
         return function(g, x, **{key: given[key] for key in LAYERS[name].settings & given.keys()})
     if name == "hard_sigmoid":

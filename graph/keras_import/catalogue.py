@@ -5,6 +5,7 @@ from tilewright.graph.keras_import import (
     layers,
     merges,
     normalisations,
+    operations,
     sequences,
     shapes,
 )
@@ -12,9 +13,10 @@ from tilewright.graph.keras_import import (
 KINDS = {
     "Layers": layers.LAYERS,
     "Sequences": sequences.LAYERS,
-    "Merging and arithmetic": merges.LAYERS,
+    "Merging": merges.LAYERS,
     "Activations": activations.LAYERS,
     "Normalisations": normalisations.LAYERS,
     "Layout, and training aids": shapes.LAYERS,
+    "Operations between layers": operations.LAYERS,
 }
 LAYERS = {name: layer for kind in KINDS.values() for name, layer in kind.items()}

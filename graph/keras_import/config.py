@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tilewright.graph.importing import distinct
-from tilewright.graph.tensor import Array
+from tilewright.graph.keras_import import operations
 
 MODEL, INPUT = "Model", "InputLayer"  # kinds
 CONSTANT = "_CONSTANT_VALUE"  # Keras 2 writes it in place of a layer's name
+FIRST = ("inputs", "query", "sequences", "x")  # what layers call their first argument
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Call:
     arguments: list[Any]
     keywords: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def links(self) -> list[Link]:
+        return [x for x in leaves([self.arguments, self.keywords]) if isinstance(x, Link)]
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
@@ -43,8 +49,21 @@ class Layer:
 
     def family(self) -> Iterator["Layer"]:
         yield self
-        for layer in self.inner:
+        for layer in self.needed:
             yield from layer.family()
+
+    @cached_property
+    def needed(self) -> tuple["Layer", ...]:
+        """The inner layers that its results depend on. Others may serve a loss."""
+        if self.kind != MODEL:
+            return self.inner
+        by_name = {layer.name: layer for layer in self.inner}
+        reached, waiting = set(), {link.layer for link in self.outputs.values()}
+        while waiting:
+            reached.add(name := waiting.pop())
+            calls = by_name[name].calls if name in by_name else ()
+            waiting |= {link.layer for call in calls for link in call.links} - reached
+        return tuple(layer for layer in self.inner if layer.name in reached)
 
 
 def leaves(nest: Any) -> list[Any]:
@@ -63,12 +82,14 @@ def parse_layer(entry: Mapping[str, Any]) -> Layer:
     layer = Layer(kind, name, settings, entry, tuple(map(_call, entry.get("inbound_nodes", ()))))
     if str(entry.get("module", "keras")).partition(".")[0] not in ("keras", "tf_keras"):
         return replace(layer, kind=f"{kind} (custom)")
-    if kind == "TFOpLambda":
+    if kind in ("TFOpLambda", "SlicingOpLambda"):
         return replace(layer, kind=f"tf.{settings['function']}")
     if kind == "Sequential":
         return _sequential(layer)
     if kind in (MODEL, "Functional"):
         return _functional(layer)
+    if _is_operation(entry):
+        return replace(layer, kind=f"ops.{kind}")
     if kind == "TimeDistributed":
         return replace(layer, inner=(parse_layer(settings["layer"]),))
     if kind == "Bidirectional":
@@ -78,6 +99,15 @@ def parse_layer(entry: Mapping[str, Any]) -> Layer:
         backward = parse_layer(given) if given else replace(forward, settings=turned)
         return replace(layer, inner=(forward, backward))
     return layer
+
+
+def _is_operation(entry: Mapping[str, Any]) -> bool:
+    """Some of `keras.ops` have a layer's name, and an `.h5` does not say which it is."""
+    if "module" in entry:
+        return ".ops." in entry["module"]
+    in_keras_3 = any("args" in node for node in entry.get("inbound_nodes", ()))
+    known = f"ops.{entry['class_name']}" in operations.LAYERS
+    return in_keras_3 and known and "trainable" not in entry["config"]
 
 
 def declared_shape(layer: Layer) -> Any:
@@ -115,7 +145,8 @@ def _functional(model: Layer) -> Layer:
 
 def _call(node: Any) -> Call:
     if isinstance(node, dict) and "args" in node:  # Keras 3
-        return Call(list(_decoded(node["args"])), dict(_decoded(node["kwargs"])))
+        arguments, named = list(_decoded(node["args"])), dict(_decoded(node["kwargs"]))
+        return Call([named.pop(name) for name in FIRST if name in named] + arguments, named)
     keywords: dict[str, Any] = {}
 
     def first_argument(nest: Any) -> Any:
@@ -156,11 +187,7 @@ def plain(setting: Any) -> Any:
         case {"class_name": "__tuple__", "items": items} | {"type": "ndarray", "value": items}:
             return plain(items)
         case {"class_name": "__numpy__" | "__tensor__", "config": {"value": value}}:
-            return _array(value)
+            return np.asarray(value)
         case list():
             return list(map(plain, setting))
     return setting
-
-
-def _array(value: Any) -> Array:
-    return np.asarray(value, np.float32)

@@ -1,6 +1,6 @@
 """Turns a Keras file into a graph, or into one list of all that is unsupported."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -49,7 +49,7 @@ class _Walk:
     def call(self, layer: Layer, *arguments: Any, **keywords: Any) -> list[Node]:
         with self._findings.converting(layer.kind, layer.name, "layer"), well_formed():
             if layer.kind == MODEL:
-                return self._through(layer, leaves(list(arguments)))
+                return self._through(layer, _in_order(layer, *arguments))
             return self._converted(layer, list(arguments), keywords)
         raise _Stopped
 
@@ -64,13 +64,12 @@ class _Walk:
         def value(link: Link) -> Node:
             return made[key(link)][link.result]
 
-        waiting = [(layer, *own) for layer in model.inner for own in enumerate(layer.calls)]
+        waiting = [(layer, *own) for layer in model.needed for own in enumerate(layer.calls)]
         while waiting:  # a layer that is called twice may need what a later one makes
             later = []
             for layer, number, call in waiting:
-                nest = [call.arguments, call.keywords]
-                if all(key(link) in made for link in _links(nest)):
-                    arguments, keywords = _mapped(value, Link, nest)
+                if all(key(link) in made for link in call.links):
+                    arguments, keywords = _mapped(value, Link, [call.arguments, call.keywords])
                     made[layer.name, number] = self.call(layer, *arguments, **keywords)
                 else:
                     later.append((layer, number, call))
@@ -101,11 +100,9 @@ class _Walk:
         results = [made] if isinstance(made, Node) else list(made)
         if turned:
             results = [g.channels_first(y) if y.rank > 2 else y for y in results]
-        return (
-            [activated(g, y, given.get("activation")) for y in results]
-            if kind.activated
-            else results
-        )
+        if kind.activated:
+            results = [activated(g, y, given.get("activation")) for y in results]
+        return results
 
     def _constants(self, layer: Layer) -> list[Node]:
         if layer not in self._weights:
@@ -116,14 +113,17 @@ class _Walk:
         return self._weights[layer]
 
 
-def _links(nest: Any) -> Iterator[Link]:
-    return (leaf for leaf in leaves(nest) if isinstance(leaf, Link))
+def _in_order(model: Layer, given: Any, *more: Any) -> list[Node]:
+    """A dict goes by the names of the input layers, unless the model has keys of its own."""
+    if isinstance(given, dict) and not isinstance(model.settings.get("input_layers"), dict):
+        given = [given[name] for name in model.inputs] if len(model.inputs) > 1 else given
+    return list(filter(None, leaves([given, *more])))
 
 
 def _first_calls(model: Layer) -> dict[str, int]:
     """Keras 2 counts the calls of most nested models from 1. Every call that it saves is read."""
-    calls = [[call.arguments, call.keywords] for layer in model.inner for call in layer.calls]
-    links = sorted(_links([calls, dict(model.outputs)]), key=lambda link: -link.call)
+    read = [link for layer in model.inner for call in layer.calls for link in call.links]
+    links = sorted([*read, *model.outputs.values()], key=lambda link: -link.call)
     return {link.layer: link.call for link in links}
 
 

@@ -1,8 +1,7 @@
-"""Keras's layers that join tensors, and the arithmetic that a model does between its layers."""
+"""Keras's layers that join tensors."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.graph.builder import axis_of
 from tilewright.graph.keras_import.converter import Kind, LayerScope
@@ -11,21 +10,29 @@ from tilewright.graph.model import Node
 from tilewright.graph.tensor import Shape, Unsupported, require
 
 FUNCTIONS = {"Add": "add", "Subtract": "sub", "Multiply": "mul", "Maximum": "max", "Minimum": "min"}
-FUNCTIONS |= {"Divide": "div", "TrueDivide": "div"}
-FUNCTIONS |= {"tf.__operators__.add": "add", "tf.math.add": "add", "tf.math.subtract": "sub"}
-FUNCTIONS |= {"tf.math.multiply": "mul", "tf.math.truediv": "div", "tf.math.divide": "div"}
 
 
-def merged(function: str, g: LayerScope, first: Any, *more: Any, y: Any = None) -> Node:
-    """A layer takes a list, and lines up the batch axes. An operator broadcasts as NumPy does."""
-    given = [*more, *([] if y is None else [y])]
-    if given:
-        parts = [x if isinstance(x, Node) else g.constant(x, "float32") for x in (first, *given)]
-        parts = [g.cast(x, "float32") for x in parts]
-    else:
-        rank = max(x.rank for x in first)
-        parts = [g.reshape(x, (x.shape[0], *[1] * (rank - x.rank), *x.shape[1:])) for x in first]
-    return functools.reduce(functools.partial(g.math, function), parts)
+def combined(function: str, g: LayerScope, parts: Sequence[Node]) -> Node:
+    """Integers of one type keep it, except in a division."""
+    return functools.reduce(
+        functools.partial(g.math, function), _alike(g, parts, function == "div")
+    )
+
+
+def _alike(g: LayerScope, parts: Sequence[Node], floats: bool = False) -> Sequence[Node]:
+    dtypes = {x.dtype for x in parts}
+    if floats or "float32" in dtypes:
+        return [g.cast(x, "float32") for x in parts]
+    if len(dtypes) > 1:
+        raise Unsupported("integers of several types")
+    return parts
+
+
+def merged(function: str, g: LayerScope, parts: Sequence[Node]) -> Node:
+    """Unlike NumPy, it lines up the batch axes."""
+    rank = max(x.rank for x in parts)
+    lined = [g.reshape(x, (x.shape[0], *[1] * (rank - x.rank), *x.shape[1:])) for x in parts]
+    return combined(function, g, lined)
 
 
 def average(g: LayerScope, parts: Sequence[Node]) -> Node:
@@ -33,7 +40,7 @@ def average(g: LayerScope, parts: Sequence[Node]) -> Node:
 
 
 def concatenate(g: LayerScope, parts: Node | Sequence[Node], *, axis: int = -1) -> Node:
-    return parts if isinstance(parts, Node) else g.onnx("Concat", *parts, axis=axis)
+    return parts if isinstance(parts, Node) else g.onnx("Concat", *_alike(g, parts), axis=axis)
 
 
 def dot(g: LayerScope, pair: Sequence[Node], *, axes: int | Shape, normalize: bool = False) -> Node:
@@ -51,8 +58,11 @@ def dot(g: LayerScope, pair: Sequence[Node], *, axes: int | Shape, normalize: bo
 
 
 LAYERS = {
-    **{name: Kind(functools.partial(merged, function)) for name, function in FUNCTIONS.items()},
+    **{
+        name: Kind(functools.partial(merged, function), moves=True)
+        for name, function in FUNCTIONS.items()
+    },
     "Average": Kind(average),
-    "Concatenate": Kind(concatenate),
+    "Concatenate": Kind(concatenate, moves=True),
     "Dot": Kind(dot, limits="Up to three axes"),
 }

@@ -28,7 +28,7 @@ def _bordered(g: LayerScope, x: Node, sides: Any, sign: int) -> Node:
 def resized(g: LayerScope, x: Node, size: Shape, interpolation: str) -> Node:
     g.check_size((x.shape[0], *size, x.shape[-1]))
     if interpolation == "bilinear":
-        return g.bilinear(x, size, "half_pixel")
+        return g.bilinear(g.cast(x, "float32"), size, "half_pixel")
     if interpolation != "nearest":
         raise Unsupported(f"interpolation={interpolation}")
     for axis, (old, new) in enumerate(zip(x.shape[1:-1], size, strict=True), start=1):

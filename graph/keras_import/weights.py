@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice, takewhile
 
 from tilewright.errors import InputError
-from tilewright.graph.importing import AGAIN
 from tilewright.graph.keras_import.catalogue import LAYERS
 from tilewright.graph.keras_import.config import MODEL, Layer
 from tilewright.graph.keras_import.file import KerasFile
@@ -33,7 +32,7 @@ def weights_of(file: KerasFile) -> Mapping[Layer, list[Array]]:
         if len(paths) != (wanted := sum(_counts(layer))) and wanted:
             raise InputError(
                 f"{file.path} has {len(paths)} of the {wanted} weights of the layer "
-                f"{layer.name!r}. {AGAIN}"
+                f"{layer.name!r}. Save it again. In Keras 2, nested models must share no layer."
             )
     return {layer: [file.arrays[path] for path in paths] for layer, paths in found.items()}
 
@@ -42,9 +41,10 @@ def _counts(layer: Layer) -> tuple[int, int]:
     """How many of its weights are trainable now, and how many are not."""
     if layer.inner:
         trained, fixed = map(sum, zip(*map(_counts, layer.inner), strict=True))
-    else:
-        kind = LAYERS[layer.kind]
+    elif kind := LAYERS.get(layer.kind):
         trained, fixed = kind.trained(layer.settings), kind.fixed(layer.settings)
+    else:  # no output needs it
+        trained = fixed = 0
     return (trained, fixed) if layer.settings.get("trainable", True) else (0, trained + fixed)
 
 
@@ -89,7 +89,7 @@ def _by_place(layer: Layer, place: str, arrays: Mapping[str, Array]) -> Found:
     elif layer.inner:
         for inner, name in zip(layer.inner, WRAPPED[len(layer.inner)], strict=True):
             yield from _by_place(inner, f"{place}{name}/", arrays)
-    else:
+    elif layer.kind in LAYERS:
         folders = [
             f"{place}{hidden}{part}vars"
             for part in LAYERS[layer.kind].parts

@@ -46,7 +46,8 @@ def import_tflite(file: TfliteFile, input_shapes: Mapping[str, Shape]) -> Graph:
         results = [tensors[at] for at in call.outputs]
         made: Sequence[Value | None] = [None] * len(results)
         if call.operator not in OPERATORS:
-            findings.refuse(f"the operator {call.operator}", results[0].name)
+            hint = " (for a recurrent layer, compile the Keras file)" * (call.operator == "WHILE")
+            findings.refuse(f"the operator {call.operator}{hint}", results[0].name)
         else:
             with findings.converting(call.operator, results[0].name), well_formed():
                 operands = {at: value(at) for at in call.inputs if at != ABSENT}

@@ -16,7 +16,7 @@ AS_IN_ONNX = {
     name.upper(): name
     for name in ("Ceil", "Cos", "Elu", "Exp", "Floor", "Log", "Neg", "Round", "Sign", "Sin")
 }
-AS_IN_ONNX |= {"LOGISTIC": "Sigmoid", "SQRT": "Sqrt", "TANH": "Tanh"}
+AS_IN_ONNX |= {"LOGISTIC": "Sigmoid", "TANH": "Tanh"}
 ONE = 1 << 15  # in the 16-bit fractions of the hard swish
 ROOT_ONE = 1 << 20  # in the fractions of the inverse square root
 
@@ -75,6 +75,16 @@ def _integer_hard_swish(g: Speller, grid: Grid, x: Coded) -> Node:
     return Coded(looked_up(g, x, lambda _: g.constant(codes, "uint8")), grid).steps(g)
 
 
+def _integer_sqrt(g: Speller, grid: Grid, x: Coded) -> Node:
+    """LiteRT rounds this one down."""
+
+    def steps(every: Coded) -> Node:
+        roots = g.math("sqrt", g.math("max", every.decoded(g), 0))
+        return g.cast(g.math("min", g.math("div", roots, float(grid.scale)), HIGHEST), "int32")
+
+    return looked_up(g, x, steps)
+
+
 def _integer_rsqrt(g: Speller, grid: Grid, x: Coded) -> Node:
     roots = np.sqrt(np.maximum(np.arange(HIGHEST + 1) - x.grid.zero, 1))
     factor = 1 / float(np.sqrt(x.grid.scale) * grid.scale) / ROOT_ONE
@@ -101,5 +111,6 @@ OPERATORS = {
     "RELU_0_TO_1": _bounded(0, 1),
     "RELU_N1_TO_1": _bounded(-1, 1),
     "RSQRT": Operator(lambda g, x: g.math("div", 1, g.math("sqrt", x)), _integer_rsqrt),
+    "SQRT": Operator(spelt("Sqrt"), _integer_sqrt),
     "SQUARE": Operator(lambda g, x: g.math("mul", x, x), pointwise=True),
 }

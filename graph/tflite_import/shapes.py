@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import EllipsisType
 
 import numpy as np
 
@@ -73,41 +74,25 @@ def strided_slice(
     shrink_axis_mask: int,
 ) -> Node:
     """Python's indexing, with a bit of each mask for each thing between the brackets."""
-    entries = list(zip(*(g.integers(own, "bounds") for own in bounds), strict=True))
-    ranges: list[range] = []
-    shape: list[int] = []
 
-    def whole(count: int) -> None:
-        shape.extend(sizes := x.shape[len(ranges) : len(ranges) + max(count, 0)])
-        ranges.extend(map(range, sizes))
-
-    for at, (start, stop, step) in enumerate(entries):
+    def entry(at: int, start: int, stop: int, step: int) -> int | slice | EllipsisType | None:
+        first, last = (
+            None if mask >> at & 1 else n for mask, n in ((begin_mask, start), (end_mask, stop))
+        )
         if ellipsis_mask >> at & 1:
-            later = sum(not new_axis_mask >> other & 1 for other in range(at + 1, len(entries)))
-            whole(x.rank - len(ranges) - later)
-        elif new_axis_mask >> at & 1:
-            shape.append(1)
-        elif shrink_axis_mask >> at & 1:
-            place = range(x.shape[len(ranges)])[0 if begin_mask >> at & 1 else start]
-            ranges.append(range(place, place + 1))
-        else:
-            cut = slice(
-                None if begin_mask >> at & 1 else start, None if end_mask >> at & 1 else stop, step
-            )
-            ranges.append(range(x.shape[len(ranges)])[cut])
-            shape.append(len(ranges[-1]))
-    whole(x.rank)
-    return g.reshape(g.sliced(x, dict(enumerate(ranges))), tuple(shape))
+            return ...
+        if new_axis_mask >> at & 1:
+            return None
+        return first or 0 if shrink_axis_mask >> at & 1 else slice(first, last, step)
+
+    triples = zip(*(g.integers(own, "bounds") for own in bounds), strict=True)
+    return g.indexed(x, [entry(at, *triple) for at, triple in enumerate(triples)])
 
 
 def split_unevenly(g: Speller, x: Node, sizes: Node, axis: Node) -> list[Node]:
     given, along = g.integers(sizes, "sizes"), axis_of(x, _axis(g, axis))
     rest = x.shape[along] - sum(given) - 1
     return split(g, x, axis=along, split=tuple(rest if size == -1 else size for size in given))
-
-
-def pack(g: Speller, *parts: Node, axis: int = 0) -> Node:
-    return g.onnx("Concat", *(g.onnx("Unsqueeze", x, (axis,)) for x in parts), axis=axis)
 
 
 def unpack(g: Speller, x: Node, *, axis: int = 0) -> list[Node]:
@@ -157,7 +142,7 @@ MOVING: dict[str, Callable[..., Node | list[Node]]] = {
     "GATHER": lambda g, x, indices, *, axis=0: g.onnx("Gather", x, indices, axis=axis),
     "GATHER_ND": spelt("GatherND"),
     "MIRROR_PAD": mirror_pad,
-    "PACK": pack,
+    "PACK": lambda g, *parts, axis=0: g.stacked(parts, axis),
     "PADV2": pad,
     "RESHAPE": reshape,
     "REVERSE_V2": reverse,
