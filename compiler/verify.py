@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import TilewrightError
-from tilewright.graph.builder import is_known
+from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.compare import allowed_error, differs, first_of, largest
 from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.model import Graph, Node, in_order
@@ -16,7 +16,8 @@ from tilewright.runtime.samples import run_on_samples
 
 ROUNDING = 1e-5  # noise on the inputs that stands in for it
 SHAKES = 2
-STEPS, CODES = 2, ("int8", "uint8", "int16", "uint16")
+MARGIN = 2  # over what such noise does to a quantised output
+CODES = ("int8", "uint8", "int16", "uint16")
 
 
 def verify_library(library: Path, graph: Graph) -> None:
@@ -25,8 +26,9 @@ def verify_library(library: Path, graph: Graph) -> None:
         for _ in range(2):
             feeds, results = run_on_samples(model, rng)
             for name, expected in graph.evaluate(feeds).items():
-                allowed = max(allowed_error(expected), _steps(graph.outputs[name], expected))
-                wrong = differs(results[name], expected, allowed)
+                wrong = differs(results[name], expected, allowed_error(expected))
+                if wrong.any() and any(map(_rounds_to_codes, in_order([graph.outputs[name]]))):
+                    wrong &= differs(results[name], expected, _spread(graph, feeds, name, expected))
                 if wrong.any():
                     wrong &= ~_unsteady(graph, feeds, name, expected, rng)
                 if problem := first_of(wrong, results[name], expected):
@@ -36,13 +38,28 @@ def verify_library(library: Path, graph: Graph) -> None:
                     )
 
 
-def _steps(output: Node, expected: Array) -> float:
-    """Where floats are quantised, one that differs in its last bit can give the next code."""
-    if all(is_known(x) for x in in_order([output]) if x.op == Elementwise("quantise", x.dtype)):
+def _rounds_to_codes(node: Node) -> bool:
+    return node.op == Elementwise("quantise", node.dtype) and not is_known(node)
+
+
+def _spread(graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array) -> float:
+    """A float that differs in its last bit can give the next code, and later layers spread that.
+
+    How far is found by running the reference with every such float a little off.
+    """
+    if expected.dtype.kind != "f" and expected.dtype.name not in CODES:
         return 0
-    if expected.dtype.kind == "f":
-        return STEPS / 128 * largest(expected)
-    return STEPS if expected.dtype.name in CODES else 0
+    moves = [largest(expected) / 128 if expected.dtype.kind == "f" else 1]  # a step
+    for factor in (1 + ROUNDING, 1 - ROUNDING):
+
+        def nudged(node: Node, _: object, factor: float = factor) -> Node:
+            if not _rounds_to_codes(node):
+                return node
+            x, zero = node.inputs
+            return node.reading((Builder(node.name).math("mul", x, factor), zero))
+
+        moves.append(largest(graph.rewrite(nudged).evaluate(feeds)[name] - expected.astype(float)))
+    return MARGIN * max(moves)
 
 
 def _unsteady(
