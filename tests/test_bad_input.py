@@ -73,7 +73,7 @@ def test_a_file_that_is_no_model(content, words, refused_model, tmp_path):
 def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     n = Net()
     x = n.input(1, 2, 4, 4)
-    y = n.Relu(n.Det(n.Det(n.Einsum(x, equation="abcd->abcd"))), secret=1)
+    y = n.Relu(n.Det(n.Det(n.NonZero(x))), secret=1)
     y = n.Pad(y, np.zeros(8, np.int64), mode="mirror")
     deep = n.Conv(n.input(1, 2, 3, 3, 3), n.weights(2, 2, 1, 1, 1))
     moving = n.Reshape(x, n.input(2, dtype="int64"))
@@ -83,7 +83,7 @@ def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     n.input(2, dtype="float64")
     message = refused_model(n)
     for words in (
-        *("Einsum, at 'einsum0'", "Det, at 'det1' and 1 more", "attribute secret", "'mirror'"),
+        *("NonZero, at 'nonzero0'", "Det, at 'det1' and 1 more", "attribute secret", "'mirror'"),
         *("3-D kernel", "shape computed at run time", "more than one output", "vendor.Fused"),
         "input of float64",
     ):

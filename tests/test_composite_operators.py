@@ -8,7 +8,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import tilewright
-from support.nets import Net
+from support.nets import Net, assert_same
 from test_operators import RUNNABLE, check
 from tilewright.codegen.target import make_target
 from tilewright.compiler.assemble import Assembler
@@ -287,3 +287,46 @@ def test_what_cannot_be_right_is_refused(opset, make, words, tmp_path):
     n = Net(opset=opset)
     with pytest.raises(InputError, match=words):
         load_model(n.returning(make(n)).save(tmp_path / "net.onnx"))
+
+
+def test_einsum(tmp_path):
+    n, outputs, expected = Net(), [], []
+    for equation, *shapes in [
+        ("bqhd,bkhd->bhqk", (2, 5, 3, 4), (2, 6, 3, 4)),
+        ("abc,cde->abde", (2, 3, 4), (4, 5, 6)),
+        ("...ij, ...jk", (2, 1, 3, 4), (5, 4, 6)),
+        ("i,j->ji", (3,), (4,)),
+        ("i,i", (7,), (7,)),
+        ("ij,jk,kl->il", (2, 3), (3, 4), (4, 5)),
+        ("ijx,jk->k", (2, 1, 5), (3, 4)),
+        ("bA", (2, 3)),
+        ("i...j->...", (2, 3, 4, 5)),
+    ]:
+        names = [n.input(*shape) for shape in shapes]
+        outputs.append(n.Einsum(*names, equation=equation))
+        expected.append(np.asarray(np.einsum(equation, *(n.feeds[name] for name in names))))
+    assert_same(n.returning(*outputs).compiled(tmp_path), expected)
+
+
+def test_an_assignment_to_a_slice(tmp_path):
+    n = Net()
+    x = n.input(4, 3, 5)
+    rows = n.ScatterND(x, ints([[-1], [1]]), n.input(2, 3, 5))
+    places = ints([[[0, 2, 1], [3, 0, -2]]])
+    n.returning(rows, n.ScatterND(n.Relu(x), places, n.input(1, 2))).check(tmp_path)
+
+
+@pytest.mark.parametrize("inner", ["LeakyRelu", "Block"])
+def test_a_models_own_functions_are_inlined_unless_they_never_end(inner, tmp_path):
+    n, opsets = Net(), [helper.make_opsetid("", 17), helper.make_opsetid("mine", 1)]
+    model = n.returning(n.Block(n.Block(n.input(9), domain="mine"), domain="mine")).proto()
+    body = [helper.make_node(inner, ["a"], ["b"], domain="mine" * (inner == "Block"))]
+    model.functions.append(helper.make_function("mine", "Block", ["a"], ["b"], body, opsets))
+    model.opset_import.append(opsets[1])
+    (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString())
+    if inner == "Block":
+        with pytest.raises(InputError, match="functions that are not valid"):
+            load_model(path)
+    else:
+        (x,) = n.feeds.values()
+        assert_same(load_model(path).graph.evaluate(n.feeds).values(), [np.maximum(x, x / 10_000)])

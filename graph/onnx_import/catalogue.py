@@ -4,6 +4,7 @@ from tilewright.graph.onnx_import import (
     activations,
     arithmetic,
     constants,
+    einsum,
     indexing,
     layers,
     microsoft,
@@ -16,7 +17,7 @@ from tilewright.graph.onnx_import import (
 )
 
 KINDS = {
-    "Layers": layers.CONVERTERS,
+    "Layers": layers.CONVERTERS | einsum.CONVERTERS,
     "Recurrent layers": recurrent.CONVERTERS,
     "Arithmetic and logic": arithmetic.CONVERTERS,
     "Activations": activations.CONVERTERS,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
+from onnx import helper, inliner, numpy_helper
 
 from tilewright.errors import InputError
 from tilewright.files import read_start
@@ -87,6 +87,8 @@ def read_onnx(path: Path) -> OnnxFile:
     # The opset follows the graph in the file, so this also finds a cut between two fields.
     if not (model.graph.output and model.opset_import):
         raise InputError(f"{path} is truncated, or not an ONNX, TFLite or Keras model. {AGAIN}")
+    if model.functions:
+        model = _inlined(path, model)
     opset = max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)
     newest = onnx.defs.onnx_opset_version()
     if opset and not OLDEST_OPSET <= opset <= newest:
@@ -102,6 +104,14 @@ def read_onnx(path: Path) -> OnnxFile:
             tensor.data_location = onnx.TensorProto.DEFAULT
             digest.update(data)
     return OnnxFile(path, model.graph, opset or newest, digest.hexdigest())
+
+
+def _inlined(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
+    """A function of another opset than the model's stays, and is refused as an operator."""
+    try:
+        return inliner.inline_local_functions(model)
+    except (RuntimeError, ValueError, onnx.checker.ValidationError):
+        raise InputError(f"{path} has functions that are not valid. {AGAIN}") from None
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

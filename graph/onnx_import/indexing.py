@@ -99,6 +99,22 @@ def _from_start(g: Scope, index: Node, size: int) -> Node:
     return g.math("where", g.math("less", index, 0), g.math("add", index, size), index)
 
 
+def scatter_nd(g: Scope, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
+    """As PyTorch assigns to a slice. Each row is picked from the old ones or the new."""
+    places = g.known(indices, "indices")
+    depth = places.shape[-1] if places.ndim else 0
+    outer, inner = x.shape[:depth], x.shape[depth:]
+    fits = 0 < depth <= x.rank and updates.shape == (*places.shape[:-1], *inner)
+    require(fits and places.dtype.kind == "i", f"its indices or updates do not fit {list(x.shape)}")
+    places = places.reshape(-1, depth)
+    inside = (np.negative(outer) <= places) & (places < outer)
+    require(bool(inside.all()), f"an index lies outside {list(x.shape)}")
+    table = np.arange(math.prod(outer)).reshape(outer)
+    table[tuple(places.T)] = table.size + np.arange(len(places))
+    parts = [g.reshape(x, (table.size, *inner)), g.reshape(updates, (len(places), *inner))]
+    return g.gather(g.concat([part for part in parts if part.size], 0), g.constant(table), 0)
+
+
 def one_hot(g: Scope, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
     require((depth.size, values.shape) == (1, (2,)), "it needs one depth and two values")
     (size,) = g.integers(g.cast(depth, "int64"), "depth")
@@ -123,6 +139,7 @@ CONVERTERS = {
     "GatherElements": Converter(gather_elements),
     "GatherND": Converter(gather_nd),
     "OneHot": Converter(one_hot),
+    "ScatterND": Converter(scatter_nd, {"reduction": ("none",)}, "Indices known when compiling"),
     "Slice": Converter(slice_),
     "Split": Converter(split),
     "Trilu": Converter(triangle),
