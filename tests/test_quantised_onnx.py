@@ -172,7 +172,9 @@ def test_winners_with_and_without_vnni_are_kept_apart(tmp_path):
 
 def test_verify_allows_what_a_flipped_code_spreads_to(tmp_path):
     n, path = Net(), tmp_path / "codes.onnx"
-    x = n.input(600, 96)
+    # Tokens, as noise on a float input would show the spread by itself.
+    tokens = n.Gather(n.weights(8, 96), n.input(600, dtype="int64"))
+    x = n.Add(tokens, n.weights(600, 96))
     for _ in range(12):
         x = n.LayerNormalization(n.Tanh(n.MatMul(x, 3 * n.weights(96, 96))), np.ones(96, "float32"))
     quantization.quantize_dynamic(n.returning(x).save(tmp_path / "float.onnx"), path)
