@@ -148,7 +148,8 @@ def test_an_operator_given_as_text_serves_a_model(tmp_path):
 @pytest.mark.parametrize(("how", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_killed_run_leaves_a_sound_log_and_resumes(how, code, model, tmp_path, sql):
     log = tmp_path / "log.db"
-    process = processes.start_python("-m", "tilewright", "tune", model, "-o", log, "--time", "10m")
+    words = ["-m", "support.load", "tune", model, "-o", log, "--time", "10m"]
+    process = processes.start_python(*words)
     processes.wait_until(lambda: trial_count(sql, log) >= 10)
     before, workers = set(sql(log, "SELECT id FROM trials")), processes.children(process.pid)
     process.send_signal(how)

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import pytest
+
+from tilewright.cli.main import main
 from tilewright.measure.outcome import Timing
 from tilewright.measure.pool import Pool
 from tilewright.measure.race import Race
@@ -22,3 +25,8 @@ class Load:
             return answer
 
         monkeypatch.setattr(Pool, "_ask", loaded)
+
+
+if __name__ == "__main__":  # the command line, for a test that needs it in a process of its own
+    Load(pytest.MonkeyPatch())
+    main()
