@@ -65,7 +65,7 @@ def test_a_terminal_gets_a_live_table(model, tmp_path, monkeypatch):
     monkeypatch.setitem(processes.ENVIRONMENT, "COLUMNS", "120")
     ours, theirs = pty.openpty()
     words = ["tune", model, "-o", tmp_path / "log.db", "--time", "10m", "--trials", 30]
-    process = processes.start_python("-m", "tilewright", *words, stderr=theirs)
+    process = processes.start_python("-m", "support.load", *words, stderr=theirs)
     os.close(theirs)
     screen = b""
     with suppress(OSError):  # the terminal's way to say that it was closed
