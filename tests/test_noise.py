@@ -19,8 +19,9 @@ from tilewright.measure import waiting
 from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.pool import Pool
 from tilewright.measure.race import FEWEST_ROUNDS, TRIAL_ROUNDS, Race, compare, run_race
-from tilewright.tuner import allotment, watch
+from tilewright.tuner import allotment, session, watch
 from tilewright.tuner.contest import Contest
+from tilewright.tuner.finale import Finale
 from tilewright.tuner.job import TuneJob, run_tune
 
 
@@ -178,25 +179,47 @@ def test_a_stale_winner_keeps_its_place_through_a_long_busy_spell(
     assert sql(log, WINNER.replace("LIMIT 1", "")) == [('{"delay":0}',)] * 2
 
 
-def test_a_busy_machine_gives_no_verdict_for_a_whole_model(
-    load, impatient, tmp_path, sql, caplog, monkeypatch
-):
+@pytest.fixture
+def one_layer(tmp_path):
     n = Net()
     y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
-    model, log, standing = (
-        n.returning(y).save(tmp_path / "m.onnx"),
-        tmp_path / "log.db",
-        Contest.standing,
-    )
+    return n.returning(y).save(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(("ratio", "taken"), [(0.5, "none"), (0.9, "dawdles")])
+def test_a_model_that_is_not_raced_whole_takes_only_clear_winners(
+    ratio, taken, one_layer, load, impatient, tmp_path, sql, caplog, monkeypatch
+):
+    log, standing = tmp_path / "log.db", Contest.standing
+    job = TuneJob([one_layer], log, templates=[planted.SlowFallback])
 
     def then_busy(*arguments):
         load.busy = lambda: True
         return standing(*arguments)
 
-    monkeypatch.setattr(Contest, "standing", then_busy)
-    assert run_tune(TuneJob([model], log, templates=[planted.SlowFallback])).models == ()
+    def race(_, *contenders):
+        faults = [built.schedule.config["fault"] for built in contenders[:2]]
+        return Race(*[(ratio if fault == "none" else 1.0,) * 20 for fault in faults])
+
+    monkeypatch.setattr(Pool, "race", race)
+    with monkeypatch.context() as patch:
+        patch.setattr(Contest, "standing", then_busy)
+        assert run_tune(job).models == ()
     assert "could not be raced whole (the machine was busy)" in caplog.text
-    assert sql(log, "SELECT * FROM verdicts WHERE model_id IS NOT NULL") == []
+    assert sql(log, WINNER) == [(f'{{"fault":"{taken}"}}',)]
+
+    load.busy = lambda: False  # nothing is lost
+    run_tune(job)
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
+
+
+def test_after_a_busy_spell_the_models_race_has_time_for_another(model, tmp_path, monkeypatch):
+    left = []
+    monkeypatch.setattr(watch.Watch, "longest_spell", property(lambda _: 60, lambda *_: 0), False)
+    monkeypatch.setattr(session, "MOST_SPARE_SHARE", 0.95)
+    monkeypatch.setattr(Finale, "hold", lambda _, end, fill: left.append(end - time.monotonic()))
+    assert tilewright.tune(model, tmp_path / "log.db", time=110).stopped == "time"
+    assert left[0] > 60
 
 
 def test_a_model_tuned_on_a_busy_machine_compiles(load, impatient, model, tmp_path, cli):

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.choose import restore
@@ -33,6 +34,7 @@ class Contest:
         self.winners: dict[Schedule, Entrant] = {}  # from the log, and the fallback
         self.stale_models: set[str] = set()  # whose verdict was for code that has since changed
         self.postponed: list[Entrant] = []  # while the machine is busy
+        self._before: dict[str, Verdict] = {}  # what stood for each model when the run began
 
     @property
     def slowdown(self) -> float:
@@ -50,6 +52,7 @@ class Contest:
         runners = list(self.winners.values())
         for model_id in model_ids:
             for verdict in self._ledger.verdicts([model_id])[:1]:
+                self._before[model_id] = verdict
                 if verdict.model_id and self._is_stale(verdict.trial):
                     self.stale_models.add(model_id)
         self.catch_up()
@@ -116,6 +119,25 @@ class Contest:
         """What `compile` would take for a model now."""
         assert self.incumbent
         return self._of_record(self._ledger.verdicts([model_id])[0].trial) or self.incumbent
+
+    def way_back(self, model_id: str) -> Verdict | None:
+        """What stood for a model before this run, if the run has beaten it only narrowly.
+
+        Among a model's other layers such a win can be a loss, which only a race there would show.
+        """
+        assert self.verdict
+        seconds = self.verdict.fallback_seconds
+        if self.fallback is None or seconds is None:
+            return None
+        before = self._before.get(model_id) or Verdict(self.fallback.trial, seconds, seconds)
+        now = self._ledger.verdicts([model_id])[0]
+        sound = {e.trial.code_hash for e in self.winners.values()}
+        if now.model_id or now.trial.id == before.trial.id:
+            return None
+        if before.trial.code_hash not in sound or not duration(before.seconds):
+            before = Verdict(self.fallback.trial, seconds, seconds)
+        slowdown = before.seconds / (duration(before.fallback_seconds) or before.seconds)
+        return replace(before, model_id=model_id) if self.slowdown > FAR_AHEAD * slowdown else None
 
     def catch_up(self) -> None:
         """Takes over the log's newest winner, which another run may have crowned meanwhile."""

@@ -96,9 +96,11 @@ class Finale:
             outcome = "the time ran out"
         if not isinstance(outcome, str):
             return outcome
+        undone = [contest.way_back(self.workload.record.id) for contest in self._own.values()]
+        self.run.add_verdicts(list(filter(None, undone)), {"races": []})
         notices.warning(
-            f"{self.workload.model.name} could not be raced whole ({outcome}), "
-            "so each task keeps the winner that it had."
+            f"{self.workload.model.name} could not be raced whole ({outcome}), so it takes only "
+            "the new winners that are far ahead. Tune again to race the others."
         )
         return None
 

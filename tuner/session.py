@@ -21,6 +21,7 @@ from tilewright.tuner.task_search import TaskSearch
 from tilewright.tuner.watch import Watch
 
 LEAST_FINALE_SHARE, MOST_FINALE_SHARE = 0.04, 0.2  # of the time
+SPELLS, MOST_SPARE_SHARE = 2, 0.2  # of busy spells that the last races have time to sit out
 GRACE_SECONDS = 0.7  # past the deadline, for the batch in hand and its race
 
 
@@ -46,7 +47,8 @@ class Session:
         with suppress(OutOfTime):
             stopped = self._search(left)
             self._hold_postponed_races()
-        return stopped, list(self._hold_finales(left, fill=stopped == "time"))
+        fill = stopped == "time" and not self._spare(left)
+        return stopped, list(self._hold_finales(left, fill))
 
     def _open(self) -> None:
         self._show()
@@ -69,6 +71,12 @@ class Session:
             return 0
         return min(most, max(each * LEAST_FINALE_SHARE, finale.seconds_for(WANTED_RUNS)))
 
+    def _spare(self, total: float | None) -> float:
+        """On a machine that is busy now and then, the models' races begin so much earlier."""
+        if total is None or not any(self._share(finale, total) for finale in self.finales):
+            return 0
+        return min(SPELLS * self.watch.longest_spell, MOST_SPARE_SHARE * total)
+
     def _hold_finales(self, total: float | None, fill: bool) -> Iterator[TunedModel]:
         shares = [self._share(finale, total) for finale in self.finales]
         for at, finale in enumerate(self.finales):
@@ -89,7 +97,8 @@ class Session:
         )
         while True:
             # Models get faster as the search goes on, and with them their races.
-            end = self.budget.deadline - sum(self._share(f, total) for f in self.finales)
+            kept = self._spare(total) + sum(self._share(f, total) for f in self.finales)
+            end = self.budget.deadline - kept
             if (seconds := end - time.monotonic()) <= 0:
                 return "time"
             if (trials := self.budget.trials_left(self.trials)) <= 0:

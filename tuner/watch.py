@@ -22,6 +22,7 @@ class Watch:
         self._since: float | None = None
         self._earlier = 0.0
         self._said = False
+        self.longest_spell = 0.0  # of those that are over
 
     @property
     def busy(self) -> bool:
@@ -35,7 +36,9 @@ class Watch:
     def is_calm(self) -> bool:
         """Checks now."""
         if not any(self._pool.is_busy() for _ in range(CALM_CHECKS if self.busy else 1)):
-            self._earlier += self._spell if self._spell > BRIEF_SECONDS else 0
+            if (spell := self._spell) > BRIEF_SECONDS:
+                self._earlier += spell
+                self.longest_spell = max(self.longest_spell, spell)
             self._since = None
         elif self._since is None:
             self._since = time.monotonic()
