@@ -330,3 +330,34 @@ def test_a_models_own_functions_are_inlined_unless_they_never_end(inner, tmp_pat
     else:
         (x,) = n.feeds.values()
         assert_same(load_model(path).graph.evaluate(n.feeds).values(), [np.maximum(x, x / 10_000)])
+
+
+def test_top_k_with_ties_and_the_ends_of_the_range(tmp_path):
+    n = Net()
+    floats = n.input(values=[[1, -np.inf, 3, 3, np.inf, -np.inf, 1], [0] * 7])
+    whole = n.input(values=np.array([[2**63 - 1, -(2**63), 5]] * 3).T, dtype="int64")
+    for largest in (0, 1):
+        n.returning(*n.TopK(floats, ints([7]), largest=largest, count=2))
+        n.returning(*n.TopK(whole, ints([3]), axis=0, largest=largest, count=2))
+    n.returning(*n.TopK(n.input(2, 300, 3), ints([9]), axis=1, count=2)).check(tmp_path)
+
+
+def test_grid_sample_far_outside_the_image(tmp_path):
+    n = Net(opset=20)
+    x, grid = n.input(2, 3, 5, 8), n.Mul(n.input(2, 6, 7, 2), 3.0)
+    settings = itertools.product(("nearest", "linear"), ("zeros", "border", "reflection"), (0, 1))
+    for mode, padding, corners in settings:
+        n.returning(n.GridSample(x, grid, mode=mode, padding_mode=padding, align_corners=corners))
+    n.check(tmp_path)
+
+
+def test_attention_on_rotated_heads_that_share_their_keys(tmp_path):
+    n = Net(opset=23)
+    tables = [n.weights(256, 4), n.weights(256, 4), n.input(2, 19, dtype="int64")]
+    q, k = (
+        n.RotaryEmbedding(n.input(2, 19, 8 * heads), *tables, num_heads=heads) for heads in (6, 2)
+    )
+    mask = n.input(values=n.rng.random((2, 1, 19, 19)) < 0.6, dtype="bool")
+    heads = {"q_num_heads": 6, "kv_num_heads": 2}
+    y = n.Attention(q, k, n.input(2, 19, 10), mask, is_causal=1, **heads)
+    n.returning(y).check(tmp_path, onnx_reference=True)

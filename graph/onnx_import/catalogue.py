@@ -3,8 +3,10 @@
 from tilewright.graph.onnx_import import (
     activations,
     arithmetic,
+    attention,
     constants,
     einsum,
+    grid_sample,
     indexing,
     layers,
     microsoft,
@@ -18,6 +20,7 @@ from tilewright.graph.onnx_import import (
 
 KINDS = {
     "Layers": layers.CONVERTERS | einsum.CONVERTERS,
+    "Attention": attention.CONVERTERS,
     "Recurrent layers": recurrent.CONVERTERS,
     "Arithmetic and logic": arithmetic.CONVERTERS,
     "Activations": activations.CONVERTERS,
@@ -25,7 +28,7 @@ KINDS = {
     "Reductions": reductions.CONVERTERS,
     "Layout": shapes.CONVERTERS,
     "Indexing": indexing.CONVERTERS,
-    "Resizing": resize.CONVERTERS,
+    "Resizing": resize.CONVERTERS | grid_sample.CONVERTERS,
     "Quantisation": quantisation.CONVERTERS | microsoft.CONVERTERS,
     "Constants": constants.CONVERTERS,
 }

@@ -131,7 +131,7 @@ def local_response_norm(
     return g.math("mul", x, g.math("exp", g.math("mul", g.math("log", base), -beta)))
 
 
-def _softmax(g: Scope, x: Node, axis: int) -> Node:
+def softmax(g: Scope, x: Node, axis: int) -> Node:
     powers = g.math("exp", g.math("sub", x, g.reduce("max", x, [axis])))
     return g.math("div", powers, g.reduce("sum", powers, [axis]))
 
@@ -169,5 +169,5 @@ CONVERTERS = {
     "LRN": Converter(local_response_norm),
     "MeanVarianceNormalization": Converter(mean_variance_norm),
     "RMSNormalization": Converter(rms_norm, STASH),
-    "Softmax": _along_rows(_softmax),
+    "Softmax": _along_rows(softmax),
 }

@@ -6,13 +6,15 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.graph.builder import Builder, axis_of
-from tilewright.graph.layers import lowest
+from tilewright.graph.layers import highest, lowest
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.arithmetic import is_nan
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
-from tilewright.graph.tensor import Shape, replaced, require
+from tilewright.graph.onnx_import.indexing import gather_elements
+from tilewright.graph.tensor import Shape, Unsupported, replaced, require
 
 Reducer = Callable[[Builder, Node, Shape], Node]  # the axes stay, with size one
+MOST_TAKEN = 512
 
 
 def _plain(function: str, first: str | None = None, last: str | None = None) -> Reducer:
@@ -67,6 +69,12 @@ def _global_pool(function: str) -> Converter:
     return Converter(convert)
 
 
+def _extremes(g: Scope, function: str, x: Node, axis: int) -> Node:
+    """Marks the max or the min. As in NumPy, a NaN beats any number."""
+    found = g.math("equal", x, g.reduce(function, x, [axis]))
+    return g.math("or", found, is_nan(g, x)) if x.dtype == "float32" else found
+
+
 def position_of(
     function: str,
     g: Scope,
@@ -76,15 +84,42 @@ def position_of(
     keepdims: int = 1,
     select_last_index: int = 0,
 ) -> Node:
-    """Of the max or the min. As in NumPy, a NaN beats any number."""
     axis = axis_of(x, axis)
-    found = g.math("equal", x, g.reduce(function, x, [axis]))
-    if x.dtype == "float32":
-        found = g.math("or", found, is_nan(g, x))
+    found = _extremes(g, function, x, axis)
     choice, absent = ("max", lowest("int32")) if select_last_index else ("min", x.shape[axis])
     places = g.math("where", found, g.coordinates(x, axis, "int32"), absent)
     y = g.cast(g.reduce(choice, places, [axis]), "int64")
     return y if keepdims else g.reshape(y, replaced(x.shape, axis))
+
+
+def top_k(
+    g: Scope,
+    x: Node,
+    count: Node | None = None,
+    *,
+    k: int = 0,
+    axis: int = -1,
+    largest: int = 1,
+    sorted: int = 1,  # they always are
+) -> list[Node]:
+    """Takes the best of what is left, k times over."""
+    require(not count or count.size == 1, "it needs one count")
+    axis, k = axis_of(x, axis), g.integers(count, "a count")[0] if count else k
+    require(0 <= k <= x.shape[axis], f"it cannot take {k} from {list(x.shape)}")
+    if not 0 < k <= MOST_TAKEN:
+        raise Unsupported(f"k={k}")
+    best = "max" if largest else "min"
+    # What is taken leaves a value that beats nothing, and a place beyond the others.
+    worst = lowest(x.dtype) if largest else highest(x.dtype)
+    left, places, taken = x, g.coordinates(x, axis, "int32"), []
+    for _ in range(k):
+        found = g.math("where", _extremes(g, best, left, axis), places, x.shape[axis])
+        taken.append(g.reduce("min", found, [axis]))
+        gone = g.math("equal", places, taken[-1])
+        left = g.math("where", gone, worst, left)
+        places = g.math("where", gone, x.shape[axis], places)
+    indices = g.cast(g.concat(taken, axis), "int64")
+    return [gather_elements(g, x, indices, axis=axis), indices]
 
 
 def cumulative_sum(
@@ -121,4 +156,5 @@ CONVERTERS = {
     "ReduceProd": _reduction(_plain("prod")),
     "ReduceSum": _reduction(_plain("sum")),
     "ReduceSumSquare": _reduction(_plain("sum", "square")),
+    "TopK": Converter(top_k, limits=f"Up to {MOST_TAKEN} values, with a pass for each"),
 }
