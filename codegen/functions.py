@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tilewright.codegen.conversion import convert
-from tilewright.codegen.integers import dequantise, quantise, rescale
+from tilewright.codegen.integers import dequantise, quantise, rescale, rescale_up, weigh
 from tilewright.codegen.ir import (
     Value,
     binary,
@@ -97,6 +97,8 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "dequantise": dequantise,
     "rescale": rescale,
     "rescale_once": functools.partial(rescale, once=True),
+    "rescale_up": rescale_up,
+    "weigh": weigh,
     **{name: functools.partial(unary, name) for name in ("sqrt", "floor", "ceil", "round")},
     **{name: functools.partial(binary, name) for name in ("and", "or", "xor")},
     **{name: functools.partial(shift, name) for name in ("shift_left", "shift_right")},

@@ -36,29 +36,42 @@ def dequantise(codes: Value, zero: Value, scale: Value) -> Value:
     return (cast(codes, "float32") - cast(zero, "float32")) * scale
 
 
+def weigh(a: Value, m: Value, b: Value, n: Value) -> Value:
+    return cast(a, "int32") * m + cast(b, "int32") * n
+
+
 def rescale(x: Value, multiplier: Value, shift: Value, once: bool = False) -> Value:
-    lanes = max(x.lanes, multiplier.lanes)
-    y, shift = _high_product(ir.splat(x, lanes), ir.splat(multiplier, lanes), once), shift & 31
+    y, shift = _high_product(x, multiplier, FRACTION_BITS, towards_zero=once), shift & 31
     mask = binary("shift_left", 1, shift) - 1
     half = binary("shift_right", mask, 1) - binary("shift_right", y, 31)
     floor = binary("shift_right", y, shift)
     return select((y & mask) > half, floor + 1, floor)
 
 
-def _high_product(x: Value, y: Value, towards_zero: bool) -> Value:
+def rescale_up(x: Value, multiplier: Value, shift: Value) -> Value:
+    shift = shift & 31
+    half = binary("shift_left", 1, (shift - 1) & 31) & (2**31 - 1)  # none, for no shift
+    return binary("shift_right", _high_product(x, multiplier, 32) + half, shift)
+
+
+def _high_product(x: Value, y: Value, lowest_bit: int, towards_zero: bool = False) -> Value:
+    """32 bits of x * y, after that is rounded to a multiple of 2**31."""
+
     def rounded(a: Value, b: Value) -> Value:
         product = a * b
         if towards_zero:
             return select(product < 0, product + ((1 << FRACTION_BITS) - 1), product)
         return binary("add", product, 1 << (FRACTION_BITS - 1))
 
-    if x.lanes % 2:
+    lanes = max(x.lanes, y.lanes)
+    x, y = ir.splat(x, lanes), ir.splat(y, lanes)
+    if lanes % 2:
         product = rounded(cast(x, "int64"), cast(y, "int64"))
-        return cast(binary("shift_right", product, FRACTION_BITS), "int32")
-    # The processor multiplies every other lane to 64 bits, so no lane has to change its place.
+        return cast(binary("shift_right", product, lowest_bit), "int32")
+    # The processor multiplies every other lane to 64 bits, so the odd ones need not move back.
     pairs = [reinterpret(v, "int64") for v in (x, y)]
     even = rounded(*(binary("shift_right", binary("shift_left", v, 32), 32) for v in pairs))
     odd = rounded(*(binary("shift_right", v, 32) for v in pairs))
-    low = reinterpret(binary("shift_right", even, FRACTION_BITS), "int32")
-    high = reinterpret(binary("shift_left", odd, 32 - FRACTION_BITS), "int32")
-    return ir.shuffle(low, high, (lane + lane % 2 * x.lanes for lane in range(x.lanes)))
+    low = reinterpret(binary("shift_right", even, lowest_bit), "int32")
+    high = reinterpret(binary("shift_left", odd, 32 - lowest_bit), "int32")
+    return ir.shuffle(low, high, (lane + lane % 2 * lanes for lane in range(lanes)))

@@ -65,6 +65,8 @@ QUANTISED: Mapping[str, Callable[..., Array]] = {
     "dequantise": fixed_point.dequantise,
     "rescale": fixed_point.rescale,
     "rescale_once": fixed_point.rescale_once,
+    "rescale_up": fixed_point.rescale_up,
+    "weigh": fixed_point.weigh,
 }
 REFERENCES: Mapping[str, Callable[..., Array]] = {
     "add": np.add,

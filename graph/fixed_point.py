@@ -31,6 +31,17 @@ def rescale_once(x: Array, multiplier: Array, shift: Array) -> Array:
     return rounding_shift(cut.astype(np.int32), shift & 31)
 
 
+def rescale_up(x: Array, multiplier: Array, shift: Array) -> Array:
+    """`rescale` by a shift of one more, in half the instructions. Negative ties go up."""
+    high, shift = (high_product(x, multiplier, FRACTION_BITS) >> 1).astype(np.int32), shift & 31
+    return np.asarray((high + ((np.int64(1) << shift) >> 1).astype(np.int32)) >> shift)
+
+
+def weigh(a: Array, m: Array, b: Array, n: Array) -> Array:
+    """a * m + b * n, for codes a and b. It wraps around."""
+    return np.asarray(a.astype(np.int32) * m + b.astype(np.int32) * n)
+
+
 def high_product(x: Array, y: Array | int, bits: int) -> Array:
     """x * y / 2**bits. A tie goes up."""
     return np.asarray((x.astype(np.int64) * y + (1 << (bits - 1))) >> bits)

@@ -15,7 +15,12 @@ from tilewright.runtime.samples import sample_array
 
 CODES, CURVES = (-128.0, 128.0), (-4.0, 4.0)  # where a result, or a function like tanh, responds
 DEVIATIONS = 6  # that fit between the thresholds
-SCALINGS = ("mul", "div", "rescale", "rescale_once", "dequantise", "shift_right")
+RESCALES = {
+    "rescale": 0,
+    "rescale_once": 0,
+    "rescale_up": 1,
+}  # with the bits that each shifts anyway
+SCALINGS = ("mul", "div", "weigh", "dequantise", "shift_right", *RESCALES)
 LOOKED_AT = 4000  # results that are enough to choose by
 
 
@@ -55,17 +60,18 @@ def _fitting(
         case "quantise" | "dequantise", 1, _:
             limits = np.iinfo(operand.dtype)
             found = (limits.min + limits.max) / 2 + 16 * noise
-        case "rescale" | "rescale_once", 1, _:
+        case function, 1, _ if function in RESCALES:
             found = near_one * 0.75 * 2**31
-        case "rescale" | "rescale_once", 2, _:
-            found = np.full(operand.shape, np.log2(shrink * 0.75).round().clip(0, 31))
+        case function, 2, _ if function in RESCALES:
+            bits = np.log2(shrink * 0.75).round() - RESCALES[function]
+            found = np.full(operand.shape, bits.clip(0, 31))
         case "shift_right", 1, _:
             found = np.full(operand.shape, np.log2(shrink).round().clip(0, 31))
         case ("mul", _, "float32") | ("dequantise", 2, _):
             found = near_one / shrink
         case "div", 1, "float32":
             found = near_one * shrink
-        case "mul", _, "int32":
+        case "mul" | "weigh", _, "int32":
             found = 2.5 + 1.4 * noise
         case "add" | "sub", _, "int32" | "float32":
             sign = -1 if (step.op.function, position) == ("sub", 1) else 1

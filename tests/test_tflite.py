@@ -48,6 +48,18 @@ def convolutions(m):
     yield conv(m, m.input(1, 12, 11, 1), 1, 16, (5, 4), SAME, (2, 2))
 
 
+@case(["int8", "uint8"])
+def results_that_start_at_zero(m):
+    """Every code, under factors that make ties, and some that are too large for the shortcut."""
+    values = np.arange(-128, 128).reshape(1, 16, 16, 1) + m.middle()
+    x = m.input(values=values, grid=(1, m.middle()))
+    w = m.tensor(m.dtype, [19, 1, 1, 1], np.arange(19).astype(m.dtype), (1, 0))
+    bias = m.tensor("int32", [19], np.arange(19, dtype=np.int32), (1, 0))
+    for scale in (1.3, 3, 4, 4.1, 8, 11, 64, 1e12):
+        grid = (scale, m.middle() - 128)
+        yield m.CONV_2D(x, w, bias, grid=grid, **window(SAME))
+
+
 @case(ALL)
 def depthwise(m):
     for channels, times, sliding in [
@@ -364,9 +376,10 @@ def test_the_check_of_an_integer_kernel_can_see_its_sums(tmp_path):
     x = m.input(1, 12, 12, 16)
     y = m.ADD(conv(m, x, 16, 16, (3, 3), SAME), x, fused_activation_function=1)
     y = m.MUL(conv(m, y, 16, 16, (1, 1), SAME, fused_activation_function=3), y)
-    m.returning(m.FULLY_CONNECTED(y, m.weights(20, 16), None))
+    y = m.CONV_2D(y, w := m.weights(8, 1, 1, 16), m.bias(8, y, w), grid=(1, -128), **window(SAME))
+    m.returning(m.FULLY_CONNECTED(y, m.weights(20, 8), None))
     tasks = Workload.of(load_model(m.save(tmp_path / "net.tflite"))).tasks
-    assert len(tasks) == 3
+    assert len(tasks) == 4
     for probe in (probe for task in tasks for probe in make_probes(task)):
         _, counts = np.unique(probe.expected, return_counts=True)
         assert counts.max() < 0.6 * probe.expected.size

@@ -88,9 +88,23 @@ def rounded(g: Builder, x: Node) -> Node:
 
 def rescaled(g: Builder, x: Node, factors: Array | float, once: bool = False) -> Node:
     """Multiplies int32 by real factors as LiteRT's kernels do, most of which round twice."""
-    fractions = [as_fraction(float(factor)) for factor in np.ravel(factors)]
-    multipliers, exponents = np.array(fractions).T.reshape(2, *np.shape(factors))
+    multipliers, exponents = _fractions(factors)
     return by_fraction(g, x, multipliers, exponents, once)
+
+
+def rescaled_above_zero(g: Builder, x: Node, factors: Array) -> Node:
+    """For a layer that clamps at zero, where it does not matter how negative results round."""
+    multipliers, exponents = _fractions(factors)
+    shifts = np.where(multipliers == 0, 1, -exponents - 1)
+    if shifts.min() < 1:
+        return by_fraction(g, x, multipliers, exponents)
+    return g.math("rescale_up", x, g.constant(multipliers, "int32"), g.constant(shifts, "int32"))
+
+
+def _fractions(factors: Array | float) -> Array:
+    """The multipliers and the exponents."""
+    fractions = [as_fraction(float(factor)) for factor in np.ravel(factors)]
+    return np.array(fractions).T.reshape(2, *np.shape(factors))
 
 
 def by_fraction(

@@ -40,7 +40,6 @@ def as_plane(
         if (offset := (least - plane).max()) <= (most - plane).min():
             # The terms may wrap around, as their total does not.
             m_, n_, offset_ = (g.constant(np.int64(x).astype(np.int32)) for x in (m, n, offset))
-            a, b = (g.cast(x.codes, "int32") for x in operands)
-            total = g.math("add", g.math("mul", a, m_), g.math("mul", b, n_))
+            total = g.math("weigh", operands[0].codes, m_, operands[1].codes, n_)
             return g.math("shift_right", g.math("add", total, offset_), shift)
     return None

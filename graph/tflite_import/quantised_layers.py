@@ -9,7 +9,7 @@ from tilewright.graph.layers import Dense, Tunable
 from tilewright.graph.model import Node
 from tilewright.graph.spelling import Speller
 from tilewright.graph.tensor import Array, Unsupported, require
-from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid, rescaled
+from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid, rescaled, rescaled_above_zero
 
 Arranged = tuple[Tunable, Node, Node]  # with its data and its weights as the graph has them
 Arranger = Callable[[Node], Arranged]  # for the weights, or for anything of their shape
@@ -39,7 +39,10 @@ def integer(
     # The kernels for unsigned convolutions and batched products multiply their scales as floats.
     wide = once or w.grid.scales.size > 1 or (w.grid.signed and not isinstance(op, Dense))
     products = np.multiply(scales, data.scale, dtype="float64" if wide else "float32")
-    return rescaled(g, sums, products.astype(np.float64) / float(result.scale), once)
+    factors = products.astype(np.float64) / float(result.scale)
+    if result.zero == 0 and not once:  # as after a ReLU
+        return rescaled_above_zero(g, sums, factors)
+    return rescaled(g, sums, factors, once)
 
 
 def hybrid(g: Speller, arranged: Arranger, w: Coded, bias: Node | None, asymmetric: bool) -> Node:
