@@ -1,6 +1,7 @@
 """A compiled model in Python."""
 
 import ctypes
+import struct
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -97,8 +98,8 @@ class Model:
         self._names = {info.name for info in self.inputs}
         self._wanted = [(info, np.dtype(info.dtype)) for info in self.inputs]
         self._made = [(info.name, info.shape, np.dtype(info.dtype)) for info in self.outputs]
-        self._input_list = ctypes.c_void_p * len(self.inputs)
-        self._output_list = ctypes.c_void_p * len(self.outputs)
+        self._input_list = struct.Struct("P" * len(self.inputs)).pack  # faster than a ctypes array
+        self._output_list = struct.Struct("P" * len(self.outputs)).pack
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Returns new arrays, in the model's order of outputs."""
@@ -117,8 +118,11 @@ class Model:
             raise InputError("This model is closed. Load it again.")
         if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._names:
             raise InputError(self._naming_problem(inputs))
-        arrays = [_checked(inputs[info.name], info, dtype) for info, dtype in self._wanted]
-        results = {name: np.empty(shape, dtype) for name, shape, dtype in self._made}
+        arrays, results = [], {}  # comprehensions would show in the time of a tiny model
+        for info, dtype in self._wanted:
+            arrays.append(_checked(inputs[info.name], info, dtype))
+        for name, shape, dtype in self._made:
+            results[name] = np.empty(shape, dtype)
         sources = self._input_list(*map(_address, arrays))
         targets = self._output_list(*map(_address, results.values()))
         context = library.take_context()
