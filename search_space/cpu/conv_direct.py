@@ -57,7 +57,7 @@ class Direct(ProductTemplate):
 
         for tile in blocking.tiles(b, blocking.packed(b, weights, (self.product.batch,)), threads):
             py, px, group = ir.unravel(tile.place.batch, g.y.phases, g.x.phases, g.groups)
-            pixels = [ir.unravel(row, g.batch, g.y.positions, g.x.positions) for row in tile.rows]
+            pixels = self._pixels(tile)
             self._multiply(tile, image, pixels, py, px, group * depth + tile.first_channel)
             for column, sums in tile.results():
                 channel = group * g.outputs + column
@@ -73,6 +73,10 @@ class Direct(ProductTemplate):
                 for place, value in zip(places, sums, strict=True):
                     with b.when(g.y.has_output(place[1]) & g.x.has_output(place[2])):
                         output.store(place, value)
+
+    def _pixels(self, tile: Tile) -> list[list[Index]]:
+        g = self.geometry
+        return [ir.unravel(row, g.batch, g.y.positions, g.x.positions) for row in tile.rows]
 
     def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
         if config["source"] == "in_place":

@@ -112,8 +112,8 @@ class ProductTemplate(Template):
         p = self.product
         if self.target.cycles_per_vector > 1 and p.taps == p.terms == 1 and p.rows >= WAYS:
             return at_most(tile_heights(p.rows), WAYS), 1
-        most_rows = ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS
-        return best_tile(self.tile_target, p.rows, ceil_div(p.columns, self.lanes), most_rows)
+        heights = tile_heights(p.rows, ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS)
+        return best_tile(self.tile_target, p.rows, ceil_div(p.columns, self.lanes), heights)
 
     def effective(self, config: Config) -> Config:
         row_block, column_block = self.blocking(config).block_tiles

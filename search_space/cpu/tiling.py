@@ -115,18 +115,18 @@ def memory_cycles(target: Target, computing: float, weight_bytes: int) -> float:
     return max(computing, reading) + min(computing, reading) / 4
 
 
-def tile_heights(rows: int) -> tuple[int, ...]:
+def tile_heights(rows: int, most: int = MOST_ROWS) -> tuple[int, ...]:
     """Tiles are evened out, so of the heights that give the same number only the least counts."""
-    return tuple(sorted({Tiling(rows, n + 1, even=True).lengths[0][0] for n in range(MOST_ROWS)}))
+    return tuple(sorted({Tiling(rows, n + 1, even=True).lengths[0][0] for n in range(most)}))
 
 
 def best_tile(
-    target: Target, rows: int, vectors: int, most_rows: int = MOST_ROWS
+    target: Target, rows: int, vectors: int, heights: Sequence[int] = ()
 ) -> tuple[int, int]:
     """The fastest in the model. Among equals, the one that loads least, weights above all."""
-    tiles = itertools.product(tile_heights(rows), range(1, min(vectors, 8) + 1))
+    tiles = itertools.product(heights or tile_heights(rows), range(1, min(vectors, 8) + 1))
     return min(
-        (tile for tile in tiles if tile[0] <= most_rows and not too_many_registers(target, *tile)),
+        (tile for tile in tiles if not too_many_registers(target, *tile)),
         key=lambda t: product_cycles(rows, vectors, *t) * (1 + (1 / t[0] + 0.5 / t[1]) / 8),
     )
 

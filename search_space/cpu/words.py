@@ -11,18 +11,22 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.ir import Value
+from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.copying import copy_tensor
 from tilewright.search_space.cpu.dense_tiled import TiledDense, dense_product
-from tilewright.search_space.cpu.product import Product
+from tilewright.search_space.cpu.product import Product, Tile
 from tilewright.search_space.cpu.product_template import ProductTemplate
+from tilewright.search_space.cpu.tiling import best_tile, product_cycles, too_many_registers
 from tilewright.search_space.template import Config, Knobs
 
 SPEED = 2  # over multiplying a lane at a time, for each term of a word
+LINE_HEIGHTS = range(4, 17)
+BRIEF = 100  # words in one sum
+SLACK = 1.05  # in modelled cycles, which a single address makes up for
 
 
 class _InWords(ProductTemplate):
@@ -101,6 +105,37 @@ class IntegerConv(_InWords, Direct):
         return self._packed(
             config, self.geometry.by_phase(weights).reshape(p.batch, p.taps, -1, p.columns)
         )
+
+    @cached_property
+    def _within_lines(self) -> list[int]:
+        """The heights of tiles that never cross into the next line, and so need only one address.
+
+        Sums of bytes can be so brief that finding each pixel by itself would show.
+        """
+        g = self.geometry
+        heights = () if g.y.pointwise and g.x.pointwise else LINE_HEIGHTS
+        return [height for height in heights if g.x.positions % height == 0]
+
+    def knobs(self) -> Knobs:
+        knobs = super().knobs()
+        return {**knobs, "rows": tuple(sorted({*map(int, knobs["rows"]), *self._within_lines}))}
+
+    def _usual_tile(self) -> tuple[int, int]:
+        p, usual, target = self.product, super()._usual_tile(), self.tile_target
+        heights = [rows for rows in self._within_lines if not too_many_registers(target, rows, 1)]
+        if not heights or p.taps * p.depth > BRIEF:
+            return usual
+        size = (p.rows, ceil_div(p.columns, self.lanes))
+        lined = best_tile(target, *size, heights)
+        as_fast = product_cycles(*size, *lined) <= SLACK * product_cycles(*size, *usual)
+        return lined if as_fast else usual
+
+    def _pixels(self, tile: Tile) -> list[list[Index]]:
+        pixels = super()._pixels(tile)
+        if tile.config["rows"] not in self._within_lines:
+            return pixels
+        n, y, x = pixels[0]
+        return [[n, y, x + step] for step in range(len(pixels))]
 
     def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
         if config["source"] == "in_place":
