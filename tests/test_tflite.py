@@ -48,6 +48,16 @@ def convolutions(m):
     yield conv(m, m.input(1, 12, 11, 1), 1, 16, (5, 4), SAME, (2, 2))
 
 
+@case(["int8"])
+def tiles_that_stay_within_a_line(m):
+    x = m.input(2, 3, 32, 8)
+    yield conv(m, x, 8, 16, (3, 3), SAME)
+    yield conv(m, x, 8, 32, (1, 3), SAME, (1, 2))
+    yield conv(m, x, 8, 64, (2, 2), VALID, dilation_w_factor=2)
+    w = m.weights(16, 3, 4, 8, axis=0)
+    yield m.TRANSPOSE_CONV([2, 6, 63, 16], w, x, m.bias(16, x, w), **window(SAME, (2, 2)))
+
+
 @case(["int8", "uint8"])
 def results_that_start_at_zero(m):
     """Every code, under factors that make ties, and some that are too large for the shortcut."""
