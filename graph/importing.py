@@ -44,7 +44,7 @@ def check_node_count(path: Path, count: int) -> None:
 
 @contextmanager
 def well_formed() -> Iterator[None]:
-    """Around the converter of a node that no checker has seen, and that may hold anything."""
+    """Around the converter of a node, which may hold anything: no checker sees all of it."""
     try:
         with np.errstate(all="ignore"):
             yield

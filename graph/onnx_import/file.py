@@ -8,16 +8,16 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper, inliner, numpy_helper
+from onnx import helper, numpy_helper
 
 from tilewright.errors import InputError
 from tilewright.files import read_start
 from tilewright.graph.importing import AGAIN, check_file_bytes, check_node_count
 from tilewright.graph.input_shapes import OpenShape
+from tilewright.graph.onnx_import.functions import inlined, opset_of, subgraphs
 from tilewright.graph.tensor import MAX_ELEMENTS, Array
 
 OLDEST_OPSET = 7
-DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,6 @@ class OnnxFile:
         return tuple(value) if isinstance(value, list) else value
 
 
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
 def dtype_name(code: int) -> str:
     try:
         return helper.tensor_dtype_to_np_dtype(code).name
@@ -87,10 +83,11 @@ def read_onnx(path: Path) -> OnnxFile:
     # The opset follows the graph in the file, so this also finds a cut between two fields.
     if not (model.graph.output and model.opset_import):
         raise InputError(f"{path} is truncated, or not an ONNX, TFLite or Keras model. {AGAIN}")
-    if model.functions:
-        model = _inlined(path, model)
-    opset = max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)
-    newest = onnx.defs.onnx_opset_version()
+    try:
+        model = inlined(model)
+    except (RuntimeError, TypeError, ValueError, onnx.checker.ValidationError):
+        raise InputError(f"{path} has functions that are not valid. {AGAIN}") from None
+    opset, newest = opset_of(model), onnx.defs.onnx_opset_version()
     if opset and not OLDEST_OPSET <= opset <= newest:
         raise InputError(
             f"{path} uses ONNX opset {opset}, and {OLDEST_OPSET} to {newest} are supported. "
@@ -104,14 +101,6 @@ def read_onnx(path: Path) -> OnnxFile:
             tensor.data_location = onnx.TensorProto.DEFAULT
             digest.update(data)
     return OnnxFile(path, model.graph, opset or newest, digest.hexdigest())
-
-
-def _inlined(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
-    """A function of another opset than the model's stays, and is refused as an operator."""
-    try:
-        return inliner.inline_local_functions(model)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError):
-        raise InputError(f"{path} has functions that are not valid. {AGAIN}") from None
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -11,7 +11,8 @@ from tilewright.graph.importing import AGAIN, Findings, well_formed
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.catalogue import CONVERTERS
 from tilewright.graph.onnx_import.converter import Scope
-from tilewright.graph.onnx_import.file import DEFAULT_DOMAINS, OnnxFile, subgraphs
+from tilewright.graph.onnx_import.file import OnnxFile
+from tilewright.graph.onnx_import.functions import DEFAULT_DOMAINS, subgraphs
 from tilewright.graph.onnx_import.halves import Halves
 from tilewright.graph.tensor import ShapeError, Unsupported, require
 
@@ -88,11 +89,11 @@ class Walk:
                 raise Unsupported(f"{x.dtype} data")
         converter, g = CONVERTERS[_full_name(node)], Scope(name, self._file.opset, len(node.output))
         attributes = {a.name: self._file.attribute(a) for a in node.attribute}
-        if not standard:  # the checker does not know it
-            with well_formed():
+        with well_formed():
+            if not standard:
                 return [converter(g, *operands, **attributes)]
-        given = operands if converter.takes_float16 else self._halves.widened(g, operands)
-        made = converter.convert(g, *given, **attributes)
+            given = operands if converter.takes_float16 else self._halves.widened(g, operands)
+            made = converter.convert(g, *given, **attributes)
         results = [made] if isinstance(made, Node) else made
         if not converter.takes_float16:
             results = self._halves.narrowed(g, node.op_type, operands, results)
