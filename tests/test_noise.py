@@ -212,6 +212,11 @@ def test_a_model_that_is_not_raced_whole_takes_only_clear_winners(
     run_tune(job)
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
 
+    ratio = 2.0  # a winner that the fallback has beaten does not come back
+    monkeypatch.setattr(Contest, "standing", then_busy)
+    run_tune(job)
+    assert sql(log, WINNER) == [('{"fault":"dawdles"}',)]
+
 
 def test_after_a_busy_spell_the_models_race_has_time_for_another(model, tmp_path, monkeypatch):
     left = []

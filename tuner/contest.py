@@ -124,10 +124,11 @@ class Contest:
         """What stood for a model before this run, if the run has beaten it only narrowly.
 
         Among a model's other layers such a win can be a loss, which only a race there would show.
+        A win of the fallback stands, since its margin is not kept and it is safe.
         """
         assert self.verdict
         seconds = self.verdict.fallback_seconds
-        if self.fallback is None or seconds is None:
+        if self.fallback is None or self.fallback == self.incumbent or seconds is None:
             return None
         before = self._before.get(model_id) or Verdict(self.fallback.trial, seconds, seconds)
         now = self._ledger.verdicts([model_id])[0]
