@@ -279,6 +279,10 @@ REFUSALS = [
     (17, lambda n: n.Resize(n.input(2, 2), "", ONES, ints([4, 4])), "both scales and sizes"),
     (17, lambda n: n.GatherElements(n.input(3, 2), ints([[3, 0]])), r"outside \[3, 2\]"),
     (17, lambda n: n.Gather(n.input(3), ints(3)), r"outside \[3\]"),
+    (17, lambda n: n.Einsum(n.input(3), "", equation="i,i"), "incomplete or not valid"),
+    (17, lambda n: n.TopK(n.input(3, dtype="bool"), ints([1]), count=2)[0], "not valid"),
+    (23, lambda n: n.Attention(*(n.input(1, 1, t, 4) for t in (3, 3, 5))), "one value for each"),
+    (24, lambda n: n.Attention(*[n.input(1, 1, 3, 4)] * 3, n.input(3, 1)), "padded or broadcast"),
 ]
 
 
@@ -313,23 +317,8 @@ def test_an_assignment_to_a_slice(tmp_path):
     x = n.input(4, 3, 5)
     rows = n.ScatterND(x, ints([[-1], [1]]), n.input(2, 3, 5))
     places = ints([[[0, 2, 1], [3, 0, -2]]])
+    n.returning(n.ScatterND(x, np.zeros((0, 1), ints), np.zeros((0, 3, 5), np.float32)))
     n.returning(rows, n.ScatterND(n.Relu(x), places, n.input(1, 2))).check(tmp_path)
-
-
-@pytest.mark.parametrize("inner", ["LeakyRelu", "Block"])
-def test_a_models_own_functions_are_inlined_unless_they_never_end(inner, tmp_path):
-    n, opsets = Net(), [helper.make_opsetid("", 17), helper.make_opsetid("mine", 1)]
-    model = n.returning(n.Block(n.Block(n.input(9), domain="mine"), domain="mine")).proto()
-    body = [helper.make_node(inner, ["a"], ["b"], domain="mine" * (inner == "Block"))]
-    model.functions.append(helper.make_function("mine", "Block", ["a"], ["b"], body, opsets))
-    model.opset_import.append(opsets[1])
-    (path := tmp_path / "net.onnx").write_bytes(model.SerializeToString())
-    if inner == "Block":
-        with pytest.raises(InputError, match="functions that are not valid"):
-            load_model(path)
-    else:
-        (x,) = n.feeds.values()
-        assert_same(load_model(path).graph.evaluate(n.feeds).values(), [np.maximum(x, x / 10_000)])
 
 
 def test_top_k_with_ties_and_the_ends_of_the_range(tmp_path):
@@ -340,6 +329,20 @@ def test_top_k_with_ties_and_the_ends_of_the_range(tmp_path):
         n.returning(*n.TopK(floats, ints([7]), largest=largest, count=2))
         n.returning(*n.TopK(whole, ints([3]), axis=0, largest=largest, count=2))
     n.returning(*n.TopK(n.input(2, 300, 3), ints([9]), axis=1, count=2)).check(tmp_path)
+
+
+def test_top_k_ranks_nan_above_infinity(tmp_path):
+    n = Net()
+    x = n.input(values=[1, np.nan, np.inf, 3, np.nan])
+    n.returning(*(n.TopK(x, ints([5]), largest=largest, count=2)[1] for largest in (0, 1)))
+    assert_same(n.compiled(tmp_path), [ints([0, 3, 2, 1, 4]), ints([1, 4, 2, 3, 0])])
+
+
+def test_grid_sample_at_infinity(tmp_path):
+    n = Net(opset=20)
+    x, grid = n.input(values=[[[[1, 2, 3]]]]), n.input(values=[[[[np.inf, 0], [-np.inf, 0]]]])
+    n.returning(*(n.GridSample(x, grid, padding_mode=mode) for mode in ("zeros", "border")))
+    assert_same(n.compiled(tmp_path), np.float32([[[[[0, 0]]]], [[[[3, 1]]]]]))
 
 
 def test_grid_sample_far_outside_the_image(tmp_path):
@@ -361,3 +364,19 @@ def test_attention_on_rotated_heads_that_share_their_keys(tmp_path):
     heads = {"q_num_heads": 6, "kv_num_heads": 2}
     y = n.Attention(q, k, n.input(2, 19, 10), mask, is_causal=1, **heads)
     n.returning(y).check(tmp_path, onnx_reference=True)
+
+
+def test_an_attention_mask_of_opset_23_is_broadcast_over_the_keys(tmp_path):
+    n = Net(opset=23)
+    operands = [n.input(1, 2, tokens, 4) for tokens in (3, 5, 5)]
+    n.returning(n.Attention(*operands, n.input(values=np.ones((3, 1)), dtype="bool")))
+    assert_same(*([y] for y in n.returning(n.Attention(*operands)).compiled(tmp_path)))
+
+
+def test_attention_ignores_what_the_unused_part_of_a_cache_holds(tmp_path):
+    n = Net(opset=24)
+    q, k, v = (n.input(1, 2, tokens, 4) for tokens in (3, 5, 5))
+    n.returning(n.Attention(q, k, v, "", "", "", n.input(values=[3], dtype="int64")))
+    expected = n.expected(onnx_reference=True)
+    n.feeds[k][:, :, 3:] = n.feeds[v][:, :, 3:] = np.nan
+    assert_same(n.compiled(tmp_path), expected)

@@ -7,7 +7,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
 from tilewright.graph.onnx_import.normalisations import softmax
 from tilewright.graph.ops import Pad
-from tilewright.graph.tensor import broadcast, replaced, require
+from tilewright.graph.tensor import Unsupported, broadcast, replaced, require
 
 SWAP = (0, 2, 1, 3)  # the heads and the tokens
 FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them. The softmax is in float32 for all
@@ -45,6 +45,10 @@ def _bias(g: Scope, mask: Node, keys: int) -> Node:
         mask = g.math("where", mask, g.number(0, "float32"), -math.inf)
     only_floats(mask)
     require(mask.rank == 4 and mask.shape[3] <= keys, f"its mask does not fit {keys} keys")
+    if mask.shape[3] == 1 < keys:
+        if g.opset < 24:
+            return mask
+        raise Unsupported("a mask for one key, which could be either padded or broadcast")
     after = (0, 0, 0, keys - mask.shape[3])
     return g.apply(Pad((0, 0, 0, 0), after, -math.inf), mask) if any(after) else mask
 
@@ -80,6 +84,7 @@ def attention(
         k, v = g.concat([past_key, k], 2), g.concat([past_value, v], 2)
         first = g.number(past_key.shape[2], "int64")
 
+    require(k.shape[:3] == v.shape[:3], "it has not one value for each key")
     products = _product(g, q, g.transpose(k, (0, 1, 3, 2)))
     scaled = capped = g.math("mul", products, q.shape[3] ** -0.5 if scale is None else scale)
     if softcap > 0:
@@ -100,11 +105,15 @@ def attention(
     require(broadcast(bias.shape, scaled.shape) == scaled.shape, "its mask is too large")
 
     scores = g.math("add", capped, bias) if bias.rank else capped
+    filled = v
+    if lengths:  # the rest of a cache may hold anything, even NaN
+        scores = g.math("where", seen[0], scores, -math.inf)
+        filled = g.math("where", g.math("less", g.coordinates(v, 2), lengths), v, 0)
     weights = softmax(g, scores, 3)
     if bias.rank:  # a query that sees no key gives zeros
         blind = g.math("equal", g.reduce("max", bias, [3]), -math.inf)
         weights = g.math("where", blind, 0, weights)
-    y = _with_rank_of(g, _product(g, weights, v), query)
+    y = _with_rank_of(g, _product(g, weights, filled), query)
     return [y, k, v, (scaled, capped, scores, weights)[qk_matmul_output_mode]]
 
 
@@ -148,7 +157,9 @@ def rotary_embedding(
 
 CONVERTERS = {
     "Attention": Converter(
-        attention, {"softmax_precision": FLOAT_TYPES, "qk_matmul_output_mode": (0, 1, 2, 3)}
+        attention,
+        {"softmax_precision": FLOAT_TYPES, "qk_matmul_output_mode": (0, 1, 2, 3)},
+        "A mask of booleans or floats",
     ),
     "RotaryEmbedding": Converter(rotary_embedding),
 }

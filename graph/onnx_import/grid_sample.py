@@ -22,15 +22,15 @@ def grid_sample(
     fits = grid.rank == x.rank > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(sizes))
     require(fits, f"its grid {list(grid.shape)} does not fit {list(x.shape)}")
     pixels = g.reshape(g.channels_last(x), (x.shape[0] * math.prod(sizes), x.shape[1]))
-    margin = (
-        0 if align_corners else 0.5
-    )  # from the outermost centres to where the grid has -1 and 1
+    margin = 0 if align_corners else 0.5  # from the outermost centres to the grid's -1 and 1
 
     def taps(axis: int) -> list[tuple[Node, Node]]:
         """The coordinates to read along one axis, with their weights."""
         size, column = sizes[axis], len(sizes) - 1 - axis  # the grid names the last axis first
         point = g.math("add", g.sliced(grid, {grid.rank - 1: range(column, column + 1)}), 1)
         point = g.math("sub", g.math("mul", point, (size - 1) / 2 + margin), margin)
+        if padding_mode != "reflection":  # all that is further out reads the same, even infinity
+            point = g.math("min", g.math("max", point, -1), size)
         if mode == "nearest":
             near = [(g.math("round", point), g.number(1, "float32"))]
         else:

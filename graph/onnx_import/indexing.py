@@ -106,13 +106,15 @@ def scatter_nd(g: Scope, x: Node, indices: Node, updates: Node, *, reduction: st
     outer, inner = x.shape[:depth], x.shape[depth:]
     fits = 0 < depth <= x.rank and updates.shape == (*places.shape[:-1], *inner)
     require(fits and places.dtype.kind == "i", f"its indices or updates do not fit {list(x.shape)}")
+    if not updates.size:
+        return x
     places = places.reshape(-1, depth)
     inside = (np.negative(outer) <= places) & (places < outer)
     require(bool(inside.all()), f"an index lies outside {list(x.shape)}")
     table = np.arange(math.prod(outer)).reshape(outer)
     table[tuple(places.T)] = table.size + np.arange(len(places))
     parts = [g.reshape(x, (table.size, *inner)), g.reshape(updates, (len(places), *inner))]
-    return g.gather(g.concat([part for part in parts if part.size], 0), g.constant(table), 0)
+    return g.gather(g.concat(parts, 0), g.constant(table), 0)
 
 
 def one_hot(g: Scope, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:

@@ -104,21 +104,27 @@ def top_k(
 ) -> list[Node]:
     """Takes the best of what is left, k times over."""
     require(not count or count.size == 1, "it needs one count")
-    axis, k = axis_of(x, axis), g.integers(count, "a count")[0] if count else k
+    axis, k = axis_of(x, axis), g.integers(count, "count")[0] if count else k
     require(0 <= k <= x.shape[axis], f"it cannot take {k} from {list(x.shape)}")
     if not 0 < k <= MOST_TAKEN:
         raise Unsupported(f"k={k}")
     best = "max" if largest else "min"
     # What is taken leaves a value that beats nothing, and a place beyond the others.
     worst = lowest(x.dtype) if largest else highest(x.dtype)
-    left, places, taken = x, g.coordinates(x, axis, "int32"), []
+    size, left, places, taken = x.shape[axis], x, g.coordinates(x, axis, "int32"), []
+    if x.dtype == "float32" and not largest:  # NaN ranks above infinity, so it goes last
+        number = g.math("equal", x, x)
+        left = g.math("where", number, x, worst)
+        places = g.math("where", number, places, g.math("add", places, size))
     for _ in range(k):
-        found = g.math("where", _extremes(g, best, left, axis), places, x.shape[axis])
+        found = g.math("where", _extremes(g, best, left, axis), places, 2 * size)
         taken.append(g.reduce("min", found, [axis]))
         gone = g.math("equal", places, taken[-1])
         left = g.math("where", gone, worst, left)
-        places = g.math("where", gone, x.shape[axis], places)
-    indices = g.cast(g.concat(taken, axis), "int64")
+        places = g.math("where", gone, 2 * size, places)
+    places = g.concat(taken, axis)
+    places = g.math("where", g.math("less", places, size), places, g.math("sub", places, size))
+    indices = g.cast(places, "int64")
     return [gather_elements(g, x, indices, axis=axis), indices]
 
 
