@@ -17,7 +17,7 @@ from support.nets import assert_same
 from tilewright.codegen.machine import usable_cores
 from tilewright.errors import InputError
 
-LEAST_PASSED = 1150
+LEAST_PASSED = 1300
 LIGHT = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
 
 
