@@ -54,7 +54,7 @@ class Template(ABC):
         return config
 
     def packs(self, config: Config) -> bool:
-        """False if the kernel reads weights that arrive at run time where they lie."""
+        """False if the kernel takes weights that arrive at run time as they lie."""
         return True
 
     @abstractmethod

@@ -28,6 +28,7 @@ from tilewright.measure.bench import CacheState
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.pool import Pool
 from tilewright.search_space.cpu import TEMPLATES
+from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.space import Space
 
 DRAWS = int(os.environ.get("TILEWRIGHT_TEST_DRAWS", 20))
@@ -138,6 +139,27 @@ def test_drawn_schedules_match_the_reference(bench, template):
         for schedule, built in zip(schedules, pool.build(schedules), strict=True):
             result = built if isinstance(built, Failure) else pool.measure(built, CacheState())
             assert isinstance(result, Timing), (result, space.task.key, schedule.config)
+
+
+@pytest.mark.parametrize("matrices", [1, 3])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matrices, transposed):
+    target, pool = bench
+    g = Builder("attention")
+    queries = g.apply(Input(TensorType((3, 9, 21), "float32")))
+    keys = g.apply(
+        Input(TensorType((matrices, *((83, 21) if transposed else (21, 83))), "float32"))
+    )
+    y = g.apply(Dense(), queries, g.transpose(keys, (0, 2, 1)) if transposed else keys)
+    space = Space(
+        only_task(LoadedModel("attention", "", Graph({}, {"y": y}))), target, [TiledDense]
+    )
+    rng = random.Random(0)
+    schedules = {s.config["packing"]: s for s in (space.sample(rng) for _ in range(40))}
+    assert {"panels", "plain"} <= set(schedules)
+    for built in pool.build(list(schedules.values())):
+        assert isinstance(pool.measure(built, CacheState()), Timing)
+    assert not any(schedule.extra_arguments() for schedule in schedules.values())
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)

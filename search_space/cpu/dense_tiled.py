@@ -3,14 +3,17 @@
 import math
 from functools import cached_property
 
+from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Value
 from tilewright.codegen.view import Output, View
 from tilewright.graph.layers import Dense
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, Shape
+from tilewright.search_space.cpu.copying import copy_plane
 from tilewright.search_space.cpu.product import Product
 from tilewright.search_space.cpu.product_template import ProductTemplate
+from tilewright.search_space.cpu.tiling import Tiling
 from tilewright.search_space.template import Config
 
 
@@ -56,10 +59,12 @@ class TiledDense(ProductTemplate):
 
     def fallback(self) -> Config:
         in_place = {"packing": "plain", "prefetch": "none"} if self._can_read_in_place else {}
-        return {**super().fallback(), **in_place}
+        # Each thread takes whole matrices, as it does in the softmax between two such products.
+        whole = {"split": "columns"} if self.product.batch >= max(2, self.target.threads) else {}
+        return {**super().fallback(), **in_place, **whole}
 
     def packs(self, config: Config) -> bool:
-        return not (self._can_read_in_place and config["packing"] == "plain")
+        return self.task.operands[1].constant
 
     def pack(self, config: Config, weights: Array) -> Array:
         return self.blocking(config).pack(weights.reshape(-1, 1, *weights.shape[-2:]))
@@ -73,6 +78,9 @@ class TiledDense(ProductTemplate):
         else:
             matrix = View.of(b, 1, operand)
         data, matrix, output = as_matrices(self.task, data, matrix, output)
+        in_place = self._can_read_in_place and config["packing"] == "plain"
+        if not self.packs(config) and not in_place:
+            matrix = self._copy_to_panels(b, config, matrix)
 
         for tile in blocking.tiles(b, matrix, self.parallel(config)):
             batch = tile.place.batch
@@ -80,3 +88,19 @@ class TiledDense(ProductTemplate):
             tile.multiply(rows, data.step(2))
             for column, sums in tile.results():
                 output.store_rows((batch, tile.rows[0], column), sums, across=1)
+
+    def _copy_to_panels(self, b: KernelBuilder, config: Config, matrix: View) -> View:
+        """A stage that does at run time what `pack` does."""
+        p, blocking = self.product, self.blocking(config)
+        panels = Tiling(p.columns, blocking.panel_width)
+        copy = View.scratch(b, matrix.dtype, (p.batch, panels.count, p.depth, blocking.panel_width))
+        with b.parallel(p.batch * panels.count, self.parallel(config)) as item:
+            batch, panel = ir.unravel(item, p.batch, panels.count)
+            for column, count in panels.cases(b, panel):
+                start, corner = (batch, 0, column), (batch, panel, 0, 0)
+                copy_plane(b, matrix, start, Output(copy), corner, (p.depth, count), self.lanes)
+                if config["packing"] == "panels" and count % self.lanes:  # read as a whole vector
+                    zeros = ir.constant(0, ir.Type(matrix.dtype, -count % self.lanes))
+                    with b.loop(p.depth) as k:
+                        copy.store((batch, panel, k, count), zeros)
+        return blocking.packed(b, copy.pointer, (p.batch,))
