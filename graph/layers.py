@@ -103,9 +103,12 @@ class Convolution(Tunable):
 
     window: Window
     groups: int = 1
+    plain: bool = False  # each tap must be multiplied as it is: no transforms, and none skipped
 
     def attributes(self) -> dict[str, object]:
         found: dict[str, object] = {} if self.groups == 1 else {"groups": self.groups}
+        if self.plain:
+            found["plain"] = True
         for field in ("stride", "dilation", "before", "after"):
             values = [getattr(slide, field) for slide in self.window]
             if set(values) != {getattr(Slide(), field)}:

@@ -160,6 +160,8 @@ class Task:
                     words.append(field[0] + crossed(values))
         if isinstance(self.op, Convolution) and self.op.groups > 1:
             words.append(f"g{self.op.groups}")
+        if isinstance(self.op, Convolution) and self.op.plain:
+            words.append("plain")
         if isinstance(self.op, Tunable):
             words += ["->", str(self.result.shape[-1])]
         if isinstance(self.op, Tunable) and self.operands[0].dtype != "float32":

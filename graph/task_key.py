@@ -38,4 +38,4 @@ def _op(fields: dict[str, Any], weights: Operand) -> Tunable:
         Slide(kernel, **{name: int(fields[name][axis]) for name in _PER_AXIS if name in fields})
         for axis, kernel in enumerate(weights.shape[2:])
     )
-    return _CONVOLUTIONS[fields["op"]](window, int(fields.get("groups", 1)))
+    return _CONVOLUTIONS[fields["op"]](window, int(fields.get("groups", 1)), "plain" in fields)

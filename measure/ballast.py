@@ -10,7 +10,11 @@ FILLING = 2.0**-10
 
 
 class Ballast:
-    """What weights hold makes no difference to the time, so none need to be packed or copied."""
+    """Stand-in weights, so that none need to be packed or copied.
+
+    What weights hold makes no difference to the time. FILLING switches off Winograd's guard, which
+    is the one part of a kernel whose time depends on the data.
+    """
 
     def __init__(self) -> None:
         self._floats: Array = np.empty(0, np.float32)

@@ -2,7 +2,8 @@
 
 A ReLU turns half of all sums into zero, and a wrong sum with them. So the first probe is searched
 for: of several scales and shifts, it takes the one under which most outputs respond to their sum.
-The second has the opposite data and plain operands, and so also exercises the tail itself.
+The second has the opposite data and plain operands, and so also exercises the tail itself. For
+floats, a third has a few huge and non-finite values, which must reach only their own outputs.
 """
 
 import itertools
@@ -24,6 +25,7 @@ SHIFTS = (0.0, 6.0, -6.0)  # of the tail's operands, in standard deviations
 ROUNDING = 3e-5  # how far a right sum may be off, as a share of the largest
 NUDGE = 1e-2  # the same, for an error that has to show
 SEARCHED = 20_000  # outputs that are enough to judge a scale and a shift by
+OUTLIERS = np.array([2.0**16, -(2.0**40), np.inf, np.nan])  # times the largest ordinary value
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Probe:
         return first_of(differs(got, self.expected, self.allowed) & self.judged, got, self.expected)
 
 
-def make_probes(task: Task) -> tuple[Probe, Probe]:
+def make_probes(task: Task) -> tuple[Probe, ...]:
+    """All have the same weights. The second has ordinary values, and so serves for timing."""
     rng = np.random.default_rng(0)
 
     def draw(*operands: Operand) -> list[Array]:
@@ -52,17 +55,36 @@ def make_probes(task: Task) -> tuple[Probe, Probe]:
 
         return of_integers(data), of_integers(*draw(task.operands[0]))
 
-    # Scaling by a power of two is exact, so the reference runs only once.
+    # Scaling by a power of two is exact, so the reference runs once for the first two.
     sums = task.op.evaluate(data, weights)
     unit = 2.0 ** -round(math.log2(float(np.sqrt(np.mean(sums * sums))) or 1))
     weights, sums = weights * unit, sums * unit
     extras = draw(*task.tail_operands)
     scale, shift = _most_responsive(task, sums, extras)
     shifted = _moved(extras, scale, shift)
-    return (
-        _probe(task, [data * scale, weights, *shifted], sums * scale),
-        _probe(task, [-data, weights, *draw(*task.tail_operands)], -sums),
-    )
+    arrays = [data * scale, weights, *shifted]
+    searched = _probe(task, arrays, sums * scale)
+    opposite = _probe(task, [-data, weights, *draw(*task.tail_operands)], -sums)
+    return searched, opposite, _with_outliers(task, searched, arrays, sums * scale, rng)
+
+
+def _with_outliers(
+    task: Task, clean: Probe, arrays: list[Array], clean_sums: Array, rng: np.random.Generator
+) -> Probe:
+    """The clean probe with OUTLIERS in its data.
+
+    An output whose sum they leave alone is held to the clean probe's tolerance. Of the others,
+    those that should be infinite or NaN must be so.
+    """
+    data, weights, *extras = arrays
+    data = data.copy()
+    data.flat[rng.integers(data.size, size=len(OUTLIERS))] = np.abs(data).max() * OUTLIERS
+    sums = task.op.evaluate(data, weights)
+    expected, stored = task.finish(sums, extras), task.result.to_stored
+    untouched = stored(sums == clean_sums) & clean.judged
+    judged = untouched | stored(~np.isfinite(sums) & ~np.isfinite(expected))
+    inputs = (np.ascontiguousarray(task.operands[0].to_stored(data)), *clean.inputs[1:])
+    return Probe(inputs, np.ascontiguousarray(stored(expected)), clean.allowed, judged)
 
 
 def _moved(extras: list[Array], scale: float, shift: float) -> list[Array]:

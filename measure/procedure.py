@@ -46,10 +46,10 @@ class CacheState:
 class Procedure(ABC, Generic[Kernel]):
     def __init__(self, ballast: Ballast) -> None:
         self.ballast = ballast
-        self._probes = Recent[tuple[Probe, Probe]](PROBE_BYTES, _probe_bytes)
+        self._probes = Recent[tuple[Probe, ...]](PROBE_BYTES, _probe_bytes)
         self._packed = Recent[Array](PACKED_BYTES, lambda array: max(array.nbytes, 1 << 20))
 
-    def prepare(self, task: Task) -> tuple[Probe, Probe]:
+    def prepare(self, task: Task) -> tuple[Probe, ...]:
         """Runs the reference, which should count against no candidate's time limit."""
         return self._probes.get(task, lambda: make_probes(task))
 
@@ -96,7 +96,7 @@ class Procedure(ABC, Generic[Kernel]):
     def _problem(
         self, built: Built, kernel: Kernel, probe: Probe, weights: Array, first: bool
     ) -> str | None:
-        """Runs a kernel on the first or the second probe, and says what is wrong."""
+        """Runs a kernel on a probe, and says what is wrong. The first is laid out differently."""
 
     @abstractmethod
     def _samplers(
@@ -108,8 +108,8 @@ class Procedure(ABC, Generic[Kernel]):
         probes = self.prepare(template.task)
         packing = (template.task, template.name, template.packing(schedule.config))
         weights = self._packed.get(packing, lambda: schedule.packed(probes[0].inputs[1]))
-        for probe, first in zip(probes, (True, False), strict=True):
-            if problem := self._problem(built, kernel, probe, weights, first):
+        for probe in probes:
+            if problem := self._problem(built, kernel, probe, weights, probe is probes[0]):
                 return Failure("wrong_result", problem)
         return None
 
@@ -139,7 +139,7 @@ class Procedure(ABC, Generic[Kernel]):
         return functools.partial(self.ballast.next_stretch, count, cycle)
 
 
-def _probe_bytes(probes: tuple[Probe, Probe]) -> int:
+def _probe_bytes(probes: tuple[Probe, ...]) -> int:
     return sum(array.nbytes for probe in probes for array in (*probe.inputs, probe.expected))
 
 

@@ -154,7 +154,7 @@ class Geometry:
         return result
 
 
-def taps_inside(first: Index, taps: int, step: int, size: int) -> tuple[Index, Index]:
+def taps_inside(first: Index, taps: Index, step: int, size: int) -> tuple[Index, Index]:
     """The range of taps t for which `first + t * step` lies in an axis of `size`."""
     low = (ir.larger(0 - first, 0) + (step - 1)) // step
     high = (ir.larger(size - first, 0) + (step - 1)) // step

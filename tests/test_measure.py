@@ -104,7 +104,7 @@ def dense_with(tail):
 @pytest.mark.parametrize("tail", TAILS)
 def test_no_activation_hides_an_error_in_a_sum(tail):
     task = dense_with(TAILS[tail])
-    probes, seen = make_probes(task), False
+    probes, seen = make_probes(task)[:2], False
     for probe in probes:
         sums = task.op.evaluate(*probe.inputs[:2])
         wrong = task.finish(sums + 0.01 * np.abs(sums).max(), probe.inputs[2:])
@@ -116,10 +116,20 @@ def test_no_activation_hides_an_error_in_a_sum(tail):
 
 def test_rounding_at_a_threshold_is_not_an_error():
     task = dense_with(lambda g, y: g.math("less", y, 0))
-    for probe in make_probes(task):
+    for probe in make_probes(task)[:2]:
         sums = task.op.evaluate(*probe.inputs)
         assert probe.problem(task.finish(sums + 2e-5 * np.abs(sums).max(), [])) is None
         assert probe.problem(task.finish(sums + 1e-2 * np.abs(sums).max(), []))
+
+
+def test_an_outlier_must_reach_its_own_outputs_and_no_others():
+    task = dense_with(TAILS["relu"])
+    clean, _, probe = make_probes(task)
+    right = task.evaluate(probe.inputs)
+    assert probe.problem(right) is None
+    assert probe.problem(np.nan_to_num(right))
+    leak = 1e-7 * np.abs(right[np.isfinite(right)]).max()
+    assert probe.problem(np.where(right == clean.expected, right + leak, right))
 
 
 def simulated_wins(speed, noise, lucky=0.0, drift=0.0):

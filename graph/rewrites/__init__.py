@@ -1,11 +1,14 @@
 """The rewrites that each optimisation level switches on."""
 
+from functools import partial
+
 from tilewright.graph.model import Graph
 from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
 from tilewright.graph.rewrites.fusion import fuse_tails
 from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
 from tilewright.graph.rewrites.narrow import reduce_codes
+from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
 from tilewright.graph.rewrites.rows import fuse_rows
 from tilewright.graph.rewrites.whole_numbers import requantise_in_integers
 
@@ -21,8 +24,10 @@ def optimise(graph: Graph, level: int = MAX_LEVEL, alignment: int = 1, bare: boo
         graph = graph.rewrite(requantise_in_integers)
     if level >= 1:
         graph = graph.rewrite(fold_constant).rewrite(sink_transpose).rewrite(drop_idle_transpose)
+    exact = ExactLayers(graph)
     if level >= 2:
-        graph = graph.rewrite(fold_scale)
+        graph = graph.rewrite(partial(fold_scale, exact))
+    graph = graph.rewrite(partial(require_plain_sums, exact))
     if level >= 3:
         graph = graph.rewrite(reduce_codes) if bare else graph
         graph = fuse_tails(fuse_rows(graph), bare).rewrite(absorb_transposes)

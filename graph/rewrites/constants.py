@@ -8,6 +8,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.layers import Conv, ConvTranspose, Tunable
 from tilewright.graph.model import Node
+from tilewright.graph.rewrites.plain_sums import ExactLayers
 from tilewright.graph.tensor import Array
 
 # Adding a huge number and taking it away again is a way to round, which folding would undo.
@@ -21,8 +22,11 @@ def fold_constant(node: Node, sole: Callable[[Node], bool]) -> Node:
     return Builder(node.name).constant(node.task.evaluate(values))
 
 
-def fold_scale(node: Node, sole: Callable[[Node], bool]) -> Node:
-    """Moves a per-channel scale and shift, such as a BatchNorm, into the layer before it."""
+def fold_scale(exact: ExactLayers, node: Node, sole: Callable[[Node], bool]) -> Node:
+    """Moves a per-channel scale and shift, such as a BatchNorm, into the layer before it.
+
+    The `exact` layers keep their weights: nine ninths, each rounded, do not add up to one.
+    """
     for function in ("mul", "add"):
         if found := _per_channel(node, function):
             break
@@ -32,9 +36,11 @@ def fold_scale(node: Node, sole: Callable[[Node], bool]) -> Node:
     layer, bias = _per_channel(x, "add") or (x, None)
     if not (sole(x) and sole(layer) and isinstance(layer.op, Tunable)):
         return node
+    if (function == "add" and bias is None) or layer in exact:
+        return node
     g = Builder(layer.name)
     if function == "add":
-        return node if bias is None else g.math("add", layer, g.constant(bias + amount))
+        return g.math("add", layer, g.constant(bias + amount))
     data, weights = layer.inputs
     if weights.value is None:
         return node

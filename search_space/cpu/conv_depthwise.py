@@ -84,11 +84,27 @@ class Depthwise(Template):
             image = copy
         kernel = View.dense(b, weights, (g.y.most_taps, g.x.most_taps, g.groups))
 
+        def multiply_padding(
+            sums: RegisterTile, rows: tuple[Index, Index], left: Index, c: Index
+        ) -> None:
+            """Adds zero times each weight that lies over the padding, which may give NaN."""
+            with b.loop(g.y.most_taps) as ty, b.loop(g.x.most_taps) as tx:
+                row_inside = ir.within(ty - rows[0], rows[1] - rows[0])
+                for v, width in enumerate(sums.lanes):
+                    weight = kernel.load((ty, tx, c + v * self.lanes), width)
+                    for pixel in range(len(sums.sums)):
+                        column = left + pixel * g.x.stride + tx * g.x.step
+                        inside = row_inside & ir.within(column, g.x.size)
+                        sums.add(
+                            pixel, v, ir.select(inside, 0, weight), ir.constant(0, weight.type)
+                        )
+
         def tile(n: Index, y: Index, x: Index, pixels: int, c: Index, count: int) -> None:
             lanes = widths(count, self.lanes)
             sums = RegisterTile(b, self.sum_dtype, pixels, lanes)
             top, left = y * g.y.stride + g.y.starts[0], x * g.x.stride + g.x.starts[0]
-            with b.loop(*taps_inside(top, g.y.most_taps, g.y.step, g.y.size)) as ty:
+            rows = taps_inside(top, g.y.most_taps, g.y.step, g.y.size)
+            with b.loop(*rows) as ty:
                 for v, width in enumerate(lanes):
                     at, loaded = c + v * self.lanes, {}
                     taps = [kernel.load((ty, tx, at), width) for tx in range(g.x.most_taps)]
@@ -101,6 +117,8 @@ class Depthwise(Template):
                                 index = (n, top + ty * g.y.step, left + dx, at)
                                 loaded[dx] = image.load(index, width)
                             sums.add(pixel, v, loaded[dx], weight)
+            if not self._may_skip_padding:
+                multiply_padding(sums, rows, left, c)
             for offset, values in sums.results(count):
                 output.store_rows((n, y, x, c + offset), values, across=2)
 
@@ -113,6 +131,13 @@ class Depthwise(Template):
                 with b.loop(*share(channels.count, blocks, block)) as channel_tile:
                     for c, count in channels.cases(b, channel_tile):
                         tile(n, y, x, pixels, c, count)
+
+    @property
+    def _may_skip_padding(self) -> bool:
+        """Whether there is none, or all weights are known to be finite."""
+        g, weights = self.geometry, self.task.operands[1]
+        finite = weights.dtype != "float32" or (weights.constant and not g.op.plain)
+        return finite or not (g.y.padded or g.x.padded)
 
     def _channels(self, config: Config) -> Tiling:
         return Tiling(self.geometry.groups, config["vectors"] * self.lanes)

@@ -2,13 +2,16 @@
 
 Tiles of the image are transformed, multiplied by transformed weights, and transformed back. That
 also serves the phases of a transposed convolution, and a strided one once its stride is folded
-into the channels. The price is larger weights and a little more rounding.
+into the channels. The price is larger weights and a little more rounding, which
+`winograd_guard` keeps small for every window.
 """
 
 import itertools
 import math
 from collections.abc import Hashable
 from functools import cached_property
+
+import numpy as np
 
 from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Value
@@ -26,6 +29,7 @@ from tilewright.search_space.cpu.tiling import (
     too_many_registers,
 )
 from tilewright.search_space.cpu.toom_cook import MOST_PRODUCTS
+from tilewright.search_space.cpu.winograd_guard import GuardTables
 from tilewright.search_space.cpu.winograd_kernel import emit_winograd
 from tilewright.search_space.cpu.winograd_plan import Plan, folded_taps
 from tilewright.search_space.geometry import Geometry, Sweep
@@ -60,8 +64,8 @@ class Winograd(Template):
         return Plan(self.geometry, config, self.target)
 
     def applies(self) -> bool:
-        weights = self.task.operands[1]
-        if not (self.target.winograd and isinstance(self.task.op, Convolution)):
+        op, weights = self.task.op, self.task.operands[1]
+        if not (self.target.winograd and isinstance(op, Convolution)) or op.plain:
             return False
         g = self.geometry
         sizes = [len(_tile_sizes(sweep)) for sweep in (g.y, g.x)]
@@ -142,20 +146,22 @@ class Winograd(Template):
         }
 
     def pack(self, config: Config, weights: Array) -> Array:
-        return self.plan(config).pack(weights)
+        tables = GuardTables.pack(self.geometry, self.lanes, weights)
+        return np.concatenate([tables, self.plan(config).pack(weights).ravel()])
 
     def packing(self, config: Config) -> Hashable:
         return config["tile_height"], config["tile_width"], self.plan(config).packed_shape
 
     def packed_size(self, config: Config) -> int:
-        return math.prod(self.plan(config).packed_shape)
+        tables = GuardTables.size(self.geometry, self.lanes)
+        return tables + math.prod(self.plan(config).packed_shape)
 
     def emit(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, plan, threads = self.geometry, self.plan(config), self.parallel(config)
         image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
-        if config["source"] == "copy":
+        if plan.framed:
             height, width = (
                 max(
                     s.padded_size,

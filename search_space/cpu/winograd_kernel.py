@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
@@ -13,6 +14,7 @@ from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.panel import Panel
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share
 from tilewright.search_space.cpu.toom_cook import Filtering, both_ways
+from tilewright.search_space.cpu.winograd_guard import DirectOutput, GuardTables, TileEnergy, unless
 from tilewright.search_space.cpu.winograd_plan import Plan
 from tilewright.search_space.geometry import Sweep
 
@@ -20,33 +22,51 @@ from tilewright.search_space.geometry import Sweep
 def emit_winograd(
     b: KernelBuilder, plan: Plan, image: View, weights: Value, output: Output, threads: int
 ) -> None:
-    packed = View.dense(b, weights, plan.packed_shape)
-    spread = View.dense(b, b.local("float32", math.prod(plan.spread_shape)), plan.spread_shape)
-    products = View.dense(
-        b, b.local("float32", math.prod(plan.products_shape)), plan.products_shape
-    )
-    chunks = Tiling(plan.geometry.outputs, plan.chunk * plan.columns.size)
+    def scratch(*shape: int) -> View:
+        return View.dense(b, b.local("float32", math.prod(shape)), shape)
+
+    g, lanes = plan.geometry, plan.target.lanes
+    tables = GuardTables.at(b, weights, g, lanes)
+    packed = View.dense(b, weights + GuardTables.size(g, lanes), plan.packed_shape)
+    spread, products = scratch(*plan.spread_shape), scratch(*plan.products_shape)
+    energies = scratch(plan.spread_shape[0], 2)
+    chunks = Tiling(g.outputs, plan.chunk * plan.columns.size)
 
     with b.parallel(math.prod(plan.items), threads) as item:
         part, row_block, py, px, group = ir.unravel(item, *plan.items)
         row_tiles = share(plan.rows.count, plan.row_blocks, row_block)
+        own_chunks = share(plan.chunks, plan.column_parts, part)
         tiles = plan.rows.start(row_tiles[0]), plan.rows.start(row_tiles[1])
-        block = _Block(b, plan, py, px, group, *tiles)
-        with block.each_tile(spread) as (inside, tile, scratch, _):
-            inside.transform_input(image, tile, scratch)
-        with b.loop(*share(plan.chunks, plan.column_parts, part)) as chunk:
+        block = _Block(b, plan, tables, py, px, group, *tiles)
+        with block.each_tile(spread, energies) as (inside, tile, views):
+            inside.transform_input(image, tile, *views)
+        with b.loop(*own_chunks) as chunk:
             block.multiply(packed, chunk, row_tiles, spread, products)
             for start, count in chunks.cases(b, chunk):
-                with block.each_tile(products, start) as (inside, tile, scratch, channel):
-                    inside.transform_output(output, tile, scratch, channel, count)
+                with block.each_tile(products, start) as (inside, tile, (view, channel)):
+                    inside.transform_output(output, tile, view, channel, count)
+        vectors = [
+            ir.as_value(ir.smaller(at * (chunks.size // lanes), ceil_div(g.outputs, lanes)))
+            for at in own_chunks
+        ]
+        with (
+            b.when(b.load(tables.enabled) >= 1),
+            block.each_tile(energies, *vectors) as (inside, tile, passed),
+        ):
+            inside.replace_weak_outputs(image, output, tile, *passed)
 
 
 @dataclass(frozen=True)
 class _Block:
-    """`spread` is [tile, point, input channel], and `products` is [tile, point, output channel]."""
+    """The code for one block of tiles, of one phase and group.
+
+    Its scratch is `spread` [tile, point, input channel], `products` [tile, point, output channel]
+    and `energies` [tile, 2], which holds what `TileEnergy.results` gives.
+    """
 
     b: KernelBuilder
     plan: Plan
+    tables: GuardTables
     py: Index
     px: Index
     group: Index
@@ -54,23 +74,28 @@ class _Block:
     end: Index
 
     @contextmanager
-    def each_tile(
-        self, scratch: View, channel: Index = 0
-    ) -> Iterator[tuple["_Block", Index, View, Index]]:
-        """A loop in a routine: the transforms are slow to build, and few knobs change them."""
-        own = (self.py, self.px, self.group, ir.as_value(self.first), ir.as_value(self.end))
-        with self.b.routine(scratch.pointer, channel, *own) as (pointer, channel, *inside):
-            block = _Block(self.b, self.plan, *inside)
-            with self.b.loop(block.first, block.end) as tile:
-                yield block, tile, replace(scratch, pointer=pointer), channel
+    def each_tile(self, *passed: View | Index) -> Iterator[tuple["_Block", Index, list[Any]]]:
+        """A loop in a routine: the transforms are slow to build, and few knobs change them.
 
-    def transform_input(self, image: View, tile: Index, spread: View) -> None:
-        b, plan, g = self.b, self.plan, self.plan.geometry
+        Yields the block, the tile and `passed`, as the routine sees them.
+        """
+        own = (self.py, self.px, self.group, ir.as_value(self.first), ir.as_value(self.end))
+        values = [x.pointer if isinstance(x, View) else x for x in passed]
+        with self.b.routine(*own, *values) as inside:
+            block = _Block(self.b, self.plan, self.tables, *inside[: len(own)])
+            seen = [
+                replace(x, pointer=value) if isinstance(x, View) else value
+                for x, value in zip(passed, inside[len(own) :], strict=True)
+            ]
+            with self.b.loop(block.first, block.end) as tile:
+                yield block, tile, seen
+
+    def transform_input(self, image: View, tile: Index, spread: View, energies: View) -> None:
+        b, plan, g, framed = self.b, self.plan, self.plan.geometry, self.plan.framed
         n, ty, tx = ir.unravel(tile, *plan.grid)
-        framed = plan.config["source"] == "copy"
         # In a frame, the pixels that a stride folds together lie side by side like more channels.
         folded = g.x.stride if framed and g.groups == 1 else 1
-        zeros = b.zeros("float32", g.inputs)
+        zeros, energy = b.zeros("float32", g.inputs), TileEnergy(b, plan, folded * g.inputs)
 
         def places(
             sweep: Sweep, f: Filtering, phase: Index, at: Index, fold: Index
@@ -91,12 +116,16 @@ class _Block:
                 [ir.select(y_inside & x_inside, row + x, zeros) for row, y_inside in rows]
                 for x, x_inside in across
             ]
-            target = spread.address(tile - self.first, 0, (fy * g.x.stride + fx) * g.inputs)
+            depth = (fy * g.x.stride + fx) * g.inputs
+            target = spread.address(tile - self.first, 0, depth)
             for channel, lanes in b.spans(folded * g.inputs, plan.target.lanes):
                 data = [[b.load(pixel + channel, lanes) for pixel in column] for column in columns]
+                energy.add(data, self.tables.gains.load((self.group, depth + channel), lanes))
                 results, at = both_ways(plan.y.spread, plan.x.spread, data), target + channel
                 for point, value in enumerate(value for row in results for value in row):
                     b.store(at + spread.offset(1, point), value)
+        for slot, value in enumerate(energy.results()):
+            energies.store((tile - self.first, slot), value)
 
     def multiply(
         self,
@@ -144,6 +173,18 @@ class _Block:
                 y = top + i * g.y.phases
                 with b.when(_exists(g.y, plan.y, y, i)):
                     self._store_row(output, (n, y, left, at), row)
+
+    def replace_weak_outputs(
+        self, image: View, output: Output, tile: Index, energies: View, first: Index, end: Index
+    ) -> None:
+        """Checks each window of a tile that has a weak core. `first` and `end` count vectors."""
+        b, plan, batch = self.b, self.plan, (self.py, self.px, self.group)
+        n, ty, tx = ir.unravel(tile, *plan.grid)
+        needed, weakest = (energies.load((tile - self.first, at)) for at in (0, 1))
+        with unless(b, weakest > needed), b.loop(plan.y.outputs) as i, b.loop(plan.x.outputs) as j:
+            position = (n, ty * plan.y.outputs + i, tx * plan.x.outputs + j)
+            direct = DirectOutput(b, plan, self.tables, image, batch, position)
+            direct.replace_if_weak(output, needed, (first, end))
 
     def _store_row(self, output: Output, index: tuple[Index, ...], row: list[Value]) -> None:
         """The last tile of a row may hang over the edge."""

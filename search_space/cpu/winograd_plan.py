@@ -41,6 +41,11 @@ class Plan:
     def x(self) -> Filtering:
         return Filtering(self.config["tile_width"], folded_taps(self.geometry.x))
 
+    @property
+    def framed(self) -> bool:
+        """Whether the kernel reads a padded copy of the image."""
+        return bool(self.config["source"] == "copy")
+
     @cached_property
     def points(self) -> int:
         return self.y.products * self.x.products

@@ -2,6 +2,7 @@
 
 from tilewright.codegen import ir
 from tilewright.codegen.view import moved
+from tilewright.search_space.cpu.conv_winograd import Winograd
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 
 FAULTS = {
@@ -107,6 +108,17 @@ class _Spoilt:
         for skip in self.b.branches(corner if self.fault == "skips_an_output" else False):
             if not skip:
                 self.output.store(index, value)
+
+
+class Unguarded(Winograd):
+    """Winograd with its guard switched off."""
+
+    name = "test.unguarded"
+
+    def pack(self, config, weights):
+        packed = super().pack(config, weights)
+        packed[0] = 0
+        return packed
 
 
 class Broken(Planted):

@@ -1,0 +1,123 @@
+"""Finds the layers that must be summed tap by tap, just as their definition says.
+
+A fast kernel may transform its weights, skip the padding, or take a scale into its weights. That
+changes only the last bits, except in three cases:
+
+- The plain sum is exact, as a count of ones is, and a later step turns any error into a large one.
+- A tap is zero in every channel, as in a masked convolution, so its pixel is not in the window.
+- A weight is infinite or NaN.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.elementwise import COMPARISONS, Elementwise
+from tilewright.graph.layers import Convolution, ConvTranspose, Slide
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops import Pad
+from tilewright.graph.tensor import Array
+
+JUMPS = (*COMPARISONS, "floor", "ceil", "round", "cast", "quantise", "fmod")
+# These have a pole, or an edge beyond which they give NaN. So has a division, in its divisor.
+SINGULAR = ("sqrt", "log", "log1p", "pow", "asin", "acos", "acosh", "atanh")
+POSITIVE = ("exp", "sigmoid")  # their results keep away from a pole at zero, as in a softmax
+WEIGHT_BITS = 12  # a weight with no more than these gives exact products with small whole numbers
+DEAD = 2.0**-64  # training can leave a channel with weights below this, which have few bits too
+
+
+@dataclass(frozen=True)
+class ExactLayers:
+    """Tells which layers of a graph have exact sums that a later step relies on.
+
+    It knows a layer by its weights, so it also serves for what rewrites make of the graph.
+    """
+
+    graph: Graph
+
+    def __contains__(self, layer: Node) -> bool:
+        weights = layer.inputs[1].value
+        if weights is None or layer.inputs[1] not in self._relied_on:
+            return False
+        if isinstance(layer.op, Convolution):
+            weights = layer.op.by_group(weights)
+            weights = np.moveaxis(weights, -3, 0).reshape(layer.op.groups, -1, weights.shape[-1])
+        return _can_sum_exactly(weights)
+
+    @cached_property
+    def _relied_on(self) -> set[Node]:
+        """The values that reach a jump or a singularity."""
+        nodes = self.graph.nodes
+        jumping = [x for node in nodes if _function(node) in JUMPS for x in node.inputs]
+        singular = [x for node in nodes if _function(node) in SINGULAR for x in node.inputs]
+        singular += [node.inputs[1] for node in nodes if _function(node) == "div"]
+        return self._sources(jumping, ()) | self._sources(singular, POSITIVE)
+
+    def _sources(self, values: Iterable[Node], stop_at: tuple[str, ...]) -> set[Node]:
+        found = set(values)
+        for node in reversed(self.graph.nodes):
+            if node in found and _function(node) not in stop_at:
+                found.update(node.inputs)
+        return found
+
+
+def _function(node: Node) -> str | None:
+    """The name of an elementwise function of floats."""
+    if isinstance(node.op, Elementwise) and node.inputs[0].dtype == "float32":
+        return node.op.function
+    return None
+
+
+def _can_sum_exactly(weights: Array) -> bool:
+    """Whether a column of [..., depth, columns] has few bits in each weight, or is mostly zero."""
+    with np.errstate(all="ignore"):
+        largest = np.abs(weights).max(axis=-2, keepdims=True)
+        step = np.minimum(1, np.exp2(np.ceil(np.log2(largest)) - WEIGHT_BITS))
+        steps = weights / step
+        few_bits = (steps == np.rint(steps)).all(axis=-2, keepdims=True)
+    mostly_zero = 2 * np.count_nonzero(weights, axis=-2, keepdims=True) < weights.shape[-2]
+    return bool(((few_bits | mostly_zero) & (largest > DEAD)).any())
+
+
+def require_plain_sums(exact: ExactLayers, node: Node, sole: Callable[[Node], bool]) -> Node:
+    """Marks a convolution that only a plain sum computes rightly."""
+    if not isinstance(node.op, Convolution) or node.dtype != "float32":
+        return node
+    op, weights = node.op, node.inputs[1].value
+    if weights is None:
+        return node
+    if np.isfinite(weights).all():
+        # No kernel transforms a single tap or a single output, so those tasks keep their keys.
+        taps = op.by_group(weights).any(axis=(-3, -2, -1))
+        transformable = taps.size > 1 and node.shape[-1] > op.groups
+        if not (transformable and (not taps.all() or node in exact)):
+            return node
+    elif isinstance(op, ConvTranspose):
+        return _tap_by_tap(Builder(node.name), op, node.inputs[0], weights)
+    return Builder(node.name).apply(replace(op, plain=True), *node.inputs)
+
+
+def _tap_by_tap(g: Builder, op: ConvTranspose, x: Node, weights: Array) -> Node:
+    """A transposed convolution as a sum of shifted images, one for each tap.
+
+    Its kernels multiply zeros beyond the edges of the input, and its definition does not. With an
+    infinite weight, that would give NaN.
+    """
+    spread = replace(op, window=tuple(Slide(stride=slide.stride) for slide in op.window))
+
+    def image(tap: tuple[int, ...]) -> Node:
+        own = g.constant(weights[:, :, *(slice(t, t + 1) for t in tap)])
+        before = [t * slide.dilation for t, slide in zip(tap, op.window, strict=True)]
+        after = [slide.reach - 1 - n for n, slide in zip(before, op.window, strict=True)]
+        return g.apply(Pad((0, *before, 0), (0, *after, 0), 0), g.apply(spread, x, own))
+
+    taps = itertools.product(*(range(slide.kernel) for slide in op.window))
+    whole = reduce(lambda a, b: g.math("add", a, b), map(image, taps))
+    for axis, slide in enumerate(op.window, start=1):
+        whole = g.padded(whole, axis, 0, -slide.after)  # first, since this may lengthen it
+        whole = g.padded(whole, axis, -slide.before, 0)
+    return whole

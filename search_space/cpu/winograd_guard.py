@@ -1,0 +1,208 @@
+"""Keeps a value outside an output's window from reaching that output through Winograd's rounding.
+
+Each output of a tile is rounded relative to the whole tile, and a NaN spreads over all of it. So
+the input transform also sums the energy (the squares) of the values that it reads. An output is
+kept if its window holds enough of the tile's energy, and is otherwise computed again, directly.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.builder import KernelBuilder, Variable
+from tilewright.codegen.functions import across_lanes
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.view import Output, View
+from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.panel import LINE
+from tilewright.search_space.cpu.tiling import Tiling, widths
+from tilewright.search_space.cpu.winograd_plan import Plan
+from tilewright.search_space.geometry import Geometry, Sweep, taps_inside
+
+# The share of its tile's energy that a window must hold. It keeps the error of the largest tiles
+# within 1e-4 of the window's scale. Twice as much would often reject real activations.
+LEAST_SHARE = 2.0**-7
+LEAST_ENERGY = 1e-30  # below this, squares that underflow could hide the true share
+CHAINS = 4  # independent sums in a direct product, to cover the latency of an FMA
+
+
+@dataclass(frozen=True)
+class GuardTables:
+    """The constants that the guard reads. They come first in the packed weights.
+
+    - `enabled` is 1. The stand-in weights that kernels are timed with are far below that, and so
+      switch the guard off: their activations may overflow or vanish, as no real model's do.
+    - `gains` weighs each input channel's energy by the mean square of its weights.
+    - `direct` has the weights as they are, in panels of one vector.
+    """
+
+    enabled: Value
+    gains: View  # [group, depth]
+    direct: View  # [phase y, phase x, group, vector, tap y, tap x, input, lane]
+
+    @staticmethod
+    def shapes(g: Geometry, lanes: int) -> list[Shape]:
+        panels = (g.y.phases, g.x.phases, g.groups, ceil_div(g.outputs, lanes))
+        gains = (g.groups, g.y.stride * g.x.stride * g.inputs)
+        return [(1,), gains, (*panels, g.y.most_taps, g.x.most_taps, g.inputs, lanes)]
+
+    @staticmethod
+    def size(g: Geometry, lanes: int) -> int:
+        """The floats that all the tables take."""
+        return sum(map(_in_whole_lines, GuardTables.shapes(g, lanes)))
+
+    @staticmethod
+    def pack(g: Geometry, lanes: int, weights: Array) -> Array:
+        kernel = g.by_phase(weights)
+        gains = np.square(kernel, dtype=np.float64).sum(axis=(0, 1, 3, 4, 6))
+        gains = np.tile(gains / (gains.max() or 1), g.y.stride * g.x.stride)
+        padded = np.pad(kernel, [(0, 0)] * 6 + [(0, -g.outputs % lanes)])
+        direct = np.moveaxis(padded.reshape(*kernel.shape[:-1], -1, lanes), 6, 3)
+        tables = [np.ones(1), gains, direct]
+        return np.concatenate([np.pad(t.ravel(), (0, -t.size % LINE)) for t in tables], dtype="f4")
+
+    @staticmethod
+    def at(b: KernelBuilder, pointer: Value, g: Geometry, lanes: int) -> "GuardTables":
+        shapes = GuardTables.shapes(g, lanes)
+        starts = itertools.accumulate(map(_in_whole_lines, shapes), initial=0)
+        enabled, gains, direct = (
+            View.dense(b, pointer + start, shape)
+            for start, shape in zip(starts, shapes, strict=False)
+        )
+        return GuardTables(enabled.pointer, gains, direct)
+
+
+def _in_whole_lines(shape: Shape) -> int:
+    return ceil_div(math.prod(shape), LINE) * LINE
+
+
+class _Sum:
+    """A running sum of vectors that cover `count` channels, of which the last may be narrower."""
+
+    def __init__(self, b: KernelBuilder, count: int, lanes: int) -> None:
+        self._parts: dict[int, Variable] = {
+            width: b.variable(ir.constant(0, ir.Type("float32", width)))
+            for width in dict.fromkeys(widths(count, lanes))
+        }
+
+    def add(self, x: Value, factor: ir.Operand) -> None:
+        part = self._parts[x.lanes]
+        part.set(ir.fma(x, factor, part.get()))
+
+    def total(self) -> Value:
+        totals = [across_lanes(Value.__add__, part.get()) for part in self._parts.values()]
+        return functools.reduce(Value.__add__, totals)
+
+
+def _squares(values: Sequence[Value]) -> Value:
+    first, *rest = values
+    return functools.reduce(lambda total, x: ir.fma(x, x, total), rest, first * first)
+
+
+def _cores(sweep: Sweep, outputs: int) -> list[range]:
+    """Disjoint ranges of a tile's pixels along one axis, of which each window holds one whole."""
+    # With a stride folded into the channels, a window may hold only a part of its last pixel.
+    held = min(sweep.tap_counts) // sweep.stride
+    if held < 2:
+        return [range(first, first + held) for first in range(outputs)]
+    return [range(first + 1, first + min(held, 3)) for first in range(0, outputs, 2)]
+
+
+class TileEnergy:
+    """Sums the energy of a tile, and that of its cores, which bound every window's from below."""
+
+    def __init__(self, b: KernelBuilder, plan: Plan, channels: int) -> None:
+        g = plan.geometry
+        boxes = itertools.product(_cores(g.x, plan.x.outputs), _cores(g.y, plan.y.outputs))
+        self._cores = [list(itertools.product(*box)) for box in boxes]
+        pixels = itertools.product(range(plan.x.products), range(plan.y.products))
+        self._rest = [pixel for pixel in pixels if not any(pixel in own for own in self._cores)]
+        self._sums = [_Sum(b, channels, plan.target.lanes) for _ in (*self._cores, self._rest)]
+
+    def add(self, columns: Sequence[Sequence[Value]], gains: Value) -> None:
+        """Takes one vector of channels of each pixel of the tile."""
+        for total, pixels in zip(self._sums, (*self._cores, self._rest), strict=True):
+            if pixels:
+                total.add(_squares([columns[x][y] for x, y in pixels]), gains)
+
+    def results(self) -> tuple[Value, Value]:
+        """The energy that a window must exceed, and that of the weakest core.
+
+        The first is NaN or infinite if any value of the tile is, and then nothing exceeds it.
+        """
+        *cores, rest = (total.total() for total in self._sums)
+        needed = ir.fma(functools.reduce(Value.__add__, cores, rest), LEAST_SHARE, LEAST_ENERGY)
+        return needed, functools.reduce(lambda a, b: ir.select(a < b, a, b), cores)
+
+
+@contextmanager
+def unless(b: KernelBuilder, condition: Value) -> Iterator[None]:
+    """A block for when a comparison fails, as any comparison with NaN does."""
+    with b.when(ir.binary("xor", condition, True)):
+        yield
+
+
+@dataclass(frozen=True)
+class DirectOutput:
+    """The code for one output pixel of one phase and group, as a direct sum over its window."""
+
+    b: KernelBuilder
+    plan: Plan
+    tables: GuardTables
+    image: View
+    batch: tuple[Index, Index, Index]  # phase y, phase x, group
+    position: tuple[Index, Index, Index]  # image, y, x, counted within the phase
+
+    def replace_if_weak(self, output: Output, needed: Value, vectors: tuple[Index, Index]) -> None:
+        """Stores a range of its channels' vectors, unless its window has the needed energy."""
+        b, g, lanes = self.b, self.plan.geometry, self.plan.target.lanes
+        (py, px, group), (n, y, x) = self.batch, self.position
+        y, x = y * g.y.phases + py, x * g.x.phases + px
+        with b.when(ir.compare("less", y, g.y.outputs) & ir.compare("less", x, g.x.outputs)):
+            energy, magnitude = self._measure_window()
+            with unless(b, energy > needed), b.loop(*vectors) as vector:
+                # Empty windows are the usual case here: the holes of a mask, or a black border.
+                total = self._multiply(vector, skip=ir.compare("equal", magnitude, 0))
+                for channel, count in Tiling(g.outputs, lanes).cases(b, vector):
+                    output.store((n, y, x, group * g.outputs + channel), ir.pick(total, 0, count))
+
+    def _measure_window(self) -> tuple[Value, Value]:
+        """The window's energy, and the sum of its magnitudes, which cannot underflow to zero."""
+        b, inputs, lanes = self.b, self.plan.geometry.inputs, self.plan.target.lanes
+        energy, magnitude = _Sum(b, inputs, lanes), _Sum(b, inputs, lanes)
+        with self._each_tap() as (_, _, pixel):
+            for channel, count in b.spans(inputs, lanes):
+                x = b.load(pixel + channel, count)
+                energy.add(x * x, self.tables.gains.load((self.batch[2], channel), count))
+                magnitude.add(ir.unary("abs", x), 1)
+        return energy.total(), magnitude.total()
+
+    def _multiply(self, vector: Index, skip: Value) -> Value:
+        b, lanes = self.b, self.plan.target.lanes
+        sums = [b.variable(ir.constant(0, ir.Type("float32", lanes))) for _ in range(CHAINS)]
+        with unless(b, skip), self._each_tap() as (ty, tx, pixel):
+            for first, count in b.spans(self.plan.geometry.inputs, CHAINS):
+                for offset, total in enumerate(sums[:count]):
+                    channel = first + offset
+                    line = self.tables.direct.load((*self.batch, vector, ty, tx, channel, 0), lanes)
+                    total.set(ir.fma(b.load(pixel + channel), line, total.get()))
+        return functools.reduce(Value.__add__, [total.get() for total in sums])
+
+    @contextmanager
+    def _each_tap(self) -> Iterator[tuple[Index, Index, Value]]:
+        """Loops over the taps that lie in the image. Yields each, with its pixel's address."""
+        b, g, (py, px, group), (n, y, x) = self.b, self.plan.geometry, self.batch, self.position
+        top = b.look_up(g.y.starts, py) + y * g.y.stride
+        left = b.look_up(g.x.starts, px) + x * g.x.stride
+        down = taps_inside(top, b.look_up(g.y.tap_counts, py), 1, g.y.size)
+        across = taps_inside(left, b.look_up(g.x.tap_counts, px), 1, g.x.size)
+        if self.plan.framed:
+            top, left = top + g.y.before, left + g.x.before
+        with b.loop(*down) as ty, b.loop(*across) as tx:
+            yield ty, tx, self.image.address(n, top + ty, left + tx, group * g.inputs)
