@@ -45,19 +45,19 @@ class CortexM(InstructionSet):
         return False
 
 
-def _cortex(core: str, architecture: str, dsp: bool = False, fpu: bool = False) -> list[CortexM]:
-    """With an FPU, it comes in each of the three conventions that firmware can have."""
+def _cortex(name: str, architecture: str, dsp: bool = False, fpu: bool = False) -> list[CortexM]:
+    """A core's targets. With an FPU, one for each of the three conventions that firmware has."""
     variants: dict[str, Literal["hard", "softfp", "soft"]] = {"": "soft"}
     if fpu:
         variants = {"": "hard", "+softfp": "softfp", "+nofp": "soft"}
     return [
         CortexM(
-            core + suffix,
+            name + suffix,
             lanes=1,
             registers=32,  # the FPU's; the small fallbacks count those for integers themselves
             features=("dsp",) * dsp,
             triple=f"{architecture}-unknown-none-eabi{'hf' * (floats == 'hard')}",
-            core=core,
+            core=name.partition("+")[0],
             floats=floats,
         )
         for suffix, floats in variants.items()
@@ -72,4 +72,5 @@ MICROCONTROLLERS = (
     *_cortex("cortex-m4", "thumbv7em", dsp=True, fpu=True),
     *_cortex("cortex-m7", "thumbv7em", dsp=True, fpu=True),
     *_cortex("cortex-m33", "thumbv8m.main", dsp=True, fpu=True),
+    *_cortex("cortex-m33+nodsp", "thumbv8m.main", fpu=True),
 )

@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,13 +17,22 @@ NATIVE = "native"
 NAMED_GPUS: Mapping[str, int] = {f"{NAMED}{each}": each for each in CAPABILITIES}
 NAMES = (NATIVE, *PROCESSORS, PRESENT, EMULATED, *NAMED_GPUS)
 
-_OPTIONS = ("mcpu", "mtriple", "mattr", "mfloat-abi", "march", "num-cores")
-_GPU_OPTIONS = ("arch",)
+_OPTIONS = ("mcpu", "mtriple", "mattr", "mfloat-abi", "march", "mabi", "num-cores")
+_GPU_OPTIONS = ("arch", "mcpu")
 # These only label a target, or steer parts of TVM that have no counterpart here.
 _IGNORED = re.compile(
-    r"device|keys|model|tag|libs|runtime|executor|system-lib|link-params|opt-level|cl-opt|mabi"
+    r"device|keys|model|tag|libs|host|features|from_device|target_device_type|runtime|executor|jit"
+    r"|system-lib|link-params|interface-api|unpacked-api|opt-level|cl-opt|vector-width"
     r"|fast-math(-\w+)?|\w+-byte-alignment|\w+_per_block|max_num_threads|thread_warp_size"
+    r"|l2_cache_size_bytes|max_function_args"
 )
+_USUAL_ABIS = ("aapcs", "aapcs-linux", "lp64", "sysv")
+# Features that forbid something, and so cannot be ignored as one that allows something can.
+_RESTRICTIONS = re.compile(
+    r"no(?!pl$).*|soft-?f(loat|p)|strict-align|reserve-.*|execute-only|general-regs-only"
+)
+_NO_FPU = ("nofp", "soft-float")
+_NEVER_USED = re.compile(r"no(mve(\.fp)?|fp\.dp|pacbti|sve2?|crypto|fp16)")
 _ARM_FEATURES = re.compile(rf"neon|{DOT_PRODUCT}|i8mm|fullfp16|sve2?|v[89](\.\d)?a")
 _SSE_FEATURES = re.compile(r"s?sse[\d.]*|popcnt|avx|fma|f16c")
 # The nearest spelling of one of these would be another kind of core, or one with more instructions.
@@ -30,9 +40,10 @@ _INSTEAD = {
     "x86[-_]64": V2,
     r"arm(64|v8(-?a)?)?": ARM,
     r"cortex-m0\+|cortex-m1|cortex-m23": "cortex-m0plus",
-    r"cortex-m33\+nodsp": "cortex-m3",
+    r"cortex-m(35p|52|55|85)\+.*nodsp.*": "cortex-m33+nodsp",
     "cortex-m(35p|52|55|85)": "cortex-m33",
 }
+_ARCHITECTURES = ("thumbv6m", "thumbv8m.base", "thumbv7m", "thumbv7em", "thumbv8m.main")  # rising
 _NARROW = re.compile(r"cortex-(a(5|7|8|9|12|15|17|32)|r\d+f?)")  # 32-bit cores
 _FLOAT_SUFFIXES = {"hard": "", "softfp": "+softfp", "soft": "+nofp"}
 _USUAL = (
@@ -69,7 +80,8 @@ def read_target(text: str | None) -> TargetName:
                 f"It takes -{', -'.join(own)}."
             )
     if kind == PRESENT:
-        return TargetName(_known(f"{kind}:{options['arch']}") if "arch" in options else kind)
+        architecture = options.get("arch", options.get("mcpu"))
+        return TargetName(kind if architecture is None else _known(f"{kind}:{architecture}"))
     cores = options.get("num-cores")
     if cores is not None and not cores.isdecimal():
         raise InputError(f"-num-cores={cores} is not a count. Give a whole number.")
@@ -79,9 +91,17 @@ def read_target(text: str | None) -> TargetName:
 def _parts(text: str) -> tuple[str, dict[str, str]]:
     """The kind and the options, from `llvm -mcpu=x -num-cores 4` or from JSON."""
     if not text.startswith("{"):
-        kind, *words = re.sub(r"(\s-[\w-]+)\s+(?=[^-\s])", r"\1=", text).split() or [""]
-        pairs = (word.lstrip("-").partition("=") for word in words)
-        return kind, {key: value.strip("\"'") for key, _, value in pairs}
+        try:  # a value in quotes may be another target, as that of -host is
+            kind, *words = shlex.split(re.sub(r"(\s-[\w-]+)\s+(?=[^-\s])", r"\1=", text)) or [""]
+        except ValueError:
+            raise InputError(f"The target {text!r} has an open quote. Close it.") from None
+        options: dict[str, str] = {}
+        for key, _, value in (word.lstrip("-").partition("=") for word in words):
+            if options.setdefault(key, value) != value:
+                raise InputError(
+                    f"The target gives -{key} twice. Keep one, or join a list with commas."
+                )
+        return kind, options
     try:
         fields = json.loads(text)
     except ValueError as error:
@@ -93,12 +113,23 @@ def _parts(text: str) -> tuple[str, dict[str, str]]:
 def _cpu(options: Mapping[str, str]) -> str:
     triple, name = options.get("mtriple", ""), options.get("mcpu")
     features = [feature for feature in options.get("mattr", "").split(",") if feature]
+    if options.get("mabi", _USUAL_ABIS[0]) not in _USUAL_ABIS:
+        raise InputError(f"Tilewright has no code for -mabi={options['mabi']}. Leave it out.")
     if forbidden := [feature for feature in features if feature.startswith("-")]:
         raise InputError(
             f"Tilewright cannot take a feature away, as in -mattr={forbidden[0]}. Name a target "
             f"that lacks it. {_USUAL}"
         )
-    allowed = {feature.lstrip("+") for feature in features}
+    # As for GCC, a feature may also follow the name of the CPU or of the architecture.
+    words = "+".join([*features, options.get("march", "").partition("+")[2]]).split("+")
+    if name and re.match(r"cortex-m\w+\+\w", name):
+        name, *suffixes = name.split("+")
+        _known(name if name in PROCESSORS else options["mcpu"])
+        if unknown := [suffix for suffix in suffixes if not _RESTRICTIONS.fullmatch(suffix)]:
+            raise InputError(f"The target {name} has no variant +{unknown[0]}. {_USUAL}")
+        words += suffixes
+    restrictions = {word for word in words if _RESTRICTIONS.fullmatch(word)}
+    allowed = set(filter(None, words)) - restrictions
     if name is None and "march" in options:
         raise InputError("-march does not say which CPU. Add one, such as -mcpu=cortex-m4.")
     if name in (None, "generic"):
@@ -111,9 +142,19 @@ def _cpu(options: Mapping[str, str]) -> str:
             f"Tilewright has no code for {options.get('mcpu', 'a CPU')} on {triple}. It compiles "
             "for 64-bit Linux and for bare Cortex-M: correct -mtriple, or leave it out."
         )
-    if name == ARM and DOT_PRODUCT in allowed:
-        return f"{ARM}+{DOT_PRODUCT}"
-    return _with_floats(name, options.get("mfloat-abi"), triple)
+    if (convention := options.get("mfloat-abi")) not in (None, *_FLOAT_SUFFIXES):
+        raise InputError(f"There is no -mfloat-abi={convention}. Give hard, softfp or soft.")
+    bare = name.startswith("cortex-m")
+    for word in sorted(restrictions):
+        if not (_NEVER_USED.fullmatch(word) or (bare and word in ("nodsp", "softfp", *_NO_FPU))):
+            raise InputError(
+                f"Tilewright cannot keep to +{word} on {name}. Leave it out, or name a target "
+                f"that needs no such limit. {_USUAL}"
+            )
+    if bare:
+        _check_architecture(name, options.get("march", "").partition("+")[0] or triple)
+        return _microcontroller(name, restrictions, convention, triple)
+    return f"{ARM}+{DOT_PRODUCT}" if name == ARM and DOT_PRODUCT in allowed else name
 
 
 def _without_a_cpu(triple: str, features: set[str]) -> str | None:
@@ -139,16 +180,33 @@ def _triples_of(name: str) -> str:
     return rf"{architecture}(-.*linux(-gnu)?)?$"
 
 
-def _with_floats(name: str, convention: str | None, triple: str) -> str:
-    if convention not in (None, *_FLOAT_SUFFIXES):
-        raise InputError(f"There is no -mfloat-abi={convention}. Give hard, softfp or soft.")
-    name = name.partition("+")[0] if convention and name.startswith("cortex-m") else name
-    if f"{name}+nofp" in PROCESSORS:
-        usual = "softfp" if triple.endswith("eabi") else "hard"
-        return name + _FLOAT_SUFFIXES[convention or usual]
-    if name.startswith("cortex-m") and convention == "hard":
-        raise InputError(f"The target {name} passes no floats in an FPU. Leave out -mfloat-abi.")
-    return name
+def _check_architecture(core: str, given: str) -> None:
+    """Refuses an -march or a triple that allows fewer instructions than the core's code has."""
+    (own,) = {isa.architecture for isa in MICROCONTROLLERS if isa.core == core}
+    spelt = re.sub(r"^arm", "thumb", given.split("-none")[0].split("-unknown")[0]).replace("-", "")
+    if spelt in _ARCHITECTURES[: _ARCHITECTURES.index(own)]:
+        raise InputError(
+            f"Code for {core} has instructions that {given} lacks. Name a core of that "
+            "architecture with -mcpu, or leave the architecture out."
+        )
+
+
+def _microcontroller(core: str, restrictions: set[str], convention: str | None, triple: str) -> str:
+    """The variant of a core that keeps to the restrictions and to the float convention."""
+    name = core
+    if "nodsp" in restrictions and any(isa.dsp for isa in MICROCONTROLLERS if isa.name == core):
+        name += "+nodsp"
+        if name not in PROCESSORS:
+            raise InputError(
+                f"Every {core} has the DSP instructions. Leave out +nodsp, or name cortex-m3."
+            )
+    has_fpu = f"{name}+nofp" in PROCESSORS
+    if not has_fpu or restrictions.intersection(_NO_FPU):
+        if convention == "hard":
+            raise InputError(f"The target {name} has no FPU for floats. Leave out -mfloat-abi.")
+        return name + "+nofp" * has_fpu
+    usual = "softfp" if "softfp" in restrictions or triple.endswith("eabi") else "hard"
+    return name + _FLOAT_SUFFIXES[convention or usual]
 
 
 def _known(name: str) -> str:

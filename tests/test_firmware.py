@@ -186,3 +186,17 @@ def test_it_takes_no_compiler_and_gives_the_same_bytes(model, tmp_path, monkeypa
     assert first.library.read_bytes() == second.library.read_bytes()
     with pytest.raises(tilewright.InputError, match="firmware"):
         tilewright.load(first.library)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "instructions"), [("+nodsp", r"smlad|[su]xtb16"), ("+nofp", r"\bv[a-z]+\.f32")]
+)
+def test_a_core_gets_no_instructions_that_it_is_said_to_lack(attribute, instructions, tmp_path):
+    def has_them(options):
+        model = keywords("int8" if attribute == "+nodsp" else "float32").save(tmp_path / "m.tflite")
+        tilewright.compile(model, tmp_path / "m.a", target=f"c -mcpu=cortex-m33 {options}")
+        text = arm.run("arm-none-eabi-objdump", "-d", tmp_path / "m.a").decode()
+        return bool(re.search(instructions, text))
+
+    assert has_them("")
+    assert not has_them(f"-mattr={attribute}")

@@ -23,7 +23,7 @@ def attributes_of(isa: CortexM) -> str:
 
 def features_of(isa: CortexM) -> str:
     """Changes to what LLVM assumes of the core. Many chips have an FPU without doubles."""
-    return "-fpregs" if isa.floats == "soft" else "-fp64"
+    return ("-fpregs" if isa.floats == "soft" else "-fp64") + ",-dsp" * (not isa.dsp)
 
 
 class _Function(Function):

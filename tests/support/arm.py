@@ -59,10 +59,10 @@ def on_linux(folder, cpu, feeds, likes, threads=0):
 
 def firmware(folder, target="cortex-m4", flags="", **settings):
     """Builds the example's Makefile in a folder, and gives the lines that the firmware prints."""
-    core, _, floats = target.partition("+")
+    core, _, floats = target.replace("+nodsp", "").partition("+")
     usual = "hard" if core in ("cortex-m4", "cortex-m7", "cortex-m33") else "soft"
     convention = {"": usual, "softfp": "softfp", "nofp": "soft"}[floats]
-    cpu = f"-mcpu={core} -mfloat-abi={convention} {flags}"
+    cpu = f"-mcpu={core}{'+nodsp' * ('+nodsp' in target)} -mfloat-abi={convention} {flags}"
     words = (f"{key}={x}" for key, x in {"CPU": cpu, **BOARDS[core], **settings}.items())
     makefile = EXAMPLES / "firmware/Makefile"
     return run("make", "-s", "-f", makefile, "run", *words, folder=folder).decode().splitlines()
