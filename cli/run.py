@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from typer import Argument, Option
 
 from tilewright.cli.arrays import read_arrays, write_arrays
@@ -47,7 +46,7 @@ def run(
             results = model.run(feeds)
         else:
             warn("No --inputs were given, so the inputs are seeded random numbers.")
-            feeds, results = run_on_samples(model, np.random.default_rng(0))
+            feeds, results = run_on_samples(model)
         if model._manifest.target == EMULATED and (print_time or with_profile):
             warn("These are an emulator's times. They say nothing about a GPU.")
         timing = _time(model, feeds) if print_time else None

@@ -1,7 +1,7 @@
 """The graph: immutable nodes that point at their operands."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -128,13 +128,19 @@ class Graph:
 
     def evaluate(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Runs the NumPy reference."""
+        wanted = set(self.outputs.values())
+        values = {node: value for node, value in self.trace(feeds) if node in wanted}
+        return {name: values[node] for name, node in self.outputs.items()}
+
+    def trace(self, feeds: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
+        """Each node with its value in the NumPy reference. Only those still needed are kept."""
         values = {node: feeds[name] for name, node in self.inputs.items()}
         remaining = self.uses.copy()
         for node in self.nodes:
             if not isinstance(node.op, Input):
                 values[node] = node.task.evaluate([values[x] for x in node.inputs])
+            yield node, values[node]
             for x in node.inputs:
                 remaining[x] -= 1
                 if not remaining[x]:
                     del values[x]
-        return {name: values[node] for name, node in self.outputs.items()}

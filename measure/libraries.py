@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tilewright.errors import TilewrightError
 from tilewright.measure.race import FEWEST_ROUNDS, Contender, Race, fixed_race, turn
 from tilewright.measure.waiting import Waiting
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import Sample, run_on_samples, sample_runs
+from tilewright.runtime.samples import Tensors, run_on_samples
 
 LOADS = 3  # where a library lands in memory can move its time by a percent or two
 SECONDS, MOST_ROUNDS = 0.7, 60  # of each load
@@ -24,9 +24,9 @@ class Unusable(Exception):
     """That is the library's fault, so unlike a TilewrightError it does not end the run."""
 
 
-def run_library(library: bytes) -> list[Sample]:
+def run_library(library: bytes, inputs: Sequence[Tensors]) -> list[Tensors]:
     with _loaded(library) as model:
-        return sample_runs(model)
+        return list(map(model.run, inputs))
 
 
 def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
@@ -49,7 +49,7 @@ def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
 
 
 def _contender(model: Model) -> Contender:
-    feeds, _ = run_on_samples(model, np.random.default_rng(0))
+    feeds, _ = run_on_samples(model)
 
     def run() -> float:
         start = time.perf_counter()

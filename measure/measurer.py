@@ -13,7 +13,7 @@ from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.procedure import CacheState
 from tilewright.measure.race import FEWEST_ROUNDS, Race
 from tilewright.measure.rehearsal import Rehearsal
-from tilewright.runtime.samples import Sample
+from tilewright.runtime.samples import Tensors
 from tilewright.search_space.schedule import Schedule
 
 MOST_WORKERS = 16  # timing is serial, so more builders would only wait
@@ -89,8 +89,9 @@ class Measurer(ABC):
         answer = self.ask(None, MODEL_SECONDS, "race_models", incumbent, challenger)
         return cast(Race | Failure, answer)
 
-    def run_library(self, library: bytes) -> list[Sample] | Failure:
-        return cast(list[Sample] | Failure, self.ask(None, MODEL_SECONDS, "run_library", library))
+    def run_library(self, library: bytes, inputs: Sequence[Tensors]) -> list[Tensors] | Failure:
+        answer = self.ask(None, MODEL_SECONDS, "run_library", library, inputs)
+        return cast(list[Tensors] | Failure, answer)
 
     def race_libraries(self, incumbent: bytes, challenger: bytes) -> Race | Failure:
         answer = self.ask(None, 6 * MODEL_SECONDS, "race_libraries", incumbent, challenger)

@@ -3,11 +3,12 @@
 import statistics
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from tilewright.codegen.target import make_target
-from tilewright.compiler.verify import first_problem
+from tilewright.compiler.verify import ReferenceRun, first_problem, reference_runs
 from tilewright.compiler.workload import notices
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.model import Graph
@@ -72,12 +73,17 @@ class Judge:
 
     def _problem(self, library: Library) -> str | None:
         """The system may stall or kill a worker, so a failure counts only if it repeats."""
+        inputs = [reference.inputs for reference in self._references]
         for _ in range(ATTEMPTS):
-            runs = self.rig.pool.run_library(library.path.read_bytes())
-            if not isinstance(runs, Failure):
-                return first_problem(runs, self.graph)
-            failure = runs
+            results = self.rig.pool.run_library(library.path.read_bytes(), inputs)
+            if not isinstance(results, Failure):
+                return first_problem(self.graph, self._references, results)
+            failure = results
         return f"It did not run: {failure.text}"
+
+    @cached_property
+    def _references(self) -> list[ReferenceRun]:
+        return reference_runs(self.graph)
 
     def _unopposed(self, fresh: Library, outcome: Outcome, reason: str) -> Ruling:
         """It is timed all the same, for the trend."""
