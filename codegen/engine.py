@@ -26,7 +26,8 @@ def table(declaration: str, rows: Iterable[Iterable[object]]) -> list[str]:
 
 def cpu_engine(program: Program) -> Engine:
     objects = {f"{name}.o": code for call in program.calls for name, code in call.code.objects}
-    return Engine("on_cpu.h.in", list(_plan(program)), c_files("pool.c", "pool.h") | objects)
+    files = c_files("cores.h", "pool.c", "pool.h") | objects
+    return Engine("on_cpu.h.in", list(_plan(program)), files)
 
 
 def _plan(program: Program) -> Iterator[str]:

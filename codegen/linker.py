@@ -1,5 +1,6 @@
 """Runs a C compiler to turn sources and object files into a shared library."""
 
+import functools
 import importlib.util
 import os
 import platform
@@ -8,17 +9,25 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
 from tilewright.errors import InputError, TilewrightError
+from tilewright.graph.elementwise import FROM_LIBM
 from tilewright.runtime.manifest import architecture_of
 
 FLAGS = ("-shared", "-fPIC", "-O2", "-std=c11", "-fvisibility=hidden", "-pthread")
-LINK_FLAGS = ("-Wl,-z,noexecstack", "-Wl,-z,defs", "-Wl,-Bsymbolic")
-LIBRARIES = ("-Wl,--as-needed", "-lm", "-ldl")
+LINK_FLAGS = ("-Wl,-z,noexecstack", "-Wl,-z,defs", "-Wl,-Bsymbolic", "-Wl,--as-needed")
+# Linked against a new glibc, these functions would need versions that an old one lacks: 2.34 moved
+# the first two groups into libc, and later releases have replaced functions of libm. So the link
+# finds them in stubs that have no versions, under the names of the libraries that had them first.
+STUBS: Mapping[str, Sequence[str]] = {
+    "libpthread.so.0": ("pthread_create", "pthread_join", "pthread_sigmask"),
+    "libdl.so.2": ("dlopen", "dlsym"),
+    "libm.so.6": [f"{name}f" for name in FROM_LIBM],
+}
 OLDEST_GLIBC = "2.17"  # that a library from zig runs with
 INSTALL = "Install one (`apt install gcc` or `dnf install gcc`), or name yours in CC."
 CROSS = "Run `pip install '.[cross]'` in Tilewright's folder, or name one with --cross-compiler."
@@ -87,23 +96,44 @@ def linked(compiler: list[str], files: Mapping[str, Content]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="tilewright-") as temporary:
         folder = Path(temporary)
         try:
+            files = {**files, **_stubs(tuple(compiler))}
             for name, content in files.items():
                 with (folder / name).open("wb") as file:
                     file.writelines([content] if isinstance(content, bytes) else content)
-            complaint = _run(compiler, folder, [n for n in files if n.endswith((".c", ".s", ".o"))])
         except OSError as error:
-            complaint = str(error.strerror)
-        if complaint:
-            raise TilewrightError(
-                f"Linking failed: {complaint}. Check that {folder.parent} has room, or set TMPDIR."
-            )
+            raise _failure(str(error.strerror)) from None
+        sources = [name for name in files if name.endswith((".c", ".s", ".o", ".so"))]
+        if complaint := _run(compiler, folder, sources):
+            raise _failure(complaint)
         yield folder / "library.so"
+
+
+@functools.cache
+def _stubs(compiler: tuple[str, ...]) -> dict[str, bytes]:
+    """A shared library for each of STUBS, whose functions are empty."""
+    made: dict[str, bytes] = {}
+    with tempfile.TemporaryDirectory(prefix="tilewright-") as temporary:
+        folder = Path(temporary)
+        for soname, functions in STUBS.items():
+            text = "".join(f".globl {f}\n.type {f}, %function\n{f}: nop\n" for f in functions)
+            (folder / "stub.s").write_text(text)
+            command = [*compiler, "-nostdlib", f"-Wl,-soname,{soname}"]
+            if complaint := _run(command, folder, ["stub.s"]):
+                raise _failure(complaint)
+            made[f"stub{len(made)}.so"] = (folder / "library.so").read_bytes()
+    return made
+
+
+def _failure(complaint: str) -> TilewrightError:
+    return TilewrightError(
+        f"Linking failed: {complaint}. Check that {tempfile.gettempdir()} has room, or set TMPDIR."
+    )
 
 
 def _run(compiler: list[str], folder: Path, sources: list[str]) -> str | None:
     """Returns what went wrong. Names are relative, so that no path gets into the library."""
     (folder / "sources").write_text("\n".join(sources))
-    command = [*compiler, *FLAGS, *LINK_FLAGS, "-o", "library.so", "@sources", *LIBRARIES]
+    command = [*compiler, *FLAGS, *LINK_FLAGS, "-o", "library.so", "@sources"]
     # zig's cache does not see the files that assembly includes, and would give an older model's.
     settings = {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
     try:

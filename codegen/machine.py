@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import json
-import os
 import platform
 import re
 from contextlib import suppress
@@ -78,10 +77,6 @@ def _emulator() -> str | None:
         if seen != real and found:
             return found[0]
     return next((name for name in ("QEMU TCG", "VirtualApple") if name in _model()), None)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def _model() -> str:

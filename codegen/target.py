@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from tilewright.codegen.builder import ALIGNMENT
+from tilewright.codegen.cores import usable_cores
 from tilewright.codegen.cuda.devices import visible_gpus
 from tilewright.codegen.cuda.hardware import (
     CAPABILITIES,
@@ -14,7 +15,7 @@ from tilewright.codegen.cuda.hardware import (
     Gpu,
 )
 from tilewright.codegen.isa import AARCH64, MICROCONTROLLERS, X86, CortexM, InstructionSet
-from tilewright.codegen.machine import ANY_MODEL, Machine, this_machine, usable_cores
+from tilewright.codegen.machine import ANY_MODEL, Machine, this_machine
 from tilewright.codegen.processors import DOT_PRODUCT, PROCESSORS, V2, V3, V4, Processor
 from tilewright.codegen.target_names import NAMED_GPUS, NATIVE, read_target
 from tilewright.errors import InputError

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.machine import usable_cores
+from tilewright.codegen.cores import usable_cores
 from tilewright.codegen.machine_code import generate
 from tilewright.codegen.target import Target
 from tilewright.graph.tensor import Array

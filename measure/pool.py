@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import wait
 from typing import Any, Self, cast
 
-from tilewright.codegen.machine import usable_cores
+from tilewright.codegen.cores import usable_cores
 from tilewright.codegen.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.errors import TilewrightError

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tilewright.codegen.machine import usable_cores
+from tilewright.codegen.cores import usable_cores
 
 DISTURBED = 0.2  # threads that were waiting for a core, on average
 STOLEN = 0.2  # the share of a virtual machine's cores that its host gave to others

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from tilewright.codegen.machine import usable_cores
+from tilewright.codegen.cores import usable_cores
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.job import CompileJob, CompileResult, write_library
 from tilewright.compiler.workload import Workload, notices, platform_of

@@ -12,7 +12,7 @@ from test_hard_cases import NAMES, REAL, case, check_real_model
 from test_onnx_suite import node_cases, outcome
 from test_random_graphs import drawn_net
 from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.machine import usable_cores
+from tilewright.codegen.cores import usable_cores
 from tilewright.codegen.target import make_target
 from tilewright.graph.ops import Reduce
 from tilewright.graph.task import Operand, Task

@@ -16,8 +16,8 @@ from support import emulated
 from support.draws import DRAWS, draw_space
 from support.spaces import task_of
 from support.warps import accesses
+from tilewright.codegen.cores import usable_cores
 from tilewright.codegen.cuda.hardware import CAPABILITIES
-from tilewright.codegen.machine import usable_cores
 from tilewright.codegen.target import make_target
 from tilewright.compiler.assemble import Assembler, Built
 from tilewright.compiler.workload import Workload

@@ -1,6 +1,5 @@
 """A loaded model in Python."""
 
-import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import pytest
 import tilewright
 from support import processes
 from support.nets import Net, assert_same, small_net
+from tilewright.codegen.cores import usable_cores
 
 NET = small_net()
 IMAGE = NET.feeds["image"]
@@ -58,7 +58,7 @@ def test_wrong_inputs_are_refused(inputs, message, library):
 
 def test_a_library_for_eight_threads_is_right_on_any_number(model, tmp_path):
     library = tilewright.compile(model, tmp_path / "m.so", threads=8).library
-    assert tilewright.load(library).threads == min(8, len(os.sched_getaffinity(0)))
+    assert tilewright.load(library).threads == min(8, usable_cores())
     results = []
     for threads in (1, 2, 3, 8, 13):
         with tilewright.load(library, threads=threads) as loaded:

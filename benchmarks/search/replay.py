@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from recording import FOLDER, SUFFIX, Recording
 from replayed import CLOSE, candidates, replay, trials_needed
-from tilewright.codegen.machine import usable_cores
+from tilewright.codegen.cores import usable_cores
 from tilewright.tuner.learning.prior import Prior
 from tilewright.tuner.strategies import LEARNERS, NAMES
 

@@ -39,17 +39,28 @@ struct tw_pool {
     void *shared;
     char *local;
     size_t local_stride;
+    uint64_t float_mode;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     lane lanes[];
 };
 
-int tw_usable_cores(void) {
-    cpu_set_t cores;
-    if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return online > 0 ? (int)online : 1;
+/* The calling thread's floating-point mode: its rounding, and whether it flushes denormals to zero.
+ * The other threads take that over, so that a result does not depend on who computed it. */
+#if defined(__aarch64__)
+static uint64_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
 }
+
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+enum { EXCEPTION_FLAGS = 0x3f }; /* these record what has happened, and are no part of the mode */
+
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr() & ~EXCEPTION_FLAGS; }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
+#endif
 
 /* One turn of a waiting loop. Now and then it offers the core to whoever else needs it. */
 static int relax(unsigned *spins) {
@@ -75,6 +86,7 @@ static int lanes_of(const tw_pool *pool, const tw_stage *stage) {
 }
 
 static void call(tw_pool *pool, const tw_stage *stage, int64_t begin, int64_t end, int thread) {
+    if (thread && float_mode() != pool->float_mode) set_float_mode(pool->float_mode);
     stage->function(pool->arguments + stage->first_argument, begin, end, pool->shared,
                     pool->local + thread * pool->local_stride);
 }
@@ -185,6 +197,7 @@ void tw_pool_run(tw_pool *pool, const tw_stage *stages, int count, void *const *
     pool->shared = shared;
     pool->local = local;
     pool->local_stride = local_stride;
+    pool->float_mode = float_mode();
     int parallel = 0;
     for (int i = 0; i < count && !parallel; i++) parallel = lanes_of(pool, &stages[i]) > 1;
     if (parallel) announce(pool, RUNNING);

@@ -18,8 +18,6 @@ typedef struct {
 
 typedef struct tw_pool tw_pool;
 
-int tw_usable_cores(void);
-
 /* Returns NULL if out of memory. */
 tw_pool *tw_pool_create(int threads);
 /* Thread t gets the scratch at local + t * local_stride. `seconds`, unless it is NULL, receives

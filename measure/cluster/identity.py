@@ -10,9 +10,10 @@ from pathlib import Path
 import llvmlite
 
 from tilewright import version
+from tilewright.codegen.cores import usable_cores
 from tilewright.codegen.cuda.devices import visible_gpus
 from tilewright.codegen.cuda.hardware import Gpu
-from tilewright.codegen.machine import Machine, this_machine, usable_cores
+from tilewright.codegen.machine import Machine, this_machine
 from tilewright.codegen.target import Target
 from tilewright.errors import InputError
 
