@@ -7,7 +7,15 @@ from typing import Annotated
 from typer import Option
 
 from tilewright import api
-from tilewright.cli.options import AsJson, InputShapes, ModelFile, NoWinograd, TargetName, Threads
+from tilewright.cli.options import (
+    AsJson,
+    InputShapes,
+    ModelFile,
+    NoWinograd,
+    TargetName,
+    Threads,
+    joined,
+)
 from tilewright.cli.output import print_json, print_table, say, table
 from tilewright.phrases import by_kind, counted
 from tilewright.runtime.manifest import is_for_gpu
@@ -28,7 +36,7 @@ def compile_model(
     machine: Annotated[str | None, Option(help="Use this machine's records from the log.")] = None,
     opt_level: Annotated[int, Option("-O", "--opt-level", help="Graph rewrites, 0 to 3.")] = 3,
     module_name: Annotated[str, Option(help="The prefix of the C symbols.")] = "model",
-    dump_code: Annotated[str, Option(help="Also write any of ir,ll,asm.")] = "",
+    dump_code: Annotated[list[str] | None, Option(help="Also write any of ir,ll,asm.")] = None,
     target: TargetName = None,
     threads: Threads = None,
     input_shapes: InputShapes = None,
@@ -48,10 +56,10 @@ def compile_model(
         machine=machine,
         opt_level=opt_level,
         module_name=module_name,
-        dump_code=dump_code,
+        dump_code=joined(dump_code, ","),
         target=target,
         threads=threads,
-        input_shapes=input_shapes,
+        input_shapes=joined(input_shapes, " "),
         winograd=not no_winograd,
         cross_compiler=cross_compiler,
     )

@@ -3,38 +3,25 @@
 import io
 import logging
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from tilewright.cli import log
 from tilewright.cli.compile import compile_model
 from tilewright.cli.nightly import nightly, report
 from tilewright.cli.output import warn
+from tilewright.cli.parsing import Command, Program
 from tilewright.cli.run import run
 from tilewright.cli.tasks import tasks
 from tilewright.cli.tune import tune
 from tilewright.errors import InputError, TilewrightError, explained
-from tilewright.phrases import without_passwords
 from tilewright.version import VERSION
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warn(record.getMessage())
-
-
-class _Discreet(TyperGroup):
-    """A usage error quotes what was typed, which may be a URL with a password."""
-
-    def invoke(self, ctx: Any) -> Any:
-        try:
-            return super().invoke(ctx)
-        except Exception as error:
-            if isinstance(message := getattr(error, "message", None), str):
-                vars(error)["message"] = without_passwords(message)
-            raise
 
 
 def _version(asked: bool) -> None:
@@ -53,7 +40,7 @@ def _program(
 
 def make_app() -> typer.Typer:
     app = typer.Typer(
-        cls=_Discreet,
+        cls=Program,
         callback=_program,
         no_args_is_help=True,
         add_completion=False,
@@ -61,19 +48,19 @@ def make_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.command()(tune)
-    app.command("compile")(compile_model)
-    app.command()(run)
-    app.command()(tasks)
-    app.command()(nightly)
-    app.command()(report)
+    app.command(cls=Command)(tune)
+    app.command("compile", cls=Command)(compile_model)
+    app.command(cls=Command)(run)
+    app.command(cls=Command)(tasks)
+    app.command(cls=Command)(nightly)
+    app.command(cls=Command)(report)
     logs = typer.Typer(help="Look into tuning logs, and move their records.", no_args_is_help=True)
-    logs.command()(log.show)
-    logs.command()(log.export)
-    logs.command("import", help="Add exports to a log, all or nothing.")(log.merge)
-    logs.command()(log.merge)
-    logs.command()(log.prune)
-    logs.command()(log.upgrade)
+    logs.command(cls=Command)(log.show)
+    logs.command(cls=Command)(log.export)
+    logs.command("import", cls=Command, help="Add exports to a log, all or nothing.")(log.merge)
+    logs.command(cls=Command)(log.merge)
+    logs.command(cls=Command)(log.prune)
+    logs.command(cls=Command)(log.upgrade)
     app.add_typer(logs, name="log")
     return app
 

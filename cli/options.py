@@ -18,9 +18,14 @@ Threads = Annotated[
     int | None, Option("--threads", help="Default: the cores that this process may use.")
 ]
 InputShapes = Annotated[
-    str | None, Option("--input-shapes", help='Such as "a:[1,3,224,224] b:[1,10]".')
+    list[str] | None, Option("--input-shapes", help='Such as "a:[1,3,224,224] b:[1,10]".')
 ]
 NoWinograd = Annotated[
     bool, Option("--no-winograd", help="Keep to direct arithmetic: smaller weights, less rounding.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def joined(values: list[str] | None, separator: str) -> str:
+    """The values of a flag that adds up when it is repeated, as one text."""
+    return separator.join(values or ())

@@ -2,7 +2,15 @@
 
 from typing import Any
 
-from tilewright.cli.options import AsJson, InputShapes, ModelFile, NoWinograd, TargetName, Threads
+from tilewright.cli.options import (
+    AsJson,
+    InputShapes,
+    ModelFile,
+    NoWinograd,
+    TargetName,
+    Threads,
+    joined,
+)
 from tilewright.cli.output import print_json, say, warn
 from tilewright.phrases import counted
 
@@ -22,7 +30,7 @@ def tasks(
     from tilewright.search_space.space import Space
 
     chosen = make_target(target, threads, winograd=not no_winograd)
-    workload = Workload.of(load_model(model, input_shapes), target=chosen)
+    workload = Workload.of(load_model(model, joined(input_shapes, " ")), target=chosen)
     listed: list[dict[str, Any]] = []
     for task in workload.tasks:
         space = Space(task, chosen)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilewright.arguments import words
-from tilewright.cli.options import AsJson, InputShapes, NoWinograd, TargetName, Threads
+from tilewright.arguments import cluster_address, words
+from tilewright.cli.options import AsJson, InputShapes, NoWinograd, TargetName, Threads, joined
 from tilewright.cli.output import print_json, print_table, say, warn
 from tilewright.phrases import by_kind, gain, seconds
 
@@ -33,7 +33,9 @@ def tune(
         int | None, Option(help="Leave a task after this many trials with no new winner.")
     ] = None,
     timeout: Annotated[str, Option(help="For building a candidate, and for running it.")] = "10s",
-    tasks: Annotated[str, Option(help="Only these task ids, joined by commas.")] = "",
+    tasks: Annotated[
+        list[str] | None, Option(help="Only these task ids, joined by commas.")
+    ] = None,
     seed: Annotated[int, Option(help="For the search's random choices.")] = 0,
     cluster: Annotated[
         str | None, Option(help="Measure on the workers of this Dask scheduler.")
@@ -60,13 +62,13 @@ def tune(
         tuner=tuner,
         early_stopping=early_stopping,
         timeout=timeout,
-        tasks=words(tasks),
+        tasks=words(joined(tasks, ",")),
         seed=seed,
         target=target,
         threads=threads,
-        input_shapes=input_shapes,
+        input_shapes=joined(input_shapes, " "),
         winograd=not no_winograd,
-        cluster=cluster,
+        cluster=cluster_address(cluster, "--cluster"),
         machine=machine,
         started=started,
     )

@@ -98,3 +98,38 @@ def test_profile(cli, model, log, tmp_path):
     assert re.search(
         r"stem +conv2d .*% +tuned conv", cli("run", tmp_path / "m.so", "--profile").out
     )
+
+
+def test_flags_that_list_things_add_up(cli, tmp_path):
+    n = Net()
+    model = n.returning(n.Relu(n.input("A", 4)), n.Neg(n.input("B", 4))).save(tmp_path / "m.onnx")
+    shapes = ["--input-shapes", "x0:[2,4]", "--input-shapes", "x1:[3,4]"]
+    others = ["--dump-code", "ir", "--dump-code", "ll", "--threads", 1, "--threads", 1, "--json"]
+    done = cli("compile", model, "-o", tmp_path / "m.so", *shapes, *others)
+    assert len(json.loads(done.out)["dumps"]) == 2
+    assert [info.shape for info in tilewright.load(tmp_path / "m.so").inputs] == [(2, 4), (3, 4)]
+
+
+def test_repeated_task_ids_add_up(cli, model, tmp_path):
+    ids = [task["id"] for task in json.loads(cli("tasks", model, "--json").out)["tasks"]][:2]
+    flags = [f"--tasks={task_id}" for task_id in ids]
+    done = cli("tune", model, "-o", tmp_path / "log.db", "--trials", 0, "--json", *flags)
+    assert [task["id"] for task in json.loads(done.out)["tasks"]] == ids
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("tasks MODEL --input-shapes image:[1,3,24,24] --input-shapes image:[2,3,24,24]", "two"),
+        ("compile MODEL -o a.so --output=b.so", "--output or -o is given 2 times"),
+        ("compile MODEL -o a.so -O1 -O2", "-O or --opt-level is given"),
+        ("compile MODEL -o a.so --tuning-log a.db --tuning-records b.db", "--tuning-log"),
+        ("tune MODEL -o a.db --target x86-64-v2 --target x86-64-v3", "--target is given"),
+        ("run a.so --inputs a.npz --inputs b.npz", "--inputs is given"),
+        ("log prune a.db --keep 500 --keep 1", "--keep is given"),
+    ],
+)
+def test_a_repeated_flag_drops_no_value(words, message, cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = cli(*(model if word == "MODEL" else word for word in words.split()))
+    assert (done.code, message in done.err, list(tmp_path.iterdir())) == (2, True, []), done

@@ -7,7 +7,14 @@ from os import PathLike
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from tilewright.arguments import file_name, whole, whole_or_none, words
+from tilewright.arguments import (
+    cluster_address,
+    file_name,
+    refuse_passwords,
+    whole,
+    whole_or_none,
+    words,
+)
 from tilewright.runtime.model import Model
 
 if TYPE_CHECKING:
@@ -45,6 +52,8 @@ def tune(
     from tilewright.db.address import log_address
     from tilewright.tuner.job import TuneJob, run_tune
 
+    refuse_passwords({"op": op, "time": time, "tuner": tuner, "timeout": timeout, "tasks": tasks})
+    refuse_passwords({"target": target, "machine": machine})
     paths = models if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     job = TuneJob(
         models=[file_name(path, "A model") for path in paths],
@@ -61,7 +70,7 @@ def tune(
         threads=whole_or_none(threads, "threads"),
         input_shapes=input_shapes,
         winograd=winograd,
-        cluster=cluster,
+        cluster=cluster_address(cluster, "cluster"),
         machine=machine,
         started=started,
     )
@@ -92,6 +101,8 @@ def compile(
     from tilewright.compiler.job import CompileJob, run_compile
     from tilewright.db.address import log_address
 
+    refuse_passwords({"target": target, "machine": machine, "module_name": module_name})
+    refuse_passwords({"dump_code": dump_code, "cross_compiler": cross_compiler})
     job = CompileJob(
         model=file_name(model, "model"),
         output=file_name(output, "output"),

@@ -1,12 +1,16 @@
 """Turns what callers of the Python interface pass into plain values, or says what is wrong."""
 
 import operator
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import InputError
+from tilewright.phrases import holds_password
+
+_HOST_AND_PORT = r"(\w+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?"
 
 
 def words(given: str | Sequence[str]) -> list[str]:
@@ -18,6 +22,7 @@ def words(given: str | Sequence[str]) -> list[str]:
 def whole(value: Any, name: str) -> int:
     """NumPy's integers count too."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
+        refuse_passwords({name: value})
         raise InputError(f"{name} is {value!r}. Give a whole number.")
     return operator.index(value)
 
@@ -30,3 +35,26 @@ def file_name(value: Any, name: str) -> Path:
     if not isinstance(value, str | PathLike):
         raise InputError(f"{name} is a {type(value).__name__}. Give the path of a file.")
     return Path(value)
+
+
+def refuse_passwords(settings: Mapping[str, object]) -> None:
+    """Refuses an address with a password in any of these settings, which messages would quote."""
+    for name, value in settings.items():
+        items = value if isinstance(value, list | tuple) else [value]
+        if any(holds_password(str(item)) for item in items):
+            raise InputError(
+                f"{name} looks like a URL or a login with a password, which only a log can have. "
+                "Check which value belongs where."
+            )
+
+
+def cluster_address(given: object, name: str) -> str | None:
+    """The address of a Dask scheduler. A wrong one is not quoted, as it may hold a password."""
+    if given is None:
+        return None
+    if isinstance(given, str) and re.fullmatch(_HOST_AND_PORT, given):
+        return given
+    raise InputError(
+        f"{name} is not a host and a port. Give the address that `dask scheduler` prints, "
+        "such as tcp://10.0.0.5:8786 or tls://10.0.0.5:8786, with no user or password."
+    )

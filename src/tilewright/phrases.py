@@ -4,16 +4,41 @@ import re
 from collections.abc import Mapping
 
 _SCHEME = r"[a-zA-Z][\w+.-]*:"
+# The spellings of a password in an address. The first group of each is the part before it.
+_PASSWORDS = tuple(
+    re.compile(pattern, re.IGNORECASE | re.VERBOSE)
+    for pattern in (
+        # user:PASSWORD@host, with a scheme, part of one, or none
+        r"(?<!\S) ( (?> [^\s:]* :// | ) [^\s:]* : ) \S+ (?=@)",
+        # password=PASSWORD, as in libpq, ODBC, JDBC, YAML and JSON
+        r"""( (?:password|passwd|passphrase|pwd) ["']? \s* (?:[=:]|%3D) \s* )
+            (?: '[^']*' | "[^"]*" | \S+? (?= :?\s | $ ) )""",
+        # host:port:database:user:PASSWORD, as in ~/.pgpass
+        r"(?<!\S) ( [^\s:]+ : (?:\d{4,5}|\*) : [^\s:]+ : [^\s:]+ : ) \S+",
+    )
+)
 
 
 def is_url(text: str) -> bool:
     return bool(re.match(f"{_SCHEME}//", text))
 
 
+def holds_password(value: str) -> bool:
+    """Whether one argument or setting looks like an address with a password, however mistyped."""
+    joined = re.sub(r"\s+(?!@)", "", value)  # a password may have spaces
+    url_without_host = re.match(rf"{_SCHEME}/+[^/:\[]*:(?!\d{{0,5}}(?:[/?]|$))", joined)
+    return bool(url_without_host) or any(pattern.search(joined) for pattern in _PASSWORDS)
+
+
 def without_passwords(text: str) -> str:
-    """Also for a URL that was taken for a path, and so has lost one of its slashes."""
-    text = re.sub(rf"(\b{_SCHEME}//?[^\s:/]*:)\S*@", r"\1***@", text)
-    return re.sub(r"((?:[?&]\w*|\b)password=)[^\s&]*?(?=:?\s|&|$)", r"\1***", text)
+    """A message, with *** for each password in it.
+
+    In a sentence it is unclear where a password with spaces ends, so this is only a second line of
+    defence. A value for which `holds_password` is true should not be quoted at all.
+    """
+    for pattern in _PASSWORDS:
+        text = pattern.sub(r"\1***", text)
+    return text
 
 
 def printable(text: object) -> str:
