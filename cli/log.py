@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tilewright.cli.options import AsJson, Log
-from tilewright.cli.output import print_json, print_table, say, table
+from tilewright.cli.output import print_json, print_table, say, say_lines, table
 from tilewright.phrases import counted, gain, seconds
 from tilewright.runtime.manifest import is_for_gpu
 
@@ -52,7 +52,7 @@ def show(
         )
         for task in tasks:
             for failure in task.failures:
-                say(f"{task.id}: {failure.count} {failure.kind}, such as: {failure.example}")
+                say_lines(f"{task.id}: {failure.count} {failure.kind}, such as: {failure.example}")
 
 
 def export(

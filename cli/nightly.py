@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from tilewright.cli.options import AsJson, Log
-from tilewright.cli.output import print_json, print_table, say, table, warn
+from tilewright.cli.output import lines_cell, print_json, print_table, say, table, warn
 from tilewright.phrases import seconds
 
 
@@ -33,7 +33,13 @@ def nightly(
         print_json(summary.as_json())
     else:
         rows = [
-            (x.library, x.outcome, seconds(x.seconds), seconds(x.previous_seconds), x.reason)
+            (
+                x.library,
+                x.outcome,
+                seconds(x.seconds),
+                seconds(x.previous_seconds),
+                lines_cell(x.reason),
+            )
             for x in summary.ranked
         ]
         print_table(table(["library", "outcome", ">tonight", ">published", "why"], rows))

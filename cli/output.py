@@ -20,7 +20,21 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
-    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr, flush=True)
+    print(_printable_lines(text), file=sys.stderr, flush=True)
+
+
+def say_lines(text: str) -> None:
+    """Prints a message that may have several lines. `say` would show their breaks as escapes."""
+    print(_printable_lines(text))
+
+
+def lines_cell(text: str) -> Text:
+    """A table's cell for a message that may have several lines."""
+    return Text(_printable_lines(text))
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def print_json(result: Any) -> None:
@@ -45,7 +59,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
             overflow="fold",
         )
     for row in rows:
-        result.add_row(*(Text(printable(cell)) for cell in row))
+        result.add_row(*(x if isinstance(x, Text) else Text(printable(x)) for x in row))
     return result
 
 
