@@ -8,10 +8,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilewright.cli.arrays import read_arrays, write_arrays
+from tilewright.cli.arrays import arrays_kind, read_arrays, write_arrays
 from tilewright.cli.options import AsJson
 from tilewright.cli.output import print_json, print_table, say, table, warn
-from tilewright.files import check_destination
+from tilewright.files import check_destination, check_replaceable
 from tilewright.graph.tensor import Array
 from tilewright.phrases import counted, seconds
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
@@ -47,6 +47,8 @@ def run(
         else:
             warn("No --inputs were given, so the inputs are seeded random numbers.")
             feeds, results = run_on_samples(model)
+        if outputs:
+            check_replaceable(outputs, arrays_kind(results))
         if model._manifest.target == EMULATED and (print_time or with_profile):
             warn("These are an emulator's times. They say nothing about a GPU.")
         timing = _time(model, feeds) if print_time else None

@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import string
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -11,7 +10,8 @@ from tilewright.codegen.builder import aligned
 from tilewright.codegen.cpu_features import needed_bits
 from tilewright.codegen.cuda.engine import gpu_engine
 from tilewright.codegen.engine import cpu_engine, macros, table
-from tilewright.codegen.linker import Content, c_files, c_source
+from tilewright.codegen.header import Module, aliases, c_string, declarations, filled
+from tilewright.codegen.linker import Content, c_files
 from tilewright.codegen.program import Program
 from tilewright.errors import InputError
 from tilewright.graph.tensor import Array, TensorType
@@ -33,42 +33,15 @@ def check_module_name(name: str) -> None:
         )
 
 
-def header(program: Program, name: str, arena_bytes: int | None = None) -> str:
-    """With `arena_bytes`, it is for a microcontroller."""
-    summary = [
-        f" * {role} {index}: {type_} {c_string(tensor)}"
-        for role, tensors in (("input", program.inputs), ("output", program.outputs))
-        for index, (tensor, type_) in enumerate(tensors.items())
-    ]
-    parts = _HOSTED if arena_bytes is None else _bare(program, name, arena_bytes)
-    return _filled("model.h.in", name, summary="\n".join(summary), **parts)
-
-
-_HOSTED = {
-    "constants": "",
-    "options": "",
-    "create": "Allocates the working memory and starts the threads. `options` may be NULL.",
-}
-
-
-def _bare(program: Program, name: str, arena_bytes: int) -> dict[str, str]:
-    sizes = {"ARENA_BYTES": arena_bytes, "ARENA_ALIGNMENT": program.target.granule}
-    for role, tensors in (("INPUT", program.inputs), ("OUTPUT", program.outputs)):
-        sizes |= {f"{role}_{at}_BYTES": x.nbytes for at, x in enumerate(tensors.values())}
-    return {
-        "constants": "".join(f"\n#define {name.upper()}_{key} {n}" for key, n in sizes.items()),
-        "options": "\n    void *arena;     /* all the working memory; it need not be cleared */"
-        "\n    size_t arena_bytes;",
-        "create": "Puts the context in the arena that `options` gives. There is always one thread.",
-    }
-
-
-def library_files(program: Program, name: str, kernels: Sequence[KernelInfo]) -> dict[str, Content]:
+def library_files(
+    program: Program, module: Module, kernels: Sequence[KernelInfo]
+) -> dict[str, Content]:
+    name = module.name
     engine = gpu_engine(program) if program.target.gpu else cpu_engine(program)
     return {
-        "model.h": header(program, name).encode(),
-        "model.c": _filled("model.c.in", name).encode(),
-        "engine.h": _filled(engine.template, name).encode(),
+        "model.h": declarations(program, name).encode(),
+        "model.c": (filled("model.c.in", name) + aliases(program, module)).encode(),
+        "engine.h": filled(engine.template, name).encode(),
         "plan.h": "\n".join([*_common_plan(program, name), *engine.plan, ""]).encode(),
         "data.s": _DATA.encode(),
         "manifest.json": _manifest(program, name, kernels),
@@ -76,12 +49,6 @@ def library_files(program: Program, name: str, kernels: Sequence[KernelInfo]) ->
         **c_files("cpu.h"),
         **engine.files,
     }
-
-
-def c_string(text: str) -> str:
-    """A C literal that is also safe inside a comment: all but plain characters are escaped."""
-    plain = (string.ascii_letters + string.digits + " _-.,:/()[]").encode()
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in text.encode()) + '"'
 
 
 _DATA = f"""
@@ -95,10 +62,6 @@ tw_weights:
     .incbin "weights.bin"
     .section .note.GNU-stack,"",@progbits
 """
-
-
-def _filled(template: str, name: str, **fields: str) -> str:
-    return string.Template(c_source(template)).substitute(name=name, NAME=name.upper(), **fields)
 
 
 def weight_bytes(weights: Sequence[Array], granule: int) -> Iterator[bytes | memoryview]:

@@ -1,5 +1,6 @@
 """The whole of `compile`."""
 
+import hashlib
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -7,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.codegen.bare.library import Footprint, static_library
+from tilewright.codegen.header import Module, header
 from tilewright.codegen.ir import Kernel
 from tilewright.codegen.isa import X86
-from tilewright.codegen.library import check_module_name, header, library_files
+from tilewright.codegen.library import check_module_name, library_files
 from tilewright.codegen.linker import find_compiler, linked
 from tilewright.codegen.machine_code import assembly, llvm_text
 from tilewright.codegen.printer import to_text
@@ -18,13 +20,14 @@ from tilewright.codegen.target import Target, make_target, require_runnable
 from tilewright.codegen.target_names import read_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import Choice, Status, choose_all
+from tilewright.compiler.outputs import DUMPS, HEADER, SHARED_LIBRARY, STATIC_LIBRARY
 from tilewright.compiler.platforms import choose_target, logged_machine
 from tilewright.compiler.verify import verify_library
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
 from tilewright.errors import InputError, TilewrightError
-from tilewright.files import check_destination, replacing
+from tilewright.files import check_destination, check_replaceable, replace_texts, replacing
 from tilewright.graph.input_shapes import Shapes
 from tilewright.graph.load import load_model
 from tilewright.graph.model import Node
@@ -52,6 +55,11 @@ class CompileJob:
     dump_code: Sequence[str] = ()
     winograd: bool = True
     cross_compiler: str | None = None
+    variant: str = ""  # what tells it from the other libraries that a nightly job makes of a model
+
+    @property
+    def module(self) -> Module:
+        return Module(self.module_name, self.variant)
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,11 @@ def write_library(
         _require_tuned(tasks)
     architecture = target.host_isa.architecture if target.host_isa else None
     compiler = [] if target.bare else find_compiler(architecture, job.cross_compiler)
-    _spare_foreign_header(header_path)
+    library_kind = STATIC_LIBRARY if target.bare else SHARED_LIBRARY
+    check_replaceable(header_path, HEADER)
+    check_replaceable(job.output, library_kind)
+    for kind, path in dump_paths.items():
+        check_replaceable(path, DUMPS[kind])
     chosen = {task: choice.built for task, choice in choices.items()}
     assembler = Assembler(workload.graph, target)
     program = assembler.program(chosen)
@@ -102,24 +114,29 @@ def write_library(
         remedy = "Leave it out." if target.bare else "Leave it out, or compile on such a machine."
         require_runnable(target, "--verify", remedy, extensions)
     texts = {
-        path: _dump(kind, assembler.kernels(chosen), target) for kind, path in dump_paths.items()
+        path: (DUMPS[kind], _dump(kind, assembler.kernels(chosen), target))
+        for kind, path in dump_paths.items()
     }
+    library_id = _library_id(job, workload, target)
 
     with ExitStack() as drafts:  # no file is replaced until all are written
-        memory = None
+        memory, library = None, drafts.enter_context(replacing(job.output, library_kind))
         if target.bare:
-            content, memory = static_library(program, job.module_name)
-            drafts.enter_context(replacing(job.output)).write_bytes(content)
+            content, memory = static_library(program, job.module.name)
+            library.write(content)
         else:
             steps = zip(assembler.steps, program.calls, strict=True)
             listed = [_listed(step, call, choices.get(step.task)) for step, call in steps]
-            with linked(compiler, library_files(program, job.module_name, listed)) as library:
+            with linked(compiler, library_files(program, job.module, listed)) as built:
                 if job.verify:
-                    verify_library(library, workload.model.graph)
-                shutil.copy(library, drafts.enter_context(replacing(job.output)))
-        texts[header_path] = header(program, job.module_name, memory.arena if memory else None)
-        for path, text in texts.items():
-            drafts.enter_context(replacing(path)).write_text(text, encoding="utf-8")
+                    verify_library(built, workload.model.graph)
+                with built.open("rb") as file:
+                    shutil.copyfileobj(file, library)
+                shutil.copymode(built, library.name)
+        library.flush()
+        arena_bytes = memory.arena if memory else None
+        texts[header_path] = HEADER, header(program, job.module, library_id, arena_bytes)
+        replace_texts(texts)
     files = (job.output, header_path, (*dump_paths.values(),))
     where = (target.machine.name, target.name, target.threads)
     return CompileResult(*files, *where, job.verify, tasks, extensions, memory)
@@ -156,17 +173,10 @@ def _companions(job: CompileJob) -> tuple[Path, dict[str, Path]]:
     return job.output.with_suffix(".h"), dump_paths
 
 
-def _spare_foreign_header(path: Path) -> None:
-    """The user did not name this file, so one that they wrote themselves must not be lost."""
-    if (
-        path.exists()
-        and path.stat().st_size
-        and b"Generated by Tilewright" not in path.read_bytes()
-    ):
-        raise InputError(
-            f"The header would replace {path}, which Tilewright did not write. "
-            "Move that file, or give the library another name."
-        )
+def _library_id(job: CompileJob, workload: Workload, target: Target) -> str:
+    """What tells this library's header from another's. Tuning again does not change it."""
+    parts = (job.output.name, job.module.name, workload.record.id, target.name, target.threads)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:

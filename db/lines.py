@@ -11,9 +11,10 @@ from tilewright.db.records import decoded
 from tilewright.db.rows import BLANKS, Row
 from tilewright.db.schema import REVISIONS, TABLES
 from tilewright.errors import InputError, suggestion
-from tilewright.files import open_text
+from tilewright.files import FileKind, open_text
 
 HEADER = "tilewright_log"
+EXPORT = FileKind.starting_with("an export", rf'\s*\{{\s*"{HEADER}"\s*:\s*"\d+"\s*\}}')
 
 # Columns that hold JSON stand in a line as JSON, unless that would not give the same text back.
 _TIGHT = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode

@@ -129,6 +129,13 @@ class TuningLog:
         )
         return run
 
+    def add_busy_run(self, platform: Platform, machine: str, busy_seconds: float) -> None:
+        """Records that the search before this was mostly spent on a busy machine.
+
+        It is a run of its own, with no trials, since no row is changed once it is written.
+        """
+        self.start_run(platform, machine, [], {"busy_seconds": busy_seconds})
+
     def add_night(self, platform: Platform, machine: str, model: ModelRecord, night: Night) -> None:
         about = {"id": new_id(), "model_id": model.id, "created_at": now()}
         row = {**about, **asdict(platform), **asdict(night)}

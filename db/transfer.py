@@ -1,7 +1,7 @@
 """Whole logs out and in: `log export`, `import` and `merge`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ from tilewright.db import schema
 from tilewright.db.address import Address, file_of
 from tilewright.db.connection import Database
 from tilewright.db.essentials import PLACE, among, best_ids
-from tilewright.db.lines import as_lines
+from tilewright.db.lines import EXPORT, as_lines
 from tilewright.db.records import duration
 from tilewright.db.rows import AT_ONCE, BLANKS, Row, add_rows
-from tilewright.db.sqlite import is_export
 from tilewright.errors import InputError
 from tilewright.files import check_destination, replacing
 
@@ -28,10 +27,8 @@ def exported(source: Address, best: bool = False) -> Iterator[str]:
 def export(source: Address, output: Path, best: bool = False) -> int:
     """Returns the number of rows."""
     check_destination(output, file_of(source))
-    if output.exists() and output.stat().st_size and not _is_earlier_export(output):
-        raise InputError(f"{output} is not an export, so it is kept. Choose another name.")
-    with replacing(output) as draft, draft.open("w", encoding="ascii") as file:
-        return sum(bool(file.write(line)) for line in exported(source, best)) - 1
+    with replacing(output, EXPORT) as draft:
+        return sum(bool(draft.write(line.encode())) for line in exported(source, best)) - 1
 
 
 def merge(sources: Sequence[Address], output: Address) -> dict[str, int]:
@@ -121,9 +118,3 @@ def _is_same(source: Address, output: Path) -> bool:
     return (
         isinstance(source, Path) and source.exists() and output.exists() and source.samefile(output)
     )
-
-
-def _is_earlier_export(path: Path) -> bool:
-    with suppress(InputError):
-        return is_export(path)
-    return False

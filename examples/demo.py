@@ -41,7 +41,10 @@ def write_network(path):
     image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, [1, 3, 80, 80])
     scores = helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, [1, 100])
     graph = helper.make_graph(nodes, "demo", [image], [scores], weights)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
+    if path.exists() and onnx.load(path, load_external_data=False).graph != model.graph:
+        sys.exit(f"{path} is not the demo's network, so it is kept. Give another folder.")
+    onnx.save(model, path)
 
 
 def command(folder, line):

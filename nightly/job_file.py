@@ -10,11 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright.arguments import cluster_address
 from tilewright.codegen.cuda.devices import WITHOUT
+from tilewright.codegen.header import Module
 from tilewright.codegen.library import check_module_name
 from tilewright.codegen.target_names import read_target
 from tilewright.db.address import Address, log_address
 from tilewright.errors import InputError
+from tilewright.files import check_file_name
 from tilewright.graph.input_shapes import Shapes, parse_shapes
 from tilewright.nightly.settings import Settings, read_toml
 from tilewright.runtime.model import check_threads
@@ -37,7 +40,7 @@ class Recipe:
     wish: Wish
     input_shapes: Shapes
     weight: float
-    module_name: str
+    module: Module
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ def read_job(path: Path) -> Job:
     top, folder = Settings(read_toml(path)), path.parent
     with _within(f"{path}"):
         top.allow(JOB_KEYS, MODEL_KEYS, "below the [[models]] line of each model that it is for")
+        top.refuse_passwords("log", "output", "cluster", "models")
         tables = top.values.get("models")
         if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
             raise InputError('Start each model with a line [[models]], and then path = "m.onnx".')
@@ -72,13 +76,15 @@ def read_job(path: Path) -> Job:
             )
         if (trials := top.get("trials", int)) and trials < 0:
             raise InputError(f"Cannot run {trials} trials. Give 0 or more.")
+        output = folder / _at_home(top.require("output", "artifacts"))
+        check_file_name(output, "output")
         return Job(
             log=log_address(_at_home(top.require("log", "tuning.db")), "log", folder),
-            output=folder / _at_home(top.require("output", "artifacts")),
+            output=output,
             seconds=_duration(top, "time", "2h"),
             trials=trials,
             timeout=_duration(top, "timeout", "10s") if "timeout" in top.values else 10,
-            cluster=top.get("cluster", str),
+            cluster=cluster_address(top.get("cluster", str), "cluster"),
             recipes=tuple(recipes),
         )
 
@@ -93,9 +99,11 @@ def in_its_terms(message: str) -> str:
 
 
 def _recipes(model: Settings, folder: Path) -> Iterator[Recipe]:
-    """A key that is a list adds to the file names, so a longer list renames nothing."""
+    """A key that is a list adds to file and symbol names, so a longer list renames nothing."""
     model.allow(MODEL_KEYS, JOB_KEYS, "above the first [[models]]")
+    model.refuse_passwords("path", "input_shapes")
     path = folder / _at_home(model.require("path", "resnet18.onnx"))
+    check_file_name(path, "model's path")
     name, module_name = (
         model.get("name", str) or path.stem,
         model.get("module_name", str) or "model",
@@ -113,13 +121,13 @@ def _recipes(model: Settings, folder: Path) -> Iterator[Recipe]:
         check_threads(threads)
         sizes = "_".join("x".join(str(n or 1) for n in shape) for shape in shapes.values())
         marks = {"targets": spelt, "threads": f"{threads}t", "input_shapes": sizes}
-        library = _file_name(
-            name, *(str(mark) for key, mark in marks.items() if model.is_list(key))
-        )
+        listed = [str(mark) for key, mark in marks.items() if mark and model.is_list(key)]
+        library = _file_name(name, *listed)
+        module = Module(module_name, "_".join(re.findall("[A-Za-z0-9]+", " ".join(listed))))
         wish = Wish(
             target, threads, model.get("winograd", bool) is not False, model.get("machine", str)
         )
-        yield Recipe(library, name, path, wish, shapes, weight or 1, module_name)
+        yield Recipe(library, name, path, wish, shapes, weight or 1, module)
 
 
 def _file_name(*parts: str) -> str:

@@ -44,16 +44,20 @@ def manifest_text(entries: Iterable[Entry]) -> str:
 
 def read_entries(folder: Path) -> dict[str, Entry]:
     """By file name. A library whose file is gone or altered counts as not published."""
+    if (entries := listed_entries(folder)) is None and folder.exists():
+        notices.warning(f"{folder / NAME} is missing or damaged, so all is published anew.")
+    return {entry.library: entry for entry in entries or () if _is_intact(entry, folder)}
+
+
+def listed_entries(folder: Path) -> list[Entry] | None:
+    """All that a folder's manifest lists, or None if it has no manifest of Tilewright's."""
     try:
         content = json.loads((folder / NAME).read_bytes())
         if content["format"] <= FORMAT:
             names = [field.name for field in fields(Entry)]
-            entries = [Entry(*(entry[name] for name in names)) for entry in content["libraries"]]
-            return {entry.library: entry for entry in entries if _is_intact(entry, folder)}
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
-        if folder.exists():
-            notices.warning(f"{folder / NAME} is missing or damaged, so all is published anew.")
-        return {}
+            return [Entry(*(x[name] for name in names)) for x in content["libraries"]] or None
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
     raise InputError(f"{folder / NAME} is from a newer Tilewright. Upgrade this one.")
 
 

@@ -7,18 +7,22 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.compiler.workload import notices
+from tilewright.files import check_replaceable
 from tilewright.nightly.job_file import Job, in_its_terms
+from tilewright.nightly.pages import REPORT_PAGE
 from tilewright.nightly.shelf import Shelf
 from tilewright.nightly.shift import Shift, timestamp
 from tilewright.nightly.stop import Stop
-from tilewright.nightly.summary import Summary, write_summaries
+from tilewright.nightly.summary import SUMMARIES, Summary, write_summaries
 
 REPORT = "report.html"
 
 
 def run_nightly(job: Job, started: float, tell: Callable[[str], None]) -> Summary:
-    """`started` is on the monotonic clock. What goes wrong is in the summary, and not raised."""
+    """`started` is on the monotonic clock. Once the output is open, errors go into the summary."""
     started_at, report = timestamp(), None
+    for name, kind in {**SUMMARIES, REPORT: REPORT_PAGE}.items():
+        check_replaceable(job.output / name, kind)
     with _noting() as noted, Shelf(job.output) as shelf, Stop() as stop:
         shift = Shift(job, shelf, tell)
         with shift.surviving(), stop.allowed():

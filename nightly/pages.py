@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from tilewright import phrases
+from tilewright.files import FileKind
 from tilewright.runtime.manifest import is_for_gpu
 
 
@@ -28,6 +29,15 @@ def render(template: str, **values: object) -> str:
         "span": _span,
     }
     return environment.get_template(template).render(values)
+
+
+def page_kind(name: str, content: str) -> FileKind:
+    """A kind of HTML page, whose main part starts as the regular expression `content` says."""
+    head = r"<!DOCTYPE html>(?s:.*?)<title>Tilewright: (?s:.*?)<main>\s*"
+    return FileKind.starting_with(name, head + content)
+
+
+REPORT_PAGE = page_kind("a report", "<h1>Tuning report</h1>")
 
 
 def _plain(value: object) -> str:

@@ -15,7 +15,7 @@ from tilewright.phrases import platform_name
 from tilewright.tuner.hardware import Site
 from tilewright.tuner.job import TuneJob, tune_workloads
 from tilewright.tuner.prospect import Prospect
-from tilewright.tuner.report import Progress
+from tilewright.tuner.report import Progress, TuneResult
 
 # What compiling, checking and racing a library is expected to take.
 FINISH_SECONDS, FINISH_RUNS, FINISH_BYTES_PER_SECOND = 4, 300, 20e6
@@ -110,6 +110,10 @@ class Rounds:
             with site.rig(target, self._job.timeout) as rig:
                 weighted = [(workloads[key], weight) for key, weight in weights.items()]
                 result = tune_workloads(job, weighted, rig, count)
+            if not remeasure and _was_too_busy(result):
+                with TuningLog(self._job.log, write=True) as log:
+                    where = (platform_of(target), target.machine.description)
+                    log.add_busy_run(*where, result.busy_seconds)
         except Exception as error:
             if blame:
                 cause = in_its_terms(explained(error))
@@ -136,6 +140,13 @@ class Rounds:
         seconds = sum(n * self._seconds.get((project.target, t.id), 0) for t, n in tasks.items())
         linking = project.workload.weight_bytes / FINISH_BYTES_PER_SECOND
         return FINISH_SECONDS + FINISH_RUNS * seconds + linking
+
+
+def _was_too_busy(result: TuneResult) -> bool:
+    """Whether a busy machine took most of a search's time, or left it none for a trial."""
+    if result.stopped == "time" and not result.trials:
+        return result.busy_seconds > 0
+    return result.busy_seconds > result.seconds / 2
 
 
 def _named(target: Target) -> str:

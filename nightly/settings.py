@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tilewright.arguments import refuse_passwords
 from tilewright.errors import InputError, suggestion
 from tilewright.files import open_text, read_start
 
@@ -47,6 +48,7 @@ class Settings:
 
     def allow(self, keys: Collection[str], elsewhere: Collection[str], move: str) -> None:
         for key in self.values:
+            refuse_passwords({"A key": key})
             if key in elsewhere and key not in keys:
                 raise InputError(f"The key {key!r} is in the wrong place. Move it {move}.")
             if key not in keys:
@@ -54,6 +56,10 @@ class Settings:
                     f"There is no key {key!r}.{suggestion(key.lower(), keys)} "
                     f"The keys are {', '.join(keys)}."
                 )
+
+    def refuse_passwords(self, *exempt: str) -> None:
+        """Refuses an address with a password under any key but the exempt ones."""
+        refuse_passwords({key: value for key, value in self.values.items() if key not in exempt})
 
     def get(self, key: str, kind: type[T]) -> T | None:
         return _checked(key, self.values[key], kind) if key in self.values else None
@@ -80,7 +86,10 @@ def _checked(key: str, value: Any, kind: type[T]) -> T:
     if kind is float and type(value) is int:
         value = float(min(value, 10**300))
     if type(value) is not kind:
-        raise InputError(f"{key} is {value!r}. Give {_KINDS[kind]}.")
+        # A table or a list is not quoted, since it may hold the parts of a login.
+        kinds: dict[type, str] = {dict: "a table", list: "a list"}
+        found = kinds.get(type(value), repr(value))
+        raise InputError(f"{key} is {found}. Give {_KINDS[kind]}.")
     if kind is str and (not str(value).strip() or "\0" in str(value)):
-        raise InputError(f"{key} is {value!r}. Fill it in, or leave it out.")
+        raise InputError(f"{key} is blank, or has a null character. Fill it in, or leave it out.")
     return value

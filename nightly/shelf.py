@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from tilewright.errors import InputError, TilewrightError
-from tilewright.files import replacing
-from tilewright.nightly import manifest
+from tilewright.files import DRAFT_PREFIX, clear_drafts
+from tilewright.nightly import manifest, releases
 from tilewright.nightly.manifest import Entry
 
 KEPT_RELEASES = 5
@@ -22,7 +22,7 @@ class Shelf:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.current = folder, folder / "current"
-        self.drafts = folder / ".drafts"  # here, so that a rename can move them
+        self.drafts = folder / f"{DRAFT_PREFIX}drafts"  # here, so that a rename can move them
         self._releases = folder / "releases"
         self.published: Mapping[str, Entry] = {}
 
@@ -42,8 +42,9 @@ class Shelf:
                     f"Cannot use the output {self.folder}: {error.strerror}. "
                     "Give a folder that can be written, on a disk with room."
                 ) from None
+            self._check_current()
             self.published = manifest.read_entries(self.current)
-            shutil.rmtree(self.drafts, ignore_errors=True)  # of a job that was killed
+            self._clear_drafts()
             stack.callback(shutil.rmtree, self.drafts, ignore_errors=True)
             self._exit = stack.pop_all()
         return self
@@ -83,29 +84,69 @@ class Shelf:
         return staged
 
     def _switch(self, staged: Path) -> Path:
+        self._check_current()  # it may have changed while the job ran
         self._releases.mkdir(exist_ok=True)
-        if self.current.exists() and not self.current.is_symlink():  # copied, and the link followed
-            self.current.rename(release := self._next_release())
-            self._point_at(release)
-        staged.rename(release := self._next_release())
-        _sync(self._releases)
-        self._point_at(release)
+        if self.current.is_dir() and not self.current.is_symlink():
+            if any(self.current.iterdir()):  # the output was copied, with the link followed
+                self._add_release(self.current)
+            else:
+                self.current.rmdir()
+        release = self._add_release(staged)
         with suppress(OSError):  # it is published, whatever else happens
             _sync(self.folder)
-            for number in self._numbers()[:-KEPT_RELEASES]:
-                shutil.rmtree(self._releases / f"{number:04}")
+            releases.prune(release, KEPT_RELEASES)
         return release
 
-    def _point_at(self, release: Path) -> None:
-        with replacing(self.current) as link:
-            link.symlink_to(release.relative_to(self.folder))
+    def _add_release(self, folder: Path) -> Path:
+        """Gives a folder the next number, and points `current` at it."""
+        folder.rename(release := releases.next_release(self._releases, self.current))
+        _sync(self._releases)
+        (link := self.draft("current")).symlink_to(release.relative_to(self.folder))
+        link.replace(self.current)
+        return release
 
-    def _numbers(self) -> list[int]:
-        names = (path.name for path in self._releases.iterdir())
-        return sorted(int(name) for name in names if re.fullmatch(r"[0-9]{4,}", name))
+    def _check_current(self) -> None:
+        """Refuses a `current` or a `releases` that is the user's own."""
+        if os.path.lexists(self._releases) and not self._releases.is_dir():
+            raise _in_the_way(self._releases)
+        if self.current.is_symlink():
+            if not self._points_at_release():
+                raise _in_the_way(self.current)
+        elif self.current.is_dir():  # publishing moves it, so all in it must be Tilewright's
+            written = releases.written_files(self.current)
+            for path in sorted(self.current.iterdir()):
+                if path not in written and not (written and releases.is_compiled(path)):
+                    raise _in_the_way(path)
+        elif self.current.exists():
+            raise _in_the_way(self.current)
 
-    def _next_release(self) -> Path:
-        return self._releases / f"{max(self._numbers(), default=0) + 1:04}"
+    def _points_at_release(self) -> bool:
+        """Whether `current` is a link to a release, even one that has lost its manifest."""
+        if manifest.listed_entries(self.current):
+            return True
+        files = list(self.current.glob("*"))
+        numbered = re.fullmatch(f"releases/{releases.NUMBER}", str(self.current.readlink()))
+        return bool(numbered) and (not files or any(map(releases.is_compiled, files)))
+
+    def _clear_drafts(self) -> None:
+        """Deletes what a killed job left. `.drafts` is a name that the user may have taken too."""
+        shutil.rmtree(self.drafts, ignore_errors=True)
+        clear_drafts(self.folder)
+        for folder in (self.folder / ".drafts/release", self.folder / ".drafts"):
+            if folder.resolve().is_relative_to(self.folder.resolve() / ".drafts"):
+                clear_drafts(folder)
+                with suppress(OSError, InputError):
+                    compiled = filter(releases.is_compiled, folder.iterdir())
+                    for path in {*compiled, *releases.written_files(folder)}:
+                        path.unlink()
+                    folder.rmdir()
+
+
+def _in_the_way(path: Path) -> InputError:
+    return InputError(
+        f"Tilewright did not write {path}, and publishing would move or replace it. "
+        "Move it, or give the job another output."
+    )
 
 
 def _sync(path: Path) -> None:

@@ -137,7 +137,12 @@ class Shift:
         self._tell(f"Compiling, checking and racing {recipe.library}.")
         with TuningLog(self._job.log) as log:
             choices = choose_all(log, workload, project.target)
-        job = CompileJob(recipe.model, shelf.draft(recipe.library), module_name=recipe.module_name)
+        job = CompileJob(
+            recipe.model,
+            shelf.draft(recipe.library),
+            module_name=recipe.module.common_name,
+            variant=recipe.module.variant,
+        )
         result = write_library(job, workload, project.target, choices)
         self._entries[recipe.library] = entry = _entry(project, result)
         before, path = shelf.published.get(recipe.library), shelf.current / recipe.library
@@ -161,7 +166,7 @@ def _entry(project: Project, result: CompileResult) -> Entry:
             "threads": wish.threads,
             "machine": wish.machine,
             "winograd": wish.winograd,
-            "module_name": recipe.module_name,
+            "module_name": recipe.module.name,
         },
         machine=result.machine,
         target=result.target,

@@ -2,15 +2,21 @@
 
 import json
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from tilewright.files import replacing
+from tilewright.files import FileKind, replace_texts
 from tilewright.nightly.judge import Outcome
-from tilewright.nightly.pages import render
+from tilewright.nightly.pages import page_kind, render
 
 WORST_FIRST = ("failed", "regression", "skipped", "published", "unchanged")
+SUMMARIES = {
+    "summary.md": FileKind.starting_with("a summary", r"# .*\s+Tilewright's night of "),
+    "summary.html": page_kind("a summary", r"<h1>.*</h1>\s*<p.*>\s*Tilewright's night of "),
+    "summary.json": FileKind.starting_with(
+        "a summary", r'\{\s*"ok":\s*\w+,\s*"started_at":\s*".*",\s*"seconds":.*,\s*"interrupted"'
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,4 @@ class Summary:
 def write_summaries(summary: Summary, folder: Path) -> None:
     texts = {name: render(name, night=summary) for name in ("summary.md", "summary.html")}
     texts["summary.json"] = json.dumps(summary.as_json(), indent=2) + "\n"
-    with ExitStack() as drafts:  # no file is replaced until all are written
-        for name, text in texts.items():
-            drafts.enter_context(replacing(folder / name)).write_text(text, encoding="utf-8")
+    replace_texts({folder / name: (SUMMARIES[name], text) for name, text in texts.items()})

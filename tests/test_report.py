@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -15,6 +16,7 @@ from support.nets import Net
 from support.nights import write_dense, write_job
 from tilewright.db.log import TuningLog
 from tilewright.db.summary import summarise
+from tilewright.nightly import rounds
 from tilewright.nightly.report import series
 from tilewright.nightly.report.facts import Facts
 from tilewright.phrases import seconds
@@ -180,3 +182,56 @@ def test_a_model_with_nothing_to_tune_is_published(tmp_path, cli):
     n.returning(n.Relu(n.input(3))).save(tmp_path / "a.onnx")
     assert "1 published" in cli("nightly", write_job(tmp_path, {"path": "a.onnx"})).out
     assert "no trials yet" in (tmp_path / "artifacts/report.html").read_text()
+
+
+def test_a_night_that_was_too_busy_to_tune_says_so(tmp_path, cli, load, visit, monkeypatch):
+    monkeypatch.setattr("tilewright.tuner.watch.LONGEST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr("tilewright.nightly.judge.GLANCE_SECONDS", 0.1)
+    load.busy = lambda: True
+    write_dense(tmp_path / "a.onnx")
+    assert cli("nightly", write_job(tmp_path, {"path": "a.onnx"}, trials=6)).code == 0
+    page = visit(tmp_path / "artifacts/report.html")
+    assert "too busy to tune" in page.inner_text("body")
+    assert page.locator("[data-label='Gain']").all_inner_texts() == ["not tuned"] * 2
+    assert page.locator("figure h3").all_inner_texts() == ["Fallback time"]
+
+
+def test_so_does_a_night_that_spent_its_time_waiting(tmp_path, cli, monkeypatch):
+    tune = rounds.tune_workloads
+
+    def waiting(job, *rest):
+        return replace(tune(replace(job, trials=0), *rest), busy_seconds=600)
+
+    monkeypatch.setattr(rounds, "tune_workloads", waiting)
+    write_dense(tmp_path / "a.onnx")
+    cli("nightly", write_job(tmp_path, {"path": "a.onnx"}, trials=6))
+    cli("report", tmp_path / "tuning.db", "-o", tmp_path / "report.html")
+    assert "too busy to tune" in (tmp_path / "report.html").read_text()
+
+
+def test_a_busy_run_after_a_quiet_one_is_named_too(log, sql, cli, tmp_path):
+    def report():
+        cli("report", log, "-o", tmp_path / "report.html")
+        return (tmp_path / "report.html").read_text()
+
+    assert "too busy" not in report() and "Nothing has been tuned" not in report()
+    sql(log, "CREATE TABLE later AS SELECT * FROM trials")
+    sql(log, "UPDATE later SET id = id || 'b', created_at = 2 * created_at, slowdown = NULL")
+    sql(log, "INSERT INTO trials SELECT * FROM later")
+    sql(log, "UPDATE runs SET created_at = (SELECT min(created_at) FROM later)")
+    assert "too busy to tune" in report() and "from quieter times" in report()
+
+
+def test_a_fallback_that_met_no_rival_is_not_called_tuned(tmp_path, cli):
+    log = tilewright.tune(op="dense m=10 k=20 n=50", output=tmp_path / "log.db", trials=0).log
+    cli("report", log, "-o", tmp_path / "report.html")
+    text = (tmp_path / "report.html").read_text()
+    assert "Nothing has been tuned" in text and "1.00x" not in text and "too busy" not in text
+
+
+def test_a_reason_of_several_lines_is_shown_as_lines(tmp_path, cli, visit):
+    n = Net()
+    n.returning(n.Det(n.NonZero(n.input(3, 3)))).save(tmp_path / "a.onnx")
+    out = cli("nightly", write_job(tmp_path, {"path": "a.onnx"})).out
+    for text in (out, visit(tmp_path / "artifacts/summary.html").inner_text("body")):
+        assert "\\n" not in text and re.search(r"\n *- .*NonZero", text)

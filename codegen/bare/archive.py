@@ -1,10 +1,11 @@
-"""Writes the `ar` format, with the index of symbols that GNU linkers need."""
+"""The `ar` format, with the index of symbols that GNU linkers need."""
 
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 MAGIC = b"!<arch>\n"
+HEAD_BYTES = 60  # before each member
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,19 @@ def archive(members: Sequence[Member]) -> bytes:
         at += len(entry)
     index = struct.pack(f">{1 + count}I", count, *offsets) + names
     return b"".join([MAGIC, _entry("/", index), *entries])
+
+
+def member_names(content: bytes) -> list[str]:
+    """The names of an archive's members, without its index. It is empty for any other file."""
+    names, at = [], len(MAGIC)
+    while content.startswith(MAGIC) and (head := content[at : at + HEAD_BYTES]):
+        name, size = head[:16].rstrip(b"/ "), head[48:58].strip()
+        if not size.isdigit():
+            return []
+        if name:
+            names.append(name.decode(errors="replace"))
+        at += HEAD_BYTES + int(size) + int(size) % 2
+    return names
 
 
 def _entry(name: str, content: bytes) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.codegen.bare.archive import Member, archive
+from tilewright.codegen.bare.archive import Member, archive, member_names
 from tilewright.codegen.bare.lowering import attributes_of
 from tilewright.codegen.builder import aligned
 from tilewright.codegen.isa import CortexM
@@ -81,6 +81,11 @@ def static_library(program: Program, name: str) -> tuple[bytes, Footprint]:
     members = [code, _weights(program, name, isa)]
     flash = sum(_flash_bytes(member.content) for member in members)
     return archive(members), Footprint(flash, arena + buffers + stack, arena, buffers, stack)
+
+
+def is_static_library(content: bytes) -> bool:
+    """Whether an archive is one that `static_library` made, with no member added."""
+    return member_names(content) == ["model.o", "weights.o"] and b"_interface_version\0" in content
 
 
 def _require_room(isa: CortexM, **needs: int) -> None:

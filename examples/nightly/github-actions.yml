@@ -28,7 +28,7 @@ jobs:
             artifacts
           key: tuning-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: tuning-
-      - run: rm -f artifacts/summary.*
+      - run: rm -f artifacts/summary.md  # so that a job that dies does not show the last one's
       # With exec, a cancellation reaches the job itself.
       - run: exec tilewright nightly nightly.toml
       - if: always()

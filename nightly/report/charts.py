@@ -53,14 +53,16 @@ def styled() -> Iterator[None]:
 
 
 def times(operators: Sequence[Operator]) -> Chart:
-    title, shown = "Fallback and tuned time", [op for op in operators if op.seconds][:BARS]
+    shown = [op for op in operators if op.seconds][:BARS]
+    title = "Fallback and tuned time" if any(op.tuned for op in shown) else "Fallback time"
     if not shown:
         return Chart(title, "No operator has a winner yet.")
     axes, rows = _axes(left=0.03, bottom=0.14), range(len(shown))
-    tuned = [(op.seconds or 0) * max(1, op.count) for op in shown]
+    tuned = [(op.seconds or 0) * max(1, op.count) if op.tuned else 0 for op in shown]
     untuned = [(op.fallback_seconds or 0) * max(1, op.count) for op in shown]
     axes.barh([row + 0.08 for row in rows], untuned, 0.24, color=GREY, label="fallback")
-    axes.barh([row + 0.32 for row in rows], tuned, 0.24, color=BLUE, label="tuned")
+    if any(tuned):
+        axes.barh([row + 0.32 for row in rows], tuned, 0.24, color=BLUE, label="tuned")
     for row, op in enumerate(shown):
         axes.text(0, row - 0.13, "\u00a0" + _label(f"{max(1, op.count)} x {op.title}"), size=8)
     axes.set(yticks=[], ylim=(max(len(shown), 4) - 0.3, -0.6))

@@ -11,6 +11,7 @@ from tilewright.compiler.workload import DOTPROD, VNNI, is_extended, unextended
 from tilewright.db import schema
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, decoded, duration
+from tilewright.db.run import at
 from tilewright.db.summary import LogSummary, TaskSummary
 from tilewright.graph.task_key import bare_task
 
@@ -28,6 +29,7 @@ class Operator:
     seconds: float | None
     fallback_seconds: float | None
     flops_per_second: float | None
+    tuned: bool  # whether any candidate but the fallback was timed on a quiet machine
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Model:
     timed_layers: int
     seconds: float | None
     fallback_seconds: float | None
+    tuned: bool  # whether any of its layers is
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,19 @@ class Section:
     models: tuple[Model, ...]
     operators: tuple[Operator, ...]  # those that take most of the models' time come first
     failures: dict[str, list[Failed]]
+    too_busy: bool  # to tune, in the latest run
+
+    @property
+    def tuned(self) -> bool:
+        return any(operator.tuned for operator in self.operators)
 
 
 class Facts:
     def __init__(self, log: TuningLog, summary: LogSummary) -> None:
         self._log, self._summary = log, summary
+        # A trial that was timed on a busy machine has no slowdown. The first format has none.
+        has_slowdowns = log.database.revision >= schema.ADDED_IN["trials.slowdown"]
+        self._was_busy = schema.trials.c.slowdown.is_(None) if has_slowdowns else sa.false()
         self._keys = {row.id: row.key for row in log.rows(sa.select(schema.tasks))}
         self._uses: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
         columns = log.database.columns(schema.model_tasks).values()
@@ -99,6 +110,7 @@ class Facts:
                 )
         operators = [self._operator(task, counts[task.id], layers[task.id]) for task in tasks]
         operators.sort(key=lambda op: -max(1, op.count) * (op.fallback_seconds or op.seconds or 0))
+        tuned_ids = {operator.id for operator in operators if operator.tuned}
         failures = defaultdict(list)
         for task in tasks:
             for failure in task.failures:
@@ -109,10 +121,36 @@ class Facts:
             str(described.get("model")) if isinstance(described, dict) else "Unknown",
             peak,
             sum(task.trials for task in tasks),
-            tuple(self._model(row, places) for row in rows),
+            tuple(self._model(row, places, tuned_ids) for row in rows),
             tuple(operators),
             {kind: sorted(own, key=lambda f: -f.count) for kind, own in failures.items()},
+            self._was_too_busy(platform, tasks),
         )
+
+    def _is_tuned(self, task: TaskSummary) -> bool:
+        t, place = schema.trials.c, at(schema.trials, task.id, _platform(task))
+        winner = self._log.winner(task.id, _platform(task), None)
+        query = sa.select(t.id).where(*place, ~t.is_fallback, t.status == "ok", ~self._was_busy)
+        return bool((winner and not winner.trial.is_fallback) or self._log.rows(query.limit(1)))
+
+    def _was_too_busy(self, platform: Platform, tasks: Sequence[TaskSummary]) -> bool:
+        """Whether the latest run says so, or timed most of its candidates on a busy machine."""
+        r, t = schema.runs.c, schema.trials.c
+        here = (r[name] == value for name, value in vars(platform).items())
+        latest = sa.select(r.created_at, r.settings).where(*here).order_by(r.created_at.desc())
+        if not (runs := self._log.rows(latest.limit(1))):
+            return False
+        start, settings = runs[0].created_at, decoded(runs[0].settings)
+        if isinstance(settings, dict) and settings.get("busy_seconds"):
+            return True
+        query = sa.select(self._was_busy).select_from(schema.trials)
+        query = query.where(t.created_at >= start, ~t.is_fallback, t.status == "ok")
+        busy = [
+            bool(row[0])
+            for task in tasks
+            for row in self._log.rows(query.where(*at(schema.trials, task.id, _platform(task))))
+        ]
+        return sum(busy) > len(busy) / 2
 
     def _latest_models(self, platform: Platform) -> Iterator[Any]:
         """A model that is trained again each day keeps its name and its tasks, and is one model."""
@@ -127,7 +165,7 @@ class Facts:
         rows = {(x.name, x.inputs, frozenset(self._uses[x.id])): x for x in self._log.rows(query)}
         yield from sorted(rows.values(), key=lambda row: row.name)
 
-    def _model(self, row: Any, places: dict[str, Platform]) -> Model:
+    def _model(self, row: Any, places: dict[str, Platform], tuned_ids: set[str]) -> Model:
         counts = {task_id: count for task_id, (count, _) in self._uses[row.id].items()}
         timed, tuned, untuned = 0, 0.0, 0.0
         for task_id in counts.keys() & places.keys():
@@ -137,7 +175,8 @@ class Facts:
                 untuned += counts[task_id] * (duration(verdict.fallback_seconds) or seconds)
         inputs = _spelt(decoded(row.inputs), ":")
         layers = sum(counts.values())
-        return Model(row.name, inputs, counts, layers, timed, tuned or None, untuned or None)
+        times = (tuned or None, untuned or None)
+        return Model(row.name, inputs, counts, layers, timed, *times, bool(tuned_ids & {*counts}))
 
     def _operator(self, task: TaskSummary, count: int, layers: Sequence[str]) -> Operator:
         bare, seconds = bare_task(self._keys.get(task.id, "")), task.best_seconds
@@ -155,6 +194,7 @@ class Facts:
             seconds,
             task.fallback_seconds,
             2 * bare.multiplies / seconds if bare and seconds else None,
+            self._is_tuned(task),
         )
 
 

@@ -6,8 +6,8 @@ from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.summary import summarise
 from tilewright.errors import InputError
-from tilewright.files import check_destination, replacing
-from tilewright.nightly.pages import render
+from tilewright.files import check_destination, check_replaceable, replace_texts
+from tilewright.nightly.pages import REPORT_PAGE, render
 from tilewright.nightly.report import charts, series
 from tilewright.nightly.report.facts import Facts, Section
 
@@ -19,6 +19,7 @@ def write_report(address: Address, output: Path) -> None:
     check_destination(output, file_of(address))
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report {output} is a web page. End its name in .html.")
+    check_replaceable(output, REPORT_PAGE)
     with TuningLog(address) as log, charts.styled():
         summary = summarise(log)
         sections = Facts(log, summary).sections()
@@ -31,12 +32,11 @@ def write_report(address: Address, output: Path) -> None:
         charts=drawn,
         most_failures=MOST_FAILURES,
     )
-    with replacing(output) as draft:
-        draft.write_text(text, encoding="utf-8")
+    replace_texts({output: (REPORT_PAGE, text)})
 
 
 def _charts(log: TuningLog, section: Section) -> list[charts.Chart]:
-    heaviest = section.operators[: len(charts.LINES)]
+    heaviest = [operator for operator in section.operators if operator.tuned][: len(charts.LINES)]
     if nights := series.library_times(log, section):
         what = (
             "Each published library. Its line moves by what races showed, its dots also by the "
@@ -44,6 +44,9 @@ def _charts(log: TuningLog, section: Section) -> list[charts.Chart]:
         )
     else:
         nights, what = series.layer_times(log, section), "Each model's layers, after each run."
+    if not section.tuned:  # the other charts would be empty
+        trend = [charts.trend(nights, what)] if any(own[1:] for own in nights.values()) else []
+        return [charts.times(section.operators), *trend]
     return [
         charts.times(section.operators),
         charts.trend(nights, what),
