@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from tilewright.db.address import Server
+from tilewright.db.address import EXAMPLE, Server
 from tilewright.errors import InputError, TilewrightError
 
 WRITERS_LOCK = 0x74696C65  # any number that other programs in the database do not use
@@ -34,6 +34,11 @@ class PostgresServer:
             engine = sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
         except (ImportError, sa.exc.NoSuchModuleError):
             engine = None
+        except sa.exc.ArgumentError:
+            raise InputError(
+                f"The log {self.server} has a host or port that cannot be read. "
+                f"Write it as {EXAMPLE}."
+            ) from None
         if engine is None or engine.dialect.is_async:
             raise InputError(
                 f"The log {self.server} needs the driver {url.get_driver_name()}, which is missing "
