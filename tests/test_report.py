@@ -111,7 +111,8 @@ def test_the_series_are_the_logs(log, sql):
     )
     sql(log, "DELETE FROM verdicts WHERE task_id = ?", task)
     for at, best in [(0, 4.0), (-1, 1.0)]:
-        row = (str(best), run, task, trials[at][0], machine, target, trials[at][1], best)
+        moment = trials[at][1] + (at != 0)  # the task may have had only one trial
+        row = (str(best), run, task, trials[at][0], machine, target, moment, best)
         sql(log, "INSERT INTO verdicts VALUES (?, ?, ?, NULL, ?, ?, ?, 2, ?, ?, 4.0, '{}')", *row)
     for at, night in enumerate(
         [("published", 3.0, None), ("published", 2.0, 4.0), ("regression", 5.0, 2.5)]
