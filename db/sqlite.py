@@ -35,7 +35,7 @@ class SqliteFile:
         def connect() -> sqlite3.Connection:
             link = sqlite3.connect(
                 "" if self.scratch else address,
-                BUSY_SECONDS,
+                timeout=BUSY_SECONDS,
                 isolation_level=None,
                 check_same_thread=False,  # the threads of a cluster's run take turns
                 uri=True,

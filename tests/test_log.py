@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import sqlite3
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +31,13 @@ def test_the_migrations_give_the_schema(log):
     revisions = ScriptDirectory(str(Path(migrations.__file__).parent)).walk_revisions()
     assert [script.revision for script in revisions] == list(reversed(schema.REVISIONS))
     assert [folder.name for folder in RELEASED] == [f"log-{name}" for name in schema.REVISIONS]
+
+
+def test_sqlite_gets_its_settings_by_keyword_as_python_3_15_demands(log, monkeypatch):
+    connect = sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", lambda path, /, **settings: connect(path, **settings))
+    with TuningLog(log) as opened:
+        assert len(opened.machines()) == 1
 
 
 def test_what_a_run_records(log, sql):

@@ -7,7 +7,11 @@ import sys
 import time
 from pathlib import Path
 
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.parent)}
+_TESTS = Path(__file__).parents[1]
+ENVIRONMENT = {
+    **os.environ,
+    "PYTHONPATH": os.pathsep.join(map(str, [_TESTS, _TESTS.parent / "src"])),
+}
 
 
 def start_python(*words, **options):
