@@ -257,7 +257,7 @@ def softmax(m):
         yield m.SOFTMAX(x, beta=beta, grid=(1 / 256, m.middle() - 128))
 
 
-@case(ALL, steps=1)
+@case(ALL)
 def normalisations(m):
     x = m.input(40, 12)
     yield m.LOG_SOFTMAX(x, grid=(1 / 16, m.middle() + 127))
@@ -283,13 +283,8 @@ def nearest(m):
     return resized(m, m.RESIZE_NEAREST_NEIGHBOR)
 
 
-@case(SIGNED)
+@case(ALL)
 def bilinear(m):
-    return resized(m, m.RESIZE_BILINEAR)
-
-
-@case(["uint8"], steps=1)
-def unsigned_bilinear(m):
     return resized(m, m.RESIZE_BILINEAR)
 
 

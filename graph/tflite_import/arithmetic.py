@@ -3,22 +3,23 @@
 import functools
 from collections.abc import Callable
 
+import numpy as np
+
+from tilewright.graph.fixed_point import FRACTION_BITS, as_fraction
+from tilewright.graph.integer_layers import BYTES
 from tilewright.graph.model import Node
 from tilewright.graph.spelling import Speller
-from tilewright.graph.tflite_import.codes import Coded, Grid, rescaled
-from tilewright.graph.tflite_import.operator import Operator
+from tilewright.graph.tensor import require
+from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid, looked_up, rescaled
+from tilewright.graph.tflite_import.conversions import CAST
+from tilewright.graph.tflite_import.fixed_math import ONE, half_inverse
+from tilewright.graph.tflite_import.operator import SHORT_INTEGERS, Operator, copied
 from tilewright.graph.tflite_import.plane import as_plane
 
 SUM_BITS, SQUARE_BITS = 20, 7  # by which operands are widened before they get a common scale
+COMPARISON_BITS = 8  # of the fraction that operands keep when they are compared
 AS_IN_ONNX = {
     "ADD_N": "Sum",
-    "DIV": "Div",
-    "EQUAL": "Equal",
-    "FLOOR_MOD": "Mod",
-    "GREATER": "Greater",
-    "GREATER_EQUAL": "GreaterOrEqual",
-    "LESS": "Less",
-    "LESS_EQUAL": "LessOrEqual",
     "LOGICAL_AND": "And",
     "LOGICAL_NOT": "Not",
     "LOGICAL_OR": "Or",
@@ -51,8 +52,44 @@ def _integer_sum(function: str, g: Speller, grid: Grid, a: Coded, b: Coded) -> N
 
 
 def _integer_product(g: Speller, grid: Grid, a: Coded, b: Coded) -> Node:
-    factor = a.grid.scale * b.grid.scale / grid.scale
-    return rescaled(g, g.math("mul", a.steps(g), b.steps(g)), float(factor))
+    factor = float(a.grid.scale) * float(b.grid.scale) / float(grid.scale)
+    return rescaled(g, g.math("mul", a.steps(g), b.steps(g)), factor)
+
+
+def _integer_quotient(g: Speller, grid: Grid, a: Coded, b: Coded) -> Node:
+    """LiteRT shifts the dividend up as far as it goes, and multiplies by the divisor's inverse."""
+    multiplier, exponent = as_fraction(
+        float(a.grid.scale) / (float(b.grid.scale) * float(grid.scale))
+    )
+    dividend = a.steps(g)
+    dividend = g.math("where", g.math("less", b.steps(g), 0), g.math("neg", dividend), dividend)
+    room = [FRACTION_BITS - max(n, ~n).bit_length() for n in range(-HIGHEST, HIGHEST + 1)]
+    headroom = g.gather(g.constant(room, "int32"), g.math("add", dividend, HIGHEST), 0)
+
+    divisors = np.maximum(np.abs(np.arange(HIGHEST + 1) - b.grid.zero), 1)
+    lengths = np.frexp(divisors)[1]
+    normalised = g.constant(divisors << (FRACTION_BITS - lengths), "int32")
+    inverse = looked_up(g, b, lambda _: half_inverse(g, normalised))
+    shifts = lengths - 1 - exponent
+    shifts[b.grid.zero] = -FRACTION_BITS  # LiteRT fails on a divisor of zero. Here it saturates
+    shift = g.math("add", headroom, looked_up(g, b, lambda _: g.constant(shifts, "int32")))
+
+    quotient = g.math("rescale", g.math("shift_left", dividend, headroom), inverse, 0)
+    y = g.math("rescale", quotient, multiplier, g.math("max", shift, 1))
+    # LiteRT's kernel is undefined for so long a shift. The quotient is under half a step there.
+    return g.math("where", g.math("less", FRACTION_BITS, shift), 0, y)
+
+
+def _comparison(compare: Callable[..., Node]) -> Operator:
+    def from_codes(g: Speller, *operands: Coded) -> Node:
+        """LiteRT rounds both real values to multiples of 1/256, so close ones count as equal."""
+        widened = [g.math("mul", x.steps(g), 1 << COMPARISON_BITS) for x in operands]
+        scales = [float(x.grid.scale) for x in operands]
+        fits = max(scales) * (HIGHEST << COMPARISON_BITS) < ONE // 2
+        require(fits, "one of its scales is too large")
+        return compare(g, *(rescaled(g, *pair) for pair in zip(widened, scales, strict=True)))
+
+    return Operator(compare, from_codes=from_codes, needs_scale=BYTES)
 
 
 def squared_difference(g: Speller, a: Node, b: Node) -> Node:
@@ -66,17 +103,24 @@ def _integer_squared_difference(g: Speller, grid: Grid, a: Coded, b: Coded) -> N
 
 
 def _integer_prelu(g: Speller, grid: Grid, x: Coded, slope: Coded) -> Node:
-    steps, scale = x.steps(g), x.grid.scale
+    steps, scale = x.steps(g), float(x.grid.scale)
     sloped = g.math("mul", steps, slope.steps(g))
-    below = rescaled(g, sloped, float(scale * slope.grid.scale / grid.scale))
-    above = rescaled(g, steps, float(scale / grid.scale))
+    below = rescaled(g, sloped, scale * float(slope.grid.scale) / float(grid.scale))
+    above = rescaled(g, steps, scale / float(grid.scale))
     return g.math("where", g.math("less", steps, 0), below, above)
 
 
 def floor_div(g: Speller, a: Node, b: Node) -> Node:
-    if a.dtype == "float32":
-        return g.math("floor", g.math("div", a, b))
-    return g.math("div", g.math("sub", a, g.onnx("Mod", a, b)), b)
+    quotient, rest = g.math("div", a, b), g.onnx("Mod", a, b)
+    if a.dtype != "float32":
+        # An integer quotient goes towards zero, which is up where the two remainders differ.
+        alike = g.math("equal", rest, g.onnx("Mod", a, b, fmod=1))
+        return g.math("where", alike, quotient, g.math("sub", quotient, 1))
+    # LiteRT divides in float64. In float32, a quotient just below a whole number rounds up to it.
+    floor = g.math("floor", quotient)
+    large_rest = g.math("less", g.math("abs", g.math("mul", b, 0.5)), g.math("abs", rest))
+    rounded_up = g.math("and", g.math("equal", floor, quotient), large_rest)
+    return g.math("where", rounded_up, g.math("sub", floor, 1), floor)
 
 
 def select(g: Speller, condition: Node, a: Node, b: Node) -> Node:
@@ -88,16 +132,23 @@ def select(g: Speller, condition: Node, a: Node, b: Node) -> Node:
 
 OPERATORS = {
     **{name: Operator(spelt(twin)) for name, twin in AS_IN_ONNX.items()},
-    "ADD": Operator(spelt("Add"), functools.partial(_integer_sum, "add")),
-    "CAST": Operator(lambda g, x: x, casts=True),
-    "FLOOR_DIV": Operator(floor_div),
-    "MAXIMUM": Operator(spelt("Max"), moves=True),
-    "MINIMUM": Operator(spelt("Min"), moves=True),
-    "MUL": Operator(spelt("Mul"), _integer_product),
-    "NOT_EQUAL": Operator(lambda g, a, b: g.onnx("Not", g.math("equal", a, b))),
-    "PRELU": Operator(spelt("PRelu"), _integer_prelu),
-    "SELECT": Operator(select, moves=True),
-    "SELECT_V2": Operator(spelt("Where"), moves=True),
+    "ADD": Operator(spelt("Add"), functools.partial(_integer_sum, "add"), needs_scale=BYTES),
+    "CAST": CAST,
+    "DIV": Operator(spelt("Div"), _integer_quotient, needs_scale=SHORT_INTEGERS),
+    "EQUAL": _comparison(spelt("Equal")),
+    "FLOOR_DIV": Operator(floor_div, ignores_scales=True),
+    "FLOOR_MOD": Operator(spelt("Mod"), ignores_scales=True),
+    "GREATER": _comparison(spelt("Greater")),
+    "GREATER_EQUAL": _comparison(spelt("GreaterOrEqual")),
+    "LESS": _comparison(spelt("Less")),
+    "LESS_EQUAL": _comparison(spelt("LessOrEqual")),
+    "MAXIMUM": Operator(spelt("Max"), moves=copied),
+    "MINIMUM": Operator(spelt("Min"), moves=copied),
+    "MUL": Operator(spelt("Mul"), _integer_product, needs_scale=BYTES),
+    "NOT_EQUAL": _comparison(lambda g, a, b: g.onnx("Not", g.math("equal", a, b))),
+    "PRELU": Operator(spelt("PRelu"), _integer_prelu, needs_scale=SHORT_INTEGERS),
+    "SELECT": Operator(select, moves=copied),
+    "SELECT_V2": Operator(spelt("Where"), moves=copied),
     "SQUARED_DIFFERENCE": Operator(squared_difference, _integer_squared_difference),
-    "SUB": Operator(spelt("Sub"), functools.partial(_integer_sum, "sub")),
+    "SUB": Operator(spelt("Sub"), functools.partial(_integer_sum, "sub"), needs_scale=BYTES),
 }

@@ -1,13 +1,14 @@
 """Quantised values. Their codes are always unsigned here, whatever they are in the file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.fixed_point import as_fraction
-from tilewright.graph.integer_layers import SIGN
+from tilewright.graph.fixed_point import FRACTION_BITS, as_fraction
+from tilewright.graph.integer_layers import BYTES, SIGN, signed, unsigned
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Array, Unsupported, require
 from tilewright.graph.tflite_import.file import Tensor
@@ -26,18 +27,31 @@ class Grid:
 
     @staticmethod
     def of(tensor: Tensor) -> "Grid | None":
+        if tensor.unsupported:
+            raise Unsupported(tensor.unsupported)
         if tensor.scale is None or tensor.zero is None:
             return None
-        if tensor.dtype == "int16":
+        if tensor.dtype not in BYTES:
             raise Unsupported("activations of 16 bits")
-        signed = tensor.dtype == "int8"
-        return Grid(tensor.scale, (tensor.zero + SIGN * signed).astype(np.uint8), signed)
+        is_signed = tensor.dtype == "int8"
+        return Grid(tensor.scale, (tensor.zero + SIGN * is_signed).astype(np.uint8), is_signed)
+
+    @staticmethod
+    def absent(dtype: str) -> "Grid":
+        """The grid that LiteRT sees on an 8-bit tensor that has none: its scale is zero."""
+        is_signed = dtype == "int8"
+        return Grid(np.zeros((), np.float32), np.asarray(SIGN * is_signed, np.uint8), is_signed)
+
+    @property
+    def dtype(self) -> str:
+        """The type of the codes in the file."""
+        return "int8" if self.signed else "uint8"
 
     @property
     def scale(self) -> np.float32:
         if self.scales.size > 1:
             raise Unsupported("data that has a scale for each channel")
-        require(self.scales.item() > 0, "one of its scales is zero")
+        require(self.scales.item() > 0, "one of its scales is zero or absent")
         return np.float32(self.scales.item())
 
     @property
@@ -45,7 +59,8 @@ class Grid:
         return int(self.zeros.flat[0])
 
     def matches(self, other: "Grid") -> bool:
-        return (self.scale, self.zero) == (other.scale, other.zero)
+        pairs = (self.scales, other.scales), (self.zeros, other.zeros)
+        return all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs)
 
     def code_of(self, real: float) -> int:
         """Of a threshold."""
@@ -53,8 +68,11 @@ class Grid:
         return int(np.clip(self.zero + np.trunc(steps + np.copysign(0.5, steps)), 0, HIGHEST))
 
     def encoded(self, g: Builder, x: Node) -> Node:
-        steps = rounded(g, g.math("div", x, float(self.scale)))
-        return g.quantise(steps, g.number(self.zero, "uint8"))
+        return self.nearest_codes(g, g.math("div", x, float(self.scale)))
+
+    def nearest_codes(self, g: Builder, steps: Node) -> Node:
+        """The codes for distances from the zero point that are floats."""
+        return g.quantise(rounded(g, steps), g.number(self.zero, "uint8"))
 
 
 @dataclass(frozen=True)
@@ -79,6 +97,22 @@ def node_of(x: Value) -> Node:
     return x.codes if isinstance(x, Coded) else x
 
 
+def stored(g: Builder, x: Value) -> Node:
+    """A value in the type that it has in the file."""
+    return signed(g, x.codes) if isinstance(x, Coded) and x.grid.signed else node_of(x)
+
+
+def from_stored(g: Builder, x: Node, grid: Grid | None) -> Value:
+    """The inverse of `stored`."""
+    return Coded(unsigned(g, x), grid) if grid else x
+
+
+def looked_up(g: Builder, x: Coded, function: Callable[[Coded], Node]) -> Node:
+    """A function of one code, as a table of its 256 results that is made when compiling."""
+    every = Coded(g.constant(np.arange(HIGHEST + 1), "uint8"), x.grid)
+    return g.gather(g.constant(g.known(function(every), "table")), x.codes, 0)
+
+
 def rounded(g: Builder, x: Node) -> Node:
     """A tie goes away from zero."""
     just_under_half = float(np.nextafter(np.float32(0.5), np.float32(0)))
@@ -89,7 +123,26 @@ def rounded(g: Builder, x: Node) -> Node:
 def rescaled(g: Builder, x: Node, factors: Array | float, once: bool = False) -> Node:
     """Multiplies int32 by real factors as LiteRT's kernels do, most of which round twice."""
     multipliers, exponents = _fractions(factors)
+    if once:
+        multipliers = _as_in_float64(np.asarray(factors), multipliers, exponents)
     return by_fraction(g, x, multipliers, exponents, once)
+
+
+def _as_in_float64(factors: Array, multipliers: Array, exponents: Array) -> Array:
+    """The nearest multipliers that reach each code at the same integer as a float64 product.
+
+    That is how the kernel that rounds once multiplies. The nearest multiplier to 1/6, for one, is
+    a little too small to round 3/6 up.
+    """
+    ties, factors = np.arange(HIGHEST) + 0.5, factors[..., None]
+    first = np.ceil(ties / factors)  # the least integers whose products round up at each tie
+    first -= (first - 1) * factors >= ties
+    first += first * factors < ties
+    scaled = np.ldexp(ties, FRACTION_BITS - exponents[..., None])
+    least, most = np.ceil(scaled / first).max(-1), np.ceil(scaled / (first - 1)).min(-1) - 1
+    fitted = np.clip(multipliers, least, most)
+    usable = (least <= most) & (multipliers > 0) & (fitted < 2**FRACTION_BITS)
+    return np.where(usable, fitted, multipliers).astype(np.int64)
 
 
 def rescaled_above_zero(g: Builder, x: Node, factors: Array) -> Node:

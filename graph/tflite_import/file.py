@@ -1,7 +1,7 @@
 """Reads all of a TFLite file at once, so that damage shows here and nowhere later."""
 
 import hashlib
-import re
+import math
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,9 +15,12 @@ from tilewright.errors import InputError
 from tilewright.graph.importing import AGAIN, MALFORMED, check_node_count, distinct
 from tilewright.graph.input_shapes import OpenShape
 from tilewright.graph.tensor import DTYPES, Array, Shape, replaced
+from tilewright.graph.tflite_import.options import read_options
 
 ABSENT = -1  # in place of an optional operand
-_NO_FIELD = re.compile(r"^(_|GetRoot|Init$)|(HasIdentifier|AsNumpy|IsNone|Length)$")
+QUANTISED_TYPES = ("int8", "uint8", "int16", "uint16")  # on others, kernels ignore a scale
+# Positions in a table's index, of fields that the `tflite` package hides or does not have yet.
+_BUILTIN_CODE, _EXTERNAL_BUFFER = 10, 24
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Tensor:
     scale: Array | None  # shaped, like the zero point, to broadcast against it
     zero: Array | None
     is_state: bool
-    is_sparse: bool
+    unsupported: str | None  # what is special about it, if that cannot be compiled
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,12 @@ def read_tflite(path: Path) -> TfliteFile:
         made = [*ends, *(call.outputs for call in calls)]
         read = [at for call in calls for at in call.inputs if at != ABSENT]
         _expect(all(0 <= at < len(tensors) for own in (*made, read) for at in own))
-        _expect(all(made[1:]))
     except InputError:
         raise
     except (*MALFORMED, struct.error):
         raise InputError(f"{path} is a truncated or damaged TFLite model. {AGAIN}") from None
+    if not ends[1]:
+        raise InputError(f"{path} has no outputs. {AGAIN}")
     named = [
         dict(zip(distinct([tensors[at].name for at in own]), own, strict=True)) for own in ends
     ]
@@ -103,61 +107,85 @@ def _name_in(enumeration: type, number: int) -> str | None:
     return next((name for name, own in vars(enumeration).items() if own == number), None)
 
 
+def _raw_field(table: Any, position: int) -> int:
+    """The value of a 32-bit field, read without the package's accessor. It is 0 if absent."""
+    raw = table._tab
+    offset = raw.Offset(position)
+    return int(struct.unpack_from("<i", raw.Bytes, raw.Pos + offset)[0]) if offset else 0
+
+
+def dtype_name(number: int) -> str:
+    """The name of one of the schema's tensor types."""
+    return (_name_in(tflite.TensorType, number) or f"type {number}").lower()
+
+
 def _tensor(model: Any, content: bytes, tensor: Any) -> Tensor:
-    dtype = (_name_in(tflite.TensorType, tensor.Type()) or f"type {tensor.Type()}").lower()
-    shape, sparse = _numbers(tensor, "Shape"), tensor.Sparsity() is not None
+    dtype, shape = dtype_name(tensor.Type()), _numbers(tensor, "Shape")
     _expect(min(shape, default=0) >= 0 and tensor.Buffer() < max(1, model.BuffersLength()))
-    buffer = model.Buffers(tensor.Buffer())
-    data = _array(buffer, "Data")
-    if buffer and buffer.Offset() > 1:  # large files keep their weights behind the tables
-        data = np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+    data, unsupported = _data(model, content, tensor.Buffer()), _unsupported(tensor, dtype)
     value = None
-    if dtype in DTYPES and not sparse and (data.size or 0 in shape):
+    if dtype in DTYPES and not unsupported and (data.size or 0 in shape):
+        data = data[: math.prod(shape) * np.dtype(dtype).itemsize]  # a buffer may be padded
         value = (data != 0 if dtype == "bool" else data.view(dtype)).reshape(shape)
-    signature = tuple(n if n > 0 else None for n in _numbers(tensor, "ShapeSignature") or shape)
-    name, grid = (tensor.Name() or b"").decode(), _grid(tensor.Quantization(), dtype, shape)
-    return Tensor(name, dtype, shape, signature, value, *grid, tensor.IsVariable(), sparse)
+    name, signature = (tensor.Name() or b"").decode(), _signature(tensor, shape)
+    grid = (None, None) if unsupported else _grid(tensor.Quantization(), dtype, shape)
+    return Tensor(name, dtype, shape, signature, value, *grid, tensor.IsVariable(), unsupported)
+
+
+def _data(model: Any, content: bytes, index: int) -> Array:
+    """The bytes of a buffer. Number 0 stands for no buffer, whatever it holds."""
+    buffer = model.Buffers(index) if index else None
+    if buffer and buffer.DataIsNone() and buffer.Offset() > 1:
+        # Large files keep their weights behind the tables.
+        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
+    return _array(buffer, "Data")
+
+
+def _unsupported(tensor: Any, dtype: str) -> str | None:
+    """What cannot be compiled about a tensor. It is refused only if an output depends on it."""
+    if tensor.Sparsity() is not None:
+        return "sparse weights"
+    if _raw_field(tensor, _EXTERNAL_BUFFER):
+        return "weights in another file"
+    quantisation = tensor.Quantization()
+    if quantisation and quantisation.DetailsType() > tflite.QuantizationDetails.CustomQuantization:
+        return "scales by block or along several axes"
+    scale, zero = _array(quantisation, "Scale"), _array(quantisation, "ZeroPoint")
+    if scale.size and dtype in QUANTISED_TYPES:
+        if not (np.isfinite(scale).all() and scale.min() >= 0):
+            return "a scale that is negative or not finite"
+        if zero.min() < np.iinfo(dtype).min or zero.max() > np.iinfo(dtype).max:
+            return f"a zero point that does not fit in {dtype}"
+    return None
+
+
+def _signature(tensor: Any, shape: Shape) -> OpenShape:
+    """The shape, with None for each open axis. LiteRT takes no sizes from `shape_signature`."""
+    marks = _numbers(tensor, "ShapeSignature")
+    if len(marks) != len(shape):
+        return shape
+    return tuple(None if mark < 0 else size for mark, size in zip(marks, shape, strict=True))
 
 
 def _grid(quantisation: Any, dtype: str, shape: Shape) -> tuple[Array | None, Array | None]:
     """A bias has one too, but that follows from its layer's operands."""
     scale, zero = _array(quantisation, "Scale"), _array(quantisation, "ZeroPoint")
-    if not scale.size or dtype not in ("int8", "uint8", "int16"):
+    if not scale.size or dtype not in QUANTISED_TYPES:
         return None, None
-    spread, limits = (1,) * len(shape), np.iinfo(dtype)
+    spread = (1,) * len(shape)
     if scale.size > 1:
         axis = quantisation.QuantizedDimension()
         spread = replaced(spread, axis, shape[axis])
-    _expect(bool(np.isfinite(scale).all() and scale.min() >= 0))
-    _expect(limits.min <= zero.min() and zero.max() <= limits.max)
     return scale.reshape(spread), np.broadcast_to(zero, scale.shape).reshape(spread)
 
 
 def _call(model: Any, operator: Any) -> Call:
     _expect(operator.OpcodeIndex() < model.OperatorCodesLength())
     code = model.OperatorCodes(operator.OpcodeIndex())
-    name = _name_in(tflite.BuiltinOperator, code.BuiltinCode()) or f"number {code.BuiltinCode()}"
+    # Writers fill in the old 8-bit field, the new one or both, and LiteRT takes the larger.
+    number = max(code.DeprecatedBuiltinCode(), _raw_field(code, _BUILTIN_CODE))
+    name = _name_in(tflite.BuiltinOperator, number) or f"number {number}"
     if name == "CUSTOM":
         name = f"{code.CustomCode().decode(errors='replace')} (custom)"
-    return Call(
-        name, _numbers(operator, "Inputs"), _numbers(operator, "Outputs"), _options(operator)
-    )
-
-
-def _options(operator: Any) -> dict[str, Any]:
-    """Every field of its table, under the schema's name."""
-    kind = _name_in(tflite.BuiltinOptions, operator.BuiltinOptionsType())
-    table = operator.BuiltinOptions()
-    if table is None or kind in (None, "NONE"):
-        return {}
-    options, found = getattr(tflite, str(kind))(), {}
-    options.Init(table.Bytes, table.Pos)
-    for field in dir(options):
-        if not _NO_FIELD.search(field):
-            listed = hasattr(options, f"{field}AsNumpy")
-            plain = not listed and not hasattr(options, f"{field}Length")
-            name = re.sub("(?<=.)(?=[A-Z])", "_", field).lower()
-            found[name] = (
-                _numbers(options, field) if listed else plain and getattr(options, field)()
-            )
-    return found
+    outputs = tuple(at for at in _numbers(operator, "Outputs") if at != ABSENT)
+    return Call(name, _numbers(operator, "Inputs"), outputs, read_options(name, operator))

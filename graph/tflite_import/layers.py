@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.graph.builder import is_known
 from tilewright.graph.integer_layers import SIGN
 from tilewright.graph.layers import Conv, ConvTranspose, Dense, Pool, Window
 from tilewright.graph.model import Node
@@ -15,8 +16,8 @@ from tilewright.graph.spelling import Speller, same, slides, spreading
 from tilewright.graph.tensor import Shape, Unsupported
 from tilewright.graph.tflite_import import quantised_layers
 from tilewright.graph.tflite_import.codes import Coded, Grid, Value, node_of, rounded
-from tilewright.graph.tflite_import.operator import Operator
-from tilewright.graph.tflite_import.quantised_layers import Arranged
+from tilewright.graph.tflite_import.operator import Operator, copied
+from tilewright.graph.tflite_import.quantised_layers import Arranged, Arranger
 
 SAME, TANH = 0, 4  # the schema's numbers
 
@@ -84,8 +85,19 @@ def _batch_matmul(
 
 
 def _layer(
-    arrange: Callable[..., Arranged], shape_first: bool = False, rounds_once: bool = False
+    arrange: Callable[..., Arranged],
+    shape_first: bool = False,
+    rounds_once: bool = False,
+    one_scale: bool = False,
+    asymmetric: Callable[[Node, Coded], bool] = lambda x, w: True,
 ) -> Operator:
+    """A convolution or a matrix product.
+
+    With `one_scale`, LiteRT's kernel for quantised data cannot read a scale for each channel.
+    With float data and quantised weights, `asymmetric(x, w)` says whether LiteRT gives the data a
+    zero point, for a layer that has no option for that.
+    """
+
     def parts(operands: tuple[Any, ...]) -> tuple[Any, Any, Any, tuple[Any, ...]]:
         """The data, the weights, the bias, and what else `arrange` takes."""
         first, w, third, fourth = (*operands, None, None)[:4]
@@ -97,18 +109,35 @@ def _layer(
         y = g.apply(*arrange(g, x, w, *more, **options))
         return g.math("add", y, g.reshape(bias, y.shape[-1:])) if bias else y
 
-    def integer(g: Speller, grid: Grid | None, *operands: Value | None, **options: object) -> Node:
+    def split(
+        g: Speller, operands: tuple[Value | None, ...], options: dict[str, object]
+    ) -> tuple[Any, Coded, Any, Arranger]:
+        """The data, the weights, the bias, and what arranges the layer for given weights."""
         x, w, bias, more = parts(operands)
+        if not isinstance(w, Coded):
+            raise Unsupported("quantised data and weights that have no scale")
+        return x, w, bias, lambda weights: arrange(g, node_of(x), weights, *more, **options)
 
-        def arranged(weights: Node) -> Arranged:
-            return arrange(g, node_of(x), weights, *more, **options)
-
-        if grid is None:
-            asymmetric = options.get("asymmetric_quantize_inputs", w.grid.scales.size > 1)
-            return quantised_layers.hybrid(g, arranged, w, bias, bool(asymmetric or shape_first))
+    def integer(g: Speller, grid: Grid, *operands: Value | None, **options: object) -> Node:
+        x, w, bias, arranged = split(g, operands, options)
+        if one_scale and w.grid.scales.size > 1:
+            raise Unsupported("quantised data, and weights that have a scale for each channel")
         return quantised_layers.integer(g, arranged, x.grid, w, bias, grid, rounds_once)
 
-    return Operator(real, integer, settings_of=arrange)
+    def hybrid(g: Speller, *operands: Value | None, **options: object) -> Node:
+        x, w, bias, arranged = split(g, operands, options)
+        if isinstance(x, Coded):
+            raise Unsupported("quantised data and a result that has no scale")
+        only_floats(x)
+        wanted = options.get("asymmetric_quantize_inputs", asymmetric(x, w))
+        return quantised_layers.hybrid(g, arranged, w, bias, bool(wanted))
+
+    return Operator(real, integer, from_codes=hybrid, settings_of=arrange)
+
+
+def _grouped_or_by_channel(x: Node, w: Coded) -> bool:
+    """Whether a convolution has groups, or weights whose scales are not all the same."""
+    return x.shape[-1] != w.codes.shape[-1] or bool(np.ptp(w.grid.scales))
 
 
 def _pool(function: str) -> Callable[..., Node]:
@@ -143,6 +172,7 @@ def lstm(
     *operands: Node | None,
     fused_activation_function: int,
     cell_clip: float,
+    proj_clip: float,  # it has no effect without a projection
     time_major: bool,
     asymmetric_quantize_inputs: bool,
 ) -> Node:
@@ -151,8 +181,8 @@ def lstm(
     others = [*operands[8:11], *operands[15:17], *operands[19:]]
     if len(given + recalled + biases) < 12 or any(others) or fused_activation_function != TANH:
         raise Unsupported("peepholes, a projection, normalisation, coupled gates or no tanh")
-    if not all(w.value is not None or w.inputs[0].dtype == "float16" for w in given + recalled):
-        raise Unsupported("quantised weights")
+    if not all(y and is_known(y) and not g.known(y, "state").any() for y in operands[17:19]):
+        raise Unsupported("a state that does not start at zero")
     order = (0, 1, 2) if time_major else (1, 0, 2)
     x = g.transpose(x, order)
     gates = (0, 3, 1, 2)  # in the cell's order
@@ -168,15 +198,21 @@ def lstm(
     return g.transpose(g.reshape(every, ahead[0].shape), order)
 
 
+def _quantised_lstm(g: Speller, *operands: object, **options: object) -> Node:
+    raise Unsupported("quantised weights")
+
+
 OPERATORS = {
     "AVERAGE_POOL_2D": Operator(_pool("mean"), _integer_average),
-    "BATCH_MATMUL": _layer(_batch_matmul),
-    "CONV_2D": _layer(_convolution((0, 3, 1, 2))),
+    "BATCH_MATMUL": _layer(_batch_matmul, one_scale=True),
+    "CONV_2D": _layer(_convolution((0, 3, 1, 2)), asymmetric=_grouped_or_by_channel),
     "DEPTHWISE_CONV_2D": _layer(_convolution((3, 0, 1, 2))),
     "FULLY_CONNECTED": _layer(_fully_connected, rounds_once=True),
-    "MAX_POOL_2D": Operator(_pool("max"), moves=True),
+    "MAX_POOL_2D": Operator(_pool("max"), moves=copied),
     "TRANSPOSE_CONV": _layer(_transposed, shape_first=True),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": Operator(
-        lstm, limits="The plain cell, in floats. Its state is zero at the start of every run"
+        lstm,
+        from_codes=_quantised_lstm,
+        limits="The plain cell, in floats. Its state is zero at the start of every run",
     ),
 }

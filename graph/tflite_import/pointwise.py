@@ -1,6 +1,4 @@
-"""TFLite's functions of one value: activations, and conversions to and from codes."""
-
-from collections.abc import Callable
+"""TFLite's activations, and its other functions of one value."""
 
 import numpy as np
 
@@ -9,31 +7,22 @@ from tilewright.graph.model import Node
 from tilewright.graph.spelling import Speller
 from tilewright.graph.tensor import Array, require
 from tilewright.graph.tflite_import.arithmetic import spelt
-from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid, rescaled
-from tilewright.graph.tflite_import.operator import Operator
+from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid, looked_up, rescaled
+from tilewright.graph.tflite_import.conversions import DEQUANTIZE, QUANTIZE
+from tilewright.graph.tflite_import.fixed_math import by_inverse_root
+from tilewright.graph.tflite_import.operator import SHORT_INTEGERS, Operator
 
 AS_IN_ONNX = {
     name.upper(): name
-    for name in ("Ceil", "Cos", "Elu", "Exp", "Floor", "Log", "Neg", "Round", "Sign", "Sin")
+    for name in ("Ceil", "Cos", "Elu", "Exp", "Floor", "Log", "Round", "Sign", "Sin")
 }
 AS_IN_ONNX |= {"LOGISTIC": "Sigmoid", "TANH": "Tanh"}
 ONE = 1 << 15  # in the 16-bit fractions of the hard swish
-ROOT_ONE = 1 << 20  # in the fractions of the inverse square root
-
-
-def looked_up(g: Speller, x: Coded, function: Callable[[Coded], Node]) -> Node:
-    every = Coded(g.constant(np.arange(HIGHEST + 1), "uint8"), x.grid)
-    return g.gather(g.constant(g.known(function(every), "table")), x.codes, 0)
+ROOT_BITS = 20  # of the fractions of the inverse square root
 
 
 def _on_other_grid(g: Speller, grid: Grid, x: Coded, times: float = 1) -> Node:
-    return rescaled(g, x.steps(g), float(x.grid.scale * np.float32(times) / grid.scale))
-
-
-def _requantised(g: Speller, grid: Grid, x: Coded) -> Node:
-    if x.grid.scale == grid.scale:
-        return x.steps(g)
-    return rescaled(g, x.steps(g), float(x.grid.scale) / float(grid.scale))
+    return rescaled(g, x.steps(g), float(x.grid.scale) * times / float(grid.scale))
 
 
 def _bounded(low: float, high: float | None) -> Operator:
@@ -41,7 +30,7 @@ def _bounded(low: float, high: float | None) -> Operator:
         bounds = [None if at is None else grid.code_of(at) - grid.zero for at in (low, high)]
         return g.onnx("Clip", _on_other_grid(g, grid, x), min=bounds[0], max=bounds[1])
 
-    return Operator(spelt("Clip", min=low, max=high), integer)
+    return Operator(spelt("Clip", min=low, max=high), integer, needs_scale=SHORT_INTEGERS)
 
 
 def _integer_leaky_relu(g: Speller, grid: Grid, x: Coded, *, alpha: float) -> Node:
@@ -50,7 +39,7 @@ def _integer_leaky_relu(g: Speller, grid: Grid, x: Coded, *, alpha: float) -> No
 
 
 def _integer_abs(g: Speller, grid: Grid, x: Coded) -> Node:
-    return rescaled(g, g.math("abs", x.steps(g)), float(x.grid.scale / grid.scale))
+    return rescaled(g, g.math("abs", x.steps(g)), float(x.grid.scale) / float(grid.scale))
 
 
 def _integer_hard_swish(g: Speller, grid: Grid, x: Coded) -> Node:
@@ -86,9 +75,9 @@ def _integer_sqrt(g: Speller, grid: Grid, x: Coded) -> Node:
 
 
 def _integer_rsqrt(g: Speller, grid: Grid, x: Coded) -> Node:
-    roots = np.sqrt(np.maximum(np.arange(HIGHEST + 1) - x.grid.zero, 1))
-    factor = 1 / float(np.sqrt(x.grid.scale) * grid.scale) / ROOT_ONE
-    steps = rescaled(g, g.constant(np.rint(ROOT_ONE / roots), "int32"), factor)
+    every = g.constant(np.maximum(np.arange(HIGHEST + 1) - x.grid.zero, 1), "int32")
+    roots = by_inverse_root(g, g.number(1, "int32"), every, ROOT_BITS)
+    steps = rescaled(g, roots, 1 / float(np.sqrt(x.grid.scale) * grid.scale) / 2**ROOT_BITS)
     return g.math("where", g.math("less", 0, x.steps(g)), looked_up(g, x, lambda _: steps), HIGHEST)
 
 
@@ -99,13 +88,16 @@ def gelu(g: Speller, x: Node, *, approximate: bool = False) -> Node:
 OPERATORS = {
     **{name: Operator(spelt(twin), pointwise=True) for name, twin in AS_IN_ONNX.items()},
     "ABS": Operator(spelt("Abs"), _integer_abs),
-    "DEQUANTIZE": Operator(lambda g, x: g.cast(x, "float32")),
+    "DEQUANTIZE": DEQUANTIZE,
     "GELU": Operator(gelu, pointwise=True),
     "HARD_SWISH": Operator(spelt("HardSwish"), _integer_hard_swish),
     "LEAKY_RELU": Operator(
-        lambda g, x, *, alpha: g.onnx("LeakyRelu", x, alpha=alpha), _integer_leaky_relu
+        lambda g, x, *, alpha: g.onnx("LeakyRelu", x, alpha=alpha),
+        _integer_leaky_relu,
+        needs_scale=SHORT_INTEGERS,
     ),
-    "QUANTIZE": Operator(lambda g, x: x, _requantised),
+    "NEG": Operator(spelt("Neg"), ignores_scales=True),
+    "QUANTIZE": QUANTIZE,
     "RELU": _bounded(0, None),
     "RELU6": _bounded(0, 6),
     "RELU_0_TO_1": _bounded(0, 1),

@@ -1,13 +1,15 @@
 """TFLite's two ways to resize an image."""
 
+import itertools
+
 import numpy as np
 
 from tilewright.graph.integer_layers import SIGN
 from tilewright.graph.model import Node
 from tilewright.graph.spelling import Speller
 from tilewright.graph.tensor import Shape, replaced, require
-from tilewright.graph.tflite_import.codes import Coded, Grid, rounded
-from tilewright.graph.tflite_import.operator import Operator
+from tilewright.graph.tflite_import.codes import Coded, Grid
+from tilewright.graph.tflite_import.operator import Operator, copied
 
 ONE = 1 << 10  # in the fixed-point coordinates of the signed kernel
 
@@ -32,19 +34,46 @@ def nearest(
     return x
 
 
+def _check_alignment(align_corners: bool, half_pixel_centers: bool) -> None:
+    require(not (align_corners and half_pixel_centers), "it aligns both corners and centres")
+
+
 def bilinear(
     g: Speller, x: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
 ) -> Node:
-    require(not (align_corners and half_pixel_centers), "it aligns both corners and centres")
+    _check_alignment(align_corners, half_pixel_centers)
     origins = "half_pixel" if half_pixel_centers else "asymmetric"
     return g.bilinear(x, _size(g, x, size), "align_corners" if align_corners else origins)
 
 
+def _unsigned_bilinear(
+    g: Speller, codes: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
+) -> Node:
+    """The codes of the result, as int32.
+
+    Many results are close to a tie, so each float operation here is LiteRT's, in its order.
+    """
+    neighbours = []  # for each axis: the places and the weights of the low one and the high one
+    for axis, new in enumerate(_size(g, codes, size), start=1):
+        old, ends, half = codes.shape[axis], int(align_corners and new > 1), half_pixel_centers / 2
+        step = np.float32(old - ends) / (new - ends)
+        origins = (np.arange(new, dtype=np.float32) + half) * step - half
+        low, high = (at.clip(0, old - 1) for at in (np.floor(origins), np.ceil(origins)))
+        share = (origins - low).reshape(replaced((1,) * 4, axis, new))
+        neighbours.append([(low.astype(int), 1 - share), (high.astype(int), share)])
+    terms = []
+    for (columns, across), (rows, down) in itertools.product(*reversed(neighbours)):
+        corner = g.picked(g.picked(codes, 1, rows.tolist()), 2, columns.tolist())
+        weighted = g.math("mul", g.cast(corner, "float32"), g.constant(down))
+        terms.append(g.math("mul", weighted, g.constant(across)))
+    return g.cast(g.math("add", g.onnx("Sum", *terms), 0.5), "int32")
+
+
 def _integer_bilinear(g: Speller, grid: Grid, x: Coded, size: Node, **options: bool) -> Node:
     """It takes no notice of scales."""
+    _check_alignment(**options)
     if not x.grid.signed:
-        y = rounded(g, bilinear(g, g.cast(x.codes, "float32"), size, **options))
-        return g.math("sub", g.cast(y, "int32"), grid.zero)
+        return g.math("sub", _unsigned_bilinear(g, x.codes, size, **options), grid.zero)
     y = g.math("sub", g.cast(x.codes, "int32"), SIGN)
     for axis, new in enumerate(_size(g, y, size), start=1):
         old, ends = y.shape[axis], int(options["align_corners"] and new > 1)
@@ -63,5 +92,5 @@ def _integer_bilinear(g: Speller, grid: Grid, x: Coded, size: Node, **options: b
 
 OPERATORS = {
     "RESIZE_BILINEAR": Operator(bilinear, _integer_bilinear),
-    "RESIZE_NEAREST_NEIGHBOR": Operator(nearest, moves=True),
+    "RESIZE_NEAREST_NEIGHBOR": Operator(nearest, moves=copied),
 }

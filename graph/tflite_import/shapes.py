@@ -6,13 +6,14 @@ from types import EllipsisType
 
 import numpy as np
 
-from tilewright.graph.builder import axis_of
+from tilewright.graph.builder import axis_of, check_weight_bytes
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.indexing import split
 from tilewright.graph.spelling import Speller
 from tilewright.graph.tensor import Shape, Unsupported, replaced, require
 from tilewright.graph.tflite_import.arithmetic import spelt
-from tilewright.graph.tflite_import.operator import Operator
+from tilewright.graph.tflite_import.codes import Coded, Grid, stored
+from tilewright.graph.tflite_import.operator import Operator, copied, on_same_grid
 
 REFLECT = 0  # the schema's number for the mirror that leaves the edge out
 
@@ -25,7 +26,9 @@ def _axis(g: Speller, axis: Node) -> int:
 def reshape(g: Speller, x: Node, shape: Node | None = None, *, new_shape: Shape = ()) -> Node:
     """Early converters wrote the shape as an option, and that of a scalar as [0]."""
     older = () if new_shape == (0,) else new_shape
-    return g.onnx("Reshape", x, shape if shape and shape.rank == 1 else older, allowzero=1)
+    # LiteRT prefers the option to any operand but a list of int32.
+    listed = shape and shape.rank == 1 and (shape.dtype == "int32" or not new_shape)
+    return g.onnx("Reshape", x, shape if listed else older, allowzero=1)
 
 
 def _pairs(g: Speller, x: Node, amounts: Node, first: int = 0) -> list[tuple[int, int]]:
@@ -83,9 +86,15 @@ def strided_slice(
             return ...
         if new_axis_mask >> at & 1:
             return None
-        return first or 0 if shrink_axis_mask >> at & 1 else slice(first, last, step)
+        if not shrink_axis_mask >> at & 1:
+            return slice(first, last, step)
+        require(step > 0, "it takes a single index with a stride below 1")
+        return first or 0
 
-    triples = zip(*(g.integers(own, "bounds") for own in bounds), strict=True)
+    triples = list(zip(*(g.integers(own, "bounds") for own in bounds), strict=True))
+    require(ellipsis_mask.bit_count() <= 1, "it has more than one ellipsis")
+    surplus = (ellipsis_mask | new_axis_mask) >> len(triples)
+    require(not surplus, "its masks have more entries than its bounds")
     return g.indexed(x, [entry(at, *triple) for at, triple in enumerate(triples)])
 
 
@@ -130,20 +139,46 @@ def batch_to_space(g: Speller, x: Node, blocks: Node, crops: Node) -> Node:
     return _padded(g, y, [(-before, -after) for before, after in _pairs(g, y, crops, 1)], None)
 
 
-MOVING: dict[str, Callable[..., Node | list[Node]]] = {
-    "BATCH_TO_SPACE_ND": batch_to_space,
+def _requantised_part(g: Speller, x: Coded, grid: Grid) -> Node:
+    """The codes of an operand of CONCATENATION. Only the unsigned kernel changes their grid."""
+    if grid.signed or x.grid.matches(grid):
+        return on_same_grid(g, x, grid)
+    factor = x.grid.scale * (1 / grid.scale)
+    scaled = g.math("mul", g.cast(x.codes, "float32"), float(factor))
+    return grid.nearest_codes(g, g.math("sub", scaled, float(x.grid.zero * factor)))
+
+
+def _decoded_embeddings(g: Speller, indices: Node, table: Coded) -> Node:
+    """LiteRT reads the table as signed and without a zero point, whatever the file says."""
+    codes = g.cast(g.cast(stored(g, table), "int8"), "float32")
+    return g.gather(g.math("mul", codes, g.constant(table.grid.scales)), indices, 0)
+
+
+def range_(g: Speller, start: Node, limit: Node, delta: Node) -> Node:
+    """LiteRT adds `delta` to each float to get the next, so the roundings add up."""
+    if start.dtype != "float32":
+        return g.onnx("Range", start, limit, delta)
+    first, last, step = (g.known(x, "bounds").reshape(()) for x in (start, limit, delta))
+    count = math.ceil((last - first) / step)
+    require(count >= 0, "its step leads away from its limit")
+    check_weight_bytes(count * step.nbytes)
+    terms = np.full(count, step)
+    terms[:1] = first
+    return g.constant(np.add.accumulate(terms))
+
+
+def concatenation(g: Speller, *parts: Node, axis: int) -> Node:
+    return g.onnx("Concat", *parts, axis=axis)
+
+
+# These copy codes, even where the scales of the operand and the result differ.
+COPYING: dict[str, Callable[..., Node | list[Node]]] = {
     "BROADCAST_TO": spelt("Expand"),
-    "CONCATENATION": lambda g, *parts, axis=0: g.onnx("Concat", *parts, axis=axis),
     "DEPTH_TO_SPACE": lambda g, x, *, block_size: g.as_image(
         "DepthToSpace", x, blocksize=block_size
     ),
-    "EXPAND_DIMS": spelt("Unsqueeze"),
-    "FILL": lambda g, shape, x: g.onnx("Expand", x, shape),
     "GATHER": lambda g, x, indices, *, axis=0: g.onnx("Gather", x, indices, axis=axis),
     "GATHER_ND": spelt("GatherND"),
-    "MIRROR_PAD": mirror_pad,
-    "PACK": lambda g, *parts, axis=0: g.stacked(parts, axis),
-    "PADV2": pad,
     "RESHAPE": reshape,
     "REVERSE_V2": reverse,
     "SLICE": slice_,
@@ -158,14 +193,27 @@ MOVING: dict[str, Callable[..., Node | list[Node]]] = {
     "TRANSPOSE": lambda g, x, order: g.transpose(
         x, tuple(axis_of(x, a) for a in g.integers(order, "order"))
     ),
+}
+# LiteRT refuses these where the scales differ.
+ON_SAME_GRID: dict[str, Callable[..., Node | list[Node]]] = {
+    "BATCH_TO_SPACE_ND": batch_to_space,
+    "EXPAND_DIMS": spelt("Unsqueeze"),
+    "FILL": lambda g, shape, x: g.onnx("Expand", x, shape),
+    "MIRROR_PAD": mirror_pad,
+    "PACK": lambda g, *parts, axis=0: g.stacked(parts, axis),
     "UNPACK": unpack,
 }
 OPERATORS = {
-    **{name: Operator(real, moves=True) for name, real in MOVING.items()},
-    "EMBEDDING_LOOKUP": Operator(lambda g, indices, x: g.gather(x, indices, 0)),
-    "PAD": Operator(pad, moves=True, fills=True),
-    "RANGE": Operator(spelt("Range")),
-    "SHAPE": Operator(spelt("Shape"), casts=True),
-    "SPACE_TO_BATCH_ND": Operator(space_to_batch, moves=True, fills=True),
+    **{name: Operator(real, moves=copied) for name, real in COPYING.items()},
+    **{name: Operator(real, moves=on_same_grid) for name, real in ON_SAME_GRID.items()},
+    "CONCATENATION": Operator(concatenation, moves=_requantised_part),
+    "EMBEDDING_LOOKUP": Operator(
+        lambda g, indices, x: g.gather(x, indices, 0), from_codes=_decoded_embeddings, moves=copied
+    ),
+    "PAD": Operator(pad, moves=copied, fill_operand=2),
+    "PADV2": Operator(pad, moves=copied, fill_operand=2),
+    "RANGE": Operator(range_),
+    "SHAPE": Operator(spelt("Shape"), ignores_scales=True, cast=Speller.cast),
+    "SPACE_TO_BATCH_ND": Operator(space_to_batch, moves=on_same_grid, fill_operand=3),
     "ZEROS_LIKE": Operator(lambda g, x: g.expand(g.number(0, x.dtype), x.shape)),
 }

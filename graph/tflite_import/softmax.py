@@ -1,4 +1,4 @@
-"""A softmax on codes, with every rounding that LiteRT's fixed-point kernel has.
+"""Softmax and its logarithm on codes, with every rounding of LiteRT's fixed-point kernels.
 
 A fraction is an int32 with 31 bits behind the point, unless a comment gives it whole bits.
 """
@@ -11,11 +11,18 @@ from tilewright.graph.fixed_point import FRACTION_BITS, as_fraction, high_produc
 from tilewright.graph.model import Node
 from tilewright.graph.spelling import Speller
 from tilewright.graph.tensor import Array, require
-from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid
+from tilewright.graph.tflite_import.codes import HIGHEST, Coded, Grid, rescaled
+from tilewright.graph.tflite_import.fixed_math import (
+    ONE,
+    bit_length,
+    half_inverse,
+    logarithm,
+    shifted_down,
+)
 
-ONE = 1 << FRACTION_BITS
 GAP_BITS, SUM_BITS = 5, 12  # whole bits of the distance from a row's largest, and of a row's sum
-NEWTON_STEPS = 3
+GAP_POINT, SUM_POINT = FRACTION_BITS - GAP_BITS, FRACTION_BITS - SUM_BITS
+LOG_POINT = 4  # bits behind the point in the result of LOG_SOFTMAX
 
 
 def softmax(g: Speller, x: Node, *, beta: float) -> Node:
@@ -23,51 +30,78 @@ def softmax(g: Speller, x: Node, *, beta: float) -> Node:
 
 
 def integer_softmax(g: Speller, grid: Grid, x: Coded, *, beta: float) -> Node:
-    """It goes by way of floats where that kernel could overflow, or does not apply."""
-    if x.codes.shape[-1] >= 1 << SUM_BITS or not math.isclose(grid.scale, 1 / 256, rel_tol=1e-3):
-        return Coded(grid.encoded(g, softmax(g, x.decoded(g), beta=beta)), grid).steps(g)
-    codes = g.cast(x.codes, "int32")
-    gaps = g.math("sub", g.reduce("max", codes, [-1]), codes)
-    powers = g.gather(g.constant(_powers(beta * float(x.grid.scale)), "int32"), gaps, 0)
-    shares = g.math("rescale", powers, ONE >> SUM_BITS, 0)
-    total = g.reduce("sum", shares, [-1])
-    # The sum is at least one. Without its whole bits, it lies between a half and one.
-    whole = g.number(0, "int32")
-    for bit in range(FRACTION_BITS - SUM_BITS + 1, FRACTION_BITS):
-        whole = g.math("add", whole, g.cast(g.math("less_equal", 1 << bit, total), "int32"))
-    inverse = _half_inverse(g, g.math("shift_left", total, g.math("sub", SUM_BITS - 1, whole)))
+    """The result is always in 256ths. The unsigned kernel does not check that the file agrees."""
+    usual = grid.zero == 0 and math.isclose(grid.scale, 1 / 256, rel_tol=1.1e-3)
+    require(usual or not grid.signed, "its result must have the scale 1/256 and zero point -128")
+    powers = g.gather(g.constant(_powers(beta * float(x.grid.scale)), "int32"), _gaps(g, x), 0)
+    total, whole = _normalised_sum(g, powers)
     shift = g.math("add", whole, FRACTION_BITS - 8)
-    y = g.math("rescale", powers, inverse, shift)
-    return g.math("where", g.math("less", FRACTION_BITS, shift), 0, y)
+    y = g.math("rescale", powers, half_inverse(g, total), shift)
+    y = g.math("where", g.math("less", FRACTION_BITS, shift), 0, y)
+    return g.math("sub", y, grid.zero) if grid.zero else y
 
 
-def _half_inverse(g: Speller, x: Node) -> Node:
-    """By Newton's method, with two whole bits."""
+def integer_log_softmax(g: Speller, grid: Grid, x: Coded) -> Node:
+    fixed = (grid.scale, grid.zero) == (2**-LOG_POINT, HIGHEST)
+    require(fixed, "its result must have the scale 1/16 and the highest code as its zero point")
+    gaps, scale = _gaps(g, x), float(x.grid.scale)
+    powers = g.gather(g.constant(_powers(scale), "int32"), gaps, 0)
+    log_sum = logarithm(g, *_normalised_sum(g, powers))
+    exponents, counted = _exponents(scale)
+    exponent = g.gather(g.constant(exponents, "int32"), gaps, 0)
+    y = shifted_down(g, g.math("sub", exponent, log_sum), GAP_POINT - LOG_POINT)
+    # A gap that was not counted, or for which that difference overflows, gives the lowest code.
+    multiplier, shift = _gap_factor(scale)
+    lowest = rescaled(g, g.math("add", log_sum, -ONE), (ONE >> shift) / multiplier)
+    limit = g.math("min", g.math("neg", lowest), int(counted.sum()))
+    return g.math("where", g.math("less", gaps, limit), y, -HIGHEST)
 
-    def times(a: Node, b: Node | int) -> Node:
-        return g.math("rescale", a, b, 0)
 
-    y = g.math("add", times(x, round(-32 / 17 * ONE / 4)), round(48 / 17 * ONE / 4))
-    for _ in range(NEWTON_STEPS):
-        y = g.math("add", y, g.math("mul", times(y, g.math("sub", ONE // 4, times(x, y))), 4))
-    return g.math("where", g.math("less", y, ONE // 2), g.math("add", y, y), ONE - 1)
+def _gaps(g: Speller, x: Coded) -> Node:
+    """How far each code lies below the largest of its row."""
+    codes = g.cast(x.codes, "int32")
+    return g.math("sub", g.reduce("max", codes, [-1]), codes)
+
+
+def _normalised_sum(g: Speller, powers: Node) -> tuple[Node, Node]:
+    """Each row's sum, as a fraction f from a half to one and a count n: it is f * 2**(n + 1)."""
+    shares, classes = g.math("rescale", powers, ONE >> SUM_BITS, 0), powers.shape[-1]
+    # The sum of a long row may not fit in int32, where LiteRT's kernel overflows.
+    dtype = "int32" if classes < 1 << SUM_BITS else "int64"
+    top = np.iinfo(dtype).bits - 1
+    total = g.reduce("sum", g.cast(shares, dtype), [-1])
+    length = bit_length(g, total, SUM_POINT + 1, SUM_POINT + classes.bit_length())
+    fraction = g.math("shift_left", total, g.math("sub", top, length))
+    if top > FRACTION_BITS:
+        fraction = g.math("shift_right", fraction, top - FRACTION_BITS)
+    return g.cast(fraction, "int32"), g.cast(g.math("sub", length, SUM_POINT + 1), "int32")
+
+
+def _gap_factor(scale: float) -> tuple[int, int]:
+    """The multiplier and the shift that turn a gap into an exponent with five whole bits."""
+    multiplier, shift = as_fraction(min(scale * 2**GAP_POINT, ONE - 1))
+    require(shift >= 0 and multiplier > 0, "its input's scale is too small")
+    return multiplier, shift
+
+
+def _exponents(scale: float) -> tuple[Array, Array]:
+    """-scale * gap for each gap between two codes, and whether that is large enough to count."""
+    multiplier, shift = _gap_factor(scale)
+    gaps = np.arange(HIGHEST + 1)
+    counted = gaps << shift <= ((1 << GAP_BITS) - 1) << GAP_POINT
+    return _times(-gaps * counted << shift, multiplier), counted
 
 
 def _powers(scale: float) -> Array:
     """exp(-scale * gap), for each gap between two codes."""
-    point = FRACTION_BITS - GAP_BITS
-    multiplier, shift = as_fraction(min(scale * 2**point, ONE - 1))
-    require(shift >= 0 and multiplier > 0, "its input's scale is too small")
-    gaps = np.arange(HIGHEST + 1)
-    counted = gaps << shift <= ((1 << GAP_BITS) - 1) << point
-    exponent = _times(-gaps * counted << shift, multiplier)
+    exponent, counted = _exponents(scale)
     # A series gives the last quarter, and each higher bit is a factor.
-    quarter = 1 << (point - 2)
+    quarter = 1 << (GAP_POINT - 2)
     last = exponent % quarter - quarter
     y = _near_an_eighth((last << GAP_BITS) + ONE // 8)
     for bit in range(-2, GAP_BITS):
         factor = round(math.exp(-(2**bit)) * ONE)
-        y = np.where((last - exponent) >> (point + bit) & 1, _times(y, factor), y)
+        y = np.where((last - exponent) >> (GAP_POINT + bit) & 1, _times(y, factor), y)
     return np.asarray(np.where(exponent == 0, ONE - 1, y) * counted)
 
 

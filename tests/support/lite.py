@@ -4,11 +4,14 @@ import re
 
 import flatbuffers
 import numpy as np
+import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import tilewright
 from support.nets import assert_same
+from tilewright.errors import InputError
+from tilewright.graph.load import load_model
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 TABLES = {name.lower(): name for name in vars(schema.BuiltinOptions) if name.endswith("Options")}
@@ -154,6 +157,22 @@ class Lite:
         result = tilewright.compile(self.save(folder / "net.tflite"), folder / "net.so", **flags)
         with tilewright.load(result.library) as loaded:
             return list(loaded.run(self.feeds).values())
+
+    def evaluated(self, folder):
+        """The outputs of the imported graph in NumPy, which is much quicker than compiling it."""
+        graph = load_model(self.save(folder / "net.tflite")).graph
+        return list(graph.evaluate(self.feeds).values())
+
+    def agrees(self, folder, *outputs):
+        """Asserts that with these further outputs, the imported graph gives what LiteRT does."""
+        self.returning(*outputs)
+        assert_same(self.evaluated(folder), self.expected())
+
+    def refusal(self, folder, *outputs):
+        """The message that the model is refused with, once it has these further outputs."""
+        with pytest.raises(InputError) as error:
+            self.returning(*outputs).evaluated(folder)
+        return str(error.value)
 
     def check(self, folder, levels=(0, 3), steps=0, **flags):
         """Codes may be off by `steps`."""
