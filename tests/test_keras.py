@@ -29,7 +29,7 @@ def check(model, original, folder, **flags):
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 @pytest.mark.parametrize(
-    "name", ["images", "pointwise", "sequences", "nested", "operations", "chain"]
+    "name", ["images", "pointwise", "sequences", "nested", "operations", "types", "zeros", "chain"]
 )
 def test_it_matches_keras(name, dialect, keras_files, tmp_path):
     model = keras_files / dialect.format(name)
@@ -68,6 +68,7 @@ def test_a_sequential_of_keras_2_1(copy, tmp_path):
     model, original = copy("keras2/chain.h5")
     with h5py.File(model, "r+") as file:
         first, *layers = json.loads(file.attrs["model_config"])["config"]["layers"]
+        layers[:4] = [{"class_name": "Dropout", "config": {"rate": 0.5}}]  # it had no augmentation
         name = first["config"]["name"].removesuffix("_input")
         layers[0]["config"] |= {"batch_input_shape": [None, 6, 5, 3], "name": name}
         config = {"class_name": "Sequential", "config": layers}

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.graph.importing import distinct
-from tilewright.graph.keras_import import operations
 
 MODEL, INPUT = "Model", "InputLayer"  # kinds
 CONSTANT = "_CONSTANT_VALUE"  # Keras 2 writes it in place of a layer's name
 FIRST = ("inputs", "query", "sequences", "x")  # what layers call their first argument
+OPERATION_PREFIXES = ("ops.", "tf.")  # of the kinds that are no layers
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ class Layer:
     inputs: tuple[str, ...] = ()  # of a model
     outputs: Mapping[str, Link] = field(default_factory=dict)
 
+    @property
+    def is_operation(self) -> bool:
+        return self.kind.startswith(OPERATION_PREFIXES)
+
     def family(self) -> Iterator["Layer"]:
         yield self
         for layer in self.needed:
@@ -80,7 +84,7 @@ def parse_layer(entry: Mapping[str, Any]) -> Layer:
     settings = dict(settings)
     name = str(entry.get("name") or settings.get("name") or kind.lower())
     layer = Layer(kind, name, settings, entry, tuple(map(_call, entry.get("inbound_nodes", ()))))
-    if str(entry.get("module", "keras")).partition(".")[0] not in ("keras", "tf_keras"):
+    if is_marked_custom(entry):
         return replace(layer, kind=f"{kind} (custom)")
     if kind in ("TFOpLambda", "SlicingOpLambda"):
         return replace(layer, kind=f"tf.{settings['function']}")
@@ -101,13 +105,21 @@ def parse_layer(entry: Mapping[str, Any]) -> Layer:
     return layer
 
 
+def is_marked_custom(entry: Mapping[str, Any]) -> bool:
+    """Whether the module or the registered name of a saved class says that it is not Keras's."""
+    package = str(entry.get("module", "keras")).partition(".")[0]
+    registered = entry.get("registered_name") not in (None, entry["class_name"])
+    return registered or package not in ("keras", "tf_keras")
+
+
 def _is_operation(entry: Mapping[str, Any]) -> bool:
     """Some of `keras.ops` have a layer's name, and an `.h5` does not say which it is."""
     if "module" in entry:
         return ".ops." in entry["module"]
     in_keras_3 = any("args" in node for node in entry.get("inbound_nodes", ()))
-    known = f"ops.{entry['class_name']}" in operations.LAYERS
-    return in_keras_3 and known and "trainable" not in entry["config"]
+    # Every layer but the spatial dropouts saves whether it is trainable.
+    is_layer = "trainable" in entry["config"] or entry["class_name"].startswith("SpatialDropout")
+    return in_keras_3 and not is_layer
 
 
 def declared_shape(layer: Layer) -> Any:
@@ -120,7 +132,9 @@ def _sequential(model: Layer) -> Layer:
         first = next(x for x in chain[0].family() if x.kind != MODEL)
         built = model.entry.get("build_config") or {}
         shape = model.settings.get("build_input_shape") or built.get("input_shape")
-        settings = {"batch_shape": declared_shape(first) or shape}
+        settings = {"batch_shape": shape}
+        if declared_shape(first):
+            settings = {"batch_shape": declared_shape(first), "dtype": first.settings.get("dtype")}
         chain.insert(0, Layer(INPUT, f"{chain[0].name}_input", settings))
     for at in range(1, len(chain)):
         chain[at] = replace(chain[at], calls=(Call([Link(chain[at - 1].name)]),))
@@ -186,8 +200,9 @@ def plain(setting: Any) -> Any:
             return plain(items)
         case {"class_name": "__tuple__", "items": items} | {"type": "ndarray", "value": items}:
             return plain(items)
-        case {"class_name": "__numpy__" | "__tensor__", "config": {"value": value}}:
-            return np.asarray(value)
+        case {"class_name": "__numpy__" | "__tensor__", "config": {"value": value} as saved}:
+            dtype = saved.get("dtype")
+            return np.asarray(value, "float32" if dtype == "bfloat16" else dtype)
         case list():
             return list(map(plain, setting))
     return setting

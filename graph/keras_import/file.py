@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -17,6 +17,7 @@ from tilewright.errors import InputError
 from tilewright.graph.importing import AGAIN, MALFORMED, check_file_bytes, check_node_count
 from tilewright.graph.input_shapes import OpenShape
 from tilewright.graph.keras_import.config import MODEL, Layer, declared_shape, parse_layer, plain
+from tilewright.graph.keras_import.dialect import Dialect, dialect_of
 from tilewright.graph.tensor import Array
 
 CONFIG, WEIGHTS, METADATA = "config.json", "model.weights.h5", "metadata.json"
@@ -35,18 +36,28 @@ DAMAGE = (
 class KerasFile:
     path: Path
     content_hash: str
-    version: int  # of Keras: 2 or 3
+    dialect: Dialect
     model: Layer
     input_shapes: Mapping[str, OpenShape | None]
     arrays: Mapping[str, Array]  # by their path in the HDF5 file
     listed: Mapping[str, list[str]] | None  # an `.h5` lists those of each outermost layer
 
 
+class _Contents(NamedTuple):
+    """What either format holds, before it is parsed."""
+
+    config: str
+    version: str
+    arrays: dict[str, Array]
+    listed: dict[str, list[str]] | None = None
+    backend: str = "tensorflow"
+
+
 def read_keras(path: Path, zipped: bool) -> KerasFile:
     content = path.read_bytes()
     try:
-        text, version, arrays, listed = (_from_zip if zipped else _from_hdf5)(path, content)
-        model = parse_layer(json.loads(text))
+        saved = (_from_zip if zipped else _from_hdf5)(path, content)
+        model = parse_layer(json.loads(saved.config))
         if model.kind != MODEL:
             raise InputError(
                 f"{path} holds a model of the class {model.entry['class_name']}, whose code is "
@@ -56,16 +67,18 @@ def read_keras(path: Path, zipped: bool) -> KerasFile:
         check_node_count(path, sum(len(layer.calls) for layer in model.family()))
         layers = {layer.name: layer for layer in model.inner}
         shapes = {name: _shape(layers[name]) for name in model.inputs}
-        major = int(version.partition(".")[0])
+        dialect = dialect_of(saved.version, saved.backend, model)
     except InputError:
         raise
     except DAMAGE:
         what = "ZIP archive, such as a Keras or PyTorch model" if zipped else "Keras model"
         raise InputError(f"{path} is a truncated or damaged {what}. {AGAIN}") from None
-    if major < 2:
-        raise InputError(f"{path} is from Keras {version}. Load and save it with Keras 2 or 3.")
+    if dialect.version < (2,):
+        raise InputError(
+            f"{path} is from Keras {dialect.name}. Load and save it with Keras 2 or 3."
+        )
     content_hash = hashlib.sha256(content).hexdigest()
-    return KerasFile(path, content_hash, major, model, shapes, arrays, listed)
+    return KerasFile(path, content_hash, dialect, model, shapes, saved.arrays, saved.listed)
 
 
 def _shape(layer: Layer) -> OpenShape | None:
@@ -73,7 +86,7 @@ def _shape(layer: Layer) -> OpenShape | None:
     return sizes and tuple(int(size) if size and size > 0 else None for size in sizes)
 
 
-def _from_zip(path: Path, content: bytes) -> tuple[str, str, dict[str, Array], None]:
+def _from_zip(path: Path, content: bytes) -> _Contents:
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         if not {CONFIG, WEIGHTS} <= set(archive.namelist()):
             raise InputError(
@@ -84,12 +97,10 @@ def _from_zip(path: Path, content: bytes) -> tuple[str, str, dict[str, Array], N
         with h5py.File(io.BytesIO(archive.read(WEIGHTS))) as file:
             arrays = _arrays(path, file)
         version = json.loads(archive.read(METADATA))["keras_version"]
-        return archive.read(CONFIG).decode(), version, arrays, None
+        return _Contents(archive.read(CONFIG).decode(), version, arrays)
 
 
-def _from_hdf5(
-    path: Path, content: bytes
-) -> tuple[str, str, dict[str, Array], dict[str, list[str]]]:
+def _from_hdf5(path: Path, content: bytes) -> _Contents:
     with h5py.File(io.BytesIO(content)) as file:
         if "model_config" not in file.attrs:
             raise InputError(
@@ -104,7 +115,8 @@ def _from_hdf5(
         if not all(name in arrays for own in listed.values() for name in own):
             raise ValueError
         text, version = (_text(file.attrs[key]) for key in ("model_config", "keras_version"))
-        return text, version, arrays, listed
+        backend = _text(file.attrs.get("backend", "tensorflow"))
+        return _Contents(text, version, arrays, listed, backend)
 
 
 def _group(parent: Any, place: str) -> Any:

@@ -15,7 +15,11 @@ Sizes = int | Shape | None  # for each axis of the image, or one for all
 
 
 def _each(sizes: Sizes, count: int) -> Shape:
-    return tuple(sizes) if isinstance(sizes, list | tuple) else (sizes or 1,) * count
+    return (
+        tuple(sizes)
+        if isinstance(sizes, list | tuple)
+        else (1 if sizes is None else sizes,) * count
+    )
 
 
 def _window(x: Node, kernel: Shape, padding: str, strides: Sizes, dilations: Sizes = 1) -> Window:
@@ -98,18 +102,23 @@ def conv_transpose(
 
 def _pool(function: str) -> Kind:
     def convert(g: LayerScope, x: Node, *, pool_size: Sizes, padding: str, strides: Sizes) -> Node:
-        window = _window(x, _each(pool_size, x.rank - 2), padding, strides or pool_size)
+        strides = pool_size if strides is None else strides
+        window = _window(x, _each(pool_size, x.rank - 2), padding, strides)
+        require(x.dtype != "bool", "it needs numbers, not booleans")
         return g.apply(Pool(function, window), x)
 
-    return Kind(convert, images=True)
+    return Kind(convert, images=True, any_type=function == "max")
 
 
 def _global_pool(function: str) -> Kind:
     def convert(g: LayerScope, x: Node, *, keepdims: bool = False) -> Node:
+        # In Keras 2, the mean of integers is an integer.
+        if function == "mean" and (g.dialect.version >= (3,) or x.dtype == "bool"):
+            x = g.cast(x, "float32")
         y = g.reduce(function, x, range(1, x.rank - 1))
         return y if keepdims else g.reshape(y, (x.shape[0], x.shape[-1]))
 
-    return Kind(convert, images=True)
+    return Kind(convert, images=True, any_type=True)
 
 
 def embedding(g: LayerScope, x: Node) -> Node:
@@ -118,7 +127,7 @@ def embedding(g: LayerScope, x: Node) -> Node:
 
 def _convolution(convert: Callable[..., Node], kernels: int = 1) -> Kind:
     # Keras 2 saves groups=1 for the kinds that cannot have more.
-    ignored = ("rank", "depth_multiplier", "groups")
+    ignored = ("rank", "depth_multiplier", "groups", "filters", "kernel_size", "use_bias")
     return Kind(convert, counted(kernels, "use_bias"), ignored=ignored, images=True, activated=True)
 
 
@@ -134,12 +143,19 @@ _BY_RANK = {
 }
 LAYERS = {
     **{name.format(rank): kind for name, kind in _BY_RANK.items() for rank in (1, 2)},
-    "Dense": Kind(dense, counted(1, "use_bias"), activated=True),
+    "Dense": Kind(
+        dense,
+        counted(1, "use_bias"),
+        ignored=("units", "use_bias"),
+        always_saved=("units",),
+        activated=True,
+    ),
     "Embedding": Kind(
         embedding,
         counted(1),
         ignored=("input_dim", "output_dim", "input_length"),
-        moves=True,
+        always_saved=("input_dim", "output_dim"),
+        any_type=True,
         limits="No `mask_zero`",
     ),
 }

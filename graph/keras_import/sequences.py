@@ -9,7 +9,8 @@ import numpy as np
 
 from tilewright.graph.keras_import.activations import activated
 from tilewright.graph.keras_import.config import leaves
-from tilewright.graph.keras_import.converter import Kind, LayerScope, counted
+from tilewright.graph.keras_import.converter import Kind, LayerScope, Settings, counted
+from tilewright.graph.keras_import.dialect import Version
 from tilewright.graph.keras_import.merges import average, concatenate, merged
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.cells import GRU, LSTM, MOST_STEPS, RNN, Cell, Gates, unrolled
@@ -22,6 +23,13 @@ MERGES |= {"sum": functools.partial(merged, "add"), "mul": functools.partial(mer
 
 def _backwards(g: LayerScope, x: Node) -> Node:
     return g.sliced(x, {1: range(x.shape[1])[::-1]})
+
+
+def _sequence_and_states(given: Any, more: Sequence[Any], initial_state: Any) -> list[Node]:
+    """The tensors of a recurrent layer's call, whose third positional argument is a mask."""
+    if any(leaves(list(more[1:]))):
+        raise Unsupported("a mask")
+    return list(filter(None, leaves([given, *more, initial_state])))
 
 
 def _recurrent(cell: Cell, order: Shape) -> Kind:
@@ -44,7 +52,7 @@ def _recurrent(cell: Cell, order: Shape) -> Kind:
             require(w.shape[-1] == len(order) * units, f"its weights are not for {units} units")
             return [g.sliced(w, {w.rank - 1: range(at * units, (at + 1) * units)}) for at in order]
 
-        x, *states = filter(None, leaves([given, *more, initial_state]))
+        x, *states = _sequence_and_states(given, more, initial_state)
         require(x.rank == 3, f"it needs sequences, not {list(x.shape)}")
         x = g.transpose(_backwards(g, x) if go_backwards else x, (1, 0, 2))
         steps, batch, _ = x.shape
@@ -69,7 +77,10 @@ def _recurrent(cell: Cell, order: Shape) -> Kind:
         convert,
         counted(2, "use_bias"),
         parts=("cell/",),
-        ignored=("unroll", "implementation", "unit_forget_bias", "zero_output_for_mask"),
+        ignored=(
+            *("unroll", "implementation", "unit_forget_bias", "zero_output_for_mask", "use_bias"),
+            *("dropout", "recurrent_dropout", "seed"),
+        ),
         limits=f"Up to {MOST_STEPS:,} steps. Not stateful",
     )
 
@@ -77,17 +88,25 @@ def _recurrent(cell: Cell, order: Shape) -> Kind:
 def bidirectional(
     g: LayerScope, given: Any, *more: Any, merge_mode: str | None, initial_state: Any = None
 ) -> list[Node]:
-    x, *states = filter(None, leaves([given, *more, initial_state]))
+    x, *states = _sequence_and_states(given, more, initial_state)
     halves = states[: len(states) // 2], states[len(states) // 2 :]
-    (y, *lasts), (z, *others) = (call(x, own) for call, own in zip(g.inner, halves, strict=True))
+    (y, *lasts), (z, *others) = (
+        map(g.as_computed, call(x, own)) for call, own in zip(g.inner, halves, strict=True)
+    )
     pair = [y, _backwards(g, z) if z.rank == 3 else z]
     return [*([MERGES[merge_mode](g, pair)] if merge_mode else pair), *lasts, *others]
 
 
-def time_distributed(g: LayerScope, x: Node) -> Node:
+def _inner_decides_dtype(version: Version, settings: Settings) -> bool:
+    """Whether `TimeDistributed` gives the type of what it wraps, and not that of its policy."""
+    return version < (3,) or settings["layer"]["class_name"] in ("Sequential", "Functional")
+
+
+def time_distributed(g: LayerScope, x: Node, *, layer: Any) -> Node:
     batch, steps, *rest = x.shape
     (y,) = g.inner[0](g.reshape(x, (batch * steps, *rest)))
-    return g.reshape(y, (batch, steps, *y.shape[1:]))
+    dtype = y.dtype if _inner_decides_dtype(g.dialect.version, {"layer": layer}) else "float32"
+    return g.as_declared(g.reshape(g.as_computed(y), (batch, steps, *y.shape[1:])), dtype)
 
 
 def attention(
@@ -101,7 +120,7 @@ def attention(
     return_attention_scores: bool = False,
 ) -> list[Node]:
     value, *keys = filter(None, [*others[:1], value, *others[1:], key])
-    if query.rank != 3 or len(keys) > 1 or attention_axes not in (None, [1]):
+    if query.rank != 3 or any(others[2:]) or len(keys) > 1 or attention_axes not in (None, [1]):
         raise Unsupported("a mask, or other than one axis of time")
     each = len(g.weights) // 4
 
@@ -137,11 +156,13 @@ LAYERS = {
         lambda settings: 4 * counted(1, "use_bias")(settings),
         parts=tuple(f"{name}_dense/" for name in ("query", "key", "value", "output")),
         ignored=(
-            *("num_heads", "key_dim", "value_dim", "flash_attention"),
+            *("num_heads", "key_dim", "value_dim", "flash_attention", "softmax_robust_masking"),
+            *("use_bias", "dropout", "seed"),
             *(f"{name}_shape" for name in ("query", "key", "value", "output")),
         ),
+        always_saved=("num_heads", "key_dim"),
         limits="Over one axis. No mask but the causal one",
     ),
     "SimpleRNN": _recurrent(RNN, (0,)),
-    "TimeDistributed": Kind(time_distributed, ignored=("layer",), moves=True),
+    "TimeDistributed": Kind(time_distributed, any_type=True, own_dtype=_inner_decides_dtype),
 }

@@ -53,6 +53,9 @@ def _shared_out(layer: Layer, paths: Sequence[str]) -> Found:
     if not layer.inner:
         yield layer, paths
         return
+    if len(layer.inner) == 1:
+        yield from _shared_out(layer.inner[0], paths)
+        return
     for inner, own in zip(
         layer.inner, _by_name(layer, paths) or _in_turn(layer, paths), strict=True
     ):
@@ -63,7 +66,9 @@ def _by_name(layer: Layer, paths: Sequence[str]) -> list[list[str]] | None:
     """Most paths name their layer, which holds whatever order the file's Keras wrote them in."""
     families = [{member.name for member in inner.family()} for inner in layer.inner]
     shares = [[p for p in paths if names.intersection(p.split("/")[2:-1])] for names in families]
-    fits = list(map(len, shares)) == [sum(_counts(inner)) for inner in layer.inner]
+    wanted = [sum(_counts(inner)) for inner in layer.inner]
+    # A layer that should have no weights gets its share too, so that it is refused for them.
+    fits = all(count in (0, len(own)) for own, count in zip(shares, wanted, strict=True))
     return shares if fits and sorted(p for own in shares for p in own) == sorted(paths) else None
 
 
