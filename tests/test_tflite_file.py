@@ -172,10 +172,10 @@ def test_only_a_fully_connected_layer_applies_a_fused_tanh(tmp_path):
 
 def test_casts_of_floats_beyond_the_range(tmp_path):
     m = Lite()
-    within_int32 = [-70_000.5, -300.5, -1.5, -0.5, 0.9, 127.5, 255.9, 256, 40_000, 2**31 - 128]
-    x = m.input(values=[*within_int32, 2**31, -3e9, 1e30, np.inf, -np.inf])
-    m.returning(*(m.CAST(x, dtype=dtype) for dtype in ("uint8", "int16", "int32")))
-    m.returning(m.CAST(m.input(values=[np.nan, 1]), dtype="int32"))
+    small = [-70_000.5, -300.5, -1.5, -0.5, 0.9, 127.5, 255.9, 256, 40_000, 2**31 - 128]
+    x = m.input(values=[*small, 2**31, -3e9, 5e9, 1e30, np.inf, -np.inf, np.nan])
+    dtypes = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
+    m.returning(*(m.CAST(x, dtype=dtype) for dtype in dtypes))
     m.check(tmp_path, levels=[3])
 
 

@@ -4,26 +4,20 @@ import numpy as np
 
 from tilewright.graph.model import Node
 from tilewright.graph.spelling import Speller
-from tilewright.graph.tensor import Unsupported
+from tilewright.graph.tensor import INTEGERS, Unsupported
 from tilewright.graph.tflite_import.codes import Coded, Grid, rescaled
 from tilewright.graph.tflite_import.operator import Operator
 
-SATURATING = ("uint8", "int16", "int32")  # LiteRT clamps a float that it casts to one of these
-WRAPPING = ("int8", "uint16")  # to these it casts as C does, which goes by way of int32
-
 
 def _cast(g: Speller, x: Node, dtype: str) -> Node:
-    """As in LiteRT, a float beyond the range of an integer type has a definite result."""
-    if x.dtype != "float32" or dtype not in (*SATURATING, *WRAPPING):
+    """As in LiteRT, a float saturates at the limits of an integer type. NaN gives the largest."""
+    if x.dtype != "float32" or dtype not in INTEGERS:
         return g.cast(x, dtype)
-    limits = np.iinfo(dtype if dtype in SATURATING else "int32")
-    # The largest int32 is no float32, so the float below it is the last one that can be cast.
-    highest = min(limits.max, float(np.nextafter(np.float32(2**31), np.float32(0))))
-    inside = g.math("where", g.math("equal", x, x), x, 0)
-    y = g.cast(g.onnx("Clip", inside, min=limits.min, max=highest), "int32")
-    if dtype == "int32":
-        y = g.math("where", g.math("less_equal", x, highest), y, limits.max)
-    return g.cast(y, dtype)
+    limits = np.iinfo(dtype)
+    # One more than the largest integer is a power of two, which a float holds exactly.
+    fits = g.math("less", x, float(limits.max + 1))
+    inside = g.math("where", fits, g.math("max", x, float(limits.min)), 0)
+    return g.math("where", fits, g.cast(inside, dtype), limits.max)
 
 
 def _floats(g: Speller, x: Node) -> Node:
