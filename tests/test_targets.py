@@ -1,5 +1,6 @@
 """The names of targets, what each may use, and which of them this machine may tune for."""
 
+import platform
 import re
 import shutil
 import subprocess
@@ -28,6 +29,7 @@ from tilewright.graph.op_spec import model_of_op
 from tilewright.search_space.space import Space
 from tilewright.tuner import hardware
 
+FOREIGN = "x86_64" if platform.machine() == ARM else ARM
 needs_avx2 = pytest.mark.skipif(not make_target(V3).runs_on(this_machine()), reason="no AVX2")
 
 
@@ -60,6 +62,12 @@ needs_avx2 = pytest.mark.skipif(not make_target(V3).runs_on(this_machine()), rea
             '{"kind": "c", "mcpu": "cortex-m7", "mattr": ["+soft-float", "+nomve"]}',
             "cortex-m7+nofp",
         ),
+        ("cortex-m33+nofp+nodsp", "cortex-m33+nodsp+nofp"),
+        ("cortex-m3+nofp", "cortex-m3"),
+        ("c -mcpu=cortex-m33 -mattr=+NoDSP", "cortex-m33+nodsp"),
+        ("c -mcpu=cortex-m33 -march=armv8-m.main+fp", "cortex-m33+nodsp"),
+        ("c -mcpu=cortex-m33 -march=armv8-m.main+dsp+fp", "cortex-m33"),
+        ("cuda -arch=sm_80 -mtriple=nvptx64-nvidia-cuda", "cuda:sm_80"),
         ("c -mcpu=cortex-m7+nofp.dp", "cortex-m7"),
         ("c -mcpu=cortex-m3 -mattr=+nodsp,+nofp", "cortex-m3"),
         ("llvm -mcpu=znver4 -vector-width=256 -jit=orcjit -mabi=sysv", "znver4"),
@@ -101,7 +109,18 @@ def test_threads_come_before_the_cores_of_a_target():
         ("c -mcpu=cortex-m4 -march=armv7-m", "instructions that armv7-m lacks"),
         ("llvm -mcpu=cortex-m3 -mtriple=thumbv6m-none-eabi", "instructions that thumbv6m"),
         ("c -mcpu=cortex-m4+fast", "no variant +fast"),
-        ("c -mcpu=cortex-m55+nodsp", "Did you mean 'cortex-m33+nodsp'"),
+        ("c -mcpu=cortex-m55+nodsp", "Did you mean 'cortex-m33'"),
+        ('c -mcpu=cortex-m33 -mattr="+nofp, -dsp"', "cannot take a feature away"),
+        ("c -mcpu=cortex-m33 -system-lib +nodsp", "Write -mattr=+nodsp"),
+        ("c -mcpu=cortex-m4 -march=ARMv7-M", "lacks"),
+        ("c -mcpu=cortex-m4 -march=armv6s-m", "lacks"),
+        ("c -mcpu=cortex-m4 -march=rv32imc", "lacks"),
+        ("c -mcpu=cortex-m4 -mtriple=armeb-none-eabi", "lacks"),
+        ("c -mcpu=cortex-m4 -march=armv7e-m -mtriple=thumbv7m-eabi", "lacks"),
+        ("c -mcpu=cortex-m4+nofp -mtriple=thumbv7em-none-eabihf", "no FPU"),
+        ("llvm -mcpu=cortex-a72 -mfloat-abi=soft", "Leave out -mfloat-abi"),
+        (f"llvm -mcpu=native -mtriple={FOREIGN}-linux-gnu", "correct -mtriple"),
+        ("cuda:sm_80 -libs=cudnn", "`cuda -arch=sm_80 ...`"),
         ("llvm -mcpu=neoverse-n1 -mattr=+nodotprod", "cannot keep to +nodotprod"),
         ("llvm -mcpu=cortex-a72 -mabi=ilp32", "-mabi=ilp32"),
         ("c -mcpu=cortex-m33 -mattr=+nodsp -mattr=+nofp", "-mattr twice"),
