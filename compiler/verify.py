@@ -10,17 +10,18 @@ import numpy as np
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.compare import allowed_error, differs, first_of, largest
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Tunable
+from tilewright.graph.elementwise import APPROXIMATED, Elementwise
+from tilewright.graph.layers import Pool, Tunable
 from tilewright.graph.model import Graph, Node, in_order
+from tilewright.graph.ops import Reduce
 from tilewright.graph.tensor import Array, ShapeError
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import Tensors, sample_inputs
+from tilewright.runtime.samples import Tensors, other_inputs, usual_inputs
 
 FEWEST_RUNS = 2
-ENOUGH = 0.99  # the share of finite values, in each layer and output, that ends the search
-ROUNDING = 1e-5  # relative noise on the inputs, which stands in for rounding
-SHAKES = 2
+FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the search for inputs
+ROUNDING = 1e-5  # relative noise that stands in for rounding
+NOISY_RUNS = 12  # of the reference, at most, to explain a difference
 MARGIN = 2  # over what such noise does to a quantised output
 CODES = ("int8", "uint8", "int16", "uint16")
 
@@ -43,37 +44,53 @@ def verify_library(library: Path, graph: Graph) -> None:
 
 
 def reference_runs(graph: Graph) -> list[ReferenceRun]:
-    """Runs of the reference in which every output, and every layer, has finite values.
+    """Runs of the reference in which every output and every layer has finite values.
 
-    NaN equals NaN however it came about, so it checks nothing. Layers count too, since a comparison
-    or an ArgMax behind one turns its NaN into a plain answer.
+    NaN equals NaN however it came about, so it checks nothing. Inner values count too, since a
+    comparison or an ArgMax turns their NaN into a plain answer.
     """
-    outputs = {node: f"the output {name!r}" for name, node in graph.outputs.items()}
-    layers = {n: f"the layer {n.name!r}" for n in graph.nodes if isinstance(n.op, Tunable)}
-    finite = dict.fromkeys({**outputs, **layers}, 0.0)  # the largest share in any run so far
+    names = {node: f"the layer {node.name!r}" for node in graph.nodes if node.inputs}
+    names |= {node: f"the output {name!r}" for name, node in graph.outputs.items()}
+    outputs, types = (
+        set(graph.outputs.values()),
+        {k: (x.shape, x.dtype) for k, x in graph.inputs.items()},
+    )
+    best = dict.fromkeys(names, 0.0)  # how well any run so far checks each node
     runs: list[ReferenceRun] = []
-    for feeds in sample_inputs({name: (x.shape, x.dtype) for name, x in graph.inputs.items()}):
-        shares, values = {}, {}
+
+    def try_out(feeds: Tensors, always_keep: bool) -> None:
+        scores, values = {}, {}
         with suppress(ShapeError):  # an index is out of range
             for node, value in graph.trace(feeds):
-                if node in finite:
-                    shares[node] = float(np.isfinite(value).mean())
+                if node in best:
+                    scores[node] = _coverage(value, node in outputs or isinstance(node.op, Tunable))
                 if node in outputs:
                     values[node] = value
-            if len(runs) < FEWEST_RUNS or any(shares[n] > best for n, best in finite.items()):
+            if always_keep or any(scores[node] > best[node] for node in best):
                 runs.append(ReferenceRun(feeds, {k: values[n] for k, n in graph.outputs.items()}))
-                finite = {node: max(best, shares[node]) for node, best in finite.items()}
-        if len(runs) >= FEWEST_RUNS and min(finite.values()) >= ENOUGH:
+                best.update({node: max(best[node], scores[node]) for node in best})
+
+    for feeds in usual_inputs(types):
+        try_out(feeds, always_keep=True)
+    for feeds in other_inputs(types):
+        if len(runs) >= FEWEST_RUNS and min(best.values()) == 1:
             break
+        try_out(feeds, always_keep=len(runs) < FEWEST_RUNS)
     if not runs:
         raise InputError(
             "Random inputs lead this model to an index out of range, so it cannot be verified. "
             "Compile it without --verify, and check it on real inputs."
         )
-    for node, share in finite.items():
-        if not share:
-            raise _unverifiable(f"{(layers | outputs)[node]} is NaN or infinite")
+    if never := [node for node, score in best.items() if not score]:
+        raise _unverifiable(f"{names[never[0]]} is NaN or infinite")
     return runs
+
+
+def _coverage(value: Array, must_be_finite: bool) -> float:
+    """How well a run checks a value, from 0 to 1. Most need only not be NaN throughout."""
+    if must_be_finite:
+        return min(1, float(np.isfinite(value).mean()) / FINITE_SHARE)
+    return float(not np.isnan(value).all())
 
 
 def first_problem(
@@ -81,22 +98,24 @@ def first_problem(
 ) -> str | None:
     """How a library's results differ from the references, if they do by more than rounding."""
     rng = np.random.default_rng(1)
-    unchecked = dict.fromkeys(graph.outputs)
+    unchecked = set(graph.outputs)
     for reference, result in zip(references, results, strict=True):
         feeds = reference.inputs
         for name, expected in reference.outputs.items():
             wrong = differs(result[name], expected, allowed_error(expected))
             if wrong.any() and any(map(_rounds_to_codes, in_order([graph.outputs[name]]))):
-                wrong &= differs(result[name], expected, _spread(graph, feeds, name, expected))
+                wrong &= differs(
+                    result[name], expected, _quantised_tolerance(graph, feeds, name, expected)
+                )
             judged = np.ones(expected.shape, bool)
             if wrong.any():
-                judged = ~_unsteady(graph, feeds, name, expected, rng)
+                judged = ~_moved_by_rounding(graph, reference, name, wrong, rng)
             if problem := first_of(wrong & judged, result[name], expected):
                 return f"In the output {name!r}, {problem}"
             if (judged & np.isfinite(expected)).any():
-                unchecked.pop(name, None)
-    for name in unchecked:
-        raise _unverifiable(f"rounding alone moves all of the output {name!r} too far")
+                unchecked.discard(name)
+    if unchecked:
+        raise _unverifiable(f"rounding alone moves all of the output {min(unchecked)!r} too far")
     return None
 
 
@@ -111,10 +130,13 @@ def _rounds_to_codes(node: Node) -> bool:
     return node.op == Elementwise("quantise", node.dtype) and not is_known(node)
 
 
-def _spread(graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array) -> float:
-    """A float that differs in its last bit can give the next code, and later layers spread that.
+def _quantised_tolerance(
+    graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array
+) -> float:
+    """How far an output may be off that depends on floats which are quantised at run time.
 
-    How far is found by running the reference with every such float a little off.
+    A float that differs in its last bit can give the next code, and later layers spread that. How
+    far is found by running the reference with every such float a little off.
     """
     if expected.dtype.kind != "f" and expected.dtype.name not in CODES:
         return 0
@@ -131,21 +153,34 @@ def _spread(graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array
     return MARGIN * max(moves)
 
 
-def _unsteady(
-    graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array, rng: np.random.Generator
+def _moved_by_rounding(
+    graph: Graph, reference: ReferenceRun, name: str, wrong: Array, rng: np.random.Generator
 ) -> Array:
-    """The outputs that rounding alone can move too far, as beside a pole or a threshold."""
-    unsteady = np.zeros(expected.shape, bool)
-    for _ in range(SHAKES):
-        noise = {
-            key: rng.normal(0, ROUNDING * np.sqrt(np.mean(np.square(x, dtype=float))), x.shape)
-            for key, x in feeds.items()
-            if x.dtype.kind == "f"
-        }
-        for sign in (1, -1):
-            shaken = {
-                key: np.asarray(feeds[key] + sign * n, np.float32) for key, n in noise.items()
-            }
-            result = graph.evaluate({**feeds, **shaken})[name]
-            unsteady |= differs(result, expected, allowed_error(expected))
-    return unsteady
+    """The elements of an output that rounding alone can move too far, as beside a threshold.
+
+    The reference is run with noise on each value that a kernel may round differently.
+    """
+
+    def with_noise(node: Node, value: Array) -> Array:
+        function = getattr(node.op, "function", None)
+        if node.dtype != "float32" or not node.inputs:
+            return value
+        if isinstance(node.op, Tunable | Reduce | Pool) and function not in ("min", "max"):
+            finite = np.where(np.isfinite(value), value, 0)
+            scale = np.sqrt(np.mean(np.square(finite, dtype=float))) * (value != 0)
+        elif function in APPROXIMATED:
+            scale = np.abs(value)
+        else:
+            return value
+        with np.errstate(all="ignore"):
+            noisy = value + ROUNDING * scale * rng.standard_normal(value.shape, np.float32)
+            return np.where(np.isfinite(value), noisy, value).astype(np.float32)
+
+    expected = reference.outputs[name]
+    moved = np.zeros(expected.shape, bool)
+    for _ in range(NOISY_RUNS):
+        result = graph.evaluate(reference.inputs, with_noise)[name]
+        moved |= differs(result, expected, allowed_error(expected))
+        if not (wrong & ~moved).any():
+            break
+    return moved

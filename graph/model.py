@@ -82,6 +82,8 @@ def in_order(results: Iterable[Node]) -> list[Node]:
 
 # A rule gets a node whose inputs are already rewritten, and a test for "has no other reader".
 Rule = Callable[[Node, Callable[[Node], bool]], Node]
+# Gives the value that a node's readers get in place of the one that was computed.
+Adjust = Callable[[Node, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -126,19 +128,25 @@ class Graph:
             uses[new[node]] += self.uses[node]
         return Graph(self.inputs, {name: new[node] for name, node in self.outputs.items()})
 
-    def evaluate(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def evaluate(
+        self, feeds: Mapping[str, Array], adjust: Adjust | None = None
+    ) -> dict[str, Array]:
         """Runs the NumPy reference."""
         wanted = set(self.outputs.values())
-        values = {node: value for node, value in self.trace(feeds) if node in wanted}
+        values = {node: value for node, value in self.trace(feeds, adjust) if node in wanted}
         return {name: values[node] for name, node in self.outputs.items()}
 
-    def trace(self, feeds: Mapping[str, Array]) -> Iterator[tuple[Node, Array]]:
+    def trace(
+        self, feeds: Mapping[str, Array], adjust: Adjust | None = None
+    ) -> Iterator[tuple[Node, Array]]:
         """Each node with its value in the NumPy reference. Only those still needed are kept."""
         values = {node: feeds[name] for name, node in self.inputs.items()}
         remaining = self.uses.copy()
         for node in self.nodes:
             if not isinstance(node.op, Input):
                 values[node] = node.task.evaluate([values[x] for x in node.inputs])
+            if adjust:
+                values[node] = adjust(node, values[node])
             yield node, values[node]
             for x in node.inputs:
                 remaining[x] -= 1

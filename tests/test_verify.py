@@ -27,6 +27,10 @@ PICKY = {
     "overflow": lambda n: behind_a_layer(n, n.Exp(n.Mul(image(n), 200.0))),
     "two domains": lambda n: behind_a_layer(n, n.Add(n.Log(image(n)), n.Log(n.Neg(image(n))))),
     "a count": lambda n: behind_a_layer(n, n.Log(n.Cast(n.input(1, 8, 6, 6, dtype="int32"), to=1))),
+    "a narrow domain": lambda n: behind_a_layer(n, n.Asin(n.Div(n.Sub(image(n), 7.5), 2.5))),
+    "a mask as divisor": lambda n: behind_a_layer(
+        n, n.Div(image(n), n.Cast(n.input(1, 8, 6, 6, dtype="bool"), to=1))
+    ),
     "hidden by ArgMax": lambda n: n.ArgMax(behind_a_layer(n, n.Log(image(n))), axis=1),
 }
 
@@ -42,6 +46,36 @@ def test_a_wrong_layer_is_found_where_normal_inputs_give_nan(name, tmp_path, mon
         tilewright.compile(model, tmp_path / "wrong.so", verify=True)
 
 
+@pytest.mark.parametrize("dtype", ["int64", "float32"])
+@pytest.mark.parametrize("penalty", [-1e4, float(np.finfo("f").min)])
+def test_a_mask_does_not_hide_wrong_scores(dtype, penalty, tmp_path, monkeypatch):
+    n = Net()
+    scores = n.MatMul(n.input(16, 8), n.weights(8, 16))
+    mask = n.Cast(n.input(1, 16, dtype=dtype), to=1)
+    n.returning(n.Softmax(n.Add(scores, n.Mul(n.Sub(1.0, mask), penalty))))
+    model = n.save(tmp_path / "n.onnx")
+    assert tilewright.compile(model, tmp_path / "n.so", verify=True).verified
+    packed = Schedule.packed
+    monkeypatch.setattr(Schedule, "packed", lambda self, weights: packed(self, weights[::-1]))
+    with pytest.raises(tilewright.TilewrightError, match="The library is wrong"):
+        tilewright.compile(model, tmp_path / "wrong.so", verify=True)
+
+
+def test_rounding_at_a_threshold_is_no_error_in_a_model_of_integers(tmp_path):
+    n = Net()
+    x = n.Div(n.Cast(n.input(1, 16, 96, 96, dtype="uint8"), to=1), 255.0)
+    y = n.Conv(n.Relu(n.Conv(x, n.weights(32, 16, 3, 3))), n.weights(32, 32, 3, 3))
+    n.returning(n.Cast(n.Mul(y, 255.0), to=6))
+    assert tilewright.compile(n.save(tmp_path / "n.onnx"), tmp_path / "n.so", verify=True).verified
+
+
+def test_nan_between_a_layer_and_an_arg_max_is_seen(tmp_path):
+    n = Net()
+    n.returning(n.ArgMax(n.Sqrt(n.Sub(n.Tanh(behind_a_layer(n, image(n))), 2.0), output="root")))
+    with pytest.raises(tilewright.TilewrightError, match="'root' is NaN"):
+        tilewright.compile(n.save(tmp_path / "n.onnx"), tmp_path / "n.so", verify=True)
+
+
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_model_that_is_never_finite_cannot_be_verified(hidden, tmp_path, cli):
     n = Net()
@@ -49,7 +83,7 @@ def test_a_model_that_is_never_finite_cannot_be_verified(hidden, tmp_path, cli):
     model = n.returning(n.Greater(y, 0.0) if hidden else y).save(tmp_path / "net.onnx")
     done = cli("compile", model, "-o", tmp_path / "net.so", "--verify")
     assert done.code == 1
-    assert "'layer' is NaN or infinite" in " ".join(done.err.split())
+    assert "is NaN or infinite" in " ".join(done.err.split())
     assert not (tmp_path / "net.so").exists()
 
 
@@ -72,7 +106,9 @@ def test_an_output_that_is_infinite_in_part_is_verified_on_the_rest(tmp_path):
 
 def test_an_output_that_is_all_rounding_noise_verifies_nothing(tmp_path):
     n = Net()
-    graph = load_model(n.returning(n.Sin(n.Mul(n.input(3), 1e9))).save(tmp_path / "n.onnx")).graph
+    graph = load_model(
+        n.returning(n.Sin(n.Mul(n.Exp(n.input(3)), 1e9))).save(tmp_path / "n.onnx")
+    ).graph
     references = reference_runs(graph)
     garbage = [{name: x + 5 for name, x in run.outputs.items()} for run in references]
     with pytest.raises(tilewright.TilewrightError, match="rounding alone"):
