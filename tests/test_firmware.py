@@ -93,7 +93,7 @@ def test_hard_cases(name, tmp_path):
 
 @pytest.mark.parametrize("name", [n for n in lite.CASES if n.endswith("-int8") or "float_" in n])
 def test_tflite_operators(name, tmp_path):
-    arm.check(lite.built(name), tmp_path, M4, steps=lite.CASES[name][2])
+    arm.check(lite.built(name), tmp_path, M4)
 
 
 @pytest.mark.parametrize("target", [M4, "cortex-m3"])

@@ -21,9 +21,9 @@ FLOAT, SIGNED, ALL = ["float32"], ["float32", "int8"], ["float32", "int8", "uint
 CASES = {}
 
 
-def case(dtypes, steps=0):
+def case(dtypes):
     def register(build):
-        CASES.update({f"{build.__name__}-{dtype}": (build, dtype, steps) for dtype in dtypes})
+        CASES.update({f"{build.__name__}-{dtype}": (build, dtype) for dtype in dtypes})
 
     return register
 
@@ -335,14 +335,14 @@ def shapes(m):
 
 
 def built(name):
-    build, dtype, _ = CASES[name]
+    build, dtype = CASES[name]
     m = Lite(dtype)
     return m.returning(*build(m))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_the_reference_kernels(name, tmp_path):
-    built(name).check(tmp_path, steps=CASES[name][2])
+    built(name).check(tmp_path)
 
 
 def test_local_response_follows_tensorflow(tmp_path):

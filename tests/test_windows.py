@@ -99,6 +99,16 @@ def test_a_loud_channel_with_small_weights_does_not_hide_an_outlier(tmp_path):
     assert np.abs(got - want)[want == before].max() < 1e-4
 
 
+def test_one_large_filter_does_not_hide_an_outlier_from_the_others(tmp_path):
+    n = Net()
+    x, w = n.input(1, 32, 24, 24), n.weights(32, 32, 3, 3)
+    w[0] *= 1e4 * (np.arange(32) == 0)[:, None, None]
+    (before,) = n.returning(n.Conv(x, w)).expected()
+    n.feeds[x][0, 5, 9, 9] = 5e4
+    (got,), (want,) = n.compiled(tmp_path), n.expected()
+    assert np.abs(got - want)[:, 1:][(want == before)[:, 1:]].max() < 1e-4
+
+
 def test_the_check_of_candidates_finds_a_kernel_without_its_guard():
     target = make_target(threads=1)
     task = task_of("conv2d h=20 w=20 cin=16 cout=16 kernel=3 pad=1 tail=bias,relu")
@@ -119,6 +129,7 @@ STEPS = {
     "floor": lambda n, y: n.Floor(y),
     "cast": lambda n, y: n.Cast(y, to=6),
     "divisor": lambda n, y: n.Reciprocal(n.Sub(y, 130.0)),
+    "divisor behind exp": lambda n, y: n.IsInf(n.Reciprocal(n.Sub(n.Exp(n.Sub(y, 130.0)), 1.0))),
     "root": lambda n, y: n.Sqrt(n.Sub(y, 130.0)),
     "remainder": lambda n, y: n.Mod(y, 2.0, fmod=1),
     "arg max": lambda n, y: n.ArgMax(y, axis=3),
@@ -146,19 +157,21 @@ def test_a_count_by_a_dense_layer_keeps_its_scale_apart(tmp_path):
 
 def test_an_empty_window_of_one_channel_is_exact_where_the_filter_reads_only_that(tmp_path):
     n = Net()
-    weights = np.abs(n.weights(16, 16, 3, 3)) * np.eye(16, dtype="f")[:, :, None, None]
-    spots = n.input(values=n.rng.random((1, 16, 24, 24)) < 0.1)
-    n.returning(n.Greater(n.Conv(spots, weights), 0.0))
+    weights = (
+        np.abs(n.weights(16, 16, 3, 3)) * np.kron(np.eye(2), np.ones((8, 8), "f"))[..., None, None]
+    )
+    spots = n.input(values=n.rng.random((1, 16, 24, 24)) < 0.02)
+    n.returning(n.Greater(n.Conv(spots, weights.astype("f")), 0.0))
     np.testing.assert_array_equal(n.compiled(tmp_path), n.expected())
 
 
 def test_a_pixel_under_a_masked_tap_is_outside_the_window(tmp_path):
     n = Net()
     x, weights = n.input(1, 32, 24, 24), n.weights(32, 32, 3, 3)
-    weights[:, :, 2] = 0  # as in PixelCNN, no output sees a later row
+    weights[:5, :, 2] = 0  # as in PixelCNN, these filters see no later row
     n.feeds[x][:, :, 12:] *= 1e6
     n.returning(n.Conv(x, weights, pads=[1] * 4))
-    assert_same([n.compiled(tmp_path)[0][:, :, :12]], [n.expected()[0][:, :, :12]])
+    assert_same([n.compiled(tmp_path)[0][:, :5, :12]], [n.expected()[0][:, :5, :12]])
 
 
 @pytest.mark.parametrize(

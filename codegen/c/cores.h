@@ -26,7 +26,8 @@ static int tw_within_quotas(int cores, const char *root, char *group, int unifie
         char folder[2 * TW_PATH];
         snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s%s", root, unified ? "" : "/cpu", group);
         double quota = tw_number_in(folder, unified ? "cpu.max" : "cpu.cfs_quota_us", 0);
-        double period = tw_number_in(folder, unified ? "cpu.max" : "cpu.cfs_period_us", unified);
+        double period = unified ? tw_number_in(folder, "cpu.max", 1)
+                                : tw_number_in(folder, "cpu.cfs_period_us", 0);
         if (quota > 0 && quota < cores * period) cores = quota > period ? quota / period : 1;
         char *last = strrchr(group, '/');
         if (!last) return cores;

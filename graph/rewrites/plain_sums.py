@@ -4,12 +4,14 @@ A fast kernel may transform its weights, skip the padding, or take a scale into 
 changes only the last bits, except in three cases:
 
 - The plain sum is exact, as a count of ones is, and a later step turns any error into a large one.
-- A tap is zero in every channel, as in a masked convolution, so its pixel is not in the window.
+- A filter has a tap that is zero in every channel, as in a masked convolution. The pixel under that
+  tap is not in the filter's window.
 - A weight is infinite or NaN.
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -22,10 +24,11 @@ from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops import Pad
 from tilewright.graph.tensor import Array
 
-JUMPS = (*COMPARISONS, "floor", "ceil", "round", "cast", "quantise", "fmod")
-# These have a pole, or an edge beyond which they give NaN. So has a division, in its divisor.
-SINGULAR = ("sqrt", "log", "log1p", "pow", "asin", "acos", "acosh", "atanh")
-POSITIVE = ("exp", "sigmoid")  # their results keep away from a pole at zero, as in a softmax
+# Functions that jump, have a pole, or give NaN beyond an edge. A division's divisor counts too.
+SENSITIVE = (
+    *(*COMPARISONS, "floor", "ceil", "round", "cast", "quantise", "fmod"),
+    *("sqrt", "log", "log1p", "pow", "asin", "acos", "acosh", "atanh"),
+)
 WEIGHT_BITS = 12  # a weight with no more than these gives exact products with small whole numbers
 DEAD = 2.0**-64  # training can leave a channel with weights below this, which have few bits too
 
@@ -50,18 +53,13 @@ class ExactLayers:
 
     @cached_property
     def _relied_on(self) -> set[Node]:
-        """The values that reach a jump or a singularity."""
-        nodes = self.graph.nodes
-        jumping = [x for node in nodes if _function(node) in JUMPS for x in node.inputs]
-        singular = [x for node in nodes if _function(node) in SINGULAR for x in node.inputs]
-        singular += [node.inputs[1] for node in nodes if _function(node) == "div"]
-        return self._sources(jumping, ()) | self._sources(singular, POSITIVE)
-
-    def _sources(self, values: Iterable[Node], stop_at: tuple[str, ...]) -> set[Node]:
-        found = set(values)
+        """The values that reach a sensitive function."""
+        found: set[Node] = set()
         for node in reversed(self.graph.nodes):
-            if node in found and _function(node) not in stop_at:
+            if node in found or _function(node) in SENSITIVE:
                 found.update(node.inputs)
+            elif _function(node) == "div":
+                found.add(node.inputs[1])
         return found
 
 
@@ -73,14 +71,14 @@ def _function(node: Node) -> str | None:
 
 
 def _can_sum_exactly(weights: Array) -> bool:
-    """Whether a column of [..., depth, columns] has few bits in each weight, or is mostly zero."""
+    """Whether a column of [..., depth, columns] has few bits in each weight, or is half zeros."""
     with np.errstate(all="ignore"):
         largest = np.abs(weights).max(axis=-2, keepdims=True)
         step = np.minimum(1, np.exp2(np.ceil(np.log2(largest)) - WEIGHT_BITS))
         steps = weights / step
         few_bits = (steps == np.rint(steps)).all(axis=-2, keepdims=True)
-    mostly_zero = 2 * np.count_nonzero(weights, axis=-2, keepdims=True) < weights.shape[-2]
-    return bool(((few_bits | mostly_zero) & (largest > DEAD)).any())
+    sparse = 2 * np.count_nonzero(weights, axis=-2, keepdims=True) <= weights.shape[-2]
+    return bool(((few_bits | sparse) & (largest > DEAD)).any())
 
 
 def require_plain_sums(exact: ExactLayers, node: Node, sole: Callable[[Node], bool]) -> Node:
@@ -91,14 +89,19 @@ def require_plain_sums(exact: ExactLayers, node: Node, sole: Callable[[Node], bo
     if weights is None:
         return node
     if np.isfinite(weights).all():
-        # No kernel transforms a single tap or a single output, so those tasks keep their keys.
-        taps = op.by_group(weights).any(axis=(-3, -2, -1))
-        transformable = taps.size > 1 and node.shape[-1] > op.groups
-        if not (transformable and (not taps.all() or node in exact)):
+        # Winograd needs several taps and outputs. Marking other layers would only change their ids.
+        transformable = math.prod(weights.shape[2:]) > 1 and node.shape[-1] > op.groups
+        if not (transformable and (_has_masked_tap(op, weights) or node in exact)):
             return node
     elif isinstance(op, ConvTranspose):
         return _tap_by_tap(Builder(node.name), op, node.inputs[0], weights)
     return Builder(node.name).apply(replace(op, plain=True), *node.inputs)
+
+
+def _has_masked_tap(op: Convolution, weights: Array) -> bool:
+    sizes = np.abs(op.by_group(weights)).max(axis=-2)  # [*taps, group, output]
+    by_filter = sizes.reshape(-1, *sizes.shape[-2:])
+    return bool(((by_filter.min(axis=0) == 0) & (by_filter.max(axis=0) > DEAD)).any())
 
 
 def _tap_by_tap(g: Builder, op: ConvTranspose, x: Node, weights: Array) -> Node:

@@ -36,9 +36,9 @@ CHAINS = 4  # independent sums in a direct product, to cover the latency of an F
 class GuardTables:
     """The constants that the guard reads. They come first in the packed weights.
 
-    - `enabled` is 1. The stand-in weights that kernels are timed with are far below that, and so
-      switch the guard off: their activations may overflow or vanish, as no real model's do.
-    - `gains` weighs each input channel's energy by the mean square of its weights.
+    - `enabled` is 1 in real weights. Kernels are timed with small stand-in weights, which switch
+      the guard off, since their activations may overflow or vanish as no real model's do.
+    - `gains` weighs each input channel's energy by its mean share in the filters' squared weights.
     - `direct` has the weights as they are, in panels of one vector.
     """
 
@@ -60,8 +60,10 @@ class GuardTables:
     @staticmethod
     def pack(g: Geometry, lanes: int, weights: Array) -> Array:
         kernel = g.by_phase(weights)
-        gains = np.square(kernel, dtype=np.float64).sum(axis=(0, 1, 3, 4, 6))
-        gains = np.tile(gains / (gains.max() or 1), g.y.stride * g.x.stride)
+        squares = np.square(kernel, dtype=np.float64).sum(axis=(0, 1, 3, 4))  # [group, in, out]
+        totals = squares.sum(axis=1, keepdims=True)
+        gains = (squares / np.where(totals > 0, totals, 1)).mean(axis=2)
+        gains = np.tile(gains, g.y.stride * g.x.stride)
         padded = np.pad(kernel, [(0, 0)] * 6 + [(0, -g.outputs % lanes)])
         direct = np.moveaxis(padded.reshape(*kernel.shape[:-1], -1, lanes), 6, 3)
         tables = [np.ones(1), gains, direct]
@@ -105,8 +107,8 @@ def _squares(values: Sequence[Value]) -> Value:
     return functools.reduce(lambda total, x: ir.fma(x, x, total), rest, first * first)
 
 
-def _cores(sweep: Sweep, outputs: int) -> list[range]:
-    """Disjoint ranges of a tile's pixels along one axis, of which each window holds one whole."""
+def _anchors(sweep: Sweep, outputs: int) -> list[range]:
+    """Disjoint ranges of a tile's pixels along one axis. Every window contains one of them."""
     # With a stride folded into the channels, a window may hold only a part of its last pixel.
     held = min(sweep.tap_counts) // sweep.stride
     if held < 2:
@@ -115,30 +117,33 @@ def _cores(sweep: Sweep, outputs: int) -> list[range]:
 
 
 class TileEnergy:
-    """Sums the energy of a tile, and that of its cores, which bound every window's from below."""
+    """Sums the energy of a tile, and that of a few small boxes in it, the anchors.
+
+    Every window contains an anchor. So if each anchor has enough energy, no window needs a look.
+    """
 
     def __init__(self, b: KernelBuilder, plan: Plan, channels: int) -> None:
         g = plan.geometry
-        boxes = itertools.product(_cores(g.x, plan.x.outputs), _cores(g.y, plan.y.outputs))
-        self._cores = [list(itertools.product(*box)) for box in boxes]
+        boxes = itertools.product(_anchors(g.x, plan.x.outputs), _anchors(g.y, plan.y.outputs))
+        self._anchors = [list(itertools.product(*box)) for box in boxes]
         pixels = itertools.product(range(plan.x.products), range(plan.y.products))
-        self._rest = [pixel for pixel in pixels if not any(pixel in own for own in self._cores)]
-        self._sums = [_Sum(b, channels, plan.target.lanes) for _ in (*self._cores, self._rest)]
+        self._rest = [pixel for pixel in pixels if not any(pixel in own for own in self._anchors)]
+        self._sums = [_Sum(b, channels, plan.target.lanes) for _ in (*self._anchors, self._rest)]
 
     def add(self, columns: Sequence[Sequence[Value]], gains: Value) -> None:
         """Takes one vector of channels of each pixel of the tile."""
-        for total, pixels in zip(self._sums, (*self._cores, self._rest), strict=True):
+        for total, pixels in zip(self._sums, (*self._anchors, self._rest), strict=True):
             if pixels:
                 total.add(_squares([columns[x][y] for x, y in pixels]), gains)
 
     def results(self) -> tuple[Value, Value]:
-        """The energy that a window must exceed, and that of the weakest core.
+        """The energy that a window must exceed, and that of the weakest anchor.
 
         The first is NaN or infinite if any value of the tile is, and then nothing exceeds it.
         """
-        *cores, rest = (total.total() for total in self._sums)
-        needed = ir.fma(functools.reduce(Value.__add__, cores, rest), LEAST_SHARE, LEAST_ENERGY)
-        return needed, functools.reduce(lambda a, b: ir.select(a < b, a, b), cores)
+        *anchors, rest = (total.total() for total in self._sums)
+        needed = ir.fma(functools.reduce(Value.__add__, anchors, rest), LEAST_SHARE, LEAST_ENERGY)
+        return needed, functools.reduce(lambda a, b: ir.select(a < b, a, b), anchors)
 
 
 @contextmanager
@@ -156,13 +161,13 @@ class DirectOutput:
     plan: Plan
     tables: GuardTables
     image: View
-    batch: tuple[Index, Index, Index]  # phase y, phase x, group
+    phase_and_group: tuple[Index, Index, Index]  # phase y, phase x, group
     position: tuple[Index, Index, Index]  # image, y, x, counted within the phase
 
     def replace_if_weak(self, output: Output, needed: Value, vectors: tuple[Index, Index]) -> None:
         """Stores a range of its channels' vectors, unless its window has the needed energy."""
         b, g, lanes = self.b, self.plan.geometry, self.plan.target.lanes
-        (py, px, group), (n, y, x) = self.batch, self.position
+        (py, px, group), (n, y, x) = self.phase_and_group, self.position
         y, x = y * g.y.phases + py, x * g.x.phases + px
         with b.when(ir.compare("less", y, g.y.outputs) & ir.compare("less", x, g.x.outputs)):
             energy, magnitude = self._measure_window()
@@ -179,7 +184,7 @@ class DirectOutput:
         with self._each_tap() as (_, _, pixel):
             for channel, count in b.spans(inputs, lanes):
                 x = b.load(pixel + channel, count)
-                energy.add(x * x, self.tables.gains.load((self.batch[2], channel), count))
+                energy.add(x * x, self.tables.gains.load((self.phase_and_group[2], channel), count))
                 magnitude.add(ir.unary("abs", x), 1)
         return energy.total(), magnitude.total()
 
@@ -190,14 +195,21 @@ class DirectOutput:
             for first, count in b.spans(self.plan.geometry.inputs, CHAINS):
                 for offset, total in enumerate(sums[:count]):
                     channel = first + offset
-                    line = self.tables.direct.load((*self.batch, vector, ty, tx, channel, 0), lanes)
+                    line = self.tables.direct.load(
+                        (*self.phase_and_group, vector, ty, tx, channel, 0), lanes
+                    )
                     total.set(ir.fma(b.load(pixel + channel), line, total.get()))
         return functools.reduce(Value.__add__, [total.get() for total in sums])
 
     @contextmanager
     def _each_tap(self) -> Iterator[tuple[Index, Index, Value]]:
         """Loops over the taps that lie in the image. Yields each, with its pixel's address."""
-        b, g, (py, px, group), (n, y, x) = self.b, self.plan.geometry, self.batch, self.position
+        b, g, (py, px, group), (n, y, x) = (
+            self.b,
+            self.plan.geometry,
+            self.phase_and_group,
+            self.position,
+        )
         top = b.look_up(g.y.starts, py) + y * g.y.stride
         left = b.look_up(g.x.starts, px) + x * g.x.stride
         down = taps_inside(top, b.look_up(g.y.tap_counts, py), 1, g.y.size)

@@ -177,13 +177,13 @@ class _Block:
     def replace_weak_outputs(
         self, image: View, output: Output, tile: Index, energies: View, first: Index, end: Index
     ) -> None:
-        """Checks each window of a tile that has a weak core. `first` and `end` count vectors."""
-        b, plan, batch = self.b, self.plan, (self.py, self.px, self.group)
+        """Checks each window of a tile that has a weak anchor. `first` and `end` count vectors."""
+        b, plan, which = self.b, self.plan, (self.py, self.px, self.group)
         n, ty, tx = ir.unravel(tile, *plan.grid)
         needed, weakest = (energies.load((tile - self.first, at)) for at in (0, 1))
         with unless(b, weakest > needed), b.loop(plan.y.outputs) as i, b.loop(plan.x.outputs) as j:
             position = (n, ty * plan.y.outputs + i, tx * plan.x.outputs + j)
-            direct = DirectOutput(b, plan, self.tables, image, batch, position)
+            direct = DirectOutput(b, plan, self.tables, image, which, position)
             direct.replace_if_weak(output, needed, (first, end))
 
     def _store_row(self, output: Output, index: tuple[Index, ...], row: list[Value]) -> None:
