@@ -77,6 +77,13 @@ class Findings:
         if dtype not in DTYPES:
             self.refuse(f"an input of {dtype}", name)
             return None
+        if 0 in shape:
+            self.refuse(
+                f"an input of the shape {list(shape)}: no tensor that is given or computed at run "
+                "time may be empty (--input-shapes can set another size)",
+                name,
+            )
+            return None
         try:
             return Builder(name).apply(Input(TensorType(shape, dtype)))
         except ShapeError as error:
@@ -96,7 +103,7 @@ class Findings:
             raise self._misfit
         if not all(isinstance(name, str) and "\0" not in name for name in (*inputs, *outputs)):
             raise InputError(f"{self._path} has an input or output name that is not text. {AGAIN}")
-        check_weight_bytes(_folded_bytes(graph))
+        check_folded_bytes(graph)
         return graph
 
     def _refusal(self) -> str:
@@ -108,14 +115,20 @@ class Findings:
         return "\n".join(lines)
 
 
-def _folded_bytes(graph: Graph) -> int:
-    """The size of the weights once constants are folded, which can be far more than the file's."""
+def varying_nodes(graph: Graph) -> set[Node]:
+    """The inputs, and all nodes that depend on one."""
     varying = set(graph.inputs.values())
     for node in graph.nodes:
         if varying.intersection(node.inputs):
             varying.add(node)
+    return varying
+
+
+def check_folded_bytes(graph: Graph) -> None:
+    """Limits the weights as they are once constants are folded: maybe far more than the file's."""
+    varying = varying_nodes(graph)
     kept = {x for node in varying for x in node.inputs}.union(graph.outputs.values()) - varying
-    return sum(node.task.result.nbytes for node in kept)
+    check_weight_bytes(sum(node.task.result.nbytes for node in kept))
 
 
 def keywords(function: Callable[..., object]) -> set[str]:

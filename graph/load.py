@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.errors import InputError, suggestion
+from tilewright.graph.batch.change import BatchRefused, graph_for
 from tilewright.graph.builder import TooLarge
 from tilewright.graph.formats import ModelFile, read_model
 from tilewright.graph.input_shapes import OpenShape, Shapes, fix_shapes, parse_shapes, show
@@ -41,10 +42,15 @@ def _imported(file: ModelFile, given: Mapping[str, OpenShape]) -> LoadedModel:
     path = file.path
     shapes, notices = fix_shapes(file.input_shapes, given)
     try:
-        graph = file.graph(shapes)
+        graph = graph_for(file, shapes)
     except TooLarge as error:
         raise InputError(
             f"{path}: {error}. Use a smaller batch or input size, or split the model."
+        ) from None
+    except BatchRefused as error:
+        raise InputError(
+            f"{path}: {error}. Keep the file's size, or export the model again with the size "
+            "that you need or with that axis open."
         ) from None
     except ShapeError as error:
         raise InputError(f"{path}: {error}. {_remedy(file, shapes, bool(given))}") from None
@@ -54,7 +60,7 @@ def _imported(file: ModelFile, given: Mapping[str, OpenShape]) -> LoadedModel:
 def _remedy(file: ModelFile, shapes: Mapping[str, Shape], overridden: bool) -> str:
     for other in _other_axis_orders(shapes):
         try:
-            file.graph(other)
+            graph_for(file, other)
         except (ShapeError, InputError):
             continue
         flag = " ".join(f"{name}:{show(shape)}" for name, shape in other.items())
