@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.converter import Converter, Scope
-from tilewright.graph.onnx_import.file import dtype_name
+from tilewright.graph.onnx_import.declared import dtype_name
 from tilewright.graph.tensor import DTYPES, Unsupported, broadcast, require
 
 MOST_MULTIPLIED = 16  # a float's exponent; beyond it, the roundings of the products add up

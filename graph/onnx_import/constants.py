@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.converter import Converter, Scope
-from tilewright.graph.onnx_import.file import dtype_name
+from tilewright.graph.onnx_import.declared import dtype_name
 from tilewright.graph.tensor import DTYPES, Array, Shape, Unsupported, ceil_div, require
 
 
@@ -48,7 +48,7 @@ def range_(g: Scope, *bounds: Node) -> Node:
         count = math.ceil(min(dtype.type(limit - start) / dtype.type(step), 2.0**62))
     else:
         count = ceil_div(limit - start, step)
-    g.check_size((count,))
+    g.check_constant((count,), "int64")  # as wide as the numbers are while they are computed
     return g.constant(start + step * np.arange(max(count, 0)), dtype.name)
 
 
@@ -57,6 +57,7 @@ def eye_like(g: Scope, x: Node, *, dtype: int | None = None, k: int = 0) -> Node
     name = x.dtype if dtype is None else dtype_name(dtype)
     if name not in DTYPES:
         raise Unsupported(f"{name} data")
+    g.check_constant(x.shape, name)
     return g.constant(np.eye(x.shape[0], x.shape[1], k, name))
 
 

@@ -1,20 +1,59 @@
 """How one ONNX operator is declared."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tilewright.graph.builder import Builder
+import numpy as np
+
+from tilewright.graph.builder import Builder, check_weight_bytes, is_known
 from tilewright.graph.importing import keywords
-from tilewright.graph.model import Node
-from tilewright.graph.tensor import Unsupported
+from tilewright.graph.model import Node, in_order
+from tilewright.graph.onnx_import.expansion import Expansion
+from tilewright.graph.tensor import Array, Op, Shape, Unsupported
 
 
 @dataclass(frozen=True)
 class Scope(Builder):
-    """A builder that knows the model's opset, and how many outputs the node has."""
+    """A builder that knows the model's opset, and how many outputs the node has.
+
+    It refuses what is over a limit before it computes it.
+    """
 
     opset: int
     outputs: int = 1
+    # What stands in for a bound that a Clip leaves out. Only ONNX itself has a finite one.
+    largest_float: float = field(default=math.inf, kw_only=True)
+    expansion: Expansion = field(default_factory=Expansion, kw_only=True)
+
+    def apply(self, op: Op, *inputs: Node) -> Node:
+        node = super().apply(op, *inputs)
+        self.expansion.add(node)
+        return node
+
+    def check_constant(self, shape: Shape, dtype: str) -> None:
+        """Refuses a constant that would be too large, before any memory is taken for it."""
+        self.check_size(shape)
+        check_weight_bytes(math.prod(shape) * np.dtype(dtype).itemsize)
+
+    def known(self, node: Node, role: str) -> Array:
+        if is_known(node):
+            check_weight_bytes(max(x.task.result.nbytes for x in in_order([node])))
+        return super().known(node, role)
+
+    def cast(self, x: Node, dtype: str) -> Node:
+        if x.value is not None:
+            self.check_constant(x.shape, dtype)
+        return super().cast(x, dtype)
+
+    def coordinates(self, x: Node, axis: int, dtype: str = "int64") -> Node:
+        self.check_constant((x.shape[axis],), "int64")
+        return super().coordinates(x, axis, dtype)
+
+    def integers(self, node: Node, role: str) -> Shape:
+        # These are sizes, axes or bounds, and a list takes far more memory than an array.
+        self.expansion.check(more_operations=node.size)
+        return super().integers(node, role)
 
 
 @dataclass(frozen=True)

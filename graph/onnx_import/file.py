@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,16 @@ from tilewright.errors import InputError
 from tilewright.files import read_start
 from tilewright.graph.importing import AGAIN, check_file_bytes, check_node_count
 from tilewright.graph.input_shapes import OpenShape
-from tilewright.graph.onnx_import.functions import inlined, opset_of, subgraphs
+from tilewright.graph.onnx_import.declared import declared_shape
+from tilewright.graph.onnx_import.functions import (
+    MAX_CALL_DEPTH,
+    TooDeep,
+    call_levels,
+    inlined,
+    opset_of,
+    subgraphs,
+)
+from tilewright.graph.onnx_import.inlined_size import inlined_bytes, inlined_nodes
 from tilewright.graph.tensor import MAX_ELEMENTS, Array
 
 OLDEST_OPSET = 7
@@ -35,15 +45,7 @@ class OnnxFile:
 
     @property
     def input_shapes(self) -> dict[str, OpenShape | None]:
-        def shape(type_: onnx.TypeProto) -> OpenShape | None:
-            if not type_.HasField("tensor_type"):
-                return ()  # the importer refuses it for its type
-            if not type_.tensor_type.HasField("shape"):
-                return None
-            axes = type_.tensor_type.shape.dim
-            return tuple(a.dim_value if a.dim_value > 0 else a.dim_param or None for a in axes)
-
-        return {value.name: shape(value.type) for value in self.inputs}
+        return {value.name: declared_shape(value) for value in self.inputs}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:
@@ -67,13 +69,6 @@ class OnnxFile:
         return tuple(value) if isinstance(value, list) else value
 
 
-def dtype_name(code: int) -> str:
-    try:
-        return helper.tensor_dtype_to_np_dtype(code).name
-    except KeyError:
-        return "a type that is no known tensor"
-
-
 def read_onnx(path: Path) -> OnnxFile:
     content = path.read_bytes()
     try:
@@ -83,10 +78,7 @@ def read_onnx(path: Path) -> OnnxFile:
     # The opset follows the graph in the file, so this also finds a cut between two fields.
     if not (model.graph.output and model.opset_import):
         raise InputError(f"{path} is truncated, or not an ONNX, TFLite or Keras model. {AGAIN}")
-    try:
-        model = inlined(model)
-    except (RuntimeError, TypeError, ValueError, onnx.checker.ValidationError):
-        raise InputError(f"{path} has functions that are not valid. {AGAIN}") from None
+    model = _with_functions_inlined(path, model)
     opset, newest = opset_of(model), onnx.defs.onnx_opset_version()
     if opset and not OLDEST_OPSET <= opset <= newest:
         raise InputError(
@@ -103,6 +95,25 @@ def read_onnx(path: Path) -> OnnxFile:
     return OnnxFile(path, model.graph, opset or newest, digest.hexdigest())
 
 
+def _with_functions_inlined(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
+    """The limits are checked first, since a few nested calls can stand for any number of nodes."""
+    try:
+        levels = call_levels(model)
+        check_node_count(path, inlined_nodes(model, levels))
+        if levels:
+            check_file_bytes(path, inlined_bytes(model, levels))
+        return inlined(model, levels)
+    except InputError:  # it is a ValueError too
+        raise
+    except TooDeep:
+        raise InputError(
+            f"{path} has functions that are nested over the limit of {MAX_CALL_DEPTH} levels. "
+            "Export it with its functions inlined."
+        ) from None
+    except (RuntimeError, TypeError, ValueError, DecodeError, onnx.checker.ValidationError):
+        raise InputError(f"{path} has functions that are not valid. {AGAIN}") from None
+
+
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
@@ -117,7 +128,6 @@ def _byte_count(tensor: onnx.TensorProto) -> int:
 
 
 def _check_limits(path: Path, graph: onnx.GraphProto) -> None:
-    check_node_count(path, len(graph.node))
     for tensor in _tensors(graph):
         if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > MAX_ELEMENTS:
             raise InputError(
@@ -133,10 +143,10 @@ def _external_data(model: Path, tensor: onnx.TensorProto) -> bytes:
     if "\0" in location or not offset.isdecimal():
         raise InputError(f"{model}: the external data of {tensor.name!r} is damaged. {AGAIN}")
     path = model.parent / location
-    if not path.resolve().is_relative_to(model.parent.resolve()):
+    if not _is_beside(model, path):
         raise InputError(
             f"{model} keeps {tensor.name!r} in {location!r}, which is outside the model's folder. "
-            "Save the model and its data in one folder, as files rather than links."
+            "Save the model and its data in one folder."
         )
     read_start(path, "external data file", f"Copy it into the folder of {model}.")
     count = _byte_count(tensor)
@@ -145,3 +155,13 @@ def _external_data(model: Path, tensor: onnx.TensorProto) -> bytes:
     with path.open("rb") as file:
         file.seek(int(offset))
         return file.read(count)
+
+
+def _is_beside(model: Path, data: Path) -> bool:
+    """Whether the data, with all links followed, lies in or below the model's folder.
+
+    If the model is itself a link, the folder of its target counts too. That is how the Hugging
+    Face cache keeps both files.
+    """
+    target = Path(os.path.realpath(data))  # `resolve` would raise for a loop of links
+    return any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent)))

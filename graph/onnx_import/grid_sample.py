@@ -21,6 +21,7 @@ def grid_sample(
     sizes = x.shape[2:]
     fits = grid.rank == x.rank > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(sizes))
     require(fits, f"its grid {list(grid.shape)} does not fit {list(x.shape)}")
+    g.expansion.check(more_operations=1 if mode == "nearest" else len(sizes) * 2 ** len(sizes))
     pixels = g.reshape(g.channels_last(x), (x.shape[0] * math.prod(sizes), x.shape[1]))
     margin = 0 if align_corners else 0.5  # from the outermost centres to the grid's -1 and 1
 

@@ -111,6 +111,7 @@ def scatter_nd(g: Scope, x: Node, indices: Node, updates: Node, *, reduction: st
     places = places.reshape(-1, depth)
     inside = (np.negative(outer) <= places) & (places < outer)
     require(bool(inside.all()), f"an index lies outside {list(x.shape)}")
+    g.check_constant(outer, "int64")
     table = np.arange(math.prod(outer)).reshape(outer)
     table[tuple(places.T)] = table.size + np.arange(len(places))
     parts = [g.reshape(x, (table.size, *inner)), g.reshape(updates, (len(places), *inner))]

@@ -12,7 +12,7 @@ from tilewright.graph.layers import Dense
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import import layers
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
-from tilewright.graph.onnx_import.file import dtype_name
+from tilewright.graph.onnx_import.declared import dtype_name
 from tilewright.graph.tensor import Unsupported, broadcast, ceil_div, replaced, require
 
 CODES = (*BYTES, "int16", "uint16")

@@ -85,9 +85,10 @@ def pad(
 
 def _bordered(g: Scope, x: Node, axis: int, before: int, after: int, mode: str) -> Node:
     """Pads one axis with its own elements, after any cropping."""
+    g.check_size(replaced(x.shape, axis, x.shape[axis] + before + after))
+    g.check_constant((x.shape[axis] + max(before, 0) + max(after, 0),), "int64")
     kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
     require(kept.size > 0, f"it crops all of {list(x.shape)} away")
-    g.check_size(replaced(x.shape, axis, x.shape[axis] + before + after))
     indices = np.pad(kept, (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
     return g.gather(x, g.constant(indices), axis) if before or after else x
 

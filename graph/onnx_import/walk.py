@@ -11,6 +11,7 @@ from tilewright.graph.importing import AGAIN, Findings, well_formed
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.catalogue import CONVERTERS
 from tilewright.graph.onnx_import.converter import Scope
+from tilewright.graph.onnx_import.expansion import Expansion
 from tilewright.graph.onnx_import.file import OnnxFile
 from tilewright.graph.onnx_import.functions import DEFAULT_DOMAINS, subgraphs
 from tilewright.graph.onnx_import.halves import Halves
@@ -23,6 +24,7 @@ Nodes = Sequence[Node | None]
 class Walk:
     def __init__(self, file: OnnxFile, findings: Findings) -> None:
         self._file, self._findings, self._halves = file, findings, Halves(file.opset)
+        self._expansion = Expansion()
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
         """Returns the graph's outputs."""
@@ -87,7 +89,7 @@ class Walk:
         for x in filter(None, operands):
             if x.dtype.startswith(("object", "complex")):
                 raise Unsupported(f"{x.dtype} data")
-        converter, g = CONVERTERS[_full_name(node)], Scope(name, self._file.opset, len(node.output))
+        converter, g = CONVERTERS[_full_name(node)], self._scope(node, name, operands)
         attributes = {a.name: self._file.attribute(a) for a in node.attribute}
         with well_formed():
             if not standard:
@@ -98,6 +100,17 @@ class Walk:
         if not converter.takes_float16:
             results = self._halves.narrowed(g, node.op_type, operands, results)
         return [x if x.size else g.constant(np.empty(x.shape, x.dtype)) for x in results]
+
+    def _scope(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Scope:
+        self._expansion.check()
+        halves = any(x and x.dtype == "float16" for x in operands)
+        return Scope(
+            name,
+            self._file.opset,
+            len(node.output),
+            largest_float=float(np.finfo(np.float16 if halves else np.float32).max),
+            expansion=self._expansion,
+        )
 
     def _check(self, node: onnx.NodeProto, name: str) -> None:
         """ONNX's own checker knows each opset's inputs, and its attributes and their types."""
