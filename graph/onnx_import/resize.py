@@ -2,60 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
 from tilewright.graph.builder import axes_of
 from tilewright.graph.model import Node
 from tilewright.graph.onnx_import.converter import Converter, Scope, only_floats
-from tilewright.graph.tensor import Array, Shape, Unsupported, replaced, require
-
-HALF = np.float32(0.5)
-ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - HALF),
-    "round_prefer_ceil": lambda x: np.floor(x + HALF),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
-ORIGINS = (
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-)
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """What happens to one axis."""
-
-    before: int
-    after: int
-    scale: np.float32
-
-    def origins(self, mode: str) -> Array:
-        """Where each new pixel lies among the old. Ties depend on this being float32."""
-        at, scale = np.arange(self.after, dtype=np.float32), self.scale
-        centred: Array = (at + HALF) / scale - HALF
-        match mode:
-            case "asymmetric":
-                return at / scale
-            case "tf_half_pixel_for_nn":
-                return (at + HALF) / scale
-            case "pytorch_half_pixel":
-                return centred * (self.after > 1)
-            case "half_pixel_symmetric":
-                return centred + self.before * HALF * (1 - self.after / (scale * self.before))
-            case "align_corners":
-                if abs(scale * self.before - self.after) > 1e-5 * self.after:
-                    # ONNX's own tests take the fraction into account, and ONNX Runtime does not.
-                    raise Unsupported("align_corners, and scales that give no whole size")
-                return at * (self.before - 1) / max(self.after - 1, 1)
-        return centred
+from tilewright.graph.onnx_import.stretch import HALF, ORIGINS, ROUNDINGS, Stretch
+from tilewright.graph.tensor import Array, Shape, replaced, require
 
 
 @dataclass(frozen=True)
@@ -64,10 +20,16 @@ class Filter:
     antialias: bool
     exclude_outside: bool
 
+    def reach(self, stretch: Stretch) -> int:
+        """How many old pixels on each side go into a new one."""
+        return math.ceil((1 if self.cubic is None else 2) / self._narrowing(stretch))
+
+    def _narrowing(self, stretch: Stretch) -> float:
+        return min(float(stretch.scale), 1) if self.antialias else 1
+
     def taps(self, stretch: Stretch, origins: Array) -> tuple[Array, Array]:
         """The indices and the weights, as [tap, new pixel]."""
-        narrowing = min(float(stretch.scale), 1) if self.antialias else 1
-        reach = math.ceil((1 if self.cubic is None else 2) / narrowing)
+        reach, narrowing = self.reach(stretch), self._narrowing(stretch)
         indices = np.floor(origins).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
         weights = self._weights(np.abs(indices - origins) * narrowing)
         if self.exclude_outside:
@@ -101,11 +63,13 @@ def _by_scales(sizes: Shape, scales: Array) -> list[Stretch]:
 
 def _by_sizes(sizes: Shape, wanted: Shape, policy: str) -> list[Stretch]:
     require(len(wanted) == len(sizes), f"its sizes do not fit {len(sizes)} axes")
+    ratios = list(map(Fraction, wanted, sizes))
     scales = [np.float32(new) / size for new, size in zip(wanted, sizes, strict=True)]
     if policy == "stretch":
-        return list(map(Stretch, sizes, wanted, scales))
-    scale = min(scales) if policy == "not_larger" else max(scales)
-    return [Stretch(size, int(scale * size + HALF), scale) for size in sizes]
+        return list(map(Stretch, sizes, wanted, scales, ratios))
+    choose = min if policy == "not_larger" else max
+    scale, ratio = choose(scales), choose(ratios)
+    return [Stretch(size, int(scale * size + HALF), scale, ratio) for size in sizes]
 
 
 def resize(
@@ -145,15 +109,18 @@ def resize(
         g.check_size(replaced(x.shape, axis, stretch.after))
         if stretch.scale == 1 or (antialias and stretch.after == stretch.before):
             continue
-        origins = stretch.origins("asymmetric" if old else coordinate_transformation_mode)
+        origin = "asymmetric" if old else coordinate_transformation_mode
         if mode == "nearest":
+            g.check_constant((stretch.after,), "int64")
             rounding = ("ceil" if stretch.scale < 1 else "floor") if old else nearest_mode
-            indices = ROUNDINGS[rounding](origins).clip(0, stretch.before - 1)
-            x = g.gather(x, g.constant(indices, "int64"), axis)
+            x = g.gather(x, g.constant(stretch.nearest(origin, rounding), "int64"), axis)
         else:
             cubic = cubic_coeff_a if mode == "cubic" else None
             kernel = Filter(cubic, bool(antialias), bool(exclude_outside))
-            x = _blended(g, x, axis, *kernel.taps(stretch, origins))
+            taps = 2 * kernel.reach(stretch)
+            g.expansion.check(more_operations=taps)
+            g.check_constant((taps, stretch.after), "int64")
+            x = _blended(g, x, axis, *kernel.taps(stretch, stretch.origins(origin)))
     return x
 
 
@@ -163,7 +130,7 @@ CONVERTERS = {
         {
             "mode": ("nearest", "linear", "cubic"),
             "coordinate_transformation_mode": ORIGINS,
-            "nearest_mode": tuple(ROUNDINGS),
+            "nearest_mode": ROUNDINGS,
             "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
         },
         "Integers only with nearest. With align_corners, scales must give whole sizes",
