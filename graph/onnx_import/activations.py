@@ -26,6 +26,22 @@ def clip(
     return x
 
 
+def clip_node(
+    g: Scope,
+    x: Node,
+    low: Node | None = None,
+    high: Node | None = None,
+    *,
+    min: float | None = None,
+    max: float | None = None,
+) -> Node:
+    """ONNX's Clip. A bound that is left out is the largest finite number, so no infinity stays."""
+    if x.dtype == "float32" and math.isfinite(g.largest_float):
+        min = -g.largest_float if min is None else min
+        max = g.largest_float if max is None else max
+    return clip(g, x, low, high, min=min, max=max)
+
+
 def prelu(g: Builder, x: Node, slope: Node | float) -> Node:
     return g.math("where", g.math("less", x, 0), g.math("mul", x, slope), x)
 
@@ -94,7 +110,7 @@ def dropout(
 
 CONVERTERS = {
     "Celu": Converter(celu),
-    "Clip": Converter(clip),
+    "Clip": Converter(clip_node),
     "Dropout": Converter(dropout, limits="Not in training mode"),
     "Elu": Converter(elu),
     "Gelu": Converter(gelu, {"approximate": ("none", "tanh")}),

@@ -84,7 +84,7 @@ def power(g: Scope, x: Node, exponent: Node) -> Node:
     if exponent.size == 1 and is_known(exponent):
         fixed = g.known(exponent, "exponent").item()
         if floats and fixed == 0.5:
-            return g.math("sqrt", x)
+            return _to_the_half(g, x)
         if fixed % 1 == 0 and 1 <= fixed <= (MOST_MULTIPLIED if floats else math.inf):
             return _multiplied(g, x, int(fixed))
     if floats:
@@ -94,6 +94,12 @@ def power(g: Scope, x: Node, exponent: Node) -> Node:
             wide = np.power(g.known(x, ""), g.known(exponent, ""), dtype=np.longdouble)
             return g.constant(wide.astype(x.dtype))
     raise Unsupported("an integer base, and an exponent that is no constant from 1 up")
+
+
+def _to_the_half(g: Scope, x: Node) -> Node:
+    """Unlike a square root, the power is infinity at minus infinity, and +0 at -0."""
+    root = g.math("abs", g.math("sqrt", x))
+    return g.math("where", g.math("equal", x, -math.inf), math.inf, root)
 
 
 def _multiplied(g: Scope, x: Node, exponent: int) -> Node:

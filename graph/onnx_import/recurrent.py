@@ -32,6 +32,12 @@ def _sized(g: Scope, x: Node | None, *shape: int) -> Node:
     return x
 
 
+def _checked(g: Scope, lengths: Node, steps: int) -> Node:
+    """The lengths, looked up in a table of the valid ones so that any other makes the run fail."""
+    valid = g.constant(np.arange(min(steps, MOST_STEPS) + 1), lengths.dtype)
+    return g.gather(valid, g.math("where", g.math("less", lengths, 0), valid.size, lengths), 0)
+
+
 def _layer(cell: Cell) -> Converter:
     def convert(
         g: Scope,
@@ -61,7 +67,7 @@ def _layer(cell: Cell) -> Converter:
         w, r = _sized(g, w, ways, width, features), _sized(g, r, ways, width, units)
         bias = _sized(g, bias, ways, 2 * width)
         firsts = [_sized(g, s and swapped(s), ways, batch, units) for s in (h, c)[: cell.states]]
-        lengths = lengths and g.reshape(_sized(g, lengths, batch), (batch, 1))
+        lengths = lengths and _checked(g, g.reshape(_sized(g, lengths, batch), (batch, 1)), steps)
         names = _activations(activations, cell.activations, ways)
         functions = [functools.partial(FUNCTIONS[name], g) for name in names]
 
