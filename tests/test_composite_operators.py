@@ -346,6 +346,12 @@ def test_grid_sample_at_infinity(tmp_path):
     assert_same(n.compiled(tmp_path), np.float32([[[[[0, 0]]]], [[[[3, 1]]]]]))
 
 
+def test_grid_sample_reads_no_pixel_for_a_point_outside_the_image(tmp_path):
+    n = Net(opset=20)
+    x, grid = n.input(values=np.full((1, 1, 3, 3), np.inf)), n.input(values=[[[[-5, -5], [5, 5]]]])
+    assert not n.returning(n.GridSample(x, grid)).compiled(tmp_path)[0].any()
+
+
 def test_grid_sample_far_outside_the_image(tmp_path):
     n = Net(opset=20)
     x, grid = n.input(2, 3, 5, 8), n.Mul(n.input(2, 6, 7, 2), 3.0)

@@ -61,6 +61,8 @@ def test_static_quantisation(form, data, weights, per_channel, tmp_path):
         classifier(),
         {"activation_type": QuantType[data], "weight_type": QuantType[weights]},
     )
+    # Without VNNI, ONNX Runtime's own sums of uint8 times int8 saturate unless weights have 7 bits.
+    types["reduce_range"] = (form, data, weights) == (QuantFormat.QOperator, "QUInt8", "QInt8")
     path = quantised(net, tmp_path, quant_format=form, per_channel=per_channel, **types)
     (expected,) = onnxruntime_outputs(path, net.feeds)
     plain, fused = (outputs(path, net.feeds, opt_level=level, verify=True) for level in (0, 3))

@@ -31,7 +31,7 @@ def grid_sample(
         point = g.math("add", g.sliced(grid, {grid.rank - 1: range(column, column + 1)}), 1)
         point = g.math("sub", g.math("mul", point, (size - 1) / 2 + margin), margin)
         if padding_mode != "reflection":  # all that is further out reads the same, even infinity
-            point = g.math("min", g.math("max", point, -1), size)
+            point = g.math("min", g.math("max", point, -2), size)
         if mode == "nearest":
             near = [(g.math("round", point), g.number(1, "float32"))]
         else:
