@@ -6,7 +6,7 @@ CONDA ?= micromamba
 VERSION = $(shell $(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")')
 PACKAGES = lib/python$(VERSION)/site-packages
 
-.PHONY: demo test lint benchmark benchmark-gpu pycuda replay prior operators
+.PHONY: demo test lint benchmark benchmark-gpu pycuda replay prior operators snapshot
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py build/demo
@@ -44,6 +44,9 @@ prior: $(READY)
 
 operators: $(READY)
 	$(BIN)/python docs/operators.py > docs/operators.md
+
+snapshot: $(READY)
+	PYTHONPATH=tests:benchmarks $(BIN)/python tests/test_snapshot.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
