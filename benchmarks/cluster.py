@@ -28,11 +28,11 @@ import tilewright
 from networks import NETWORKS
 from tilewright.measure.batch import Delivery
 from tilewright.measure.cluster.agent import Reply
+from tilewright.measure.cluster.calls import Build, TryOut
 from tilewright.measure.cluster.dispatch import Dispatcher
-from tilewright.measure.cluster.errands import Build, TryOut
 from tilewright.measure.cluster.identity import identify, release
 from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.race import FEWEST_ROUNDS, Race
+from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
 
 LOCAL = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 NOISE = 0.03  # of each simulated ratio, so that there are false leaders to race

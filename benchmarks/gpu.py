@@ -12,12 +12,12 @@ import numpy as np
 import engines
 import tilewright
 from networks import LAYERS, NETWORKS
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
-from tilewright.graph.load import load_model
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
+from tilewright.graph.frontends.load import load_model
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.local.runner import Pool
 from tilewright.search_space.space import Space
 
 ROUNDS, SAMPLES = 9, 25

@@ -12,10 +12,10 @@ import numpy as np
 import engines
 import tilewright
 from networks import Sheet, mobilenet_v2, resnet50
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.machine_code import generate
-from tilewright.codegen.target import make_target
-from tilewright.measure.harness import Harness, LoadedKernel, Script, link_harness
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.llvm.emit import generate
+from tilewright.codegen.targets.target import make_target
+from tilewright.measure.evaluate.jit import Harness, LoadedKernel, Script, link_harness
 
 THREADS = 2
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)

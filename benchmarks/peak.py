@@ -10,13 +10,13 @@ import numpy as np
 
 import engines
 import tilewright
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.job import CompileJob, write_library
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
-from tilewright.graph.op_spec import model_of_op
-from tilewright.measure.limits import measure_peak
+from tilewright.graph.frontends.op_spec import model_of_op
+from tilewright.measure.evaluate.roofline import measure_peak
 
 LAYERS = (
     "dense m=512 k=512 n=512",

@@ -17,7 +17,7 @@ from tilewright.cli.options import (
     joined,
 )
 from tilewright.cli.output import print_json, print_table, say, table
-from tilewright.phrases import by_kind, counted
+from tilewright.formatting import by_kind, counted
 from tilewright.runtime.manifest import is_for_gpu
 
 

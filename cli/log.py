@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tilewright.cli.options import AsJson, Log
 from tilewright.cli.output import print_json, print_table, say, say_lines, table
-from tilewright.phrases import counted, gain, seconds
+from tilewright.formatting import counted, gain, seconds
 from tilewright.runtime.manifest import is_for_gpu
 
 Destination = Annotated[str, Option("--output", "-o", help="The log to create or add to.")]

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from tilewright.cli.options import AsJson, Log
 from tilewright.cli.output import lines_cell, print_json, print_table, say, table, warn
-from tilewright.phrases import seconds
+from tilewright.formatting import seconds
 
 
 def nightly(
@@ -17,11 +17,11 @@ def nightly(
 ) -> None:
     """Tune, compile, check and publish the models of a job file."""
     started = monotonic()
-    from tilewright.nightly.stop import Stop
+    from tilewright.nightly.signals import Stop
 
     with Stop() as early:  # the imports take a second or two
         from tilewright.nightly.job_file import read_job
-        from tilewright.nightly.night import run_nightly
+        from tilewright.nightly.run import run_nightly
 
         job = read_job(job_file)
     if early.asked:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tilewright.phrases import printable
+from tilewright.formatting import printable
 
 UNLIMITED = 1000  # columns; output that is piped is never wrapped
 

@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from tilewright.arguments import refuse_passwords
 from tilewright.errors import InputError
-from tilewright.phrases import holds_password, without_passwords
+from tilewright.formatting import holds_password, without_passwords
 
 # These take a file, an address or the names of tensors, and are checked where they are read.
 FREE_TEXT_OPTIONS = ("output", "outputs", "inputs", "tuning_log", "cluster", "input_shapes")

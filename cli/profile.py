@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.cli.output import print_table, say, table
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
+from tilewright.formatting import seconds
 from tilewright.graph.tensor import Array
-from tilewright.measure.limits import measure_limits
-from tilewright.phrases import seconds
+from tilewright.measure.evaluate.roofline import measure_limits
 from tilewright.runtime.manifest import is_for_gpu
 from tilewright.runtime.model import Model
 

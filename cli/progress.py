@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tilewright.cli.output import table, warn
-from tilewright.phrases import counted, gain, seconds
-from tilewright.tuner.report import Progress, TunedTask
+from tilewright.formatting import counted, gain, seconds
+from tilewright.tuner.results import Progress, TunedTask
 
 REDRAW_SECONDS = 0.25
 LINE_SECONDS = 10

@@ -12,8 +12,8 @@ from tilewright.cli.arrays import arrays_kind, read_arrays, write_arrays
 from tilewright.cli.options import AsJson
 from tilewright.cli.output import print_json, print_table, say, table, warn
 from tilewright.files import check_destination, check_replaceable
+from tilewright.formatting import counted, seconds
 from tilewright.graph.tensor import Array
-from tilewright.phrases import counted, seconds
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
 from tilewright.runtime.model import Model
 from tilewright.runtime.samples import run_on_samples

@@ -12,7 +12,7 @@ from tilewright.cli.options import (
     joined,
 )
 from tilewright.cli.output import print_json, say, warn
-from tilewright.phrases import counted
+from tilewright.formatting import counted
 
 
 def tasks(
@@ -24,9 +24,9 @@ def tasks(
     as_json: AsJson = False,
 ) -> None:
     """List a model's tunable operators, with their ids and knobs."""
-    from tilewright.codegen.target import make_target
+    from tilewright.codegen.targets.target import make_target
     from tilewright.compiler.workload import Workload
-    from tilewright.graph.load import load_model
+    from tilewright.graph.frontends.load import load_model
     from tilewright.search_space.space import Space
 
     chosen = make_target(target, threads, winograd=not no_winograd)

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from tilewright.arguments import cluster_address, words
 from tilewright.cli.options import AsJson, InputShapes, NoWinograd, TargetName, Threads, joined
 from tilewright.cli.output import print_json, print_table, say, warn
-from tilewright.phrases import by_kind, gain, seconds
+from tilewright.formatting import by_kind, gain, seconds
 
 ENDINGS = {
     "time": "the time was up",

@@ -5,10 +5,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.codegen import functions, ir
-from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen import ir
+from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Index, Value
-from tilewright.graph.elementwise import Elementwise
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.task import Literal, Operand, Step, Task
 from tilewright.graph.tensor import Shape
 
@@ -153,7 +154,9 @@ class View:
             indices = [moved(index, across, row * row_step) for row in range(len(rows))]
             self.store_each(indices, rows, along, step)
             return
-        groups = [functions.transposed(rows[first : first + 4]) for first in range(0, len(rows), 4)]
+        groups = [
+            primitives.transposed(rows[first : first + 4]) for first in range(0, len(rows), 4)
+        ]
         for address, parts in zip(
             self._each(index, rows[0].lanes, along, step), zip(*groups, strict=True), strict=True
         ):
@@ -288,4 +291,4 @@ def _applied(step: Step, values: Sequence[Value]) -> Value:
         values[a] if isinstance(a, int) else ir.constant(a.value, ir.Type(a.dtype))
         for a in step.arguments
     ]
-    return functions.apply(step.op, arguments)
+    return primitives.apply(step.op, arguments)

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import aligned
-from tilewright.codegen.machine_code import MachineCode, generate
-from tilewright.codegen.program import Call, Place, Program
-from tilewright.codegen.target import Target
+from tilewright.codegen.ir.builder import aligned
+from tilewright.codegen.link.program import Call, Place, Program
+from tilewright.codegen.llvm.emit import MachineCode, generate
+from tilewright.codegen.targets.target import Target
 from tilewright.compiler.memory import plan_memory, unreshaped
 from tilewright.errors import InputError
-from tilewright.graph.layers import Tunable
 from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.layers import Tunable
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import MAX_WEIGHT_BYTES, Array, TensorType
 from tilewright.search_space.kernels import light_kernel

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from tilewright.codegen.machine import ANY_MODEL
-from tilewright.codegen.target import Target
+from tilewright.codegen.targets.host import ANY_MODEL
+from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
-from tilewright.compiler.borrow import Lenders
+from tilewright.compiler.transfer import Lenders
 from tilewright.compiler.workload import (
     DIRECT,
     VNNI,

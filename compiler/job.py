@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.codegen.bare.library import Footprint, static_library
-from tilewright.codegen.header import Module, header
 from tilewright.codegen.ir import Kernel
-from tilewright.codegen.isa import X86
-from tilewright.codegen.library import check_module_name, library_files
-from tilewright.codegen.linker import find_compiler, linked
-from tilewright.codegen.machine_code import assembly, llvm_text
-from tilewright.codegen.printer import to_text
-from tilewright.codegen.program import Call
-from tilewright.codegen.target import Target, make_target, require_runnable
-from tilewright.codegen.target_names import read_target
+from tilewright.codegen.ir.printer import to_text
+from tilewright.codegen.link.header import Module, header
+from tilewright.codegen.link.library import check_module_name, library_files
+from tilewright.codegen.link.linker import find_compiler, linked
+from tilewright.codegen.link.program import Call
+from tilewright.codegen.link.static import Footprint, static_library
+from tilewright.codegen.llvm.emit import assembly, llvm_text
+from tilewright.codegen.targets.isa import X86
+from tilewright.codegen.targets.parse import read_target
+from tilewright.codegen.targets.target import Target, make_target, require_runnable
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import Choice, Status, choose_all
 from tilewright.compiler.outputs import DUMPS, HEADER, SHARED_LIBRARY, STATIC_LIBRARY
@@ -28,10 +28,10 @@ from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
 from tilewright.errors import InputError, TilewrightError
 from tilewright.files import check_destination, check_replaceable, replace_texts, replacing
-from tilewright.graph.input_shapes import Shapes
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.common.input_shapes import Shapes
+from tilewright.graph.frontends.load import load_model
 from tilewright.graph.model import Node
-from tilewright.graph.ops import Gather, Slice
+from tilewright.graph.ops.basic import Gather, Slice
 from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.task import Task
 from tilewright.runtime.manifest import KernelInfo

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.codegen.builder import ALIGNMENT, aligned
-from tilewright.codegen.program import Place
+from tilewright.codegen.ir.builder import ALIGNMENT, aligned
+from tilewright.codegen.link.program import Place
 from tilewright.graph.model import Graph, Node, apply
-from tilewright.graph.ops import Concat, Reshape
+from tilewright.graph.ops.basic import Concat, Reshape
 
 Home = tuple[Node, int]  # the value that owns the memory, and a byte offset into it
 Life = tuple[int, int]  # the first and the last step that touches a value

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tilewright.codegen.bare.library import is_static_library
+from tilewright.codegen.link.static import is_static_library
 from tilewright.errors import InputError
 from tilewright.files import FileKind
 from tilewright.runtime.manifest import read_manifest

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tilewright.codegen.cuda.hardware import PRESENT, Architecture
-from tilewright.codegen.machine import ANY_MODEL, Machine, this_machine
-from tilewright.codegen.target import Target, make_target, parse_machine
-from tilewright.codegen.target_names import NATIVE, read_target
+from tilewright.codegen.targets.gpu import PRESENT, Architecture
+from tilewright.codegen.targets.host import ANY_MODEL, Machine, this_machine
+from tilewright.codegen.targets.parse import NATIVE, read_target
+from tilewright.codegen.targets.target import Target, make_target, parse_machine
 from tilewright.compiler.workload import (
     DIRECT,
     Workload,

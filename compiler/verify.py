@@ -10,10 +10,10 @@ import numpy as np
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.compare import allowed_error, differs, first_of, largest
-from tilewright.graph.elementwise import APPROXIMATED, Elementwise
-from tilewright.graph.layers import Pool, Tunable
 from tilewright.graph.model import Graph, Node, in_order
-from tilewright.graph.ops import Reduce
+from tilewright.graph.ops.basic import Reduce
+from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
+from tilewright.graph.ops.layers import Pool, Tunable
 from tilewright.graph.tensor import Array, ShapeError
 from tilewright.runtime.model import Model
 from tilewright.runtime.samples import Tensors, other_inputs, usual_inputs

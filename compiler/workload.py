@@ -7,14 +7,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.codegen.machine import Machine
-from tilewright.codegen.target import Target, make_target
+from tilewright.codegen.targets.host import Machine
+from tilewright.codegen.targets.target import Target, make_target
 from tilewright.db.records import ModelRecord, Platform, TaskUse
 from tilewright.errors import InputError
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Tunable
-from tilewright.graph.load import LoadedModel
+from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Tunable
 from tilewright.graph.rewrites import MAX_LEVEL, optimise
 from tilewright.graph.task import Task
 from tilewright.runtime.manifest import is_for_gpu

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from tilewright.arguments import file_name
 from tilewright.errors import InputError
 from tilewright.files import missing_part
-from tilewright.phrases import holds_password, is_url
+from tilewright.formatting import holds_password, is_url
 
 EXAMPLE = "postgresql://user@host:5432/database"
 FILE_SUFFIXES = (".db", ".sqlite", ".sqlite3", ".jsonl")

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from tilewright.db import schema
 from tilewright.db.address import Address, Server
-from tilewright.db.lines import read_lines
+from tilewright.db.jsonl import read_lines
 from tilewright.db.postgres import PostgresServer
 from tilewright.db.rows import add_rows
 from tilewright.db.schema import ADDED_IN, REVISIONS, VERSION_TABLE

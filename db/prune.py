@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from tilewright.db import schema
 from tilewright.db.address import Address
 from tilewright.db.connection import Database
-from tilewright.db.essentials import is_last_failure, ranked_trials
+from tilewright.db.retention import is_last_failure, ranked_trials
 from tilewright.db.run import now
 from tilewright.errors import InputError, TilewrightError
 

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from tilewright.db import schema
 from tilewright.db.address import Address, file_of
 from tilewright.db.connection import Database
-from tilewright.db.essentials import PLACE, among, best_ids
-from tilewright.db.lines import EXPORT, as_lines
+from tilewright.db.jsonl import EXPORT, as_lines
 from tilewright.db.records import duration
+from tilewright.db.retention import PLACE, among, best_ids
 from tilewright.db.rows import AT_ONCE, BLANKS, Row, add_rows
 from tilewright.errors import InputError
 from tilewright.files import check_destination, replacing

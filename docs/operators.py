@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from tilewright.graph.keras_import import activations
-from tilewright.graph.keras_import import catalogue as keras
-from tilewright.graph.onnx_import import catalogue as onnx
-from tilewright.graph.onnx_import.converter import Converter
-from tilewright.graph.tflite_import import catalogue as tflite
+from tilewright.graph.frontends.keras import activations
+from tilewright.graph.frontends.keras import catalogue as keras
+from tilewright.graph.frontends.onnx import catalogue as onnx
+from tilewright.graph.frontends.onnx.converter import Converter
+from tilewright.graph.frontends.tflite import catalogue as tflite
 
 HEAD = """\
 # Operators

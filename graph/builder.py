@@ -7,9 +7,8 @@ from math import prod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tilewright.graph.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.model import Graph, Node, apply, in_order
-from tilewright.graph.ops import (
+from tilewright.graph.ops.basic import (
     Concat,
     Constant,
     Gather,
@@ -20,6 +19,7 @@ from tilewright.graph.ops import (
     Slice,
     Transpose,
 )
+from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.tensor import (
     DTYPES,
     INTEGERS,

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Conv, Convolution, Tunable
 from tilewright.graph.model import Node
-from tilewright.graph.ops import Pad
+from tilewright.graph.ops.basic import Pad
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Conv, Convolution, Tunable
 from tilewright.graph.tensor import Array
 
 BYTES = ("int8", "uint8")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tilewright.graph.ops import Constant, Input
+from tilewright.graph.ops.basic import Constant, Input
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array, Op, Shape
 

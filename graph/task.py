@@ -9,9 +9,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Convolution, Pool, Tunable
-from tilewright.graph.ops import Gather
+from tilewright.graph.ops.basic import Gather
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Convolution, Pool, Tunable
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
 TITLE_STEPS = 8  # of a tail, beyond which a title leaves some out

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tilewright.graph.layers import Conv, ConvTranspose, Dense, Slide, Tunable
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Slide, Tunable
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import ShapeError
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
-from tilewright.codegen.machine_code import MachineCode
+from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.compiler.assemble import Built
-from tilewright.measure.measurer import Measurer
+from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.outcome import Failure, OutOfTime, Timing
-from tilewright.measure.procedure import CacheState
+from tilewright.measure.runner import Measurer
 from tilewright.search_space.schedule import Schedule
 
 

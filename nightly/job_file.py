@@ -11,18 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.arguments import cluster_address
-from tilewright.codegen.cuda.devices import WITHOUT
-from tilewright.codegen.header import Module
-from tilewright.codegen.library import check_module_name
-from tilewright.codegen.target_names import read_target
+from tilewright.codegen.link.header import Module
+from tilewright.codegen.link.library import check_module_name
+from tilewright.codegen.targets.gpu_discovery import WITHOUT
+from tilewright.codegen.targets.parse import read_target
 from tilewright.db.address import Address, log_address
 from tilewright.errors import InputError
 from tilewright.files import check_file_name
-from tilewright.graph.input_shapes import Shapes, parse_shapes
+from tilewright.graph.frontends.common.input_shapes import Shapes, parse_shapes
 from tilewright.nightly.settings import Settings, read_toml
 from tilewright.runtime.model import check_threads
 from tilewright.tuner.budget import parse_duration
-from tilewright.tuner.hardware import Wish
+from tilewright.tuner.environment import Wish
 
 JOB_KEYS = ("log", "output", "time", "trials", "timeout", "cluster", "models")
 MODEL_KEYS = (

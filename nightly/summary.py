@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tilewright.files import FileKind, replace_texts
-from tilewright.nightly.judge import Outcome
-from tilewright.nightly.pages import page_kind, render
+from tilewright.nightly.gate import Outcome
+from tilewright.nightly.render import page_kind, render
 
 WORST_FIRST = ("failed", "regression", "skipped", "published", "unchanged")
 SUMMARIES = {

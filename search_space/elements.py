@@ -6,12 +6,13 @@ Each target has its own loops around that.
 import operator
 from collections.abc import Callable, Sequence
 
-from tilewright.codegen import functions, ir
-from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen import ir
+from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Condition, Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Pool, Slide, highest, lowest
-from tilewright.graph.ops import Reduce
+from tilewright.graph.ops.basic import Reduce
+from tilewright.graph.ops.layers import Pool, Slide, highest, lowest
 from tilewright.search_space.geometry import taps_inside
 
 PARTIAL_SUM = 1024  # terms; adding up in two levels keeps the rounding error of long sums small
@@ -52,9 +53,9 @@ def reducer(function: str, dtype: str) -> tuple[Callable[[Value, Value], Value],
     """How two values combine, and the value to start from."""
     match function:
         case "max":
-            return functions.maximum, lowest(dtype)
+            return primitives.maximum, lowest(dtype)
         case "min":
-            return functions.minimum, highest(dtype)
+            return primitives.minimum, highest(dtype)
         case "prod":
             return operator.mul, 1
     return operator.add, 0

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Condition, Index
-from tilewright.graph.layers import Conv, Convolution, Slide
+from tilewright.graph.ops.layers import Conv, Convolution, Slide
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.matrices import Product

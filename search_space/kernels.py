@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index
-from tilewright.codegen.target import Target
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.task import Task
-from tilewright.search_space.cpu import light as on_cpu
+from tilewright.search_space.cpu import generic as on_cpu
 from tilewright.search_space.cpu.tiling import sweep
-from tilewright.search_space.cuda import light as on_gpu
+from tilewright.search_space.cuda import generic as on_gpu
 from tilewright.search_space.cuda.threads import each
 
 

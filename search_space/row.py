@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from tilewright.codegen import functions, ir
+from tilewright.codegen import ir
+from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.view import Output, View
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.ops import Reduce
-from tilewright.graph.rowwise import Rowwise
+from tilewright.graph.ops.basic import Reduce
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.task import Task
 
 
@@ -54,4 +55,4 @@ class Row:
         step = self.steps[position]
         assert isinstance(step.op, Elementwise)
         arguments = [self._value(a, column, lanes, known) for a in step.arguments]
-        return functions.apply(step.op, [ir.splat(x, lanes) for x in arguments])
+        return primitives.apply(step.op, [ir.splat(x, lanes) for x in arguments])

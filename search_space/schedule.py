@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.machine_code import Emitter, MachineCode, generate, object_file
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.llvm.emit import Emitter, MachineCode, generate, object_file
 from tilewright.codegen.view import Output, View
 from tilewright.graph.tensor import Array
 from tilewright.search_space.kernels import argument_bytes, builder_for, each_element

@@ -6,10 +6,10 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewright.codegen.target import Target
+from tilewright.codegen.targets.target import Target
 from tilewright.graph.task import Task
 from tilewright.search_space import cpu, cuda
-from tilewright.search_space.cpu import small
+from tilewright.search_space.cpu import cortex_m
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.template import Config, Template, at_most
 
@@ -21,7 +21,7 @@ class NoSuchSchedule(Exception):
 
 
 def _templates_for(target: Target) -> Templates:
-    return cuda.TEMPLATES if target.gpu else small.TEMPLATES if target.bare else cpu.TEMPLATES
+    return cuda.TEMPLATES if target.gpu else cortex_m.TEMPLATES if target.bare else cpu.TEMPLATES
 
 
 class Space:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Value
-from tilewright.codegen.target import Target
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, ceil_div

@@ -18,7 +18,7 @@ from support import arm, postgres
 from support.load import Load
 from support.nets import small_net
 from tilewright.cli.main import main
-from tilewright.codegen.cuda.devices import visible_gpus
+from tilewright.codegen.targets.gpu_discovery import visible_gpus
 
 
 @dataclass(frozen=True)

@@ -18,15 +18,15 @@ from support.draws import only_task
 from support.nets import Net, assert_same, onnxruntime_outputs, small_net
 from test_quantised_onnx import classifier, quantised
 from test_random_graphs import drawn_net
-from tilewright.codegen.isa import AARCH64
-from tilewright.codegen.machine import Machine
-from tilewright.codegen.machine_code import assembly
-from tilewright.codegen.target import make_target
+from tilewright.codegen.llvm.emit import assembly
+from tilewright.codegen.targets.host import Machine
+from tilewright.codegen.targets.isa import AARCH64
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler import choose
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload, platform_of
-from tilewright.graph.load import load_model
-from tilewright.graph.op_spec import model_of_op
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.search_space.space import Space
 
 WITH_DOT_PRODUCT, WITHOUT = CPUS = ("neoverse-n1", "cortex-a72")

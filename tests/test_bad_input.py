@@ -9,7 +9,7 @@ import pytest
 
 from support.nets import Net, small_net
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 from tilewright.graph.rewrites import optimise
 from tilewright.graph.tensor import MAX_NODES
 

@@ -9,10 +9,10 @@ import pytest
 
 import tilewright
 from support.nets import Net, assert_same, small_net
-from tilewright.codegen import target
-from tilewright.codegen.cpu_features import BASIC, X86_FEATURES, needed_bits
-from tilewright.codegen.linker import c_source
-from tilewright.codegen.machine import this_machine
+from tilewright.codegen.link.linker import c_source
+from tilewright.codegen.targets import target
+from tilewright.codegen.targets.cpu_features import BASIC, X86_FEATURES, needed_bits
+from tilewright.codegen.targets.host import this_machine
 
 EXAMPLE = Path(__file__).parent.parent / "examples/run_model.c"
 

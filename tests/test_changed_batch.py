@@ -7,8 +7,8 @@ import tilewright
 from support.lite import Lite
 from support.nets import Net, assert_same, onnxruntime_outputs
 from tilewright.errors import InputError
-from tilewright.graph.formats import read_model
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.formats import read_model
+from tilewright.graph.frontends.load import load_model
 from tilewright.graph.rewrites import optimise
 
 i64 = np.int64

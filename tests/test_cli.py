@@ -12,7 +12,7 @@ import pytest
 import tilewright
 from support import processes
 from support.nets import Net, assert_same, small_net
-from tilewright.graph.input_shapes import parse_shapes
+from tilewright.graph.frontends.common.input_shapes import parse_shapes
 
 
 def test_the_three_commands(cli, model, tmp_path):

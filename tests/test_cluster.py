@@ -16,13 +16,14 @@ from support import planted, processes
 from support.cluster import Cluster
 from support.nights import summary, write_dense, write_job
 from support.tuning import DENSE, WINNER, tune_planted
-from tilewright.codegen import target as targets
-from tilewright.codegen.machine import this_machine
+from tilewright.codegen.targets import target as targets
+from tilewright.codegen.targets.host import this_machine
 from tilewright.compiler.workload import Workload
-from tilewright.graph.op_spec import model_of_op
-from tilewright.measure.cluster import dispatch, link, roster
+from tilewright.graph.frontends.op_spec import model_of_op
+from tilewright.measure import load_monitor
+from tilewright.measure.cluster import client, dispatch, membership
 from tilewright.search_space.space import Space
-from tilewright.tuner import hardware, watch
+from tilewright.tuner import environment
 
 LARGE = "conv2d h=12 w=12 cin=24 cout=24 kernel=3 pad=1"  # its space has no end that a test sees
 TRIED = "SELECT template, knobs FROM trials"
@@ -139,7 +140,7 @@ def test_only_matching_workers_get_candidates(cluster, diary, tmp_path, sql, cap
     def no_x86(*_):
         raise tilewright.InputError("The coordinator is another kind of computer.")
 
-    for module in (hardware, targets):
+    for module in (environment, targets):
         monkeypatch.setattr(module, "this_machine", no_x86)
     monkeypatch.setenv("CC", "false")  # nor does it need a C compiler
 
@@ -171,7 +172,7 @@ def test_faults_and_winners_are_told_apart_as_on_one_machine(cluster, tmp_path, 
 
 
 def test_a_busy_machine_crowns_nobody_and_a_calm_one_does(cluster, tmp_path, sql, monkeypatch):
-    monkeypatch.setattr(watch, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(load_monitor, "PATIENCE_SECONDS", 0.2)
     cluster.worker("c.pretend(host='busy')", "load.busy = lambda: True")
     log, settings = tmp_path / "log.db", {"cluster": cluster.address, "threads": 1}
     tune_planted(log, planted.SlowFallback, **settings)
@@ -191,7 +192,7 @@ def test_the_finished_part_of_a_batch_outlives_the_deadline(cluster, tmp_path, s
 
 
 def test_a_worker_that_fails_one_target_still_serves_another(cluster, tmp_path, cli):
-    gpu = "from tilewright.codegen.cuda.hardware import Gpu; c.pretend(gpus=(Gpu.typical(90),))"
+    gpu = "from tilewright.codegen.targets.gpu import Gpu; c.pretend(gpus=(Gpu.typical(90),))"
     cluster.worker(gpu, "c.agent.Pool.open_devices = lambda pool: 1 / (not pool._devices)")
     write_dense(tmp_path / "a.onnx")
     job = write_job(tmp_path, {"path": "a.onnx", "targets": ["cuda", "native"], "threads": 1})
@@ -219,8 +220,8 @@ def test_work_that_kills_every_worker_is_given_up(cluster, tmp_path, cli, monkey
 
 
 def test_an_empty_or_unreachable_cluster(cluster, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(link, "CONNECT_SECONDS", 1)
-    monkeypatch.setattr(roster, "EMPTY_SECONDS", 0.5)
+    monkeypatch.setattr(client, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(membership, "EMPTY_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as mute, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         for address, code, message in [
@@ -266,7 +267,7 @@ def test_a_night_is_checked_and_raced_on_a_worker(cluster, model, tmp_path, cli,
         f'log = "log.db"\noutput = "out"\ntime = "1h"\ntrials = 8\ncluster = "{cluster.address}"\n'
         f'[[models]]\npath = "{model}"\nthreads = 1\ntargets = ["x86-64-v2", "cuda"]\n'
     )
-    monkeypatch.setattr(hardware, "Pool", None)  # nothing may run here
+    monkeypatch.setattr(environment, "Pool", None)  # nothing may run here
     monkeypatch.setattr(tilewright.Model, "__init__", None)
     cpu, gpu = json.loads(cli("nightly", job, "--json").out)["libraries"]
     assert (cpu["outcome"], cpu["machine"]) == (

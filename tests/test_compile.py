@@ -12,12 +12,12 @@ import pytest
 import tilewright
 from support import processes
 from support.nets import Net, small_net
-from tilewright.codegen import functions
-from tilewright.codegen.machine import this_machine
-from tilewright.codegen.target import make_target
+from tilewright.codegen.elementwise import primitives
+from tilewright.codegen.targets.host import this_machine
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.memory import plan_memory
 from tilewright.compiler.workload import Workload
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 from tilewright.graph.rewrites import optimise
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.space import Space
@@ -201,7 +201,7 @@ def test_the_same_inputs_give_the_same_bytes(compile_with, model, log, tmp_path)
 def test_verify_catches_a_wrong_library_and_keeps_the_old_one(compile_with, monkeypatch):
     old = compile_with().library
     before = old.read_bytes()
-    monkeypatch.setitem(functions.FUNCTIONS, "max", lambda a, b: a)
+    monkeypatch.setitem(primitives.FUNCTIONS, "max", lambda a, b: a)
     with pytest.raises(tilewright.TilewrightError, match=r"is wrong.*'logits'"):
         compile_with(verify=True)
     assert old.read_bytes() == before

@@ -11,14 +11,14 @@ from onnx import TensorProto, helper
 import tilewright
 from support.nets import Net, assert_same
 from test_operators import RUNNABLE, check
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
-from tilewright.graph.rowwise import Rowwise
-from tilewright.measure.pool import Pool
-from tilewright.measure.rehearsal import Rehearsal
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.measure.evaluate.model import Rehearsal
+from tilewright.measure.local.runner import Pool
 
 ints = np.int64
 

@@ -12,11 +12,11 @@ from support import emulated
 from support.emulated import run
 from support.spaces import task_of
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.graph.compare import allowed_error, differs
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.ops import Gather, Pad, Reduce, Transpose
-from tilewright.graph.rowwise import RowStep, Rowwise
+from tilewright.graph.ops.basic import Gather, Pad, Reduce, Transpose
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.rowwise import RowStep, Rowwise
 from tilewright.graph.task import Operand, Task
 from tilewright.search_space import cuda
 from tilewright.search_space.kernels import light_kernel

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.emulated import TARGET, run
-from tilewright.graph.elementwise import FROM_LIBM, Elementwise
+from tilewright.graph.ops.elementwise import FROM_LIBM, Elementwise
 from tilewright.graph.task import Operand, Task
 from tilewright.search_space.kernels import light_kernel
 

@@ -13,9 +13,9 @@ import standin
 import tilewright
 from support.nets import assert_same, small_net
 from test_c_interface import EXAMPLE, build
-from tilewright.codegen.machine_code import generate
-from tilewright.codegen.target import make_target
-from tilewright.graph.elementwise import Elementwise
+from tilewright.codegen.llvm.emit import generate
+from tilewright.codegen.targets.target import make_target
+from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.task import Operand, Task
 from tilewright.search_space.kernels import light_kernel
 

@@ -11,10 +11,10 @@ from support.nets import Net, assert_same, onnxruntime_outputs, small_net
 from test_hard_cases import NAMES, REAL, case, check_real_model
 from test_onnx_suite import node_cases, outcome
 from test_random_graphs import drawn_net
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.cores import usable_cores
-from tilewright.codegen.target import make_target
-from tilewright.graph.ops import Reduce
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.cores import usable_cores
+from tilewright.codegen.targets.target import make_target
+from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.task import Operand, Task
 from tilewright.search_space.kernels import light_kernel
 

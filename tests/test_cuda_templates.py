@@ -16,18 +16,18 @@ from support import emulated
 from support.draws import DRAWS, draw_space
 from support.spaces import task_of
 from support.warps import accesses
-from tilewright.codegen.cores import usable_cores
-from tilewright.codegen.cuda.hardware import CAPABILITIES
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.cores import usable_cores
+from tilewright.codegen.targets.gpu import CAPABILITIES
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler, Built
 from tilewright.compiler.workload import Workload
-from tilewright.graph.load import load_model
-from tilewright.graph.ops import Transpose
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.ops.basic import Transpose
 from tilewright.graph.task import Operand, Task
-from tilewright.measure.cuda.bench import GpuBench
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.evaluate.cuda.evaluator import GpuBench
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
 from tilewright.search_space.cuda import TEMPLATES
 from tilewright.search_space.kernels import light_kernel
 from tilewright.search_space.space import Space

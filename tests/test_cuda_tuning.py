@@ -13,13 +13,13 @@ from support.nets import assert_same, small_net
 from support.planted_cuda import FaultyOnGpu
 from support.spaces import task_of
 from support.tuning import DENSE, tune_planted
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
-from tilewright.graph.load import load_model
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
-from tilewright.measure.rehearsal import Rehearsal
+from tilewright.graph.frontends.load import load_model
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.evaluate.model import Rehearsal
+from tilewright.measure.local.runner import Pool
 from tilewright.search_space.space import Space
 
 

@@ -11,7 +11,7 @@ import pytest
 from support.lite import SAME, Lite
 from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 
 DRAWS = 10 * int(os.environ.get("TILEWRIGHT_TEST_DRAWS", 20))
 ODD_VALUES = [None, -1, 0, 7, 2**40, 1.5, True, "x", [], [0], [[1, 2]], {}, {"a": 1}]

@@ -10,9 +10,9 @@ import pytest
 import tilewright
 from support import arm
 from support.nets import Net
-from tilewright.codegen.cores import within_cpu_quota
-from tilewright.codegen.linker import c_files, find_compiler, linked
-from tilewright.graph.elementwise import FROM_LIBM
+from tilewright.codegen.link.linker import c_files, find_compiler, linked
+from tilewright.codegen.targets.cores import within_cpu_quota
+from tilewright.graph.ops.elementwise import FROM_LIBM
 
 V1 = "5:cpuset:/other\n4:cpu,cpuacct:/docker/a:b\n1:name=systemd:/x,cpu,\n0::/\n"
 

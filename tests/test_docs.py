@@ -8,15 +8,15 @@ import typer
 
 from tilewright.cli.main import make_app
 from tilewright.codegen import ir
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.codegen.view import View
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
-from tilewright.graph.op_spec import model_of_op
-from tilewright.measure.bench import Bench
-from tilewright.measure.harness import link_harness
+from tilewright.graph.frontends.op_spec import model_of_op
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.evaluate.cpu import Bench
+from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.outcome import Timing
-from tilewright.measure.procedure import CacheState
 from tilewright.nightly.job_file import JOB_KEYS, MODEL_KEYS
 from tilewright.search_space import cuda
 from tilewright.search_space.cpu import TEMPLATES

@@ -13,7 +13,7 @@ import tilewright
 from support import arm
 from support.nets import Net, onnxruntime_outputs, small_net
 from test_quantised_onnx import quantised
-from tilewright.codegen.isa import MICROCONTROLLERS
+from tilewright.codegen.targets.isa import MICROCONTROLLERS
 
 M4 = "cortex-m4"
 LARGE = ("deconv_stride_5", "conv_odd_size")  # they take the emulator too long

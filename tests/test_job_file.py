@@ -6,7 +6,7 @@ import pytest
 
 from support.nights import HEAD
 from tilewright.nightly.job_file import read_job
-from tilewright.tuner.hardware import Wish
+from tilewright.tuner.environment import Wish
 
 MODEL = '[[models]]\npath = "nets/resnet18.onnx"\n'
 

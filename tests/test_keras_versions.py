@@ -11,7 +11,7 @@ import pytest
 
 from support.nets import assert_same
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 
 ROW = np.array([[-4, -1, 0.5, 3]], np.float32)
 BILINEAR = {"size": [1, 2], "interpolation": "bilinear"}

@@ -10,14 +10,14 @@ import pytest
 import tilewright
 from support.nets import Net
 from support.tuning import DENSE
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import log_address
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Verdict
 from tilewright.db.run import new_id
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

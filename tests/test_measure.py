@@ -8,22 +8,22 @@ import numpy as np
 import pytest
 
 from support.planted import FAULTS, Planted
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.builder import Builder
-from tilewright.graph.layers import Dense
-from tilewright.graph.load import LoadedModel
+from tilewright.graph.frontends.load import LoadedModel
+from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.graph.model import Graph
-from tilewright.graph.op_spec import model_of_op
-from tilewright.graph.ops import Input
+from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import TensorType
-from tilewright.measure.lock import MachineLock
+from tilewright.measure.check.test_vectors import make_probes
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.evaluate.lru import Recent
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Failure, OutOfTime, Timing
-from tilewright.measure.pool import Pool
-from tilewright.measure.probes import make_probes
-from tilewright.measure.procedure import CacheState
-from tilewright.measure.race import run_race
-from tilewright.measure.recent import Recent
+from tilewright.measure.timing.lock import MachineLock
+from tilewright.measure.timing.race import run_race
 from tilewright.search_space.schedule import Schedule
 
 TARGET = make_target(threads=2)
@@ -184,7 +184,7 @@ def test_what_was_used_last_is_kept_within_its_limit():
 
 
 def test_a_worker_is_replaced_before_its_leaks_add_up(monkeypatch):
-    monkeypatch.setattr("tilewright.measure.pool.MOST_BUILDS", 2)
+    monkeypatch.setattr("tilewright.measure.local.runner.MOST_BUILDS", 2)
     with Pool(TARGET, timeout=60, workers=1) as pool:
         seen = []
         for _ in range(3):

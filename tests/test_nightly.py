@@ -16,14 +16,14 @@ from support import planted, processes
 from support.nights import outcomes, published, summary, write_dense, write_job
 from support.tuning import WINNER
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.target import make_target
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler import assemble
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Failure
-from tilewright.measure.pool import Pool
-from tilewright.measure.race import Race
-from tilewright.nightly import judge, rounds, shelf
-from tilewright.nightly.shelf import Shelf
+from tilewright.measure.timing.race import Race
+from tilewright.nightly import gate, release_store, tuning
+from tilewright.nightly.release_store import Shelf
 from tilewright.search_space.space import Space
 
 A, B = {"path": "a.onnx", "threads": 1}, {"path": "b.onnx", "threads": 1}
@@ -33,9 +33,9 @@ A, B = {"path": "a.onnx", "threads": 1}, {"path": "b.onnx", "threads": 1}
 def folder(tmp_path, monkeypatch):
     """With two models of one task, whose fallback is far slower than one other schedule."""
     monkeypatch.setattr(Space.__init__, "__defaults__", ([planted.SlowFallback],))
-    real = rounds.tune_workloads
+    real = tuning.tune_workloads
     monkeypatch.setattr(
-        rounds,
+        tuning,
         "tune_workloads",
         lambda job, *rest: real(replace(job, templates=[planted.SlowFallback]), *rest),
     )
@@ -141,7 +141,7 @@ def test_a_changed_model_is_published_though_slower_but_never_if_wrong(folder, c
 def test_a_published_library_that_is_wrong_or_altered_is_replaced(folder, cli, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, miscount)
-        patch.setattr(judge, "first_problem", lambda *_: None)
+        patch.setattr(gate, "first_problem", lambda *_: None)
         cli("nightly", job := write_job(folder, A))
     assert "The one before is wrong" in cli("nightly", job).out
     right = published(folder)["a.so"][0]
@@ -207,7 +207,9 @@ def test_nothing_but_a_real_change_spares_a_slower_library_its_race(folder, cli,
 
 def test_a_night_on_fewer_cores_replaces_nothing(folder, cli, monkeypatch):
     for cores in (2, 1):
-        monkeypatch.setattr("tilewright.codegen.target.usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(
+            "tilewright.codegen.targets.target.usable_cores", lambda cores=cores: cores
+        )
         done = cli("nightly", write_job(folder, {"path": "a.onnx"}))
     assert outcomes(folder) == {"a.so": "failed"} and "only 1 of its threads" in done.out
 
@@ -219,7 +221,7 @@ def test_a_lost_file_costs_no_other(lost, folder, cli, monkeypatch):
     (folder / "a.onnx").write_bytes(b"corrupt")
     write_dense(folder / "b.onnx", seed=3)
     if lost == "a.so":  # while the job runs
-        monkeypatch.setattr(rounds.Rounds, "run", lambda *_: path.unlink())
+        monkeypatch.setattr(tuning.Rounds, "run", lambda *_: path.unlink())
     else:
         path.unlink()
     cli("nightly", job)
@@ -228,13 +230,13 @@ def test_a_lost_file_costs_no_other(lost, folder, cli, monkeypatch):
 
 
 def test_a_model_that_breaks_the_tuner_does_not_stop_the_others(folder, cli, monkeypatch):
-    tune = rounds.tune_workloads
+    tune = tuning.tune_workloads
 
     def choking(job, weighted, *rest):
         assert all(workload.model.name != "a" for workload, _ in weighted), "planted"
         return tune(job, weighted, *rest)
 
-    monkeypatch.setattr(rounds, "tune_workloads", choking)
+    monkeypatch.setattr(tuning, "tune_workloads", choking)
     missing, far = {"path": "none.onnx"}, A | {"name": "gpu", "targets": "cuda-emulated"}
     assert cli("nightly", write_job(folder, A, B, missing, far, trials=50)).code == 1
     assert list(outcomes(folder).values()) == ["published", "published", "failed", "failed"]
@@ -280,15 +282,15 @@ def race(*ratios):
     ],
 )
 def test_a_difference_must_show_in_every_load(ratios, outcome):
-    assert judge.ruling_of(race(*ratios)).outcome == outcome
+    assert gate.ruling_of(race(*ratios)).outcome == outcome
 
 
 def test_a_busy_machine_publishes_no_rival(folder, cli, load, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, dawdle)
         cli("nightly", job := write_job(folder, A))
-    monkeypatch.setattr(judge, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("tilewright.tuner.watch.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(gate, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("tilewright.measure.load_monitor.PATIENCE_SECONDS", 0.2)
     load.busy = lambda: True
     assert "too busy" in cli("nightly", job).out and outcomes(folder) == {"a.so": "unchanged"}
 
@@ -334,15 +336,17 @@ def test_sigterm_ends_it_cleanly_and_the_next_run_goes_on(model, tmp_path, sql, 
 
 
 def test_a_signal_publishes_what_has_passed_and_spares_the_switch(folder, cli, monkeypatch):
-    rule, sync = judge.Judge.rule, shelf._sync
+    rule, sync = gate.Judge.rule, release_store._sync
 
     def second_is_interrupted(own, fresh, before):
         if fresh.entry.name == "b":
             signal.raise_signal(signal.SIGTERM)
         return rule(own, fresh, before)
 
-    monkeypatch.setattr(judge.Judge, "rule", second_is_interrupted)
-    monkeypatch.setattr(shelf, "_sync", lambda p: signal.raise_signal(signal.SIGTERM) or sync(p))
+    monkeypatch.setattr(gate.Judge, "rule", second_is_interrupted)
+    monkeypatch.setattr(
+        release_store, "_sync", lambda p: signal.raise_signal(signal.SIGTERM) or sync(p)
+    )
     assert cli("nightly", write_job(folder, A, B)).code == 130
     assert list(published(folder)) == ["a.h", "a.so", "manifest.json"]
 
@@ -386,7 +390,7 @@ def test_a_released_output_is_carried_on_and_old_releases_go(folder, cli, monkey
     """It was copied with its link followed, as a CI cache may do."""
     released = Path(__file__).parent / "fixtures/output-1"
     shutil.copytree(released, folder / "artifacts/current")
-    monkeypatch.setattr(shelf, "KEPT_RELEASES", 2)
+    monkeypatch.setattr(release_store, "KEPT_RELEASES", 2)
     for seed in range(2):
         write_dense(folder / "a.onnx", seed)
         assert cli("nightly", write_job(folder, A)).code == 0

@@ -8,7 +8,7 @@ import pytest
 
 from support.nights import write_dense, write_job
 from tilewright.nightly import manifest
-from tilewright.nightly.shelf import Shelf
+from tilewright.nightly.release_store import Shelf
 
 RELEASED = Path(__file__).parent / "fixtures/output-1"
 

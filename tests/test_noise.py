@@ -14,15 +14,17 @@ import tilewright
 from support import planted, processes
 from support.nets import Net
 from support.tuning import DENSE, WINNER, tune_planted
-from tilewright.codegen.target import make_target
-from tilewright.measure import waiting
+from tilewright.codegen.targets.target import make_target
+from tilewright.measure import load_monitor
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import OutOfTime
-from tilewright.measure.pool import Pool
-from tilewright.measure.race import FEWEST_ROUNDS, TRIAL_ROUNDS, Race, compare, run_race
-from tilewright.tuner import allotment, session, watch
-from tilewright.tuner.contest import Contest
-from tilewright.tuner.finale import Finale
+from tilewright.measure.timing import contention
+from tilewright.measure.timing.race import FEWEST_ROUNDS, TRIAL_ROUNDS, Race, compare, run_race
+from tilewright.tuner import session
 from tilewright.tuner.job import TuneJob, run_tune
+from tilewright.tuner.scheduling import task_scheduler
+from tilewright.tuner.selection.model import Finale
+from tilewright.tuner.selection.task import Contest
 
 
 def rounds(timer, speed, noise):
@@ -68,15 +70,15 @@ def test_a_host_that_takes_the_cores_is_noticed(stolen, disturbed, tmp_path, mon
     """Simulated: ten seconds pass, in which a core that is not ours is stolen from throughout."""
 
     def after(seconds):
-        ticks = seconds / waiting.TICK_SECONDS
+        ticks = seconds / contention.TICK_SECONDS
         own = dict.fromkeys(os.sched_getaffinity(0), stolen * ticks)
         lines = [f"cpu{n} 1 2 3 4 5 6 7 {8 + t:.0f} 0 0" for n, t in {**own, 9999: ticks}.items()]
-        waiting.STATISTICS.write_text("\n".join([*lines, "ctxt 5"]))
-        monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: seconds))
+        contention.STATISTICS.write_text("\n".join([*lines, "ctxt 5"]))
+        monkeypatch.setattr(contention, "time", SimpleNamespace(monotonic=lambda: seconds))
 
-    monkeypatch.setattr(waiting, "STATISTICS", tmp_path / "stat")
+    monkeypatch.setattr(contention, "STATISTICS", tmp_path / "stat")
     after(0)
-    counted = waiting.Waiting(threads=1)
+    counted = contention.Waiting(threads=1)
     after(10)
     assert counted.disturbed() == disturbed
 
@@ -92,7 +94,7 @@ def test_a_model_that_runs_out_of_time_for_its_race_says_so(model, tmp_path, cap
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(watch, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(load_monitor, "PATIENCE_SECONDS", 0.2)
 
 
 def test_a_busy_machine_crowns_nobody_and_says_so(load, impatient, tmp_path, sql, caplog):
@@ -168,7 +170,7 @@ def test_a_stale_winner_keeps_its_place_through_a_long_busy_spell(
     log = tmp_path / "log.db"
     tune_planted(log, planted.Slope, trials=0)
     sql(log, """UPDATE trials SET code_hash = 'old', knobs = '{"delay":0}', is_fallback = 0""")
-    monkeypatch.setattr(allotment, "HELPING", 1)  # so that every trial is a batch's leader
+    monkeypatch.setattr(task_scheduler, "HELPING", 1)  # so that every trial is a batch's leader
     monkeypatch.setattr(
         Pool,
         "race",
@@ -220,7 +222,9 @@ def test_a_model_that_is_not_raced_whole_takes_only_clear_winners(
 
 def test_after_a_busy_spell_the_models_race_has_time_for_another(model, tmp_path, monkeypatch):
     left = []
-    monkeypatch.setattr(watch.Watch, "longest_spell", property(lambda _: 60, lambda *_: 0), False)
+    monkeypatch.setattr(
+        load_monitor.Watch, "longest_spell", property(lambda _: 60, lambda *_: 0), False
+    )
     monkeypatch.setattr(session, "MOST_SPARE_SHARE", 0.95)
     monkeypatch.setattr(Finale, "hold", lambda _, end, fill: left.append(end - time.monotonic()))
     assert tilewright.tune(model, tmp_path / "log.db", time=110).stopped == "time"

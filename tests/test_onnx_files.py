@@ -6,8 +6,8 @@ from onnx import TensorProto, helper
 
 from support.nets import Net, assert_same, small_net
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
-from tilewright.graph.onnx_import import expansion
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.frontends.onnx import expansion
 
 i64 = np.int64
 

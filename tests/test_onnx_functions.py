@@ -8,7 +8,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 from support.nets import Net
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 
 MINE = helper.make_opsetid("mine", 1)
 

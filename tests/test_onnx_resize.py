@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 
 from support.nets import Net
-from tilewright.graph.load import load_model
-from tilewright.graph.onnx_import.stretch import ORIGINS, ROUNDINGS, Stretch
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.frontends.onnx.stretch import ORIGINS, ROUNDINGS, Stretch
 
 HALF = Fraction(1, 2)
 PAIRS = [(old, new) for old, new in itertools.product(range(1, 65), repeat=2) if old != new]

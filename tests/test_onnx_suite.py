@@ -14,7 +14,7 @@ from onnx.backend.test.loader import DATA_DIR, load_node_model_tests
 
 from support.backend import TilewrightBackend, as_array
 from support.nets import assert_same
-from tilewright.codegen.cores import usable_cores
+from tilewright.codegen.targets.cores import usable_cores
 from tilewright.errors import InputError
 
 LEAST_PASSED = 1300

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from support.nets import Net, assert_same
-from tilewright.codegen.machine import this_machine
-from tilewright.codegen.target import INSTRUCTION_SETS
-from tilewright.graph.load import load_model
+from tilewright.codegen.targets.host import this_machine
+from tilewright.codegen.targets.target import INSTRUCTION_SETS
+from tilewright.graph.frontends.load import load_model
 
 RUNNABLE = [isa.name for isa in INSTRUCTION_SETS if isa.runs_on(this_machine())]
 UNARY = ["Abs", "Neg", "Relu", "Exp", "Sigmoid", "Tanh", "Sqrt", "HardSwish", "HardSigmoid"]

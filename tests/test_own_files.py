@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from support.nights import write_dense
-from tilewright.db.lines import EXPORT
+from tilewright.db.jsonl import EXPORT
 from tilewright.errors import InputError
 from tilewright.files import replacing
 

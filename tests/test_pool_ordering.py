@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.arm import run
-from tilewright.codegen.linker import c_source
+from tilewright.codegen.link.linker import c_source
 
 USER = Path(__file__).parent / "support/pool_user.c"
 WEAKENINGS = {

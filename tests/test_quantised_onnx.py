@@ -7,10 +7,10 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import tilewright
 from support.nets import Net, assert_same, onnxruntime_outputs
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError, TilewrightError
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 from tilewright.search_space.schedule import Schedule
 
 

@@ -11,7 +11,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from support.nets import Net, assert_same
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 
 DRAWS = int(os.environ.get("TILEWRIGHT_TEST_DRAWS", 20))
 ints = np.int64

@@ -16,10 +16,10 @@ from support.nets import Net
 from support.nights import write_dense, write_job
 from tilewright.db.log import TuningLog
 from tilewright.db.summary import summarise
-from tilewright.nightly import rounds
+from tilewright.formatting import seconds
+from tilewright.nightly import tuning
 from tilewright.nightly.report import series
-from tilewright.nightly.report.facts import Facts
-from tilewright.phrases import seconds
+from tilewright.nightly.report.tables import Facts
 
 NAME = "<script>alert(1)</script> $x^$ | *a* [b](c)"
 LAYER = '"><img src=x onerror=alert(2)><script>'
@@ -186,8 +186,8 @@ def test_a_model_with_nothing_to_tune_is_published(tmp_path, cli):
 
 
 def test_a_night_that_was_too_busy_to_tune_says_so(tmp_path, cli, load, visit, monkeypatch):
-    monkeypatch.setattr("tilewright.tuner.watch.LONGEST_WAIT_SECONDS", 0.1)
-    monkeypatch.setattr("tilewright.nightly.judge.GLANCE_SECONDS", 0.1)
+    monkeypatch.setattr("tilewright.measure.load_monitor.LONGEST_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr("tilewright.nightly.gate.GLANCE_SECONDS", 0.1)
     load.busy = lambda: True
     write_dense(tmp_path / "a.onnx")
     assert cli("nightly", write_job(tmp_path, {"path": "a.onnx"}, trials=6)).code == 0
@@ -198,12 +198,12 @@ def test_a_night_that_was_too_busy_to_tune_says_so(tmp_path, cli, load, visit, m
 
 
 def test_so_does_a_night_that_spent_its_time_waiting(tmp_path, cli, monkeypatch):
-    tune = rounds.tune_workloads
+    tune = tuning.tune_workloads
 
     def waiting(job, *rest):
         return replace(tune(replace(job, trials=0), *rest), busy_seconds=600)
 
-    monkeypatch.setattr(rounds, "tune_workloads", waiting)
+    monkeypatch.setattr(tuning, "tune_workloads", waiting)
     write_dense(tmp_path / "a.onnx")
     cli("nightly", write_job(tmp_path, {"path": "a.onnx"}, trials=6))
     cli("report", tmp_path / "tuning.db", "-o", tmp_path / "report.html")

@@ -5,8 +5,8 @@ import pytest
 
 from support.nets import Net, assert_same
 from tilewright.compiler.memory import plan_memory
-from tilewright.graph.load import load_model
-from tilewright.graph.ops import Reshape
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.ops.basic import Reshape
 from tilewright.graph.rewrites import optimise
 
 SAME = {"pads": [1] * 4}

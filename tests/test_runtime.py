@@ -11,7 +11,7 @@ import pytest
 import tilewright
 from support import processes
 from support.nets import Net, assert_same, small_net
-from tilewright.codegen.cores import usable_cores
+from tilewright.codegen.targets.cores import usable_cores
 
 NET = small_net()
 IMAGE = NET.feeds["image"]

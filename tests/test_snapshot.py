@@ -13,12 +13,12 @@ import pytest
 from networks import NETWORKS
 from support.nets import Net
 from support.spaces import MACHINE
-from tilewright.codegen.cuda.hardware import Gpu
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.gpu import Gpu
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.workload import Workload
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 
 SNAPSHOT = Path(__file__).parent / "fixtures/snapshot"
 TARGETS = ("x86-64-v3", "x86-64-v4", "aarch64", "cortex-m4", "cuda:sm_90")

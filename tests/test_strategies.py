@@ -14,12 +14,12 @@ from replayed import candidates, replay, trials_needed
 from support.spaces import situation_of
 from tilewright.search_space.cpu import Depthwise
 from tilewright.search_space.schedule import Schedule
-from tilewright.tuner.learning import cost_model
-from tilewright.tuner.learning.allowance import Allowance
-from tilewright.tuner.learning.cost_model import CostModel
-from tilewright.tuner.learning.examples import Examples
-from tilewright.tuner.learning.prior import Prior
-from tilewright.tuner.strategies import NAMES, parzen, strategy_maker
+from tilewright.tuner.cost_model import model as cost_model
+from tilewright.tuner.cost_model.model import CostModel
+from tilewright.tuner.cost_model.overhead import Allowance
+from tilewright.tuner.cost_model.prior import Prior
+from tilewright.tuner.cost_model.replay_buffer import Examples
+from tilewright.tuner.strategies import NAMES, strategy_maker, tpe
 
 DENSE = "dense m=128 k=768 n=768"
 GOAL = {"rows": 5, "vectors": 2, "unroll": 3, "order": "rows", "prefetch": "next"}
@@ -172,8 +172,8 @@ def test_a_long_run_forgets_old_results_but_not_the_best():
 
 
 def test_optuna_is_asked_only_for_knobs_that_are_free_and_its_study_stays_short(monkeypatch):
-    monkeypatch.setattr(parzen, "MOST_TRIALS", 60)
-    monkeypatch.setattr(parzen, "KEPT", 30)
+    monkeypatch.setattr(tpe, "MOST_TRIALS", 60)
+    monkeypatch.setattr(tpe, "KEPT", 30)
     strategy = unhurried("optuna", situation_of(DENSE))
     search(strategy, 120, lambda schedule: 1.0)
     trials = strategy._study.trials

@@ -19,15 +19,15 @@ from support.draws import only_task
 from support.nets import assert_same, small_net
 from support.spaces import MACHINE
 from support.tuning import DENSE
-from tilewright.codegen.isa import ARM
-from tilewright.codegen.machine import this_machine
-from tilewright.codegen.machine_code import assembly, target_machine
-from tilewright.codegen.processors import PROCESSORS, V2, V3, V4
-from tilewright.codegen.target import make_target
-from tilewright.codegen.target_names import read_target
-from tilewright.graph.op_spec import model_of_op
+from tilewright.codegen.llvm.emit import assembly, target_machine
+from tilewright.codegen.targets.host import this_machine
+from tilewright.codegen.targets.isa import ARM
+from tilewright.codegen.targets.parse import read_target
+from tilewright.codegen.targets.processors import PROCESSORS, V2, V3, V4
+from tilewright.codegen.targets.target import make_target
+from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.search_space.space import Space
-from tilewright.tuner import hardware
+from tilewright.tuner import environment
 
 FOREIGN = "x86_64" if platform.machine() == ARM else ARM
 needs_avx2 = pytest.mark.skipif(not make_target(V3).runs_on(this_machine()), reason="no AVX2")
@@ -184,7 +184,7 @@ def test_llvm_agrees_on_what_each_cpu_has(capfd):
 
 
 def test_lanes_registers_and_caches_come_from_the_target(monkeypatch):
-    monkeypatch.setattr("tilewright.codegen.target.this_machine", lambda: MACHINE)
+    monkeypatch.setattr("tilewright.codegen.targets.target.this_machine", lambda: MACHINE)
     targets = map(make_target, ("znver3", "sapphirerapids", "cortex-a53", "neoverse-n1"))
     assert [(t.lanes, t.isa.registers, t.machine.l2 >> 10, *t.extensions) for t in targets] == [
         (8, 16, 512),
@@ -242,7 +242,7 @@ def test_a_host_tunes_for_any_target_that_it_can_run(name, model, tmp_path):
 @pytest.fixture
 def only_avx2(monkeypatch):
     plain = replace(MACHINE, features=make_target(V3).isa.features)
-    for module in (hardware, tilewright.codegen.target):
+    for module in (environment, tilewright.codegen.targets.target):
         monkeypatch.setattr(module, "this_machine", lambda: plain)
 
 

@@ -14,18 +14,18 @@ import pytest
 
 from support.draws import DRAWS, draw_space, only_task
 from support.spaces import MACHINE, situation_of
-from tilewright.codegen.machine_code import assembly, object_file
-from tilewright.codegen.target import INSTRUCTION_SETS, make_target
+from tilewright.codegen.llvm.emit import assembly, object_file
+from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
 from tilewright.graph.builder import Builder
-from tilewright.graph.layers import Dense
-from tilewright.graph.load import LoadedModel
+from tilewright.graph.frontends.load import LoadedModel
+from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.graph.model import Graph
-from tilewright.graph.op_spec import model_of_op
-from tilewright.graph.ops import Input
+from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import TensorType
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.space import Space

@@ -12,10 +12,10 @@ from support.lite import SAME, VALID, Lite
 from support.nets import assert_same
 from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
-from tilewright.graph.tflite_import import plane
-from tilewright.graph.tflite_import.catalogue import OPERATORS
-from tilewright.measure.probes import make_probes
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.frontends.tflite import fast_add
+from tilewright.graph.frontends.tflite.catalogue import OPERATORS
+from tilewright.measure.check.test_vectors import make_probes
 
 FLOAT, SIGNED, ALL = ["float32"], ["float32", "int8"], ["float32", "int8", "uint8"]
 CASES = {}
@@ -393,7 +393,7 @@ def test_the_check_of_an_integer_kernel_can_see_its_sums(tmp_path):
 @pytest.mark.parametrize("shortcut", [True, False])
 def test_sums_are_right_for_all_pairs_of_codes(shortcut, tmp_path, monkeypatch):
     if not shortcut:
-        monkeypatch.setattr(plane, "NUDGES", [])
+        monkeypatch.setattr(fast_add, "NUDGES", [])
     m, codes = Lite("int8"), np.arange(-128, 128)
     for scales in [(0.5, 0.25, 1), (0.1, 0.003, 0.02), (0.02, 0.07, 9), (1, 3, 0.001)]:
         a, b = (

@@ -7,8 +7,8 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from support.lite import SAME, Lite
-from tilewright.graph.tflite_import.catalogue import OPERATORS
-from tilewright.graph.tflite_import.file import read_tflite
+from tilewright.graph.frontends.tflite.catalogue import OPERATORS
+from tilewright.graph.frontends.tflite.file import read_tflite
 
 STEP = {"padding": SAME, "stride_h": 1, "stride_w": 1}
 TANH = schema.ActivationFunctionType.TANH

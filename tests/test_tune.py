@@ -12,17 +12,18 @@ import tilewright
 from support import planted, processes
 from support.nets import Net
 from support.tuning import DENSE, WINNER, tune_planted
-from tilewright.measure.lock import FOLDER, MachineLock
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.pool import Pool
-from tilewright.measure.race import FEWEST_ROUNDS, Race
+from tilewright.measure.timing.lock import FOLDER, MachineLock
+from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
 from tilewright.search_space.space import Space
-from tilewright.tuner import allotment, finale
 from tilewright.tuner.budget import parse_duration
+from tilewright.tuner.gain import Prospect
 from tilewright.tuner.job import TuneJob, run_tune
-from tilewright.tuner.prospect import Prospect
+from tilewright.tuner.scheduling import task_scheduler
+from tilewright.tuner.selection import model as model_selection
 from tilewright.tuner.strategies import NAMES
-from tilewright.tuner.task_search import TaskSearch
+from tilewright.tuner.task_tuner import TaskSearch
 
 
 def trial_count(sql, log):
@@ -208,7 +209,7 @@ print(result.threads, result.trials)
 
 
 def test_a_run_ends_with_a_descent_from_its_winner(tmp_path, sql, monkeypatch):
-    monkeypatch.setattr(allotment, "PATIENCE", 0)  # the search proper gives up at once
+    monkeypatch.setattr(task_scheduler, "PATIENCE", 0)  # the search proper gives up at once
     log = tmp_path / "log.db"
     assert tune_planted(log, planted.Slope).stopped == "converged"
     tried = [
@@ -234,7 +235,7 @@ def test_with_no_budget_a_layer_that_hardly_counts_is_left_early(tmp_path, cli):
     assert "more trials were unlikely to help" in done.out
     shown = json.loads(cli("log", "show", tmp_path / "log.db", "--json").out)["tasks"]
     heavy, light = (task["trials"] for task in sorted(shown, key=lambda t: -t["best_seconds"]))
-    assert light < heavy > allotment.PATIENCE
+    assert light < heavy > task_scheduler.PATIENCE
 
 
 def test_a_task_that_has_just_gained_is_expected_to_gain_more():
@@ -349,7 +350,7 @@ def test_a_winner_that_loses_in_the_model_gives_way_to_the_untuned_one(tmp_path,
     monkeypatch.setattr(
         Pool, "measure", lambda _, b, *rest: Timing((1e-4,), ratios[b.schedule.config["fault"]])
     )
-    monkeypatch.setattr(finale, "_fastest", lambda standing, times: standing)
+    monkeypatch.setattr(model_selection, "_fastest", lambda standing, times: standing)
     run_tune(TuneJob([model], log, templates=[planted.FastFallback]))
     crowned = sql(log, WINNER.replace("LIMIT 1", ""))
     assert crowned == [(f'{{"fault":"{fault}"}}',) for fault in ("none", "dawdles", "none")]

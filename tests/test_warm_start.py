@@ -12,15 +12,15 @@ import tilewright
 from support import planted
 from support.nets import Net
 from support.spaces import task_of
-from tilewright.codegen.machine import this_machine
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.host import this_machine
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.db.run import new_id
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 from tilewright.graph.task_key import bare_task
 from tilewright.search_space.space import Space
-from tilewright.tuner import history
+from tilewright.tuner import warm_start
 from tilewright.tuner.job import TuneJob, run_tune
 
 LENDER = "dense m=40 k=64 n=48 tail=bias"
@@ -56,7 +56,7 @@ def test_a_key_that_is_damaged_or_newer_is_passed_over(change):
 
 def lessons(log, threads, task_ids=()):
     with TuningLog(log) as opened:
-        found = history.elsewhere(opened, platform_of(make_target(threads=threads)), task_ids)
+        found = warm_start.elsewhere(opened, platform_of(make_target(threads=threads)), task_ids)
         return [(situation.space, results) for situation, results in found]
 
 
@@ -102,7 +102,7 @@ def test_only_a_sample_of_a_long_log_is_restored(tmp_path, monkeypatch):
     restored, restore = [], Space.restore
     monkeypatch.setattr(Space, "restore", lambda *a: restored.append(a) or restore(*a))
     tilewright.tune(output=log, op=LENDER, trials=4, tuner="grid")
-    assert len(restored) < 2 * history.MOST_OF_ONE_TASK
+    assert len(restored) < 2 * warm_start.MOST_OF_ONE_TASK
     with closing(sqlite3.connect(log)) as link:
         tried = [
             knobs for (knobs,) in link.execute("SELECT knobs FROM trials WHERE NOT is_fallback")

@@ -7,13 +7,13 @@ import tilewright
 from support.nets import Net, assert_same
 from support.planted import Unguarded
 from support.spaces import task_of
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 from tilewright.graph.task_key import bare_task
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Timing
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
 from tilewright.search_space.cpu.conv_winograd import Winograd
 from tilewright.search_space.space import Space
 

@@ -9,36 +9,36 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import monotonic
 
-from tilewright.codegen.target import Target
-from tilewright.compiler.borrow import Lenders
+from tilewright.codegen.targets.target import Target
+from tilewright.compiler.transfer import Lenders
 from tilewright.compiler.workload import Workload, notices, on_gpu, platform_of
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.run import Run
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import check_destination
-from tilewright.graph.input_shapes import Shapes
-from tilewright.graph.load import load_models
-from tilewright.graph.op_spec import model_of_op
+from tilewright.formatting import counted
+from tilewright.graph.frontends.common.input_shapes import Shapes
+from tilewright.graph.frontends.load import load_models
+from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.graph.task import Task
-from tilewright.measure.cluster.pool import ClusterPool
-from tilewright.measure.measurer import Measurer
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
-from tilewright.phrases import counted
+from tilewright.measure.cluster.runner import ClusterPool
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.load_monitor import Watch
+from tilewright.measure.local.runner import Pool
+from tilewright.measure.runner import Measurer
 from tilewright.search_space.space import Space, Templates
 from tilewright.tuner.budget import Budget, parse_duration
-from tilewright.tuner.finale import Finale
-from tilewright.tuner.hardware import Rig, Wish, open_site, require_extensions
-from tilewright.tuner.history import elsewhere
-from tilewright.tuner.learning.allowance import COORDINATORS_SHARE, SHARE, Allowance
-from tilewright.tuner.learning.features import Situation
-from tilewright.tuner.ledger import Ledger
-from tilewright.tuner.report import Progress, TuneResult
+from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.overhead import COORDINATORS_SHARE, SHARE, Allowance
+from tilewright.tuner.environment import Rig, Wish, open_site, require_extensions
+from tilewright.tuner.results import Progress, TuneResult
+from tilewright.tuner.selection.model import Finale
 from tilewright.tuner.session import Session
 from tilewright.tuner.strategies import LEARNERS, NAMES, strategy_maker
-from tilewright.tuner.task_search import TaskSearch
-from tilewright.tuner.watch import Watch
+from tilewright.tuner.task_log import Ledger
+from tilewright.tuner.task_tuner import TaskSearch
+from tilewright.tuner.warm_start import elsewhere
 
 MOST_PASSING_BYTES = 256 << 20  # enough to empty any cache
 MOST_HINTS = 4  # winners of near shapes that a task tries first
@@ -147,7 +147,7 @@ def _searches(
     # Importing XGBoost takes a while, so a run that will propose nothing does without.
     tuner, prior = job.tuner if counts and job.trials != 0 else "random", None
     if job.prior and tuner in LEARNERS and not on_gpu(run.platform):  # it knows only CPUs
-        from tilewright.tuner.learning.prior import Prior
+        from tilewright.tuner.cost_model.prior import Prior
 
         prior = Prior.load()
     earlier = elsewhere(log, run.platform, [situation.space.task.id for situation in counts])

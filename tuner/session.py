@@ -10,17 +10,17 @@ from dataclasses import dataclass
 
 from tilewright.compiler.workload import notices
 from tilewright.measure.batch import build_orders
-from tilewright.measure.cluster.pool import ClusterPool
-from tilewright.measure.measurer import Measurer, Turns
+from tilewright.measure.cluster.runner import ClusterPool
+from tilewright.measure.load_monitor import Watch
 from tilewright.measure.outcome import OutOfTime
-from tilewright.tuner.allotment import Allotment, Batch
+from tilewright.measure.runner import Measurer, Turns
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.finale import LEAST_RUNS, WANTED_RUNS, Finale
-from tilewright.tuner.history import MOST_OF_ONE_TASK, OWN_RESULTS
-from tilewright.tuner.lanes import Lanes
-from tilewright.tuner.report import Progress, TunedModel
-from tilewright.tuner.task_search import TaskSearch
-from tilewright.tuner.watch import Watch
+from tilewright.tuner.results import Progress, TunedModel
+from tilewright.tuner.scheduling.pipeline import Lanes
+from tilewright.tuner.scheduling.task_scheduler import Allotment, Batch
+from tilewright.tuner.selection.model import LEAST_RUNS, WANTED_RUNS, Finale
+from tilewright.tuner.task_tuner import TaskSearch
+from tilewright.tuner.warm_start import MOST_OF_ONE_TASK, OWN_RESULTS
 
 LEAST_FINALE_SHARE, MOST_FINALE_SHARE = 0.04, 0.2  # of the time
 SPELLS, MOST_SPARE_SHARE = 2, 0.2  # of busy spells that the last races have time to sit out

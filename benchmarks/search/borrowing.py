@@ -10,11 +10,11 @@ from collections import defaultdict
 from dataclasses import replace
 
 from recording import FOLDER, load_all
-from tilewright.codegen.target import make_target
-from tilewright.compiler.borrow import LEAST_GAIN
-from tilewright.measure.lock import MachineLock
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
+from tilewright.codegen.targets.target import make_target
+from tilewright.compiler.transfer import LEAST_GAIN
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.local.runner import Pool
+from tilewright.measure.timing.lock import MachineLock
 from tilewright.search_space.space import NoSuchSchedule, Space
 
 REPEATS = 5

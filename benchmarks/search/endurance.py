@@ -11,15 +11,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from unittest.mock import patch
 
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.db.run import new_id
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 from tilewright.search_space.space import Space
 from tilewright.tuner import job
-from tilewright.tuner.allotment import Allotment
-from tilewright.tuner.strategies.guided import Guided
-from tilewright.tuner.task_search import TaskSearch
+from tilewright.tuner.scheduling.task_scheduler import Allotment
+from tilewright.tuner.strategies.evolutionary import Guided
+from tilewright.tuner.task_tuner import TaskSearch
 
 sys.path.append(str(Path(__file__).parent.parent))
 from networks import NETWORKS

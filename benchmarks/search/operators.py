@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 
 from tilewright.compiler.workload import Workload
-from tilewright.graph.op_spec import model_of_op
+from tilewright.graph.frontends.op_spec import model_of_op
 
 COLD = 48 << 20  # bytes of other weights, as in a model of middling size
 

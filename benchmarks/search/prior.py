@@ -5,10 +5,10 @@ import math
 from pathlib import Path
 
 from recording import FOLDER, load_all
-from tilewright.measure.procedure import CacheState
-from tilewright.tuner.learning.examples import Examples
-from tilewright.tuner.learning.features import Situation
-from tilewright.tuner.learning.prior import SHIPPED, Prior
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.prior import SHIPPED, Prior
+from tilewright.tuner.cost_model.replay_buffer import Examples
 
 
 def lesson_from(recordings):

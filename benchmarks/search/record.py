@@ -11,11 +11,11 @@ from pathlib import Path
 
 from operators import HELD_OUT, for_the_prior
 from recording import FOLDER, SUFFIX, Recording
-from tilewright.codegen.target import INSTRUCTION_SETS, make_target
-from tilewright.measure.lock import MachineLock
+from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Failure
-from tilewright.measure.pool import Pool
-from tilewright.measure.procedure import CacheState
+from tilewright.measure.timing.lock import MachineLock
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import Space
 

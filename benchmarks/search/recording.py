@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from operators import Operator
-from tilewright.codegen.machine import Machine
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.host import Machine
+from tilewright.codegen.targets.target import make_target
 from tilewright.search_space.space import Space
 
 FOLDER = Path(__file__).parent / "recordings"

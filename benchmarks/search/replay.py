@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from recording import FOLDER, SUFFIX, Recording
 from replayed import CLOSE, candidates, replay, trials_needed
-from tilewright.codegen.cores import usable_cores
-from tilewright.tuner.learning.prior import Prior
+from tilewright.codegen.targets.cores import usable_cores
+from tilewright.tuner.cost_model.prior import Prior
 from tilewright.tuner.strategies import LEARNERS, NAMES
 
 COLOURS = {"xgb": "#1f5f9c", "optuna": "#d9822b", "random": "#6b6b6b", "grid": "#8e5ea2"}

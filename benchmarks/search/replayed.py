@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from tilewright.measure.procedure import CacheState
+from tilewright.measure.evaluate.base import CacheState
 from tilewright.search_space.space import Space
-from tilewright.tuner.allotment import HELPING
-from tilewright.tuner.learning.allowance import Allowance
-from tilewright.tuner.learning.features import Situation
+from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.overhead import Allowance
+from tilewright.tuner.scheduling.task_scheduler import HELPING
 from tilewright.tuner.strategies import strategy_maker
 
 CLOSE = 1.03  # times the best known time

@@ -1,4 +1,4 @@
-/* How many threads this process can keep running. codegen/cores.py follows the same rules. */
+/* How many threads this process can keep running. codegen/targets/cores.py follows the same rules. */
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -5,12 +5,12 @@ from functools import partial
 from tilewright.graph.model import Graph
 from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
+from tilewright.graph.rewrites.fuse_dequantise import reduce_codes
 from tilewright.graph.rewrites.fusion import fuse_tails
+from tilewright.graph.rewrites.integer_requantise import requantise_in_integers
 from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
-from tilewright.graph.rewrites.narrow import reduce_codes
 from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
 from tilewright.graph.rewrites.rows import fuse_rows
-from tilewright.graph.rewrites.whole_numbers import requantise_in_integers
 
 MAX_LEVEL = 3
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from tilewright.graph.layers import Tunable
 from tilewright.graph.model import Graph, Node
-from tilewright.graph.ops import Concat, Reshape
+from tilewright.graph.ops.basic import Concat, Reshape
+from tilewright.graph.ops.layers import Tunable
 from tilewright.graph.tensor import Shape
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Conv, ConvTranspose, Tunable
 from tilewright.graph.model import Node
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Tunable
 from tilewright.graph.rewrites.plain_sums import ExactLayers
 from tilewright.graph.tensor import Array
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilewright.graph.elementwise import COMPARISONS, FROM_LIBM, Elementwise
 from tilewright.graph.integer_layers import BYTES
-from tilewright.graph.layers import Tunable
 from tilewright.graph.model import Graph, Node
-from tilewright.graph.ops import Reshape
+from tilewright.graph.ops.basic import Reshape
+from tilewright.graph.ops.elementwise import COMPARISONS, FROM_LIBM, Elementwise
+from tilewright.graph.ops.layers import Tunable
 from tilewright.graph.task import Literal, Step
 
 MAX_TAIL = 32  # a tail is repeated for each register of a tile, so long ones bloat the code

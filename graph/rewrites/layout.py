@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.elementwise import Elementwise
-from tilewright.graph.layers import Convolution, Dense
 from tilewright.graph.model import Node
-from tilewright.graph.ops import Concat, Gather, Pad, Reduce, Slice, Transpose
+from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Slice, Transpose
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Convolution, Dense
 from tilewright.graph.tensor import Op, Shape, inverse, permuted
 
 

@@ -18,10 +18,10 @@ from functools import cached_property, reduce
 import numpy as np
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.elementwise import COMPARISONS, Elementwise
-from tilewright.graph.layers import Convolution, ConvTranspose, Slide
 from tilewright.graph.model import Graph, Node
-from tilewright.graph.ops import Pad
+from tilewright.graph.ops.basic import Pad
+from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
+from tilewright.graph.ops.layers import Convolution, ConvTranspose, Slide
 from tilewright.graph.tensor import Array
 
 # Functions that jump, have a pole, or give NaN beyond an edge. A division's divisor counts too.

@@ -5,10 +5,10 @@ It goes by structure and not by pattern, so it does not matter how an exporter s
 
 from collections.abc import Mapping
 
-from tilewright.graph.elementwise import Elementwise
 from tilewright.graph.model import Graph, Node, apply
-from tilewright.graph.ops import Reduce
-from tilewright.graph.rowwise import RowStep, Rowwise
+from tilewright.graph.ops.basic import Reduce
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.rowwise import RowStep, Rowwise
 
 LONGEST_ROW = 1 << 14  # a longer one leaves the cache, and its plain sum loses precision
 MOST_STEPS = 24

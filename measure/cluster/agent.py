@@ -7,14 +7,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
-from tilewright.codegen.machine import require_hardware
-from tilewright.codegen.target import Target
+from tilewright.codegen.targets.host import require_hardware
+from tilewright.codegen.targets.target import Target
 from tilewright.errors import TilewrightError
-from tilewright.measure.cluster.errands import Errand, was_disturbed
+from tilewright.measure.cluster.calls import Errand, was_disturbed
 from tilewright.measure.cluster.identity import identify, release
-from tilewright.measure.lock import MachineLock
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import OutOfTime
-from tilewright.measure.pool import Pool
+from tilewright.measure.timing.lock import MachineLock
 
 IDLE_SECONDS = 60  # after which its processes end, since a coordinator may have been killed
 MOST_POOLS = 2

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.codegen.target import Target
+from tilewright.codegen.targets.target import Target
 from tilewright.compiler.workload import notices
 from tilewright.errors import TilewrightError
 from tilewright.measure.cluster import agent
-from tilewright.measure.cluster.errands import Errand, TryOut
-from tilewright.measure.cluster.link import Lost
-from tilewright.measure.cluster.roster import POLL_SECONDS, Roster
+from tilewright.measure.cluster.calls import Errand, TryOut
+from tilewright.measure.cluster.client import Lost
+from tilewright.measure.cluster.membership import POLL_SECONDS, Roster
 from tilewright.measure.outcome import OutOfTime
 
 ATTEMPTS = 5  # at one errand, which may itself be what kills the workers

@@ -10,11 +10,11 @@ from pathlib import Path
 import llvmlite
 
 from tilewright import version
-from tilewright.codegen.cores import usable_cores
-from tilewright.codegen.cuda.devices import visible_gpus
-from tilewright.codegen.cuda.hardware import Gpu
-from tilewright.codegen.machine import Machine, this_machine
-from tilewright.codegen.target import Target
+from tilewright.codegen.targets.cores import usable_cores
+from tilewright.codegen.targets.gpu import Gpu
+from tilewright.codegen.targets.gpu_discovery import visible_gpus
+from tilewright.codegen.targets.host import Machine, this_machine
+from tilewright.codegen.targets.target import Target
 from tilewright.errors import InputError
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")  # the same in all containers of a machine

@@ -14,9 +14,9 @@ import matplotlib
 from matplotlib import dates, rcsetup, ticker
 from matplotlib.figure import Figure
 
-from tilewright.nightly.report.facts import Operator
+from tilewright.formatting import printable, seconds
 from tilewright.nightly.report.series import Point
-from tilewright.phrases import printable, seconds
+from tilewright.nightly.report.tables import Operator
 
 BLUE, GREY, RED, SOFT = "#2563b0", "#b6bfcc", "#c22d23", "#5b6575"
 LINES = (BLUE, "#e08a1e", "#2e9560", "#8a56b8", "#2aa7b8", "#7a6a4f")

@@ -7,9 +7,9 @@ from tilewright.db.log import TuningLog
 from tilewright.db.summary import summarise
 from tilewright.errors import InputError
 from tilewright.files import check_destination, check_replaceable, replace_texts
-from tilewright.nightly.pages import REPORT_PAGE, render
+from tilewright.nightly.render import REPORT_PAGE, render
 from tilewright.nightly.report import charts, series
-from tilewright.nightly.report.facts import Facts, Section
+from tilewright.nightly.report.tables import Facts, Section
 
 CHARTED_PLATFORMS = 8  # drawing takes a third of a second for each
 MOST_FAILURES = 10  # of one kind whose text is shown

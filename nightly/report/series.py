@@ -12,7 +12,7 @@ from tilewright.db import schema
 from tilewright.db.log import TuningLog
 from tilewright.db.records import duration
 from tilewright.db.run import at
-from tilewright.nightly.report.facts import Operator, Section
+from tilewright.nightly.report.tables import Operator, Section
 
 MOST_STEPS = 24  # of one operator's progress
 SAMPLED_TRIALS, SAMPLED_OPERATORS = 1000, 50

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Conv
+from tilewright.graph.ops.layers import Conv
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.copying import copy_tensor
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, tile_features, widths

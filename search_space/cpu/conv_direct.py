@@ -3,14 +3,14 @@
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Condition, Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Convolution
+from tilewright.graph.ops.layers import Convolution
 from tilewright.graph.tensor import Array
-from tilewright.search_space.cpu.frames import framed
-from tilewright.search_space.cpu.product import Tile
-from tilewright.search_space.cpu.product_template import ProductTemplate
+from tilewright.search_space.cpu.gemm import Tile
+from tilewright.search_space.cpu.gemm_template import ProductTemplate
+from tilewright.search_space.cpu.padding import framed
 from tilewright.search_space.geometry import Geometry
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import Config, Knobs

@@ -8,12 +8,12 @@ import math
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Convolution
+from tilewright.graph.ops.layers import Convolution
 from tilewright.graph.tensor import Array, ceil_div
-from tilewright.search_space.cpu.frames import copy_padded
+from tilewright.search_space.cpu.padding import copy_padded
 from tilewright.search_space.cpu.tiling import (
     RegisterTile,
     Tiling,

@@ -13,13 +13,13 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Convolution
+from tilewright.graph.ops.layers import Convolution
 from tilewright.graph.tensor import Array, ceil_div
-from tilewright.search_space.cpu.frames import framed
-from tilewright.search_space.cpu.panel import PREFETCHES
+from tilewright.search_space.cpu.microkernel import PREFETCHES
+from tilewright.search_space.cpu.padding import framed
 from tilewright.search_space.cpu.tiling import (
     FLOAT,
     MOST_ROWS,

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View, moved
 from tilewright.graph.tensor import Shape
 from tilewright.search_space.cpu.tiling import SMALL_SWEEP, Tiling, sweep

@@ -6,11 +6,11 @@ It suits outputs too narrow to fill a vector, and run-time weights that lie tran
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.functions import across_lanes
+from tilewright.codegen.elementwise.primitives import across_lanes
 from tilewright.codegen.ir import Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Dense
+from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.tiling import (
     RegisterTile,

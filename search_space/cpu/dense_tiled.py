@@ -3,13 +3,13 @@
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Dense
+from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Array
 from tilewright.search_space.cpu.copying import copy_plane
-from tilewright.search_space.cpu.product_template import ProductTemplate
+from tilewright.search_space.cpu.gemm_template import ProductTemplate
 from tilewright.search_space.cpu.tiling import Tiling
 from tilewright.search_space.matrices import Product, as_matrices, dense_product
 from tilewright.search_space.template import Config

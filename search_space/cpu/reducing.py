@@ -2,12 +2,13 @@
 
 import math
 
-from tilewright.codegen import functions, ir
-from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen import ir
+from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Pool
-from tilewright.graph.ops import Reduce
+from tilewright.graph.ops.basic import Reduce
+from tilewright.graph.ops.layers import Pool
 from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.elements import as_images, as_terms, finished, pooled, reduced, reducer
 
@@ -28,9 +29,9 @@ def emit_reduce(b: KernelBuilder, source: View, output: Output, lanes: int, op: 
         lanes = min(width, terms)
         kind, count = ir.Type(source.dtype, lanes), terms // lanes
         vector = reduced(b, op, kind, count, lambda i: source.load((row, 0, i * lanes), lanes))
-        total = functions.across_lanes(combine, vector)
+        total = primitives.across_lanes(combine, vector)
         if rest := terms % lanes:
-            last = functions.across_lanes(combine, source.load((row, 0, terms - rest), rest))
+            last = primitives.across_lanes(combine, source.load((row, 0, terms - rest), rest))
             total = combine(total, last)
         return total
 

@@ -1,10 +1,11 @@
 """The kernel of a row-wise operator: a pass over the row for each reduction, and one to store."""
 
-from tilewright.codegen import functions, ir
-from tilewright.codegen.builder import KernelBuilder
+from tilewright.codegen import ir
+from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops import Reduce
+from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.task import Task
 from tilewright.search_space.cpu.tiling import sweep, widths
 from tilewright.search_space.elements import finished, reducer
@@ -41,7 +42,7 @@ def _total(b: KernelBuilder, row: Row, position: int, op: Reduce, source: int, w
         sums[count].set(combine(sums[count].get(), value))
         if kept is not None:
             b.store(kept + column, value)
-    first, *rest = (functions.across_lanes(combine, own.get()) for own in sums.values())
+    first, *rest = (primitives.across_lanes(combine, own.get()) for own in sums.values())
     total = combine(first, rest[0]) if rest else first
     if kept is not None:
         row.kept[source] = kept

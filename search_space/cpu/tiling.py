@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.integers import dot
+from tilewright.codegen.elementwise.quantised import dot
 from tilewright.codegen.ir import Index, Value
-from tilewright.codegen.target import Target
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import Target
 from tilewright.graph.tensor import ceil_div
 
 FLOAT = 4  # bytes

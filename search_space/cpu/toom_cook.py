@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from tilewright.codegen import ir
-from tilewright.codegen.functions import negate
+from tilewright.codegen.elementwise.primitives import negate
 from tilewright.codegen.ir import Value
 from tilewright.graph.tensor import Array
 

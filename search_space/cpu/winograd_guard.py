@@ -15,12 +15,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder, Variable
-from tilewright.codegen.functions import across_lanes
+from tilewright.codegen.elementwise.primitives import across_lanes
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder, Variable
 from tilewright.codegen.view import Output, View
 from tilewright.graph.tensor import Array, Shape, ceil_div
-from tilewright.search_space.cpu.panel import LINE
+from tilewright.search_space.cpu.microkernel import LINE
 from tilewright.search_space.cpu.tiling import Tiling, widths
 from tilewright.search_space.cpu.winograd_plan import Plan
 from tilewright.search_space.geometry import Geometry, Sweep, taps_inside

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Condition, Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cpu.panel import Panel
+from tilewright.search_space.cpu.microkernel import Panel
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share
 from tilewright.search_space.cpu.toom_cook import Filtering, both_ways
 from tilewright.search_space.cpu.winograd_guard import DirectOutput, GuardTables, TileEnergy, unless

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tilewright.codegen.target import Target
+from tilewright.codegen.targets.target import Target
 from tilewright.graph.tensor import Array, Shape, ceil_div
-from tilewright.search_space.cpu.panel import LINE
+from tilewright.search_space.cpu.microkernel import LINE
 from tilewright.search_space.cpu.tiling import FLOAT, Tiling, memory_cycles, product_cycles
 from tilewright.search_space.cpu.toom_cook import Filtering
 from tilewright.search_space.geometry import Geometry, Sweep

@@ -8,13 +8,13 @@ import functools
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Conv
+from tilewright.graph.ops.layers import Conv
 from tilewright.graph.tensor import Array, ceil_div
-from tilewright.search_space.cuda.demand import FLOAT, SPARE_REGISTERS, Demand
 from tilewright.search_space.cuda.guards import inside, masked
+from tilewright.search_space.cuda.resources import FLOAT, SPARE_REGISTERS, Demand
 from tilewright.search_space.cuda.template import GpuTemplate
 from tilewright.search_space.cuda.threads import each, powers, widest
 from tilewright.search_space.geometry import Geometry

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Condition, Index, Value
-from tilewright.codegen.ranges import bounds
+from tilewright.codegen.ir.bounds import bounds
+from tilewright.codegen.ir.builder import KernelBuilder
 
 
 def inside(index: Index, size: Index) -> Condition:

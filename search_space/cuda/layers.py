@@ -10,11 +10,11 @@ from typing import ClassVar
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.view import Output, View
-from tilewright.graph.layers import Convolution, Dense, Tunable
+from tilewright.graph.ops.layers import Convolution, Dense, Tunable
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, Shape
 from tilewright.search_space.cuda.guards import inside
-from tilewright.search_space.cuda.sides import Matrix, Patches, Side
+from tilewright.search_space.cuda.operands import Matrix, Patches, Side
 from tilewright.search_space.cuda.threads import widest
 from tilewright.search_space.geometry import Geometry
 from tilewright.search_space.matrices import Product, as_matrices, dense_product

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.cuda.hardware import MOST_THREADS, WARP
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.gpu import MOST_THREADS, WARP
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops import Reduce
+from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cuda.guards import inside, masked

@@ -11,14 +11,14 @@ import itertools
 import operator
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.cuda.hardware import WARP
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.gpu import WARP
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cuda.demand import FLOAT, SPARE_REGISTERS, Demand
+from tilewright.search_space.cuda.gemm_template import ProductTemplate, store_run
 from tilewright.search_space.cuda.layers import ConvLayer, DenseLayer, Matrices
-from tilewright.search_space.cuda.product import ProductTemplate, store_run
-from tilewright.search_space.cuda.sides import Side
+from tilewright.search_space.cuda.operands import Side
+from tilewright.search_space.cuda.resources import FLOAT, SPARE_REGISTERS, Demand
 from tilewright.search_space.cuda.threads import WIDEST, Teams, powers
 from tilewright.search_space.template import Config, Knobs, filled
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.cuda.hardware import WARP
 from tilewright.codegen.ir import Index, Value
-from tilewright.search_space.cuda.sides import Side
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.gpu import WARP
+from tilewright.search_space.cuda.operands import Side
 from tilewright.search_space.cuda.threads import WIDEST
 
 MOST_ABREAST = WARP // WIDEST  # threads along the depth; any more would misalign the groups

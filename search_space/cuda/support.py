@@ -1,6 +1,6 @@
 """What the GPU target cannot compute."""
 
-from tilewright.graph.layers import Convolution, Pool
+from tilewright.graph.ops.layers import Convolution, Pool
 from tilewright.graph.task import Task
 
 FARTHEST = 1 << 20  # coordinates have 32 bits, and run a whole tile past the last output

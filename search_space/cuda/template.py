@@ -4,8 +4,8 @@ import itertools
 from abc import abstractmethod
 from functools import cached_property
 
-from tilewright.codegen.cuda.hardware import WARP, Gpu
-from tilewright.search_space.cuda.demand import SCHEDULERS, Demand, fma_cycles
+from tilewright.codegen.targets.gpu import WARP, Gpu
+from tilewright.search_space.cuda.resources import SCHEDULERS, Demand, fma_cycles
 from tilewright.search_space.template import Config, Knobs, Template
 
 FALLBACK_REGISTERS = 168  # so far from the limit that no driver's compiler has to spill

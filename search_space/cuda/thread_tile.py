@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.search_space.cuda.staging import Slab
 from tilewright.search_space.cuda.threads import WIDEST
 from tilewright.search_space.template import Config

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
-from tilewright.codegen.cuda.hardware import VECTOR_BYTES, WARP
 from tilewright.codegen.ir import Condition, Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.gpu import VECTOR_BYTES, WARP
 from tilewright.codegen.view import View
 from tilewright.graph.tensor import Shape, ceil_div
 from tilewright.search_space.cuda.guards import inside, only_inside

@@ -16,11 +16,15 @@ import operator
 from dataclasses import dataclass
 
 from tilewright.codegen import ir
-from tilewright.codegen.builder import KernelBuilder
 from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import View
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cuda.demand import (
+from tilewright.search_space.cuda.gemm_template import ProductTemplate, store_run
+from tilewright.search_space.cuda.guards import only_inside
+from tilewright.search_space.cuda.layers import ConvLayer, DenseLayer, Matrices
+from tilewright.search_space.cuda.operands import Side
+from tilewright.search_space.cuda.resources import (
     FLOAT,
     L2_BYTES,
     LATENCY,
@@ -28,10 +32,6 @@ from tilewright.search_space.cuda.demand import (
     SPARE_REGISTERS,
     Demand,
 )
-from tilewright.search_space.cuda.guards import only_inside
-from tilewright.search_space.cuda.layers import ConvLayer, DenseLayer, Matrices
-from tilewright.search_space.cuda.product import ProductTemplate, store_run
-from tilewright.search_space.cuda.sides import Side
 from tilewright.search_space.cuda.staging import Slab
 from tilewright.search_space.cuda.thread_tile import ThreadTile
 from tilewright.search_space.cuda.threads import WIDEST, each, powers

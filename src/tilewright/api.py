@@ -19,7 +19,7 @@ from tilewright.runtime.model import Model
 
 if TYPE_CHECKING:
     from tilewright.compiler.job import CompileResult
-    from tilewright.tuner.report import TuneResult
+    from tilewright.tuner.results import TuneResult
 
 FileName = str | PathLike[str]
 InputShapes = str | Mapping[str, Sequence[int | None]]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.errors import InputError
-from tilewright.phrases import holds_password
+from tilewright.formatting import holds_password
 
 _HOST_AND_PORT = r"(\w+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?"
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-from tilewright.phrases import without_passwords
+from tilewright.formatting import without_passwords
 
 
 class TilewrightError(Exception):

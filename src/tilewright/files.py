@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, Self, TextIO
 
 from tilewright.errors import InputError, TilewrightError
-from tilewright.phrases import holds_password
+from tilewright.formatting import holds_password
 
 DRAFT_PREFIX = ".tilewright-"
 SIGNATURE_CHARACTERS = 1 << 16  # of a text file's start, which tell what kind it is

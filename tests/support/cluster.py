@@ -17,8 +17,8 @@ from support import processes
 from support.load import Load
 from tilewright import TilewrightError
 from tilewright.measure.cluster import agent
-from tilewright.measure.lock import FOLDER
-from tilewright.measure.pool import Pool
+from tilewright.measure.local.runner import Pool
+from tilewright.measure.timing.lock import FOLDER
 
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 

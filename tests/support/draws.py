@@ -6,10 +6,10 @@ import numpy as np
 
 from tilewright.compiler.workload import Workload
 from tilewright.graph.builder import Builder
-from tilewright.graph.layers import Conv, ConvTranspose, Dense, Slide
-from tilewright.graph.load import LoadedModel
+from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph
-from tilewright.graph.ops import Concat, Input
+from tilewright.graph.ops.basic import Concat, Input
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Slide
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.search_space.space import Space
 

@@ -11,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import tilewright
 from support.nets import assert_same
 from tilewright.errors import InputError
-from tilewright.graph.load import load_model
+from tilewright.graph.frontends.load import load_model
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 TABLES = {name.lower(): name for name in vars(schema.BuiltinOptions) if name.endswith("Options")}

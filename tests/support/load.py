@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from tilewright.cli.main import main
+from tilewright.measure.local.runner import Pool
 from tilewright.measure.outcome import Timing
-from tilewright.measure.pool import Pool
-from tilewright.measure.race import Race
+from tilewright.measure.timing.race import Race
 
 
 class Load:

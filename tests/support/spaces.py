@@ -1,13 +1,13 @@
 """Search spaces that are the same on every machine."""
 
-from tilewright.codegen.machine import Machine
-from tilewright.codegen.target import make_target
+from tilewright.codegen.targets.host import Machine
+from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
-from tilewright.graph.op_spec import model_of_op
-from tilewright.measure.procedure import CacheState
+from tilewright.graph.frontends.op_spec import model_of_op
+from tilewright.measure.evaluate.base import CacheState
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.space import Space
-from tilewright.tuner.learning.features import Situation
+from tilewright.tuner.cost_model.features import Situation
 
 MACHINE = Machine("A CPU", "generic", (), l1=32 << 10, l2=512 << 10, l3=32 << 20)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.cuda.lowering import origin, size_of
+from tilewright.codegen.llvm.gpu import origin, size_of
 
 OPERATIONS = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul")},

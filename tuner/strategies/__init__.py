@@ -6,14 +6,14 @@ import random
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from tilewright.tuner.history import Results
-from tilewright.tuner.learning.allowance import Allowance
-from tilewright.tuner.learning.features import Situation
+from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.overhead import Allowance
+from tilewright.tuner.strategies.base import Strategy
 from tilewright.tuner.strategies.grid import Grid
-from tilewright.tuner.strategies.strategy import Strategy
+from tilewright.tuner.warm_start import Results
 
 if TYPE_CHECKING:
-    from tilewright.tuner.learning.prior import Prior
+    from tilewright.tuner.cost_model.prior import Prior
 
 NAMES = ("xgb", "optuna", "random", "grid")
 LEARNERS = ("xgb", "optuna")
@@ -35,8 +35,8 @@ def strategy_maker(
         kind = Grid if name == "grid" else Strategy
         return lambda situation: kind(situation.space, rng(situation))
 
-    from tilewright.tuner.learning.cost_model import CostModel
-    from tilewright.tuner.strategies.guided import Guided
+    from tilewright.tuner.cost_model.model import CostModel
+    from tilewright.tuner.strategies.evolutionary import Guided
 
     model = CostModel(prior, seed)
     for other, results in earlier:
@@ -50,6 +50,6 @@ def strategy_maker(
     if name == "xgb":
         return guided
 
-    from tilewright.tuner.strategies.parzen import Parzen
+    from tilewright.tuner.strategies.tpe import Parzen
 
     return lambda situation: Parzen(situation.space, rng(situation), guided(situation))

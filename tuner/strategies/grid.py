@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from tilewright.tuner.strategies.strategy import Proposal, Strategy
+from tilewright.tuner.strategies.base import Proposal, Strategy
 
 
 class Grid(Strategy):

@@ -1,1 +1,0 @@
-"""Static libraries for microcontrollers. LLVM makes all of one, so it takes no C compiler."""

@@ -1,1 +1,0 @@
-"""NVIDIA GPUs: what they are like, their PTX, and an emulation of it for the host."""

@@ -1,0 +1,155 @@
+"""The elementwise primitives of the graph, on vectors of any width."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from tilewright.codegen.elementwise.casts import convert
+from tilewright.codegen.elementwise.quantised import (
+    dequantise,
+    quantise,
+    rescale,
+    rescale_up,
+    weigh,
+)
+from tilewright.codegen.elementwise.transcendental import erf, exp, expm1, log, log1p, sigmoid, tanh
+from tilewright.codegen.ir import (
+    Value,
+    binary,
+    call,
+    compare,
+    pick,
+    select,
+    shuffle,
+    splat,
+    unary,
+    vector,
+)
+from tilewright.graph.ops.elementwise import FROM_LIBM, Elementwise
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return _keeping_nan(select(a < b, b, a), b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return _keeping_nan(select(b < a, b, a), b)
+
+
+def _keeping_nan(result: Value, b: Value) -> Value:
+    """A comparison with NaN is false, so `select` passes on a NaN in a, but not one in b."""
+    if b.dtype != "float32" or (b.op == "constant" and not math.isnan(b.detail)):
+        return result
+    return select(compare("unequal", b, b), b, result)
+
+
+def negate(x: Value) -> Value:
+    return unary("neg", x) if x.dtype == "float32" else binary("sub", 0, x)
+
+
+def absolute(x: Value) -> Value:
+    return unary("abs", x) if x.dtype == "float32" else select(x < 0, negate(x), x)
+
+
+def divide(a: Value, b: Value) -> Value:
+    if a.dtype == "float32":
+        return a / b
+    # The processor traps on x / 0 and on the lowest integer / -1, so neither reaches it.
+    zero = compare("equal", b, 0)
+    if a.dtype.startswith("uint"):
+        return select(zero, 0, a / select(zero, 1, b))
+    minus_one = compare("equal", b, -1)
+    quotient = a / select(zero, 1, select(minus_one, 1, b))
+    return select(zero, 0, select(minus_one, negate(a), quotient))
+
+
+def shift(direction: str, x: Value, count: Value) -> Value:
+    """LLVM leaves a count of all the bits or more undefined. Here it shifts everything out."""
+    bits = 8 * np.dtype(x.dtype).itemsize
+    emptied = binary(direction, binary(direction, x, bits - 1), 1)
+    return select(compare("below", count, bits), binary(direction, x, count), emptied)
+
+
+def from_libm(name: str, *arguments: Value) -> Value:
+    lanes = max(x.lanes for x in arguments)
+    wide = [splat(x, lanes) for x in arguments]
+    return vector([call(f"{name}f", *(pick(x, lane) for x in wide)) for lane in range(lanes)])
+
+
+FUNCTIONS: Mapping[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": divide,
+    "min": minimum,
+    "max": maximum,
+    "neg": negate,
+    "abs": absolute,
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "erf": erf,
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": functools.partial(compare, "equal"),
+    "where": select,
+    "quantise": quantise,
+    "dequantise": dequantise,
+    "rescale": rescale,
+    "rescale_once": functools.partial(rescale, once=True),
+    "rescale_up": rescale_up,
+    "weigh": weigh,
+    **{name: functools.partial(unary, name) for name in ("sqrt", "floor", "ceil", "round")},
+    **{name: functools.partial(binary, name) for name in ("and", "or", "xor")},
+    **{name: functools.partial(shift, name) for name in ("shift_left", "shift_right")},
+    **{name: functools.partial(from_libm, name) for name in FROM_LIBM},
+}
+
+
+def apply(op: Elementwise, arguments: Sequence[Value]) -> Value:
+    if op.function == "cast":
+        return convert(arguments[0], op.dtype)
+    return FUNCTIONS[op.function](*arguments)
+
+
+def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
+    """Reduces a vector to a scalar by halves."""
+    if x.lanes == 1:
+        return x
+    half = x.lanes // 2
+    result = across_lanes(combine, combine(pick(x, 0, half), pick(x, half, half)))
+    return combine(result, pick(x, x.lanes - 1)) if x.lanes % 2 else result
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Up to four vectors, as one short vector for each of their lanes.
+
+    The shuffles stay within groups of four lanes, where they are cheap at every vector width.
+    """
+    count, lanes = len(rows), rows[0].lanes
+    if count == 1 or lanes == 1:
+        return [vector([pick(row, lane) for row in rows]) for lane in range(lanes)]
+    width = -(-lanes // 4) * 4
+    a, b, c, d = (
+        shuffle(row, row, (min(lane, lanes - 1) for lane in range(width)))
+        for row in (*rows, *rows)[:4]
+    )
+
+    def mixed(x: Value, y: Value, *pattern: int) -> Value:
+        return shuffle(
+            x, y, (g + p % 4 + p // 4 * width for g in range(0, width, 4) for p in pattern)
+        )
+
+    halves = ((0, 4, 1, 5), (2, 6, 3, 7))
+    quads = [
+        mixed(mixed(a, b, *half), mixed(c, d, *half), *pair)
+        for half in halves
+        for pair in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
+    return [pick(quads[lane % 4], lane - lane % 4, count) for lane in range(lanes)]

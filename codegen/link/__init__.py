@@ -1,0 +1,1 @@
+"""Turns a program of kernels into a shared or a static library."""

@@ -1,0 +1,182 @@
+"""A whole model as a static library, and the memory that it needs."""
+
+import re
+import string
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.codegen.ir.builder import aligned
+from tilewright.codegen.link.archive import Member, archive, member_names
+from tilewright.codegen.link.library import weight_bytes
+from tilewright.codegen.link.program import Place, Program
+from tilewright.codegen.llvm.cortex_m import attributes_of
+from tilewright.codegen.llvm.emit import prepared
+from tilewright.codegen.targets.isa import CortexM
+from tilewright.errors import InputError
+from tilewright.graph.tensor import TensorType
+
+CONTEXT_BYTES = 8
+MOST_BYTES = 256 << 20  # of flash or of RAM; far more than any has, and safe for 32-bit indices
+_UNKNOWN = "The status is not one of this library's."
+_STATUS_TEXTS = (
+    "Success.",
+    "A pointer is NULL, or the options are not valid. Give their size, and an aligned arena.",
+    _UNKNOWN,
+    "The arena is too small. Give it the ARENA_BYTES of the header that came with the library.",
+    "The context is already running. Give each task or interrupt its own.",
+    "An index lies outside the tensor that it picks from. Check the values of the inputs.",
+)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a library for a microcontroller needs, in bytes."""
+
+    flash: int  # for its code and its weights
+    ram: int  # the sum of the other three
+    arena: int
+    buffers: int  # the caller's inputs and outputs
+    stack: int  # without that of the C library's functions
+
+
+def static_library(program: Program, name: str) -> tuple[bytes, Footprint]:
+    isa, granule = program.target.isa, program.target.granule
+    assert isinstance(isa, CortexM)
+    codes = [call.code for call in program.calls]
+    shared = CONTEXT_BYTES + program.arena_bytes
+    local = shared + aligned(max(code.shared_bytes for code in codes), granule)
+    arena = local + aligned(max(code.local_bytes for code in codes), granule)
+    buffers = sum(x.nbytes for x in (*program.inputs.values(), *program.outputs.values()))
+    _require_room(isa, RAM=arena + buffers, flash=sum(x.nbytes for x in program.weights))
+
+    template = resources.files("tilewright.codegen.link").joinpath("model.ll.in").read_text("utf-8")
+    kernels = dict(pair for code in codes for pair in code.objects)
+    declarations = (f"declare hidden void @{symbol}(ptr, ptr, ptr)" for symbol in kernels)
+    text = string.Template(template).substitute(
+        name=name,
+        triple=isa.triple,
+        attributes=attributes_of(isa),
+        definitions="\n".join([*declarations, *_descriptions(program, name)]),
+        calls="\n".join(f"  {line}" for line in _calls(program, name)),
+        inputs=len(program.inputs),
+        outputs=len(program.outputs),
+        arguments=max(len(call.arguments) for call in program.calls),
+        statuses=len(_STATUS_TEXTS),
+        can_fault="true" if program.fault else "false",
+        fault=CONTEXT_BYTES + program.fault.offset if program.fault else 0,
+        granule=granule,
+        shared=shared,
+        local=local,
+        arena_bytes=arena,
+    )
+    with prepared(text, isa, kernels.items()) as (machine, module):
+        # Emitting changes a module, so the frames are read from a copy of the same one.
+        with module.clone() as copy:
+            stack = _stack_bytes(machine.emit_assembly(copy), f"{name}_run")
+        code = Member("model.o", _object(machine, module), re.findall(r"define \w+ @(\w+)", text))
+    members = [code, _weights(program, name, isa)]
+    flash = sum(_flash_bytes(member.content) for member in members)
+    return archive(members), Footprint(flash, arena + buffers + stack, arena, buffers, stack)
+
+
+def is_static_library(content: bytes) -> bool:
+    """Whether an archive is one that `static_library` made, with no member added."""
+    return member_names(content) == ["model.o", "weights.o"] and b"_interface_version\0" in content
+
+
+def _require_room(isa: CortexM, **needs: int) -> None:
+    for what, count in needs.items():
+        if count > MOST_BYTES:
+            raise InputError(
+                f"The model needs {count >> 20:,} MiB of {what}, and no {isa.core} has that much. "
+                "Use a smaller model or input, or a target that runs Linux."
+            )
+
+
+def _calls(program: Program, name: str) -> Iterator[str]:
+    def address(value: str, place: Place) -> Iterator[str]:
+        start, offset = f"@{name}_weights", place.offset
+        if place.space == "arena":
+            start, offset = "%context", CONTEXT_BYTES + offset
+        elif place.space != "weights":
+            yield f"{value}.entry = getelementptr ptr, ptr %{place.space}s, i32 {place.index}"
+            yield f"{(start := f'{value}.start')} = load ptr, ptr {value}.entry"
+        yield f"{value} = getelementptr i8, ptr {start}, i32 {offset}"
+
+    for number, call in enumerate(program.calls):
+        for position, place in enumerate(call.arguments):
+            yield from address(value := f"%call{number}.{position}", place)
+            yield f"{value}.slot = getelementptr ptr, ptr %arguments, i32 {position}"
+            yield f"store ptr {value}, ptr {value}.slot"
+        yield f"call void @{call.code.launches[0].symbol}(ptr %arguments, ptr %shared, ptr %local)"
+
+
+def _descriptions(program: Program, name: str) -> Iterator[str]:
+    """The tables behind the functions that a program may do without."""
+
+    def constant(label: str, value: str, section: str) -> str:
+        return f'@{label} = private constant {value}, section ".rodata.{name}_{section}"'
+
+    def tensors(role: str, types: Mapping[str, TensorType]) -> Iterator[str]:
+        rows = []
+        for at, (tensor, type_) in enumerate(types.items()):
+            own, shape = f"{role}{at}", ", ".join(f"i64 {size}" for size in type_.shape)
+            yield constant(f"{own}.name", _text(tensor), "tensors")
+            yield constant(f"{own}.dtype", _text(type_.dtype), "tensors")
+            yield constant(f"{own}.shape", f"[{type_.rank} x i64] [{shape}]", "tensors")
+            fields = f"ptr @{own}.name, ptr @{own}.dtype, i32 {type_.rank}, ptr @{own}.shape"
+            rows.append(f"%tensor {{ {fields}, i32 {type_.nbytes} }}")
+        yield constant(f"{role}.tensors", f"[{len(rows)} x %tensor] [{', '.join(rows)}]", "tensors")
+
+    yield from tensors("input", program.inputs)
+    yield from tensors("output", program.outputs)
+    texts = (*_STATUS_TEXTS, _UNKNOWN)
+    yield from (
+        constant(f"status{texts.index(x)}", _text(x), "texts") for x in dict.fromkeys(texts)
+    )
+    pointers = ", ".join(f"ptr @status{texts.index(text)}" for text in texts)
+    yield constant("status.texts", f"[{len(texts)} x ptr] [{pointers}]", "texts")
+
+
+def _weights(program: Program, name: str, isa: CortexM) -> Member:
+    """In a section of their own, which a linker script can put in an external flash."""
+    granule, symbol = program.target.granule, f"{name}_weights"
+    content = _bytes(b"".join(weight_bytes(program.weights, granule)))
+    definition = f'hidden constant {content}, section ".rodata.{symbol}", align {granule}'
+    with prepared(f'target triple = "{isa.triple}"\n@{symbol} = {definition}', isa) as (m, module):
+        return Member("weights.o", _object(m, module), [symbol])
+
+
+def _object(machine: Any, module: Any) -> bytes:
+    """Bare toolchains write no note on the stack, and ld warns if only some objects have one."""
+    before, note, after = bytes(machine.emit_object(module)).rpartition(b".note.GNU-stack\0")
+    return before + note.replace(b".note", b".idle") + after  # the section is empty
+
+
+def _text(text: str) -> str:
+    return _bytes(text.encode() + b"\0")
+
+
+def _bytes(content: bytes) -> str:
+    escaped = content.hex("\\")
+    return f'[{len(content)} x i8] c"\\{escaped}"'
+
+
+def _flash_bytes(object_file: bytes) -> int:
+    kept = (b".text", b".rodata", b".ARM.exidx")
+    sections = llvm.ObjectFileRef.from_data(object_file).sections()
+    return sum(aligned(s.size(), 4) for s in sections if (s.name() or b"").startswith(kept))
+
+
+def _stack_bytes(assembly: str, entry: str) -> int:
+    """The entry's frame and the largest of the others, none of which calls another."""
+    frames = {}
+    for symbol, body in re.findall(r"^(\w+):\s*\.fnstart(.*?)\.fnend", assembly, re.M | re.S):
+        saved = re.findall(r"\.(v?)save\s+\{(.*)\}", body)
+        frames[symbol] = sum((8 if wide else 4) * len(names.split(",")) for wide, names in saved)
+        frames[symbol] += sum(map(int, re.findall(r"\.pad\s+#(\d+)", body)))
+    return frames.pop(entry) + max(frames.values())

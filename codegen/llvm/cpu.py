@@ -1,0 +1,121 @@
+"""Kernel IR to LLVM IR for a CPU.
+
+Each stage becomes `void f(void **arguments, i64 begin, i64 end, void *shared, void *local)`.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from tilewright.codegen import ir
+from tilewright.codegen.llvm import loops
+from tilewright.codegen.llvm.instructions import (
+    in_memory,
+    spell,
+)
+from tilewright.codegen.llvm.intrinsics import idioms_of
+from tilewright.codegen.llvm.writer import PLACEHOLDER, Function, Module, Named
+from tilewright.codegen.targets.isa import ARM, InstructionSet
+
+
+def lower(kernel: ir.Kernel, isa: InstructionSet) -> list[Module]:
+    """The module of the stages, and then one for each routine."""
+    unit = _Unit(replace(isa, features=isa.features + kernel.features), [])
+    functions = [_Function(unit).stage(stage, i) for i, stage in enumerate(kernel.stages)]
+    plan = str([(stage.items, stage.threads) for stage in kernel.stages])
+    return [unit.module(functions, plan), *dict.fromkeys(unit.routines)]
+
+
+def cpu_attributes(isa: InstructionSet) -> str:
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    if isa.architecture == ARM:
+        return f'nounwind "target-features"="{features}"'
+    return (
+        f'nounwind "target-features"="{features}" "tune-cpu"="{isa.name}" '
+        f'"min-legal-vector-width"="{isa.lanes * 32}"'
+    )
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """A module while it is written."""
+
+    isa: InstructionSet
+    routines: list[Module]
+    globals_: dict[str, str] = field(default_factory=dict)
+
+    def module(self, functions: list[str], plan: str = "") -> Module:
+        parts = [*self.globals_.values(), *functions]
+        return Module.of(self.isa.triple, parts, cpu_attributes(self.isa), plan)
+
+
+class _Function(Function):
+    def __init__(self, unit: _Unit) -> None:
+        super().__init__(unit.globals_, idioms_of(unit.isa))
+        self._unit, self._loops = unit, 0
+
+    def stage(self, stage: ir.Stage, index: int) -> str:
+        self._loop(stage.item, "%begin", "%end", stage.body)
+        return self._defined(
+            f"hidden void {PLACEHOLDER}_{index}"
+            "(ptr %arguments, i64 %begin, i64 %end, ptr %shared, ptr %local)"
+        )
+
+    def routine(self, routine: ir.Routine) -> str:
+        self._names = {x: (f"%parameter{i}", 0) for i, x in enumerate(routine.parameters)}
+        for statement in routine.body:
+            self._statement(statement)
+        return self._defined(f"hidden void {PLACEHOLDER}({self._passed(routine.parameters)})")
+
+    def _passed(self, values: tuple[ir.Value, ...]) -> str:
+        own = [f"{spell(value.type)} {self._name(value)}" for value in values]
+        return ", ".join(["ptr %arguments", "ptr %shared", *own])
+
+    def _call(self, routine: ir.Routine) -> None:
+        unit = _Unit(self._unit.isa, self._unit.routines)
+        module = unit.module([_Function(unit).routine(routine)])
+        unit.routines.append(module)
+        types = ", ".join(["ptr", "ptr", *(spell(value.type) for value in routine.values)])
+        self._globals[module.symbol] = f"declare hidden void @{module.symbol}({types})"
+        self._emit(f"call void @{module.symbol}({self._passed(routine.values)})")
+
+    def _loop(self, counter: ir.Value, start: str, stop: str, body: list[ir.Statement]) -> None:
+        self._loops += 1
+        number, label = self._loops, f"loop{self._loops}"
+        self._globals["expect"] = loops.DECLARATION
+        self._names[counter] = loops.counter_of(label), len(self._blocks)
+        block = self._nested(body)
+        loop = loops.Loop(label, start, stop, block.walkers, innermost=number == self._loops)
+        self._emit(*loop.around(block.lines))
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Prefetch(address):
+                self._globals["prefetch"] = "declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"
+                # A read of data, into the second-level cache.
+                self._emit(
+                    f"call void @llvm.prefetch.p0(ptr {self._name(address)}, i32 0, i32 2, i32 1)"
+                )
+            case ir.Routine():
+                self._call(statement)
+            case _:
+                super()._statement(statement)
+
+    def _leaf(self, value: ir.Value) -> str:
+        return self._passed_in(value) or super()._leaf(value)
+
+    def _walker(self, pointer: ir.Value, index: ir.Value) -> Named | None:
+        """Their sum, if that moves evenly with a loop."""
+        step = 1
+        while index.op == "mul" and index.args[1].op == "constant":
+            index, step = index.args[0], step * index.args[1].detail
+        if index.op != "counter":
+            return None
+        (origin, outer), depth = self._named(pointer), self._named(index)[1]
+        if outer >= depth:
+            return None
+        walker = loops.Walker(origin, spell(in_memory(pointer.type)), step)
+        return self._blocks[depth].walkers.setdefault(walker, f"%v{next(self._serial)}"), depth
+
+    def _expression(self, value: ir.Value) -> Named:
+        if value.op == "add" and value.type.pointer and (walker := self._walker(*value.args)):
+            return walker
+        return super()._expression(value)

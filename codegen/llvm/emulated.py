@@ -1,0 +1,62 @@
+"""The same thread, lowered for the host. It shows every access and barrier to `c/emulator.c`."""
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.llvm.cpu import cpu_attributes
+from tilewright.codegen.llvm.gpu import Entry, ThreadFunction, origin, size_of
+from tilewright.codegen.llvm.writer import PLACEHOLDER, Module
+from tilewright.codegen.targets.isa import InstructionSet
+
+_HOOKS = ("read", "write", "barrier")  # as in `tw_hooks`
+_KINDS = {"shared": "the scratch", "local": "shared memory", "table": "a table"}
+
+
+class _Emulated(ThreadFunction):
+    def __init__(self, kernel: ir.Kernel) -> None:
+        super().__init__()
+        self._argument_bytes = kernel.argument_bytes
+
+    def entry(self, stage: ir.Stage, host: InstructionSet) -> Entry:
+        self._write(stage)
+        signature = "ptr %hooks, ptr %parameters, i32 %block, i32 %thread, ptr %memory"
+        function = self._defined(f"hidden void {PLACEHOLDER}({signature})")
+        module = Module.of(host.triple, [*self._globals.values(), function], cpu_attributes(host))
+        return Entry(module, tuple(self._parameters))
+
+    def _barrier(self) -> None:
+        self._call("barrier", f"i32 {next(self._serial)}")
+
+    def _parameter(self, slot: int) -> str:
+        return self._pointer_in("%parameters", slot)
+
+    def _block_memory(self, region: ir.Region) -> str:
+        return self._compute(f"getelementptr i8, ptr %memory, i64 {region.offset}", 0)
+
+    def _address(self, address: ir.Value, moved: ir.Type, access: str) -> str:
+        if (buffer := origin(address)).op != "variable":
+            place = f"ptr {self._name(address)}, i32 {size_of(moved)}"
+            whole = f"ptr {self._name(buffer)}, i64 {self._size(buffer)}"
+            self._call(access, f"{place}, {whole}, ptr {self._title(buffer)}")
+        return super()._address(address, moved, access)
+
+    def _size(self, buffer: ir.Value) -> int:
+        if buffer.op == "argument":
+            return int(self._argument_bytes[buffer.detail])
+        if buffer.op == "table":
+            return len(buffer.detail) * np.dtype(buffer.dtype).itemsize
+        return int(buffer.detail.size)
+
+    def _title(self, buffer: ir.Value) -> str:
+        text = _KINDS.get(buffer.op) or f"argument {buffer.detail}"
+        name = "@" + text.replace(" ", ".")
+        self._globals[name] = f'{name} = private constant [{len(text) + 1} x i8] c"{text}\\00"'
+        return name
+
+    def _call(self, hook: str, arguments: str) -> None:
+        function = self._pointer_in("%hooks", _HOOKS.index(hook))
+        self._emit(f"call void {function}(ptr %hooks, {arguments})")
+
+
+def lower_for_emulator(kernel: ir.Kernel, host: InstructionSet) -> list[Entry]:
+    return [_Emulated(kernel).entry(stage, host) for stage in kernel.stages]

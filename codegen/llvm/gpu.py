@@ -1,0 +1,155 @@
+"""Kernel IR to LLVM IR for a GPU. Each stage is a module, with the program of one thread."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.elementwise import libm
+from tilewright.codegen.ir.bounds import bounds
+from tilewright.codegen.llvm.writer import PLACEHOLDER, Function, Module, Named
+from tilewright.codegen.targets.gpu import VECTOR_BYTES, Architecture
+
+SCRATCH = -1  # as a position among a kernel's arguments: it comes after them all
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: Module
+    parameters: tuple[int, ...]  # only those that it uses, since a launch has room for few
+
+
+def origin(address: ir.Value) -> ir.Value:
+    """The buffer that a pointer was derived from."""
+    while address.args:
+        assert address.op == "add", "on a GPU, a pointer keeps to one buffer and one type"
+        address = address.args[0]
+    return address
+
+
+def _without_overflow(address: ir.Value) -> ir.Value:
+    """Each 32-bit term of an address is widened by itself, so that constants cost nothing.
+
+    Behind a wide padding, terms may overflow though their sum does not. They are then added first.
+    """
+    start, terms = address, []
+    while start.args:
+        start, term = start.args
+        terms.append(term)
+    moving = [term for term in terms if term.op != "constant"]
+    if all(t.type == ir.INDEX or max(map(abs, bounds(t))) < 2**31 for t in moving):
+        return address
+    total = ir.constant(sum(t.detail for t in terms if t.op == "constant"), ir.SHORT_INDEX)
+    for term in moving:
+        total = ir.binary("add", total, term)
+    return ir.Value("add", start.type, (start, total))
+
+
+def size_of(type_: ir.Type) -> int:
+    return type_.lanes * np.dtype(type_.dtype).itemsize
+
+
+class ThreadFunction(Function, ABC):
+    """All that a real thread and an emulated one share. Both have `%block` and `%thread`."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self._parameters: list[int] = []
+
+    def _write(self, stage: ir.Stage) -> None:
+        self._names[stage.item] = "%block", 0
+        for statement in stage.body:
+            self._statement(statement)
+
+    @abstractmethod
+    def _barrier(self) -> None: ...
+
+    @abstractmethod
+    def _parameter(self, slot: int) -> str: ...
+
+    @abstractmethod
+    def _block_memory(self, region: ir.Region) -> str: ...
+
+    def _statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Barrier():
+                self._barrier()
+            case ir.Load(_, address) | ir.Store(address, _):
+                super()._statement(replace(statement, address=_without_overflow(address)))
+            case _:
+                super()._statement(statement)
+
+    def _leaf(self, value: ir.Value) -> str:
+        match value.op:
+            case "thread":
+                return "%thread"
+            case "argument":
+                return self._passed(value.detail)
+            case "shared":
+                start = self._passed(SCRATCH)
+                return self._compute(f"getelementptr i8, ptr {start}, i64 {value.detail.offset}", 0)
+            case "local":
+                return self._block_memory(value.detail)
+        return super()._leaf(value)
+
+    def _expression(self, value: ir.Value) -> Named:
+        if value.op == "call":
+            return self._named(libm.FUNCTIONS[value.detail](*value.args))
+        return super()._expression(value)
+
+    def _passed(self, position: int) -> str:
+        if position not in self._parameters:
+            self._parameters.append(position)
+        return self._parameter(self._parameters.index(position))
+
+
+class _Real(ThreadFunction):
+    def __init__(self) -> None:
+        super().__init__()
+        self._written: set[int] = set()
+
+    def entry(self, stage: ir.Stage, architecture: Architecture) -> Entry:
+        for name, register, count in (
+            ("block", "ctaid", stage.items),
+            ("thread", "tid", stage.threads),
+        ):
+            read = f"i32 @llvm.nvvm.read.ptx.sreg.{register}.x()"
+            self._globals[read] = f"declare {read}"
+            self._emit(f"%{name} = call range(i32 0, {count}) {read}")
+        self._write(stage)
+        # What is only read may come through the read-only cache.
+        parameters = ", ".join(
+            f"ptr noalias {'readonly ' * (position not in self._written)}%parameter{slot}"
+            for slot, position in enumerate(self._parameters)
+        )
+        function = self._defined(f"ptx_kernel void {PLACEHOLDER}({parameters})")
+        # Knowing the block's size, the driver never takes more registers than a launch can have.
+        attributes = f'convergent nounwind "nvvm.maxntid"="{stage.threads}"'
+        module = Module.of(architecture.triple, [*self._globals.values(), function], attributes)
+        return Entry(module, tuple(self._parameters))
+
+    def _barrier(self) -> None:
+        barrier = "void @llvm.nvvm.barrier.cta.sync.aligned.all"
+        self._globals[barrier] = f"declare {barrier}(i32)"
+        self._emit(f"call {barrier}(i32 0)")
+
+    def _parameter(self, slot: int) -> str:
+        return f"%parameter{slot}"
+
+    def _block_memory(self, region: ir.Region) -> str:
+        name, shape = f"@memory{region.offset}", f"[{region.size} x i8]"
+        self._globals[name] = (
+            f"{name} = internal addrspace(3) global {shape} undef, align {VECTOR_BYTES}"
+        )
+        return self._compute(f"addrspacecast ptr addrspace(3) {name} to ptr", 0)
+
+    def _address(self, address: ir.Value, moved: ir.Type, access: str) -> str:
+        buffer = origin(address)
+        if access == "write" and buffer.op in ("argument", "shared"):
+            self._written.add(buffer.detail if buffer.op == "argument" else SCRATCH)
+        return f"ptr {self._name(address)}, align {size_of(moved)}"
+
+
+def lower_for_gpu(kernel: ir.Kernel, architecture: Architecture) -> list[Entry]:
+    return [_Real().entry(stage, architecture) for stage in kernel.stages]

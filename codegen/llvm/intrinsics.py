@@ -1,0 +1,104 @@
+"""Operations of the IR that each kind of processor spells in its own way, in simpler ones."""
+
+from collections.abc import Callable, Mapping
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir import Value, binary, cast, reinterpret, select, unary
+from tilewright.codegen.targets.isa import ARM, CortexM, InstructionSet
+from tilewright.graph.ops.fixed_point import FRACTION_BITS
+
+Idioms = Mapping[str, Callable[[Value], Value]]
+
+_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}  # by lanes
+_SIGN, _SIGNS = -(2**31), 0x80808080 - 2**32  # of a word, and of its four bytes
+_ALL_WHOLE = 2.0**23  # no float from here on has a fraction
+
+
+def _rounded(product: Value, towards_zero: bool) -> Value:
+    if towards_zero:
+        return select(product < 0, product + ((1 << FRACTION_BITS) - 1), product)
+    return binary("add", product, 1 << (FRACTION_BITS - 1))
+
+
+def _high_product(value: Value) -> Value:
+    (x, y), (lowest_bit, towards_zero) = value.args, value.detail
+    product = _rounded(cast(x, "int64") * cast(y, "int64"), towards_zero)
+    return cast(binary("shift_right", product, lowest_bit), "int32")
+
+
+def _high_product_by_pairs(value: Value) -> Value:
+    """x86 multiplies every other lane to 64 bits, so the odd ones need not move back."""
+    lanes, (lowest_bit, towards_zero) = value.lanes, value.detail
+    if lanes % 2:
+        return _high_product(value)
+    pairs = [reinterpret(v, "int64") for v in value.args]
+    a, b = (binary("shift_right", binary("shift_left", v, 32), 32) for v in pairs)
+    c, d = (binary("shift_right", v, 32) for v in pairs)
+    even, odd = _rounded(a * b, towards_zero), _rounded(c * d, towards_zero)
+    low = reinterpret(binary("shift_right", even, lowest_bit), "int32")
+    high = reinterpret(binary("shift_left", odd, 32 - lowest_bit), "int32")
+    return ir.shuffle(low, high, (lane + lane % 2 * lanes for lane in range(lanes)))
+
+
+def _x86_dot(value: Value) -> Value:
+    (x, y, total), terms, lanes = value.args, value.detail, value.lanes
+    a, b = (reinterpret(ir.splat(v, lanes), f"int{32 // terms}") for v in (x, y))
+    if terms == 4:
+        return ir.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, a, b)
+    return total + ir.call(f"llvm.x86.{_PAIRS[lanes]}", a, b, result=total.type)
+
+
+def _neon_dot(value: Value) -> Value:
+    """Bytes are multiplied as signed ones, so each of x counts for 128 less.
+
+    Of int16, y has the first of every lane's pair in its lower half, and the second in its upper.
+    """
+    (x, y, total), lanes = value.args, value.lanes
+    words, lane = (x.args[0], x.detail) if x.op == "lane" else (x, 0)  # to work on all at once
+    if value.detail == 4:
+        signed = ir.splat(ir.pick(binary("xor", words, _SIGNS), lane), lanes)
+        a, b = reinterpret(signed, "int8"), reinterpret(y, "int8")
+        return ir.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, b, a)
+    for half in (0, 1):
+        a = ir.splat(ir.pick(reinterpret(words, "int16"), 2 * lane + half), lanes)
+        b = ir.pick(reinterpret(y, "int16"), half * lanes, lanes)
+        total += ir.call("llvm.aarch64.neon.smull.v4i32", b, a, result=total.type)
+    return total
+
+
+def _dsp_dot(value: Value) -> Value:
+    """The even bytes and then the odd ones, each widened to a pair of int16."""
+    x, y, total = value.args
+    for bits in (0, 8):
+        a, b = (ir.call("llvm.fshr.i32", v, v, ir.constant(bits, v.type)) for v in (x, y))
+        pairs = ir.call("llvm.arm.uxtb16", a), ir.call("llvm.arm.sxtb16", b)
+        total = ir.call("llvm.arm.smlad", *pairs, total)
+    return total
+
+
+def _round(value: Value) -> Value:
+    """By addition. Most of these cores have no instruction for it, nor newlib a function."""
+    (x,), size = value.args, unary("abs", value.args[0])
+    whole = reinterpret(select(size < _ALL_WHOLE, (size + _ALL_WHOLE) - _ALL_WHOLE, size), "int32")
+    return reinterpret(binary("or", whole, reinterpret(x, "int32") & _SIGN), "float32")
+
+
+def _floor(value: Value) -> Value:
+    nearest = unary("round", x := value.args[0])
+    return select(nearest > x, nearest - 1.0, nearest)
+
+
+def _ceil(value: Value) -> Value:
+    return unary("neg", unary("floor", unary("neg", value.args[0])))
+
+
+USUAL: Idioms = {"high_product": _high_product_by_pairs, "dot": _x86_dot}
+_NEON: Idioms = {"high_product": _high_product, "dot": _neon_dot}
+_CORTEX_M: Idioms = {"high_product": _high_product, "dot": _dsp_dot}
+_ROUNDINGS: Idioms = {"round": _round, "floor": _floor, "ceil": _ceil}
+
+
+def idioms_of(isa: InstructionSet) -> Idioms:
+    if isinstance(isa, CortexM):
+        return {**_CORTEX_M, **_ROUNDINGS}
+    return _NEON if isa.architecture == ARM else USUAL

@@ -1,0 +1,1 @@
+"""What code is generated for: instruction sets, processors, GPUs, and the names of targets."""

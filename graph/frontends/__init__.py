@@ -1,0 +1,1 @@
+"""Importers, which turn a model file into a graph."""

@@ -1,0 +1,148 @@
+"""What the importers of all formats share."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.errors import InputError
+from tilewright.graph.builder import Builder, check_weight_bytes
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.basic import Input
+from tilewright.graph.tensor import (
+    DTYPES,
+    MAX_NODES,
+    MAX_WEIGHT_BYTES,
+    Shape,
+    ShapeError,
+    TensorType,
+    Unsupported,
+)
+
+AGAIN = "Download or export the model again."
+MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+def check_file_bytes(path: Path, count: int) -> None:
+    if count > MAX_WEIGHT_BYTES:
+        raise InputError(
+            f"{path} holds {count >> 20:,} MiB, over the limit of {MAX_WEIGHT_BYTES >> 20:,} MiB. "
+            "Split it into smaller models."
+        )
+
+
+def check_node_count(path: Path, count: int) -> None:
+    if count > MAX_NODES:
+        raise InputError(
+            f"{path} has {count:,} nodes, over the limit of {MAX_NODES:,}. "
+            "Split it into smaller models."
+        )
+
+
+@contextmanager
+def well_formed() -> Iterator[None]:
+    """Around the converter of a node, which may hold anything: no checker sees all of it."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except MALFORMED as error:
+        raise ShapeError("its operands or settings are incomplete or not valid") from error
+
+
+class Findings:
+    """Gathers all that is unsupported in a file, so that the user gets one list."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unsupported: dict[str, list[str]] = defaultdict(list)  # what, and where
+        self._misfit: ShapeError | None = None  # the first
+
+    def refuse(self, what: str, where: str) -> None:
+        self._unsupported[what].append(where)
+
+    @contextmanager
+    def converting(self, kind: str, name: str, noun: str = "node") -> Iterator[None]:
+        """A block that fails is left, and its problem is kept for later."""
+        try:
+            yield
+        except Unsupported as error:
+            self.refuse(f"{kind} with {error}", name)
+        except ShapeError as error:
+            self._misfit = self._misfit or type(error)(f"at the {kind} {noun} {name!r}, {error}")
+
+    def input(self, name: str, shape: Shape, dtype: str) -> Node | None:
+        if dtype not in DTYPES:
+            self.refuse(f"an input of {dtype}", name)
+            return None
+        if 0 in shape:
+            self.refuse(
+                f"an input of the shape {list(shape)}: no tensor that is given or computed at run "
+                "time may be empty (--input-shapes can set another size)",
+                name,
+            )
+            return None
+        try:
+            return Builder(name).apply(Input(TensorType(shape, dtype)))
+        except ShapeError as error:
+            raise type(error)(f"at the input {name!r}, {error}") from None
+
+    def graph(self, inputs: Mapping[str, Node | None], outputs: Mapping[str, Node | None]) -> Graph:
+        """None stands for a value that comes from something unsupported."""
+        graph = Graph(*({name: x for name, x in own.items() if x} for own in (inputs, outputs)))
+        for value in graph.nodes:
+            if value.dtype not in DTYPES:
+                self.refuse(f"{value.dtype} data", value.name)
+            elif value.size == 0:
+                self.refuse("a tensor with no elements", value.name)
+        if self._unsupported:
+            raise InputError(self._refusal())
+        if self._misfit:
+            raise self._misfit
+        if not all(isinstance(name, str) and "\0" not in name for name in (*inputs, *outputs)):
+            raise InputError(f"{self._path} has an input or output name that is not text. {AGAIN}")
+        check_folded_bytes(graph)
+        return graph
+
+    def _refusal(self) -> str:
+        lines = [f"{self._path} uses what Tilewright does not support:"]
+        for problem, places in self._unsupported.items():
+            more = f" and {len(places) - 1} more" if len(places) > 1 else ""
+            lines.append(f"  - {problem}, at {places[0]!r}{more}")
+        lines.append("Export the model without these. docs/operators.md lists what is supported.")
+        return "\n".join(lines)
+
+
+def varying_nodes(graph: Graph) -> set[Node]:
+    """The inputs, and all nodes that depend on one."""
+    varying = set(graph.inputs.values())
+    for node in graph.nodes:
+        if varying.intersection(node.inputs):
+            varying.add(node)
+    return varying
+
+
+def check_folded_bytes(graph: Graph) -> None:
+    """Limits the weights as they are once constants are folded: maybe far more than the file's."""
+    varying = varying_nodes(graph)
+    kept = {x for node in varying for x in node.inputs}.union(graph.outputs.values()) - varying
+    check_weight_bytes(sum(node.task.result.nbytes for node in kept))
+
+
+def keywords(function: Callable[..., object]) -> set[str]:
+    """Its keyword-only parameters: the settings that a converter understands."""
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def distinct(names: list[str]) -> list[str]:
+    """A name that is taken gets a number."""
+    found: list[str] = []
+    for name in names:
+        own, number = name, 0
+        while own in found or (number and own in names):
+            own = f"{name}_{(number := number + 1)}"
+        found.append(own)
+    return found

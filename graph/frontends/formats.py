@@ -1,0 +1,52 @@
+"""Finds a model's format from its content, whatever the file is called."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tilewright.errors import InputError
+from tilewright.files import read_start
+from tilewright.graph.frontends.common.diagnostics import check_file_bytes
+from tilewright.graph.frontends.common.input_shapes import OpenShape
+from tilewright.graph.frontends.onnx.file import read_onnx
+from tilewright.graph.frontends.onnx.importer import import_onnx
+from tilewright.graph.model import Graph
+from tilewright.graph.tensor import Shape
+
+HDF5, ZIP, TFLITE = b"\x89HDF\r\n\x1a\n", b"PK\x03\x04", b"TFL3"
+SAVED_MODEL = "saved_model.pb"
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    content_hash: str
+    input_shapes: Mapping[str, OpenShape | None]
+    graph: Callable[[Mapping[str, Shape]], Graph]  # for inputs of these shapes
+
+
+def read_model(path: Path) -> ModelFile:
+    """The libraries of TFLite and Keras take a while to import, so only their files wait."""
+    if path.name == SAVED_MODEL or os.access(path / SAVED_MODEL, os.F_OK):
+        raise InputError(
+            f"{path} is a TensorFlow SavedModel, which Tilewright does not read. "
+            "Save the model as a .keras file, or convert it to TFLite or ONNX."
+        )
+    start = read_start(path, "model", "Give the path of an ONNX, TFLite or Keras file.")
+    check_file_bytes(path, path.stat().st_size)
+    if start[4:8] == TFLITE:
+        from tilewright.graph.frontends.tflite.file import read_tflite
+        from tilewright.graph.frontends.tflite.importer import import_tflite
+
+        lite = read_tflite(path)
+        return ModelFile(path, lite.content_hash, lite.input_shapes, partial(import_tflite, lite))
+    if start.startswith((HDF5, ZIP)):
+        from tilewright.graph.frontends.keras.file import read_keras
+        from tilewright.graph.frontends.keras.importer import import_keras
+
+        keras = read_keras(path, zipped=start.startswith(ZIP))
+        return ModelFile(path, keras.content_hash, keras.input_shapes, partial(import_keras, keras))
+    onnx = read_onnx(path)
+    return ModelFile(path, onnx.content_hash, onnx.input_shapes, partial(import_onnx, onnx))

@@ -1,0 +1,79 @@
+"""ONNX's GridSample, as one gather of whole pixels for each corner around a point."""
+
+import itertools
+import math
+
+from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.model import Node
+from tilewright.graph.tensor import require
+
+
+def grid_sample(
+    g: Scope,
+    x: Node,
+    grid: Node,
+    *,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+    align_corners: int = 0,
+) -> Node:
+    only_floats(x, grid)
+    sizes = x.shape[2:]
+    fits = grid.rank == x.rank > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(sizes))
+    require(fits, f"its grid {list(grid.shape)} does not fit {list(x.shape)}")
+    g.expansion.check(more_operations=1 if mode == "nearest" else len(sizes) * 2 ** len(sizes))
+    pixels = g.reshape(g.channels_last(x), (x.shape[0] * math.prod(sizes), x.shape[1]))
+    margin = 0 if align_corners else 0.5  # from the outermost centres to the grid's -1 and 1
+
+    def taps(axis: int) -> list[tuple[Node, Node]]:
+        """The coordinates to read along one axis, with their weights."""
+        size, column = sizes[axis], len(sizes) - 1 - axis  # the grid names the last axis first
+        point = g.math("add", g.sliced(grid, {grid.rank - 1: range(column, column + 1)}), 1)
+        point = g.math("sub", g.math("mul", point, (size - 1) / 2 + margin), margin)
+        if padding_mode != "reflection":  # all that is further out reads the same, even infinity
+            point = g.math("min", g.math("max", point, -2), size)
+        if mode == "nearest":
+            near = [(g.math("round", point), g.number(1, "float32"))]
+        else:
+            below = g.math("floor", point)
+            share = g.math("sub", point, below)
+            near = [(below, g.math("sub", 1, share)), (g.math("add", below, 1), share)]
+        return [(_padded(g, at, size, margin, padding_mode), weight) for at, weight in near]
+
+    total = None
+    for corner in itertools.product(*map(taps, range(len(sizes)))):
+        index, inside = g.coordinates(grid, 0, "int32"), g.constant(True)
+        weight = g.number(1, "float32")
+        for (at, share), size in zip(corner, sizes, strict=True):
+            within = g.math("and", g.math("less_equal", 0, at), g.math("less", at, size))
+            place = g.cast(g.math("where", within, at, 0), "int32")
+            index = g.math("add", g.math("mul", index, size), place)
+            inside, weight = g.math("and", inside, within), g.math("mul", weight, share)
+        read = g.gather(pixels, g.reshape(index, grid.shape[:-1]), 0)
+        term = g.math("mul", g.math("where", inside, read, 0), weight)
+        total = g.math("add", total, term) if total else term
+    assert total
+    return g.channels_first(total)
+
+
+def _padded(g: Scope, at: Node, size: int, margin: float, mode: str) -> Node:
+    """The coordinate that stands in for one outside the image. For zeros, it stays outside."""
+    if mode == "reflection" and size > 1:
+        span = size - 1 + 2 * margin
+        at = g.math("add", at, margin)
+        periods = g.math("round", g.math("div", at, 2 * span))
+        at = g.math(
+            "sub", g.math("abs", g.math("sub", at, g.math("mul", periods, 2 * span))), margin
+        )
+    return at if mode == "zeros" else g.math("min", g.math("max", at, 0), size - 1)
+
+
+CONVERTERS = {
+    "GridSample": Converter(
+        grid_sample,
+        {
+            "mode": ("nearest", "linear", "bilinear"),
+            "padding_mode": ("zeros", "border", "reflection"),
+        },
+    )
+}

@@ -1,0 +1,111 @@
+"""ONNX's RNN, GRU and LSTM, unrolled. All steps of a layer share their kernels and weights."""
+
+import functools
+
+import numpy as np
+
+from tilewright.graph.frontends.onnx.activations import CONVERTERS as FUNCTIONS
+from tilewright.graph.frontends.onnx.cells import GRU, LSTM, MOST_STEPS, RNN, Cell, Gates, unrolled
+from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.onnx.layers import matmul
+from tilewright.graph.model import Node
+from tilewright.graph.tensor import Unsupported, require
+
+DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}  # backwards?
+ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "HardSigmoid", "LeakyRelu", "Softsign", "Softplus", "Elu")
+
+
+def _parts(g: Scope, x: Node, direction: int, count: int) -> list[Node]:
+    """One direction's weights, cut into `count` gates, with the units as their last axis."""
+    units = x.shape[1] // count
+    own = g.gather(x, g.constant(direction, "int64"), 0)
+    cut = [g.sliced(own, {0: range(i * units, (i + 1) * units)}) for i in range(count)]
+    return [g.transpose(part, tuple(reversed(range(part.rank)))) for part in cut]
+
+
+def _sized(g: Scope, x: Node | None, *shape: int) -> Node:
+    """An operand that is left out is zeros."""
+    if x is None:
+        g.check_size(shape)
+        return g.constant(np.zeros(shape, np.float32))
+    require(x.shape == shape, f"it has an operand of {list(x.shape)} in place of {list(shape)}")
+    return x
+
+
+def _checked(g: Scope, lengths: Node, steps: int) -> Node:
+    """The lengths, looked up in a table of the valid ones so that any other makes the run fail."""
+    valid = g.constant(np.arange(min(steps, MOST_STEPS) + 1), lengths.dtype)
+    return g.gather(valid, g.math("where", g.math("less", lengths, 0), valid.size, lengths), 0)
+
+
+def _layer(cell: Cell) -> Converter:
+    def convert(
+        g: Scope,
+        x: Node,
+        w: Node,
+        r: Node,
+        bias: Node | None = None,
+        lengths: Node | None = None,
+        h: Node | None = None,
+        c: Node | None = None,
+        peepholes: Node | None = None,
+        *,
+        activations: tuple[bytes, ...] = (),
+        clip: float | None = None,
+        direction: str = "forward",
+        hidden_size: int | None = None,
+        input_forget: int = 0,
+        layout: int = 0,
+        linear_before_reset: int = 0,
+    ) -> list[Node]:
+        only_floats(x, w, r)
+        require(x.rank == w.rank == r.rank == 3, "its input and its weights need three axes")
+        require(clip is None or clip > 0, f"its clip is {clip}")
+        swapped = functools.partial(g.transpose, order=(1, 0, 2) if layout else (0, 1, 2))
+        x, ways, units = swapped(x), len(DIRECTIONS[direction]), hidden_size or r.shape[2]
+        (steps, batch, features), width = x.shape, cell.gates * units
+        w, r = _sized(g, w, ways, width, features), _sized(g, r, ways, width, units)
+        bias = _sized(g, bias, ways, 2 * width)
+        firsts = [_sized(g, s and swapped(s), ways, batch, units) for s in (h, c)[: cell.states]]
+        lengths = lengths and _checked(g, g.reshape(_sized(g, lengths, batch), (batch, 1)), steps)
+        names = _activations(activations, cell.activations, ways)
+        functions = [functools.partial(FUNCTIONS[name], g) for name in names]
+
+        results = []
+        for way, backwards in enumerate(DIRECTIONS[direction]):
+            biases = _parts(g, bias, way, 2 * cell.gates)
+            pairs = zip(_parts(g, w, way, cell.gates), biases, strict=False)
+            gates = Gates(
+                g,
+                [g.math("add", matmul(g, x, own), b) for own, b in pairs],
+                _parts(g, r, way, cell.gates),
+                biases[cell.gates :],
+                functions[way * len(cell.activations) :],
+                bool(linear_before_reset),
+                _parts(g, _sized(g, peepholes, ways, 3 * units), way, 3) if peepholes else [],
+                clip,
+            )
+            states = [g.gather(first, g.constant(way, "int64"), 0) for first in firsts]
+            times = range(steps)[:: -1 if backwards else 1]
+            results.append(unrolled(cell, gates, times, states, lengths))
+        y, *lasts = zip(*results, strict=True)
+        every = g.transpose(g.concat(y, 1), (2, 0, 1, 3) if layout else (0, 1, 2, 3))
+        return [every, *(swapped(g.concat(last, 0)) for last in lasts)]
+
+    only = {"direction": tuple(DIRECTIONS), "input_forget": (0,), "layout": (0, 1)}
+    return Converter(
+        convert, only, f"Up to {MOST_STEPS:,} steps. Activations with default settings"
+    )
+
+
+def _activations(given: tuple[bytes, ...], usual: tuple[str, ...], ways: int) -> list[str]:
+    known = {name.lower(): name for name in ACTIVATIONS}
+    names = [name.decode(errors="replace") for name in given] or list(usual * ways)
+    require(len(names) >= len(usual) * ways, "it names too few activations")
+    for name in names:
+        if name.lower() not in known:
+            raise Unsupported(f"the activation {name}")
+    return [known[name.lower()] for name in names]
+
+
+CONVERTERS = {"GRU": _layer(GRU), "LSTM": _layer(LSTM), "RNN": _layer(RNN)}

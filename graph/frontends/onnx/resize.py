@@ -1,0 +1,139 @@
+"""ONNX's Resize and Upsample: along one axis after another, a weighted sum of a few gathers."""
+
+import functools
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from tilewright.graph.builder import axes_of
+from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.onnx.stretch import HALF, ORIGINS, ROUNDINGS, Stretch
+from tilewright.graph.model import Node
+from tilewright.graph.tensor import Array, Shape, replaced, require
+
+
+@dataclass(frozen=True)
+class Filter:
+    cubic: float | None  # its coefficient; None is linear
+    antialias: bool
+    exclude_outside: bool
+
+    def reach(self, stretch: Stretch) -> int:
+        """How many old pixels on each side go into a new one."""
+        return math.ceil((1 if self.cubic is None else 2) / self._narrowing(stretch))
+
+    def _narrowing(self, stretch: Stretch) -> float:
+        return min(float(stretch.scale), 1) if self.antialias else 1
+
+    def taps(self, stretch: Stretch, origins: Array) -> tuple[Array, Array]:
+        """The indices and the weights, as [tap, new pixel]."""
+        reach, narrowing = self.reach(stretch), self._narrowing(stretch)
+        indices = np.floor(origins).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+        weights = self._weights(np.abs(indices - origins) * narrowing)
+        if self.exclude_outside:
+            weights *= (indices >= 0) & (indices < stretch.before)
+        used = weights.any(axis=1)
+        return indices[used].clip(0, stretch.before - 1), weights[used] / weights.sum(axis=0)
+
+    def _weights(self, d: Array) -> Array:
+        if (a := self.cubic) is None:
+            return np.asarray(np.maximum(1 - d, 0))
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        return np.where(d <= 1, near, np.where(d < 2, far, 0))
+
+
+def _blended(g: Scope, x: Node, axis: int, indices: Array, weights: Array) -> Node:
+    only_floats(x)
+    shape = replaced((1,) * x.rank, axis, -1)
+    terms = [
+        g.math("mul", g.gather(x, g.constant(at), axis), g.constant(w.reshape(shape), x.dtype))
+        for at, w in zip(indices, weights, strict=True)
+    ]
+    return functools.reduce(functools.partial(g.math, "add"), terms)
+
+
+def _by_scales(sizes: Shape, scales: Array) -> list[Stretch]:
+    require(scales.shape == (len(sizes),), f"its scales do not fit {len(sizes)} axes")
+    require(bool(np.all((scales > 0) & (scales < 2**31))), "one of its scales is out of range")
+    pairs = zip(sizes, scales.astype(np.float32), strict=True)
+    return [Stretch(size, int(scale * size), scale) for size, scale in pairs]
+
+
+def _by_sizes(sizes: Shape, wanted: Shape, policy: str) -> list[Stretch]:
+    require(len(wanted) == len(sizes), f"its sizes do not fit {len(sizes)} axes")
+    ratios = list(map(Fraction, wanted, sizes))
+    scales = [np.float32(new) / size for new, size in zip(wanted, sizes, strict=True)]
+    if policy == "stretch":
+        return list(map(Stretch, sizes, wanted, scales, ratios))
+    choose = min if policy == "not_larger" else max
+    scale, ratio = choose(scales), choose(ratios)
+    return [Stretch(size, int(scale * size + HALF), scale, ratio) for size in sizes]
+
+
+def resize(
+    g: Scope,
+    x: Node,
+    roi: Node | None = None,
+    factors: Node | None = None,
+    wanted: Node | None = None,
+    *,
+    antialias: int = 0,
+    axes: Shape = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,  # like the input `roi`, only for tf_crop_and_resize
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    scales: tuple[float, ...] = (),  # of the first Upsample
+) -> Node:
+    if old := g.opset < 11:
+        factors = roi  # the scales were the second input then
+    axes = axes_of(x, axes or range(x.rank))
+    sizes = tuple(x.shape[axis] for axis in axes)
+    if wanted and wanted.size:
+        require(not factors or not factors.size, "it has both scales and sizes")
+        stretches = _by_sizes(sizes, g.integers(wanted, "sizes"), keep_aspect_ratio_policy)
+    else:
+        stretches = _by_scales(sizes, g.known(factors, "scales") if factors else np.array(scales))
+    # As in PyTorch and ONNX Runtime, a scale that changes no size has no effect. With antialias,
+    # that holds for each axis.
+    if all(stretch.after == stretch.before for stretch in stretches):
+        return x
+    # The last axis is the slowest to gather along, so it goes while there is least of the others.
+    for axis, stretch in sorted(zip(axes, stretches, strict=True), key=lambda pair: -pair[0]):
+        require(stretch.after > 0, f"it leaves nothing of {list(x.shape)}")
+        g.check_size(replaced(x.shape, axis, stretch.after))
+        if stretch.scale == 1 or (antialias and stretch.after == stretch.before):
+            continue
+        origin = "asymmetric" if old else coordinate_transformation_mode
+        if mode == "nearest":
+            g.check_constant((stretch.after,), "int64")
+            rounding = ("ceil" if stretch.scale < 1 else "floor") if old else nearest_mode
+            x = g.gather(x, g.constant(stretch.nearest(origin, rounding), "int64"), axis)
+        else:
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            kernel = Filter(cubic, bool(antialias), bool(exclude_outside))
+            taps = 2 * kernel.reach(stretch)
+            g.expansion.check(more_operations=taps)
+            g.check_constant((taps, stretch.after), "int64")
+            x = _blended(g, x, axis, *kernel.taps(stretch, stretch.origins(origin)))
+    return x
+
+
+CONVERTERS = {
+    "Resize": Converter(
+        resize,
+        {
+            "mode": ("nearest", "linear", "cubic"),
+            "coordinate_transformation_mode": ORIGINS,
+            "nearest_mode": ROUNDINGS,
+            "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+        },
+        "Integers only with nearest. With align_corners, scales must give whole sizes",
+    ),
+    "Upsample": Converter(resize, {"mode": ("nearest", "linear", "bilinear")}),
+}

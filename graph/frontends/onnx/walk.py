@@ -1,0 +1,147 @@
+"""Converts the nodes of an ONNX graph in order, and gathers all that is unsupported."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from tilewright.errors import InputError
+from tilewright.graph.builder import Builder
+from tilewright.graph.frontends.common.diagnostics import AGAIN, Findings, well_formed
+from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
+from tilewright.graph.frontends.onnx.converter import Scope
+from tilewright.graph.frontends.onnx.expansion import Expansion
+from tilewright.graph.frontends.onnx.file import OnnxFile
+from tilewright.graph.frontends.onnx.float16 import Halves
+from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, subgraphs
+from tilewright.graph.model import Node
+from tilewright.graph.tensor import ShapeError, Unsupported, require
+
+Values = Mapping[str, Node | None]  # None stands for one that comes from something unsupported
+Nodes = Sequence[Node | None]
+
+
+class Walk:
+    def __init__(self, file: OnnxFile, findings: Findings) -> None:
+        self._file, self._findings, self._halves = file, findings, Halves(file.opset)
+        self._expansion = Expansion()
+
+    def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
+        """Returns the graph's outputs."""
+        values = dict(outer) | {
+            tensor.name: Builder(tensor.name).constant(self._file.array(tensor))
+            for tensor in graph.initializer
+        }
+        nodes, read = _needed(graph)
+        for node in nodes:
+            name = str(node.name or next(filter(None, node.output), ""))
+            results = self._try(node, name, values)
+            if results and read.intersection(node.output[len(results) :]):
+                self._findings.refuse(f"{node.op_type} with more than one output in use", name)
+            values |= dict.fromkeys(node.output) | dict(zip(node.output, results, strict=False))
+        return [self._look_up(values, spec.name) for spec in graph.output]
+
+    def _try(self, node: onnx.NodeProto, name: str, values: Values) -> Nodes:
+        problems = list(self._problems(node))
+        operands = [self._look_up(values, x) if x else None for x in node.input]
+        if not problems and all(x or not n for x, n in zip(operands, node.input, strict=True)):
+            with self._findings.converting(node.op_type, name):
+                if node.op_type == "If":
+                    return self.through(self._branch(node, name, operands), values)
+                return self._convert(node, name, operands)
+        for problem in problems:
+            self._findings.refuse(problem, name)
+        return []
+
+    def _problems(self, node: onnx.NodeProto) -> Iterator[str]:
+        """What rules a node out, whatever its operands are."""
+        if converter := CONVERTERS.get(_full_name(node)):
+            if self._file.opset < converter.since:
+                yield f"{node.op_type} before opset {converter.since}"
+            for attribute in node.attribute:
+                if attribute.name not in converter.attributes:
+                    yield f"{node.op_type} with the attribute {attribute.name}"
+                elif allowed := converter.only.get(attribute.name):
+                    value = self._file.attribute(attribute)
+                    if not isinstance(value, str | int) or value not in allowed:
+                        yield f"{node.op_type} with {attribute.name}={value!r}"
+        elif _full_name(node) != "If":
+            yield f"the operator {_full_name(node)}"
+
+    def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
+        """Exporters write an If that asks about shapes, which are fixed here."""
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        condition = operands[0] if len(operands) == 1 else None
+        if not condition or branches.keys() != {"then_branch", "else_branch"}:
+            raise ShapeError("it needs one condition and two branches")
+        require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+        taken = Builder(name).known(condition, "a condition").item()
+        branch: onnx.GraphProto = branches["then_branch" if taken else "else_branch"]
+        require(len(branch.output) == len(node.output), "its branch has other outputs than it has")
+        return branch
+
+    def _convert(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Nodes:
+        standard = node.domain in DEFAULT_DOMAINS
+        if standard:
+            self._check(node, name)
+        if any(x and x.size == 0 and x.value is None for x in operands):
+            raise Unsupported("a tensor with no elements")
+        for x in filter(None, operands):
+            if x.dtype.startswith(("object", "complex")):
+                raise Unsupported(f"{x.dtype} data")
+        converter, g = CONVERTERS[_full_name(node)], self._scope(node, name, operands)
+        attributes = {a.name: self._file.attribute(a) for a in node.attribute}
+        with well_formed():
+            if not standard:
+                return [converter(g, *operands, **attributes)]
+            given = operands if converter.takes_float16 else self._halves.widened(g, operands)
+            made = converter.convert(g, *given, **attributes)
+        results = [made] if isinstance(made, Node) else made
+        if not converter.takes_float16:
+            results = self._halves.narrowed(g, node.op_type, operands, results)
+        return [x if x.size else g.constant(np.empty(x.shape, x.dtype)) for x in results]
+
+    def _scope(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Scope:
+        self._expansion.check()
+        halves = any(x and x.dtype == "float16" for x in operands)
+        return Scope(
+            name,
+            self._file.opset,
+            len(node.output),
+            largest_float=float(np.finfo(np.float16 if halves else np.float32).max),
+            expansion=self._expansion,
+        )
+
+    def _check(self, node: onnx.NodeProto, name: str) -> None:
+        """ONNX's own checker knows each opset's inputs, and its attributes and their types."""
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self._file.opset}
+        node.domain = ""
+        try:
+            onnx.checker.check_node(node, context)
+        except (onnx.checker.ValidationError, UnicodeDecodeError) as error:
+            cause = str(error).splitlines()[0].rstrip(".")
+            raise InputError(
+                f"{self._file.path}: the node {name!r} is not valid: {cause}. {AGAIN}"
+            ) from None
+
+    def _look_up(self, values: Values, name: str) -> Node | None:
+        if name not in values:
+            raise InputError(
+                f"{self._file.path} uses the value {name!r} before anything makes it. {AGAIN}"
+            )
+        return values[name]
+
+
+def _full_name(node: onnx.NodeProto) -> str:
+    return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def _needed(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that the outputs depend on, and the values that are read."""
+    nodes, read = [], {output.name for output in graph.output}
+    for node in reversed(graph.node):
+        if read.intersection(node.output):
+            nodes.append(node)
+            read.update(filter(None, node.input), *(_needed(g)[1] for g in subgraphs(node)))
+    return nodes[::-1], read

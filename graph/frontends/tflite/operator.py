@@ -1,0 +1,58 @@
+"""How one TFLite operator is declared."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.graph.frontends.common.diagnostics import keywords
+from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.tflite.quantisation import Coded, Grid
+from tilewright.graph.model import Node
+from tilewright.graph.tensor import Unsupported
+
+SHORT_INTEGERS = ("int8", "uint8", "int16", "uint16")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`real(g, *operands, **options)` builds it for tensors that are not quantised.
+
+    Its keyword-only parameters are the options that it understands. For quantised tensors, the
+    first of these that applies is used:
+
+    - If it `ignores_scales`, `real` works on the integers as the file stores them.
+    - `from_codes(g, *operands, **options)` gives a result that is not codes, such as floats.
+    - If it `moves` data, `real` works on the codes that `moves(g, operand, grid)` gives for each
+      operand, where `grid` is the result's.
+    - `integer(g, grid, *operands, **options)` gives the result's steps from its zero point.
+    - If it is `pointwise`, its 256 results are looked up.
+    - Otherwise it goes by way of floats.
+    """
+
+    real: Callable[..., Node | Sequence[Node]]
+    integer: Callable[..., Node] | None = None
+    ignores_scales: bool = False
+    from_codes: Callable[..., Node] | None = None
+    moves: Callable[[Speller, Coded, Grid], Node] | None = None
+    fill_operand: int | None = None  # if this one is absent, codes are padded with the zero point
+    pointwise: bool = False
+    quantises: bool = False  # its result is codes of either sign, whatever its operand's type
+    needs_scale: tuple[str, ...] = ()  # the types that LiteRT's kernel always takes as quantised
+    cast: Callable[[Speller, Node, str], Node] | None = None  # to the type that the file declares
+    limits: str = ""  # for the manual
+    settings_of: Callable[..., object] | None = None  # if not `real`
+
+    @property
+    def options(self) -> set[str]:
+        return keywords(self.settings_of or self.real)
+
+
+def copied(g: Speller, x: Coded, grid: Grid) -> Node:
+    """An operand's codes as they are, for a kernel that does not look at scales."""
+    return x.codes
+
+
+def on_same_grid(g: Speller, x: Coded, grid: Grid) -> Node:
+    """An operand's codes, for a kernel that requires them to mean the same in the result."""
+    if not x.grid.matches(grid):
+        raise Unsupported("an operand whose scale or zero point is not that of its result")
+    return x.codes

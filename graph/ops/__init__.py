@@ -1,0 +1,1 @@
+"""The operators of the graph, each with its NumPy reference."""

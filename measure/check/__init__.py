@@ -1,0 +1,1 @@
+"""Test vectors and guarded memory, with which a candidate is checked."""

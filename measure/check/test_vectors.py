@@ -1,0 +1,126 @@
+"""The data that a candidate is checked on, chosen so that no error can hide.
+
+A ReLU turns half of all sums into zero, and a wrong sum with them. So the first probe is searched
+for: of several scales and shifts, it takes the one under which most outputs respond to their sum.
+The second has the opposite data and plain operands, and so also exercises the tail itself. For
+floats, a third has a few huge and non-finite values, which must reach only their own outputs.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.graph.compare import allowed_error, differs, first_of
+from tilewright.graph.ops.elementwise import APPROXIMATED
+from tilewright.graph.ops.layers import Conv
+from tilewright.graph.task import Operand, Task
+from tilewright.graph.tensor import Array
+from tilewright.measure.check.integer_operands import calibrated
+from tilewright.runtime.samples import sample_array
+
+SCALES = (1.0, 2.0**-1, 2.0**-3, 2.0**3, 2.0**-7, 2.0**7)
+SHIFTS = (0.0, 6.0, -6.0)  # of the tail's operands, in standard deviations
+ROUNDING = 3e-5  # how far a right sum may be off, as a share of the largest
+NUDGE = 1e-2  # the same, for an error that has to show
+SEARCHED = 20_000  # outputs that are enough to judge a scale and a shift by
+OUTLIERS = np.array([2.0**16, -(2.0**40), np.inf, np.nan])  # times the largest ordinary value
+
+
+@dataclass(frozen=True)
+class Probe:
+    inputs: tuple[Array, ...]  # as they lie in memory
+    expected: Array
+    allowed: float
+    judged: Array  # false where rounding alone could flip the result, as at a comparison
+
+    def problem(self, got: Array) -> str | None:
+        return first_of(differs(got, self.expected, self.allowed) & self.judged, got, self.expected)
+
+
+def make_probes(task: Task) -> tuple[Probe, ...]:
+    """All have the same weights. The second has ordinary values, and so serves for timing."""
+    rng = np.random.default_rng(0)
+
+    def draw(*operands: Operand) -> list[Array]:
+        return [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
+
+    data, weights = draw(*task.operands)
+    if data.dtype != np.float32:
+
+        def of_integers(codes: Array) -> Probe:
+            sums = task.op.evaluate(codes, weights)
+            return _probe(task, [codes, weights, *calibrated(task, sums, rng)], sums)
+
+        return of_integers(data), of_integers(*draw(task.operands[0]))
+
+    # Scaling by a power of two is exact, so the reference runs once for the first two.
+    sums = task.op.evaluate(data, weights)
+    unit = 2.0 ** -round(math.log2(float(np.sqrt(np.mean(sums * sums))) or 1))
+    weights, sums = weights * unit, sums * unit
+    extras = draw(*task.tail_operands)
+    scale, shift = _most_responsive(task, sums, extras)
+    shifted = _moved(extras, scale, shift)
+    arrays = [data * scale, weights, *shifted]
+    searched = _probe(task, arrays, sums * scale)
+    opposite = _probe(task, [-data, weights, *draw(*task.tail_operands)], -sums)
+    return searched, opposite, _with_outliers(task, searched, arrays, sums * scale, rng)
+
+
+def _with_outliers(
+    task: Task, clean: Probe, arrays: list[Array], clean_sums: Array, rng: np.random.Generator
+) -> Probe:
+    """The clean probe with OUTLIERS in its data.
+
+    An output whose sum they leave alone is held to the clean probe's tolerance. Of the others,
+    those that should be infinite or NaN must be so.
+    """
+    data, weights, *extras = arrays
+    data = data.copy()
+    data.flat[rng.integers(data.size, size=len(OUTLIERS))] = np.abs(data).max() * OUTLIERS
+    sums = task.op.evaluate(data, weights)
+    expected, stored = task.finish(sums, extras), task.result.to_stored
+    untouched = stored(sums == clean_sums) & clean.judged
+    judged = untouched | stored(~np.isfinite(sums) & ~np.isfinite(expected))
+    inputs = (np.ascontiguousarray(task.operands[0].to_stored(data)), *clean.inputs[1:])
+    return Probe(inputs, np.ascontiguousarray(stored(expected)), clean.allowed, judged)
+
+
+def _moved(extras: list[Array], scale: float, shift: float) -> list[Array]:
+    return [(x + shift) * scale if x.dtype == np.float32 else x for x in extras]
+
+
+def _most_responsive(task: Task, sums: Array, extras: list[Array]) -> tuple[float, float]:
+    chosen = np.unravel_index(np.arange(0, sums.size, sums.size // SEARCHED + 1), sums.shape)
+    sums, extras = sums[chosen], [np.broadcast_to(x, sums.shape)[chosen] for x in extras]
+
+    def responding(setting: tuple[float, float]) -> float:
+        scaled, operands = sums * setting[0], _moved(extras, *setting)
+        result = task.finish(scaled, operands)
+        nudged = task.finish(scaled + NUDGE * np.abs(scaled).max(), operands)
+        return float(np.mean(differs(nudged, result, allowed_error(result)) & np.isfinite(result)))
+
+    return max(itertools.product(SCALES, SHIFTS), key=responding)
+
+
+def _probe(task: Task, arrays: list[Array], sums: Array) -> Probe:
+    extras = arrays[2:]
+    expected = task.finish(sums, extras)
+    allowed, judged = allowed_error(expected), np.ones(expected.shape, bool)
+    if task.tail and sums.dtype == np.float32:
+        slack = ROUNDING * np.abs(sums).max()
+        for error in (slack, -slack):
+            judged &= ~differs(task.finish(sums + error, extras), expected, allowed)
+    elif any(step.op.function in APPROXIMATED for step in task.tail):
+        for at, error in itertools.product(range(len(extras)), (ROUNDING, -ROUNDING)):
+            if extras[at].dtype == np.float32:
+                moved = [*extras[:at], extras[at] * (1 + error), *extras[at + 1 :]]
+                judged &= ~differs(task.finish(sums, moved), expected, allowed)
+    inputs = [
+        np.ascontiguousarray(o.to_stored(x)) for o, x in zip(task.inputs, arrays, strict=True)
+    ]
+    if isinstance(task.op, Conv) and task.operands[1].constant:
+        inputs[1] = np.asfortranarray(inputs[1])  # only ever packed, which is faster this way
+    expected, judged = (np.ascontiguousarray(task.result.to_stored(x)) for x in (expected, judged))
+    return Probe(tuple(inputs), expected, allowed, judged)

@@ -1,0 +1,97 @@
+"""A kernel's arguments and scratch, poisoned and between guard pages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilewright.compiler.assemble import Built
+from tilewright.graph.task import Operand, Task
+from tilewright.graph.tensor import Array
+from tilewright.measure.check.guarded import POISON, Guarded
+from tilewright.measure.check.test_vectors import Probe
+
+OTHER_POISON = 0x55  # an integer may rightly equal one poison, but hardly both
+
+
+@dataclass(frozen=True)
+class Layout:
+    arguments: list[list[int]]  # for each kernel
+    scratch: tuple[int, int, int]
+    result: Array  # its bytes
+
+
+def poison_for(result: Operand, first: bool) -> int:
+    return POISON if first or result.dtype == "float32" else OTHER_POISON
+
+
+def input_arrays(task: Task, probe: Probe, weights: Array) -> list[Array]:
+    """As they lie in memory, with poison in any gaps."""
+    data, _, *rest = map(_with_gaps, probe.inputs, task.inputs)
+    return [data, weights, *rest]
+
+
+def result_problem(probe: Probe, result: Operand, raw: Array, poison: int) -> str | None:
+    """What is wrong with the bytes that a kernel left in a poisoned buffer."""
+    values = _elements(raw, result)
+    problem = probe.problem(values)
+    if result.within and not problem:
+        values[...] = np.full(values.itemsize, poison, np.uint8).view(values.dtype)
+        if (raw != poison).any():
+            return "it wrote into the gaps of its output, which belong to other layers"
+    return problem
+
+
+def _elements(raw: Array, operand: Operand) -> Array:
+    strides = [stride * operand.itemsize for stride in operand.strides]
+    return as_strided(raw.view(operand.dtype), operand.stored_shape, strides)
+
+
+def _with_gaps(array: Array, operand: Operand) -> Array:
+    if not operand.within:
+        return array
+    raw = np.full(operand.span * operand.itemsize, POISON, np.uint8)
+    _elements(raw, operand)[...] = array
+    return raw
+
+
+class Workspace:
+    """Buffers are kept from one candidate to the next, since fresh pages are slow."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._buffers: dict[object, Guarded] = {}
+
+    def lay_out(
+        self, builds: Sequence[Built], probe: Probe, weights: Array, at_end: bool
+    ) -> Layout:
+        """Kernels that are compared use the same memory, since where it lies affects the time."""
+        task = builds[0].schedule.template.task
+        arrays = input_arrays(task, probe, weights)
+        common = [self._holding(i, x, at_end) for i, x in enumerate(arrays)]
+        poison = poison_for(task.result, at_end)
+        count = task.result.span * task.result.itemsize
+        result = self._buffer("result", count).poisoned(count, at_end, poison)
+        arguments = []
+        for owner, built in enumerate(builds):
+            tables = enumerate(built.schedule.extra_arguments())
+            own = [self._holding((owner, i), table, at_end) for i, table in tables]
+            arguments.append([*common, result.ctypes.data, *own])
+        shared_bytes = max(built.code.shared_bytes for built in builds)
+        local_bytes = max(built.code.local_bytes for built in builds)
+        local = self._buffer("local", local_bytes, self._threads)
+        scratch = (
+            self._buffer("shared", shared_bytes).poisoned(shared_bytes, at_end).ctypes.data,
+            local.poisoned(local_bytes, at_end).ctypes.data,
+            local.stride,
+        )
+        return Layout(arguments, scratch, result)
+
+    def _holding(self, role: object, array: Array, at_end: bool) -> int:
+        return int(self._buffer(role, array.nbytes).holding(array, at_end).ctypes.data)
+
+    def _buffer(self, role: object, count: int, slots: int = 1) -> Guarded:
+        if role not in self._buffers or self._buffers[role].capacity < count:
+            self._buffers[role] = Guarded(count, slots)
+        return self._buffers[role]

@@ -1,0 +1,117 @@
+"""Keeps track of the workers as they join and leave."""
+
+import pickle
+import threading
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Self
+
+from tilewright.compiler.workload import notices
+from tilewright.errors import TilewrightError
+from tilewright.formatting import counted
+from tilewright.measure.cluster import agent
+from tilewright.measure.cluster.client import Link, Lost, Pending
+from tilewright.measure.cluster.identity import Identity, release
+
+POLL_SECONDS = 0.25
+EMPTY_SECONDS = 4  # for workers that were started together with the command
+INTRODUCTION_SECONDS = 30
+
+
+class Roster:
+    """A thread of its own replaces `workers`, which others only read."""
+
+    def __init__(self, address: str) -> None:
+        self.link, self.release = Link(address), release()
+        self.workers: Mapping[str, Identity] = {}  # the usable ones, by address
+        self._refused: dict[str, str] = {}  # the others, each with the reason
+        self._asked: dict[str, Pending] = {}
+        self._problem: TilewrightError | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="roster", daemon=True)
+
+    def __enter__(self) -> Self:
+        try:
+            self._first_look()
+        except BaseException:
+            self.link.close()
+            raise
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing.set()
+        self.link.close()
+
+    @property
+    def _refusals(self) -> str:
+        counts = Counter(self._refused.values())
+        return " ".join(f"{counted(n, 'worker')}: {reason}" for reason, n in counts.items())
+
+    def check(self) -> None:
+        if self._problem:
+            raise self._problem
+
+    def _refuse(self, worker: str, reason: str) -> None:
+        """Until it has left, and joined again."""
+        self._refused[worker] = reason
+        if self._thread.is_alive():
+            notices.warning(f"The worker {worker} is not used. {reason}")
+
+    def _first_look(self) -> None:
+        start = time.monotonic()
+        while True:
+            self._look()
+            patience = INTRODUCTION_SECONDS if self._asked else EMPTY_SECONDS
+            if time.monotonic() > start + patience:
+                break
+            if (self.workers or self._refused) and not self._asked:
+                break
+            time.sleep(POLL_SECONDS / 5)
+        if self.workers and self._refused:
+            notices.warning(f"Some workers are not used. {self._refusals}")
+        if not self.workers:
+            address = self.link.address
+            why = f"Start one with `dask worker {address}` where Tilewright is installed."
+            if self._asked:
+                why = f"{counted(len(self._asked), 'worker')} did not answer. Try again when idle."
+            raise TilewrightError(
+                f"The cluster at {address} has no worker to use. {self._refusals or why}"
+            )
+
+    def _watch(self) -> None:
+        try:
+            while not self._closing.wait(POLL_SECONDS):
+                self._look()
+        except TilewrightError as error:
+            self._problem = error
+
+    def _look(self) -> None:
+        present = self.link.workers()
+        self.workers = {w: x for w, x in self.workers.items() if w in present}
+        self._refused = {w: reason for w, reason in self._refused.items() if w in present}
+        strangers = present - {*self.workers, *self._refused, *self._asked}
+        self._asked |= {worker: self.link.call(worker, agent.introduce) for worker in strangers}
+        for worker, pending in list(self._asked.items()):
+            if worker not in present or pending.done.is_set():
+                with suppress(Lost, TimeoutError):  # it is asked again, if it is still there
+                    if worker in present:
+                        self._admit(worker, pending)
+                self._asked.pop(worker).abandon()
+
+    def _admit(self, worker: str, introduction: Pending) -> None:
+        remedy = f"Install Tilewright {self.release} there, and restart the worker."
+        try:
+            theirs, identity = introduction.result()
+        except (Lost, TimeoutError):
+            raise
+        except ImportError as error:
+            return self._refuse(worker, f"It lacks this Tilewright ({error}). {remedy}")
+        except Exception as error:
+            return self._refuse(worker, f"It cannot run Tilewright: {str(error).rstrip('.')}.")
+        if theirs != self.release:
+            return self._refuse(worker, f"It has Tilewright {theirs}. {remedy}")
+        self.workers = {**self.workers, worker: pickle.loads(identity)}
+        return None

@@ -1,1 +1,0 @@
-"""Checks and times kernels on a GPU, through pycuda."""

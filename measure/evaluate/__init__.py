@@ -1,0 +1,1 @@
+"""What runs inside a worker process: it checks and times kernels, models and libraries."""

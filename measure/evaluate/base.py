@@ -1,0 +1,153 @@
+"""How kernels are checked, timed and raced on any hardware.
+
+This runs inside a worker, where a crash costs only that process.
+"""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from tilewright.compiler.assemble import Built
+from tilewright.graph.task import Task
+from tilewright.graph.tensor import Array
+from tilewright.measure.check.test_vectors import Probe, make_probes
+from tilewright.measure.evaluate.lru import Recent
+from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.timing.cold_cache import Ballast
+from tilewright.measure.timing.race import Contender, Race, compare, run_race
+
+FEWEST_SAMPLES, MOST_SAMPLES = 5, 25  # of a kernel that has no rival
+ENOUGH_SECONDS = 0.004  # of those, once there are the fewest
+LONG_SECONDS = 0.05  # a run this long needs no warming up
+PROBE_BYTES = 512 << 20  # kept for the tasks that were measured last
+PACKED_BYTES = 192 << 20
+
+Kernel = TypeVar("Kernel")
+
+
+@dataclass(frozen=True)
+class CacheState:
+    """Between two runs of a layer, the rest of its model's weights pass through the caches."""
+
+    passing_bytes: int = 0
+
+    @staticmethod
+    def parse(text: str) -> "CacheState":
+        count = str(text).removeprefix("weights:")
+        return CacheState(int(count) if count.isdecimal() else 0)
+
+    def __str__(self) -> str:
+        return f"weights:{self.passing_bytes}" if self.passing_bytes else "warm"
+
+
+class Procedure(ABC, Generic[Kernel]):
+    def __init__(self, ballast: Ballast) -> None:
+        self.ballast = ballast
+        self._probes = Recent[tuple[Probe, ...]](PROBE_BYTES, _probe_bytes)
+        self._packed = Recent[Array](PACKED_BYTES, lambda array: max(array.nbytes, 1 << 20))
+
+    def prepare(self, task: Task) -> tuple[Probe, ...]:
+        """Runs the reference, which should count against no candidate's time limit."""
+        return self._probes.get(task, lambda: make_probes(task))
+
+    def check(self, built: Built) -> Failure | None:
+        with self._loaded([built]) as (kernel,):
+            return self._check(built, kernel)
+
+    def measure(self, built: Built, cache: CacheState, rival: Built | None) -> Timing | Failure:
+        """Checks a kernel, then times it: in turns with its rival, if it has one."""
+        builds = [built, rival] if rival else [built]
+        with self._loaded(builds) as kernels:
+            return self._check(built, kernels[0]) or self._time(builds, kernels, cache)
+
+    def retime(self, built: Built, cache: CacheState, rival: Built | None) -> Timing:
+        """For a kernel that was checked before."""
+        builds = [built, rival] if rival else [built]
+        with self._loaded(builds) as kernels:
+            return self._time(builds, kernels, cache)
+
+    def race(self, incumbent: Built, challenger: Built, cache: CacheState) -> Race:
+        with self._loaded([incumbent, challenger]) as kernels:
+            return self.race_between(*self._samplers([incumbent, challenger], kernels, cache))
+
+    def race_between(self, incumbent: Contender, challenger: Contender) -> Race:
+        disturbed = self.watching()
+        return replace(run_race(self.turn(incumbent), self.turn(challenger)), disturbed=disturbed())
+
+    def is_busy(self) -> bool:
+        """Whether other programs are using the hardware, as far as that can be told."""
+        return False
+
+    def watching(self) -> Callable[[], bool]:
+        """What it gives says whether they have done so since now."""
+        return lambda: False
+
+    def turn(self, sampler: Contender) -> Contender:
+        """One turn of a race."""
+        return sampler
+
+    @abstractmethod
+    def _loaded(self, builds: Sequence[Built]) -> AbstractContextManager[list[Kernel]]: ...
+
+    @abstractmethod
+    def _problem(
+        self, built: Built, kernel: Kernel, probe: Probe, weights: Array, first: bool
+    ) -> str | None:
+        """Runs a kernel on a probe, and says what is wrong. The first is laid out differently."""
+
+    @abstractmethod
+    def _samplers(
+        self, builds: Sequence[Built], kernels: Sequence[Kernel], cache: CacheState
+    ) -> list[Contender]: ...
+
+    def _check(self, built: Built, kernel: Kernel) -> Failure | None:
+        schedule, template = built.schedule, built.schedule.template
+        probes = self.prepare(template.task)
+        packing = (template.task, template.name, template.packing(schedule.config))
+        weights = self._packed.get(packing, lambda: schedule.packed(probes[0].inputs[1]))
+        for probe in probes:
+            if problem := self._problem(built, kernel, probe, weights, probe is probes[0]):
+                return Failure("wrong_result", problem)
+        return None
+
+    def _time(
+        self, builds: Sequence[Built], kernels: Sequence[Kernel], cache: CacheState
+    ) -> Timing:
+        (sampler, *rivals), disturbed = self._samplers(builds, kernels, cache), self.watching()
+        if not rivals:
+            return Timing(_alone(sampler), None, disturbed())
+        race = compare(self.turn(rivals[0]), self.turn(sampler))
+        return Timing(race.challenger, race.ratio, disturbed())
+
+    def _timing_data(self, built: Built) -> tuple[Probe, Array]:
+        """With the weights, of which constant ones will be replaced."""
+        task = built.schedule.template.task
+        probe = self.prepare(task)[1]
+        return probe, probe.inputs[1].flat[:1] if task.operands[1].constant else probe.inputs[1]
+
+    def _weights(self, built: Built, cache: CacheState) -> Callable[[], int] | None:
+        """Constant weights come from the ballast: for cold ones, its next stretch at each run."""
+        operand = built.schedule.template.task.operands[1]
+        if not operand.constant:
+            return None
+        count = built.schedule.packed_size * operand.itemsize
+        cycle = cache.passing_bytes and cache.passing_bytes + count - operand.nbytes
+        self.ballast.start(max(count, cycle))
+        return functools.partial(self.ballast.next_stretch, count, cycle)
+
+
+def _probe_bytes(probes: tuple[Probe, ...]) -> int:
+    return sum(array.nbytes for probe in probes for array in (*probe.inputs, probe.expected))
+
+
+def _alone(sample: Contender) -> tuple[float, ...]:
+    first = sample()
+    samples = [first] if first > LONG_SECONDS else [sample()]
+    while len(samples) < MOST_SAMPLES:
+        if sum(samples) > (ENOUGH_SECONDS if len(samples) >= FEWEST_SAMPLES else 1):
+            break
+        samples.append(sample())
+    return tuple(samples)

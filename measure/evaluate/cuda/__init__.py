@@ -1,0 +1,1 @@
+"""Checks and times kernels and models on a GPU."""

@@ -1,0 +1,167 @@
+"""One GPU, as a worker uses it. Everything runs in order, on one stream."""
+
+import atexit
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.llvm.emit import Launch, MachineCode, generate
+from tilewright.codegen.targets.target import Target
+from tilewright.errors import TilewrightError
+from tilewright.graph.tensor import Array
+from tilewright.measure.evaluate.lru import Recent
+
+HOLD_STEPS = 768  # for each launch that is to queue up; at 24 cycles each, about 10 microseconds
+LONGEST_HOLD = 20  # steps, as a power of two
+ATTEMPTS = 3
+KEPT_MODULES = 2000  # enough for the leaders of all tasks, which race again inside their models
+
+
+@dataclass(frozen=True)
+class Step:
+    """A launch that is ready to go."""
+
+    function: Any
+    launch: Launch
+    parameters: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """It is freed with this."""
+
+    address: int
+    size: int
+    owner: object
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A kernel's stages. It keeps their code loaded."""
+
+    stages: Sequence[tuple[Any, Launch]]
+    modules: object
+
+    def steps(self, arguments: Sequence[int], scratch: int) -> list[Step]:
+        given = (*arguments, scratch)
+        return [Step(f, own, [given[at] for at in own.parameters]) for f, own in self.stages]
+
+
+class Device:
+    def __init__(self, ordinal: int, target: Target) -> None:
+        os.environ["CUDA_CACHE_DISABLE"] = "1"  # or candidates would push all else out of it
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "0"
+        self._ordinal, self._events = ordinal, list[Any]()
+        self._modules = Recent[Any](KEPT_MODULES, lambda _: 1)
+        try:
+            from pycuda import driver
+        except ImportError as error:
+            raise TilewrightError(
+                f"pycuda is installed, but does not load: {error}. Build it for this Python and "
+                "this driver, or run Tilewright in the conda environment that it came with."
+            ) from None
+        self._driver = driver
+        with self._blaming_the_gpu(always=True):
+            driver.init()
+            context = driver.Device(ordinal).retain_primary_context()
+            context.push()
+            atexit.register(context.pop)  # or pycuda aborts the process
+            self._hold = self.load(generate(_holding_kernel(), target.isa))
+            self._hold_lengths = self.allocate(4 * (LONGEST_HOLD + 2))
+            lengths = 1 << np.arange(LONGEST_HOLD + 1, dtype=np.int32)
+            self.upload(self._hold_lengths.address, lengths)
+
+    @contextmanager
+    def _blaming_the_gpu(self, always: bool = False) -> Iterator[None]:
+        """Another program may have taken its memory, and no trial should fail for that."""
+        kind = self._driver.Error if always else self._driver.MemoryError
+        try:
+            yield
+        except kind as error:
+            raise TilewrightError(
+                f"Cannot use GPU {self._ordinal}: {str(error).rstrip(' -')}. See in `nvidia-smi` "
+                "whether it is free and its driver is recent, or leave it out with "
+                "CUDA_VISIBLE_DEVICES. Every finished trial is in the log."
+            ) from None
+
+    def allocate(self, size: int) -> Memory:
+        with self._blaming_the_gpu():
+            owner = self._driver.mem_alloc(max(size, 1))
+        return Memory(int(owner), size, owner)
+
+    def fill(self, address: int, word: int, size: int) -> None:
+        self._driver.memset_d32(address, word, size // 4)
+
+    def upload(self, address: int, array: Array) -> None:
+        self._driver.memcpy_htod(address, np.ascontiguousarray(array))
+
+    def download(self, address: int, size: int) -> Array:
+        array = np.empty(size, np.uint8)
+        self._driver.memcpy_dtoh(array, address)
+        return array
+
+    def load(self, code: MachineCode) -> Loaded:
+        """The driver compiles the PTX now, as it will when a library starts."""
+        with self._blaming_the_gpu():
+            modules = {name: self._module(name, ptx) for name, ptx in code.objects}
+            functions = {name: module.get_function(name) for name, module in modules.items()}
+        stages = [
+            (functions[own.symbol].prepare("P" * len(own.parameters)), own) for own in code.launches
+        ]
+        return Loaded(stages, modules)
+
+    def _module(self, symbol: str, ptx: bytes) -> Any:
+        return self._modules.get(symbol, lambda: self._driver.module_from_buffer(ptx + b"\0"))
+
+    def run(self, steps: Sequence[Step]) -> None:
+        with self._blaming_the_gpu():  # a first launch may allocate
+            for step in steps:
+                _launch(step)
+        self._driver.Context.synchronize()
+
+    def time(self, groups: Sequence[Sequence[Step]]) -> list[float]:
+        """The seconds of each group of launches, between CUDA events.
+
+        Python launches more slowly than a GPU runs small kernels. So a kernel that only takes time
+        holds the stream until all is queued, and is made longer if it ended too soon.
+        """
+        self._events += [self._driver.Event() for _ in range(len(groups) + 1 - len(self._events))]
+        events = self._events[: len(groups) + 1]
+        least = (HOLD_STEPS * (sum(map(len, groups)) + len(events))).bit_length()
+        for power in range(least, least + 2 * ATTEMPTS, 2):
+            lengths = self._hold_lengths.address
+            places = [lengths + 4 * min(power, LONGEST_HOLD), lengths + 4 * (LONGEST_HOLD + 1)]
+            _launch(*self._hold.steps(places, 0))
+            events[0].record()
+            for steps, event in zip(groups, events[1:], strict=True):
+                for step in steps:
+                    _launch(step)
+                event.record()
+            in_time = not events[0].query()
+            events[-1].synchronize()
+            if in_time or power >= LONGEST_HOLD:
+                break
+        # Events tick about every half microsecond, and nothing takes no time.
+        return [max(b.time_since(a) * 1e-3, 1e-7) for a, b in itertools.pairwise(events)]
+
+
+def _launch(step: Step) -> None:
+    grid, block = (step.launch.items, 1, 1), (step.launch.threads, 1, 1)
+    step.function.prepared_async_call(grid, block, None, *step.parameters)
+
+
+def _holding_kernel() -> ir.Kernel:
+    b = KernelBuilder(ir.SHORT_INDEX)
+    with b.grid(1, 1):
+        x = b.variable(ir.constant(0, ir.Type("float32")))
+        with b.loop(ir.cast(b.load(b.argument(0, "int32")), ir.SHORT_INDEX.dtype)):
+            x.set(ir.fma(x.get(), 0.5, 1.0))
+        b.store(b.argument(1, "float32"), x.get())
+    return b.finish()

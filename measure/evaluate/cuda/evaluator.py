@@ -1,0 +1,56 @@
+"""The bench of a worker that has a GPU."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tilewright.compiler.assemble import Built
+from tilewright.graph.tensor import Array
+from tilewright.measure.check.test_vectors import Probe
+from tilewright.measure.check.workspace import poison_for, result_problem
+from tilewright.measure.evaluate.base import CacheState, Procedure
+from tilewright.measure.evaluate.cuda.device import Device, Loaded, Step
+from tilewright.measure.evaluate.cuda.workspace import DeviceBallast, DeviceWorkspace
+from tilewright.measure.timing.race import Contender
+
+SAMPLE_SECONDS, MOST_RUNS = 1e-4, 8  # between two events, which take a few microseconds themselves
+
+
+class GpuBench(Procedure[Loaded]):
+    def __init__(self, device: Device) -> None:
+        super().__init__(DeviceBallast(device))
+        self.device, self._workspace = device, DeviceWorkspace(device)
+
+    def _problem(
+        self, built: Built, kernel: Loaded, probe: Probe, weights: Array, first: bool
+    ) -> str | None:
+        result = built.schedule.template.task.result
+        layout = self._workspace.lay_out([built], probe, weights, poison_for(result, first))
+        self.device.run(kernel.steps(layout.arguments[0], layout.scratch.address))
+        for name, buffer in (("output", layout.result), ("scratch", layout.scratch)):
+            if buffer.was_overrun():
+                return f"it wrote outside its {name}"
+        return result_problem(probe, result, layout.result.content(), layout.result.poison)
+
+    def _samplers(
+        self, builds: Sequence[Built], kernels: Sequence[Loaded], cache: CacheState
+    ) -> list[Contender]:
+        layout = self._workspace.lay_out(builds, *self._timing_data(builds[0]))
+        sources = [self._weights(built, cache) for built in builds]
+
+        def one_run(at: int) -> list[Step]:
+            data, weights, *rest = layout.arguments[at]
+            weights = source() if (source := sources[at]) else weights
+            return kernels[at].steps([data, weights, *rest], layout.scratch.address)
+
+        def sample(at: int, runs: int) -> float:
+            return self.device.time([[s for _ in range(runs) for s in one_run(at)]])[0] / runs
+
+        # This also warms them up. All get the same count, so that the events cost each the same.
+        slowest = max(sample(at, 1) for at in range(len(builds)))
+        runs = min(MOST_RUNS, int(SAMPLE_SECONDS / slowest) + 1)
+        return [functools.partial(sample, at, runs) for at in range(len(builds))]
+
+    @contextmanager
+    def _loaded(self, builds: Sequence[Built]) -> Iterator[list[Loaded]]:
+        yield [self.device.load(built.code) for built in builds]

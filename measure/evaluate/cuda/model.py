@@ -1,0 +1,56 @@
+"""A whole model on a GPU, without the copies of its inputs and outputs."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tilewright.codegen.link.gpu_plan import DeviceMemory
+from tilewright.codegen.link.program import Place
+from tilewright.measure.evaluate.cuda.device import Device, Memory, Step
+from tilewright.measure.evaluate.cuda.evaluator import GpuBench
+from tilewright.measure.evaluate.model import Performance, Rehearsal
+from tilewright.runtime.samples import sample_array
+
+PASSES = 4  # that are averaged, since one tick of an event is several percent of a small kernel
+
+
+@contextmanager
+def on_gpu(bench: GpuBench, variants: Sequence[Rehearsal]) -> Iterator[list[Performance]]:
+    device, first, rng = bench.device, variants[0], np.random.default_rng(0)
+    codes = {call.code.hash: call.code for variant in variants for call in variant.calls}
+    loaded = {key: device.load(code) for key, code in codes.items()}
+    arena_bytes = max(variant.arena_bytes for variant in variants)
+    plan = DeviceMemory.of(arena_bytes, codes.values(), first.inputs, first.outputs)
+    memory = device.allocate(plan.size)
+    device.fill(memory.address, 0, plan.size)
+    for offset, tensor in zip(plan.inputs, first.inputs, strict=True):
+        device.upload(memory.address + offset, sample_array(tensor.shape, tensor.dtype, rng))
+    weights = bench.ballast.start(max(variant.weight_bytes for variant in variants))
+    tables: list[Memory] = []
+
+    def address(place: Place, variant: Rehearsal) -> int:
+        if place.space != "weights":
+            return memory.address + plan.offset(place)
+        if (table := variant.tables.get(place.offset)) is None:
+            return weights + place.offset
+        tables.append(device.allocate(table.nbytes))
+        device.upload(tables[-1].address, table)
+        return tables[-1].address
+
+    def performance(variant: Rehearsal) -> Performance:
+        places = {p: address(p, variant) for p in {p for c in variant.calls for p in c.arguments}}
+        scratch = memory.address + plan.scratch
+        calls = [
+            loaded[call.code.hash].steps([places[p] for p in call.arguments], scratch)
+            for call in variant.calls
+        ]
+        whole = functools.partial(_seconds, device, [step for call in calls for step in call])
+        return Performance(whole, lambda: np.mean([device.time(calls) for _ in range(PASSES)], 0))
+
+    yield list(map(performance, variants))
+
+
+def _seconds(device: Device, steps: Sequence[Step]) -> float:
+    return device.time([steps])[0]

@@ -1,0 +1,108 @@
+"""Runs a kernel's object file on the same thread pool that a compiled library has."""
+
+import ctypes
+import io
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from tilewright.codegen.link.linker import c_files, find_compiler, linked
+from tilewright.codegen.llvm.emit import MachineCode, target_machine
+from tilewright.codegen.targets.target import Target
+from tilewright.graph.tensor import Array
+from tilewright.runtime.loader import load_copy
+
+
+def link_harness() -> bytes:
+    with linked(find_compiler(), c_files("bench.c", "pool.c", "pool.h")) as library:
+        return library.read_bytes()
+
+
+class _Stage(ctypes.Structure):
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("items", ctypes.c_int32),
+        ("threads", ctypes.c_int32),
+        ("first_argument", ctypes.c_int32),
+    )
+
+
+class LoadedKernel:
+    """Its code is freed with it."""
+
+    def __init__(self, code: MachineCode, target: Target) -> None:
+        self._context = llvm.create_context()
+        empty = llvm.parse_assembly("", self._context)
+        self._engine = llvm.create_mcjit_compiler(empty, target_machine(target.isa))
+        for _, content in code.objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(content))
+        self._engine.finalize_object()
+        self.stages = [
+            _Stage(self._engine.get_function_address(launch.symbol), launch.items, launch.threads)
+            for launch in code.launches
+        ]
+
+    def close(self) -> None:
+        self._engine.close()
+        self._context.close()
+
+
+class Script:
+    """Kernels with the addresses of their arguments, and (shared, local, stride) of the scratch."""
+
+    def __init__(
+        self, calls: Sequence[tuple[LoadedKernel, Sequence[int]]], scratch: tuple[int, int, int]
+    ) -> None:
+        stages: list[_Stage] = []
+        arguments: list[int] = []
+        for kernel, own in calls:
+            stages += [
+                _Stage(s.function, s.items, s.threads, len(arguments)) for s in kernel.stages
+            ]
+            arguments += own
+        self.stages = (_Stage * len(stages))(*stages)
+        self.arguments = (ctypes.c_void_p * len(arguments))(*arguments)
+        self.scratch = scratch
+
+    @staticmethod
+    def idle(threads: int) -> "Script":
+        """Occupies every thread with a function that ignores its arguments and does nothing."""
+        script, nothing = (
+            Script([], (0, 0, 0)),
+            ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p),
+        )
+        script.stages = (_Stage * 1)(_Stage(nothing, threads, 0, 0))
+        return script
+
+
+class Harness:
+    def __init__(self, library: bytes, threads: int) -> None:
+        self._library = load_copy(io.BytesIO(library))
+        pointer = ctypes.c_void_p
+        self._library.tw_bench_create.restype = pointer
+        self._pool = pointer(self._library.tw_bench_create(threads))
+        self._run = self._library.tw_bench_run
+        self._run.restype = ctypes.c_double
+        self._run.argtypes = (
+            pointer,
+            pointer,
+            ctypes.c_int,
+            *[pointer] * 3,
+            ctypes.c_size_t,
+            pointer,
+        )
+
+    def run(self, script: Script, each: int | None = None) -> float:
+        """Returns the seconds that it took."""
+        what = (script.stages, len(script.stages), script.arguments)
+        return float(self._run(self._pool, *what, *script.scratch, each))
+
+    def profile(self, script: Script) -> Array:
+        """The seconds of each stage."""
+        seconds = np.zeros(len(script.stages))
+        self.run(script, seconds.ctypes.data)
+        return seconds
+
+    def rest(self) -> None:
+        self._library.tw_bench_rest(self._pool)

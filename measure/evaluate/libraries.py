@@ -1,0 +1,75 @@
+"""Runs and races finished libraries, inside a worker, where a crash costs only that process."""
+
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.errors import TilewrightError
+from tilewright.measure.timing.contention import Waiting
+from tilewright.measure.timing.race import FEWEST_ROUNDS, Contender, Race, fixed_race, turn
+from tilewright.runtime.model import Model
+from tilewright.runtime.samples import Tensors, run_on_samples
+
+LOADS = 3  # where a library lands in memory can move its time by a percent or two
+SECONDS, MOST_ROUNDS = 0.7, 60  # of each load
+SETTLE_SECONDS = 0.0005  # for the other library's threads to stop spinning
+LONG_SECONDS = 0.05  # a run this long needs no warming up
+
+
+class Unusable(Exception):
+    """That is the library's fault, so unlike a TilewrightError it does not end the run."""
+
+
+def run_library(library: bytes, inputs: Sequence[Tensors]) -> list[Tensors]:
+    with _loaded(library) as model:
+        return list(map(model.run, inputs))
+
+
+def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
+    """Its rounds are `LOADS` equal parts. Each loads both anew, in the other order."""
+    parts: list[Race] = []
+    rounds, disturbed = 0, False
+    for load in range(LOADS):
+        with ExitStack() as stack:
+            order = -1 if load % 2 else 1
+            pair = [stack.enter_context(_loaded(x)) for x in (incumbent, challenger)[::order]]
+            first, second = map(_contender, pair[::order])
+            affordable = SECONDS / (2 * (first() + second() + SETTLE_SECONDS))
+            rounds = rounds or int(np.clip(affordable, FEWEST_ROUNDS, MOST_ROUNDS))
+            waiting = Waiting(pair[0].threads)
+            parts.append(fixed_race(first, second, rounds))
+            disturbed |= waiting.disturbed()
+    incumbents = tuple(seconds for part in parts for seconds in part.incumbent)
+    challengers = tuple(seconds for part in parts for seconds in part.challenger)
+    return Race(incumbents, challengers, disturbed)
+
+
+def _contender(model: Model) -> Contender:
+    feeds, _ = run_on_samples(model)
+
+    def run() -> float:
+        start = time.perf_counter()
+        model.run(feeds)
+        return time.perf_counter() - start
+
+    def warm() -> float:
+        time.sleep(SETTLE_SECONDS)
+        return first if (first := run()) > LONG_SECONDS else turn(run)()
+
+    return warm
+
+
+@contextmanager
+def _loaded(library: bytes) -> Iterator[Model]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
+            (path := Path(folder, "library.so")).write_bytes(library)
+            model = Model(path)
+        with model:
+            yield model
+    except TilewrightError as error:
+        raise Unusable(str(error).rstrip(".")) from None

@@ -1,0 +1,1 @@
+"""The runner for this machine, and its worker processes."""

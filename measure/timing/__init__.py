@@ -1,0 +1,1 @@
+"""Races, the machine-wide timing lock, cold caches, and the detection of other load."""

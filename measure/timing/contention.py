@@ -1,0 +1,47 @@
+"""Tells whether other programs kept this process's threads from running."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tilewright.codegen.targets.cores import usable_cores
+
+DISTURBED = 0.2  # threads that were waiting for a core, on average
+STOLEN = 0.2  # the share of a virtual machine's cores that its host gave to others
+STATISTICS = Path("/proc/stat")
+TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
+
+
+class Waiting:
+    """Starts counting when it is made. Where Linux keeps no such counts, nothing ever waits."""
+
+    def __init__(self, threads: int) -> None:
+        self._own_fault, self._cores = max(0, threads - usable_cores()), os.sched_getaffinity(0)
+        self._waited, self._stolen = _waited_seconds(), _stolen_ticks(self._cores)
+        self._start = time.monotonic()
+
+    def disturbed(self) -> bool:
+        seconds = time.monotonic() - self._start
+        waiting = (_waited_seconds() - self._waited) / seconds
+        # A tick is as long as a trial, and the first may have been nearly full before.
+        stolen = (_stolen_ticks(self._cores) - self._stolen - 1) * TICK_SECONDS / seconds
+        return waiting - self._own_fault > DISTURBED or stolen > STOLEN * len(self._cores)
+
+
+def _waited_seconds() -> float:
+    """The second figure in `schedstat` is the nanoseconds that a thread spent on a run queue."""
+    total = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError, IndexError, ValueError):
+            total += int((thread / "schedstat").read_text().split()[1])
+    return total * 1e-9
+
+
+def _stolen_ticks(cores: set[int]) -> int:
+    """The eighth figure in a core's line is the time for which it had work but was not run."""
+    names = {f"cpu{core}" for core in cores}
+    with suppress(OSError, IndexError, ValueError):
+        lines = (line.split(maxsplit=9) for line in STATISTICS.read_text().splitlines())
+        return sum(int(words[8]) for words in lines if words[0] in names)
+    return 0

@@ -1,0 +1,71 @@
+"""The whole of `nightly`."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tilewright.compiler.workload import notices
+from tilewright.files import check_replaceable
+from tilewright.nightly.job_file import Job, in_its_terms
+from tilewright.nightly.pipeline import Shift, timestamp
+from tilewright.nightly.release_store import Shelf
+from tilewright.nightly.render import REPORT_PAGE
+from tilewright.nightly.signals import Stop
+from tilewright.nightly.summary import SUMMARIES, Summary, write_summaries
+
+REPORT = "report.html"
+
+
+def run_nightly(job: Job, started: float, tell: Callable[[str], None]) -> Summary:
+    """`started` is on the monotonic clock. Once the output is open, errors go into the summary."""
+    started_at, report = timestamp(), None
+    for name, kind in {**SUMMARIES, REPORT: REPORT_PAGE}.items():
+        check_replaceable(job.output / name, kind)
+    with _noting() as noted, Shelf(job.output) as shelf, Stop() as stop:
+        shift = Shift(job, shelf, tell)
+        with shift.surviving(), stop.allowed():
+            shift.work(started)
+        release = shift.publish()
+        with shift.surviving():
+            shift.record()
+        if shift.projects and not stop.asked:
+            with shift.surviving(), stop.allowed():
+                from tilewright.nightly.report.page import write_report  # slow to import
+
+                write_report(job.log, job.output / REPORT)
+                report = REPORT
+        summary = Summary(
+            started_at=started_at,
+            seconds=time.monotonic() - started,
+            interrupted=stop.asked,
+            log=str(job.log),
+            release=release,
+            report=report,
+            trials=shift.rounds.trials,
+            libraries=tuple(map(shift.summarise, job.recipes)),
+            errors=tuple(shift.errors),
+            notices=tuple(noted),
+        )
+        with shift.surviving():
+            write_summaries(summary, job.output)
+    return replace(summary, errors=tuple(shift.errors))
+
+
+@contextmanager
+def _noting() -> Iterator[dict[str, None]]:
+    """Nobody watches a nightly job, so its notices go into the summary, each once."""
+    noted: dict[str, None] = {}
+
+    def note(record: logging.LogRecord) -> bool:
+        record.msg, record.args = in_its_terms(record.getMessage()), ()
+        new = record.msg not in noted
+        noted[record.msg] = None
+        return new
+
+    notices.addFilter(note)
+    try:
+        yield noted
+    finally:
+        notices.removeFilter(note)

@@ -1,0 +1,180 @@
+"""The blocked matrix product under dense layers and direct convolutions.
+
+    for each block of rows and columns, in parallel:
+        for each tile along the outer side:          `order`
+            for each part of the depth:              `depth_parts`
+                for each tile along the inner side:
+                    for each tap, and each channel of that part:
+                        sums[rows, vectors] += data[row] * weights[vector]
+
+A template says where a row's data lies and where its results go.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder, Variable
+from tilewright.codegen.view import View
+from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.microkernel import Panel
+from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, widths
+from tilewright.search_space.matrices import Product
+from tilewright.search_space.template import Config
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A product, cut up as a configuration says."""
+
+    product: Product
+    config: Config
+    lanes: int
+
+    @cached_property
+    def row_tiles(self) -> Tiling:
+        return Tiling(self.product.rows, self.config["rows"], even=True)
+
+    @cached_property
+    def column_tiles(self) -> Tiling:
+        return Tiling(self.product.columns, self.config["vectors"] * self.lanes)
+
+    @cached_property
+    def blocks(self) -> tuple[int, int]:
+        """The number along the rows and along the columns. The split side suits the threads."""
+
+        def count(side: str, tiles: int, per_block: int) -> int:
+            sharing = self.config["threads"] if self.config["split"] == side else 1
+            sharing = ceil_div(sharing, self.product.batch)
+            return min(tiles, ceil_div(ceil_div(tiles, per_block), sharing) * sharing)
+
+        return (
+            count("rows", self.row_tiles.count, self.config["row_block"]),
+            count("columns", self.column_tiles.count, self.config["column_block"]),
+        )
+
+    @property
+    def block_tiles(self) -> tuple[int, int]:
+        """The most tiles that a block has, along the rows and along the columns."""
+        rows, columns = self.blocks
+        return ceil_div(self.row_tiles.count, rows), ceil_div(self.column_tiles.count, columns)
+
+    @property
+    def items(self) -> int:
+        return self.product.batch * self.blocks[0] * self.blocks[1]
+
+    @property
+    def depth(self) -> int:
+        """The channels in one part of the depth."""
+        return int(self.product.depth // self.config["depth_parts"])
+
+    @property
+    def panel_width(self) -> int:
+        return (
+            self.column_tiles.size if self.config["packing"] == "panels" else self.product.columns
+        )
+
+    def pack(self, weights: Array) -> Array:
+        """[batch, taps, depth, columns] as [batch, panel, part, taps, depth, columns]."""
+        p, width = self.product, self.panel_width
+        if p.columns % width:
+            weights = np.pad(weights, [(0, 0)] * 3 + [(0, -p.columns % width)])
+        parts = weights.reshape(
+            len(weights), p.taps, self.config["depth_parts"], self.depth, -1, width
+        )
+        return parts.transpose(0, 4, 2, 1, 3, 5)
+
+    def packed(self, b: KernelBuilder, pointer: Value, batch: Shape) -> View:
+        """What `pack` made, as [*batch, all of the depth, columns]."""
+        p, width, rank = self.product, self.panel_width, len(batch)
+        pointer = ir.reinterpret(pointer, "int32") if p.terms > 1 else pointer
+        view = View.dense(b, pointer, (*batch, ceil_div(p.columns, width), p.taps * p.depth, width))
+        return view.transposed([*range(rank), rank + 1, rank, rank + 2]).grouped(*[1] * rank, 1, 2)
+
+    def tiles(self, b: KernelBuilder, weights: View, threads: int) -> Iterator["Tile"]:
+        """Opens the loops, and yields once for each shape of tile. `weights` is [batch, k, n]."""
+        config, parts = self.config, self.config["depth_parts"]
+        by_rows = config["order"] == "rows"
+        with b.parallel(self.items, threads) as item:
+            if config["split"] == "rows":
+                # Phases and groups read the same pixels, so they stay together.
+                sizes = (self.blocks[0], self.product.batch, self.blocks[1])
+                row_block, batch, column_block = ir.unravel(item, *sizes)
+            else:
+                sizes = (self.product.batch, *self.blocks[::-1])
+                batch, column_block, row_block = ir.unravel(item, *sizes)
+            rows = share(self.row_tiles.count, self.blocks[0], row_block)
+            columns = share(self.column_tiles.count, self.blocks[1], column_block)
+            outer, inner = (rows, columns) if by_rows else (columns, rows)
+            with b.loop(*outer) as i, b.loop(parts) as part, b.loop(*inner) as j:
+                for row, row_count in self.row_tiles.cases(b, i if by_rows else j):
+                    for column, column_count in self.column_tiles.cases(b, j if by_rows else i):
+                        place = Place(
+                            batch, row, row_count, column, column_count, part, j - inner[0]
+                        )
+                        yield Tile(b, self, place, weights)
+
+
+@dataclass(frozen=True)
+class Place:
+    batch: Index
+    row: Index
+    rows: int
+    column: Index
+    columns: int
+    part: Index
+    turn: Index  # its position in the inner loop
+
+
+class Tile:
+    """The code for one register tile and one part of the depth."""
+
+    def __init__(self, b: KernelBuilder, blocking: Blocking, place: Place, weights: View) -> None:
+        self.b, self.blocking, self.place, self.config = b, blocking, place, blocking.config
+        self.rows = [place.row + row for row in range(place.rows)]
+        self.first_channel = place.part * blocking.depth
+        steps = blocking.product.taps * blocking.depth
+        start = weights.address(place.batch, place.part * steps, place.column)
+        reuse = (
+            (place.turn, blocking.block_tiles[0]) if self.config["order"] == "columns" else (0, 1)
+        )
+        self._panel = Panel(start, weights.step(1), steps, *reuse)
+        lanes = widths(place.columns, blocking.lanes)
+        if self.config["packing"] == "panels":  # padded with zeros, so whole vectors can be read
+            lanes = [blocking.lanes] * len(lanes)
+        self._dtype = "float32" if weights.dtype == "float32" else "int32"
+        self._sums = RegisterTile(b, self._dtype, place.rows, lanes, blocking.product.terms)
+        self._parked = None
+        if self.config["depth_parts"] > 1:
+            size = self.config["rows"] * blocking.column_tiles.size
+            turns = blocking.block_tiles[self.config["order"] == "rows"]
+            self._parked = b.local(self._dtype, turns * size) + place.turn * size
+            with b.when(place.part > 0):
+                for total, address, count in self._parking():
+                    total.set(b.load(address, count))
+
+    def multiply(self, data: Sequence[Value], stride: int, tap: Index = 0, taps: int = 1) -> None:
+        """Adds `taps` neighbouring taps. Each row's channels start at data[row], `stride` apart."""
+        lines = (tap * self.blocking.depth, taps * self.blocking.depth)
+        self._panel.multiply(self.b, self.config, self._sums, data, stride, lines)
+
+    def results(self) -> Iterator[tuple[Index, list[Value]]]:
+        """(column, sums of each row) after the last part. Earlier parts park their sums."""
+        for last in self.b.branches(self.place.part >= self.config["depth_parts"] - 1):
+            if last:
+                for offset, sums in self._sums.results(self.place.columns):
+                    yield self.place.column + offset, sums
+            else:
+                for total, address, _ in self._parking():
+                    self.b.store(address, total.get())
+
+    def _parking(self) -> Iterator[tuple[Variable, Value, int]]:
+        assert self._parked is not None
+        for row, sums in enumerate(self._sums.sums):
+            for vector, (total, count) in enumerate(zip(sums, self._sums.lanes, strict=True)):
+                slot = row * self.config["vectors"] + vector
+                yield total, self._parked + slot * self.blocking.lanes, count

@@ -1,0 +1,210 @@
+"""Integer convolutions and dense layers, with several channels in each 32-bit word.
+
+A lane holds four bytes where the CPU has instructions for those, and two int16 elsewhere.
+Taken as words, such a layer is a float one with fewer channels, and has the same loops.
+"""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import Target
+from tilewright.codegen.view import Output, View
+from tilewright.graph.integer_layers import SIGN
+from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.conv_direct import Direct
+from tilewright.search_space.cpu.copying import copy_tensor
+from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.cpu.gemm import Tile
+from tilewright.search_space.cpu.gemm_template import ProductTemplate
+from tilewright.search_space.cpu.padding import copy_padded
+from tilewright.search_space.cpu.tiling import best_tile, product_cycles, too_many_registers
+from tilewright.search_space.matrices import Product, dense_product
+from tilewright.search_space.template import Config, Knobs
+
+SPEED = 2  # over multiplying a lane at a time, for each term of a word
+LINE_HEIGHTS = range(4, 17)
+BRIEF = 100  # words in one sum
+SLACK = 1.05  # in modelled cycles, which a single address makes up for
+
+
+class InWords(ProductTemplate):
+    @property
+    def _fits(self) -> bool:
+        data, weights = self.task.operands
+        return weights.constant and {data.dtype, weights.dtype} <= {"int8", "uint8", "int16"}
+
+    @cached_property
+    def terms(self) -> int:
+        dtypes = [operand.dtype for operand in self.task.operands]
+        multiplies_bytes = self.target.extensions or self.target.bare
+        return 4 if multiplies_bytes and dtypes == ["uint8", "int8"] else 2
+
+    @property
+    def _signed(self) -> bool:
+        """Whether each byte of the data counts for 128 less. The weights end in what that costs."""
+        return self.terms == 4 and bool(self.target.dot_product)
+
+    @cached_property
+    def tile_target(self) -> Target:
+        isa = self.target.isa
+        # A register holds the signs to flip, or a half or a product of pairs before it is added.
+        taken = self._signed or self.terms == 2
+        return replace(self.target, isa=replace(isa, registers=isa.registers - taken))
+
+    def _in_words(self, plain: Product) -> Product:
+        return replace(plain, depth=ceil_div(plain.depth, self.terms), terms=self.terms)
+
+    def rating(self) -> float:
+        return SPEED * self.terms * super().rating()
+
+    def knobs(self) -> Knobs:
+        return {**super().knobs(), "packing": ("panels",)}
+
+    def _has_words(self, channels: int) -> bool:
+        """Whether the data can be read where it lies."""
+        data = self.task.operands[0]
+        whole = all(count % 4 == 0 for count in (channels, *data.strides[:-1]))
+        return self.terms == 4 and whole and not data.layout
+
+    def _packed(self, config: Config, weights: Array) -> Array:
+        """From [batch, taps, channels, columns]."""
+        batch, taps, channels, columns = weights.shape
+        filled = np.pad(weights, [(0, 0), (0, 0), (0, -channels % self.terms), (0, 0)])
+        terms = filled.reshape(batch, taps, -1, self.terms, columns).swapaxes(3, 4)
+        words = np.ascontiguousarray(terms, f"int{32 // self.terms}").view(np.int32)[..., 0]
+        packed = self.blocking(config).pack(words).ravel()
+        if self.target.isa.by_lane and self.terms == 2:  # NEON takes a half of the vector at a time
+            packed = packed.view(np.int16).reshape(-1, self.lanes, 2).swapaxes(1, 2).ravel()
+        if self._signed:
+            packed = np.append(packed, SIGN * weights.sum(axis=(1, 2), dtype=np.int32))
+        return packed.view(weights.dtype)
+
+    def _shortfalls(self, b: KernelBuilder, config: Config, weights: Value, shape: Shape) -> View:
+        """What follows the panels for `_signed`: a number for each column of each matrix."""
+        matrices = math.prod(shape) // self.product.columns
+        panels = self.blocking(config).packed(b, weights, (matrices,))
+        return View.dense(b, panels.pointer + math.prod(panels.shape), shape)
+
+    def _scratch(self, b: KernelBuilder, shape: Shape, groups: int = 1) -> tuple[View, View]:
+        """Room for the data, as its numbers and as words. Zero weights meet what is left over."""
+        *outer, channels = shape
+        words = View.scratch(b, "int32", (*outer, groups * self.product.depth))
+        pointer = ir.reinterpret(words.pointer, "uint8" if self.terms == 4 else "int16")
+        numbers = View.dense(b, pointer, (*outer, groups, self.product.depth * self.terms))
+        used = numbers.sliced(
+            (0,) * (len(outer) + 2), (1,) * (len(outer) + 2), (*outer, groups, channels // groups)
+        )
+        return used.grouped(*[1] * len(outer), 2), words
+
+
+class IntegerConv(InWords, Direct):
+    name = "conv.int8"
+
+    def applies(self) -> bool:
+        return super().applies() and self._fits
+
+    @cached_property
+    def product(self) -> Product:
+        return self._in_words(self.geometry.product)
+
+    def rating(self) -> float:
+        return super().rating() * self.geometry.inputs / (self.terms * self.product.depth)
+
+    def _sources(self) -> tuple[str, ...]:
+        return super()._sources() if self._has_words(self.geometry.inputs) else ("copy",)
+
+    def fallback(self) -> Config:
+        """A copy of bytes is small, and a tap so short that testing it for padding would show."""
+        return {**super().fallback(), "source": self._sources()[-1]}
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        p = self.product
+        return self._packed(
+            config, self.geometry.by_phase(weights).reshape(p.batch, p.taps, -1, p.columns)
+        )
+
+    def emit(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        if self._signed:
+            g = self.geometry
+            shape = (1, 1, g.y.phases, 1, g.x.phases, output.shape[-1])
+            spread = (g.batch, g.y.positions, g.y.phases, g.x.positions, *shape[-2:])
+            amounts = self._shortfalls(b, config, weights, shape).broadcast(spread)
+            axes = (1, 2, 2, 1) if len(output.shape) == 4 else (1, 4, 1)
+            output = output.after_adding(amounts.grouped(*axes))
+        super().emit(b, config, data, weights, output)
+
+    @cached_property
+    def _within_lines(self) -> list[int]:
+        """The heights of tiles that never cross into the next line, and so need only one address.
+
+        Sums of bytes can be so brief that finding each pixel by itself would show.
+        """
+        g = self.geometry
+        heights = () if g.y.pointwise and g.x.pointwise else LINE_HEIGHTS
+        return [height for height in heights if g.x.positions % height == 0]
+
+    def knobs(self) -> Knobs:
+        knobs = super().knobs()
+        return {**knobs, "rows": tuple(sorted({*map(int, knobs["rows"]), *self._within_lines}))}
+
+    def _usual_tile(self) -> tuple[int, int]:
+        p, usual, target = self.product, super()._usual_tile(), self.tile_target
+        heights = [rows for rows in self._within_lines if not too_many_registers(target, rows, 1)]
+        if not heights or p.taps * p.depth > BRIEF:
+            return usual
+        size = (p.rows, ceil_div(p.columns, self.lanes))
+        lined = best_tile(target, *size, heights)
+        as_fast = product_cycles(*size, *lined) <= SLACK * product_cycles(*size, *usual)
+        return lined if as_fast else usual
+
+    def _pixels(self, tile: Tile) -> list[list[Index]]:
+        pixels = super()._pixels(tile)
+        if tile.config["rows"] not in self._within_lines:
+            return pixels
+        n, y, x = pixels[0]
+        return [[n, y, x + step] for step in range(len(pixels))]
+
+    def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
+        if config["source"] == "in_place":
+            return image.as_words()
+        g = self.geometry
+        shape = (g.batch, g.y.padded_size, g.x.padded_size, image.shape[3])
+        frame, words = self._scratch(b, shape, g.groups)
+        copy_padded(b, g, image, frame, self.lanes * self.terms, self.parallel(config))
+        return words
+
+
+class IntegerDense(InWords, TiledDense):
+    name = "dense.int8"
+
+    def applies(self) -> bool:
+        return super().applies() and self._fits
+
+    @cached_property
+    def product(self) -> Product:
+        return self._in_words(dense_product(self.task))
+
+    def pack(self, config: Config, weights: Array) -> Array:
+        return self._packed(config, weights.reshape(-1, 1, *weights.shape[-2:]))
+
+    def emit(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        if self._has_words(data.shape[-1]):
+            words = data.as_words()
+        else:
+            copy, words = self._scratch(b, data.shape)
+            copy_tensor(b, data, Output.converting(copy, data.dtype), self.lanes * self.terms)
+        if self._signed:
+            shape = (*self.task.operands[1].shape[:-2], 1, self.product.columns)
+            amounts = self._shortfalls(b, config, weights, shape)
+            output = output.after_adding(amounts.broadcast(output.shape))
+        super().emit(b, config, words, weights, output)

@@ -1,0 +1,63 @@
+"""The innermost loop of every matrix product: a register tile against one panel of weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.graph.tensor import ceil_div
+from tilewright.search_space.cpu.tiling import RegisterTile
+from tilewright.search_space.template import Config
+
+PREFETCHES = ("none", "ahead", "next")
+LINE = 16  # floats in a cache line
+LANES = 4  # of a register that a multiplication can pick from
+AHEAD = 512  # floats between a load and its prefetch, when that is a fixed distance
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The weights for one tile's columns: `steps` lines, `stride` apart. The next panel follows.
+
+    `turns` row tiles use it one after another, and this is the one numbered `turn`.
+    """
+
+    start: Value
+    stride: int
+    steps: int
+    turn: Index = 0
+    turns: int = 1
+
+    def multiply(
+        self,
+        b: KernelBuilder,
+        config: Config,
+        sums: RegisterTile,
+        rows: Sequence[Value],
+        row_step: int = 1,
+        lines: tuple[Index, int] | None = None,
+    ) -> None:
+        """Adds up all lines, or (first, count) of them. A row's values are `row_step` apart."""
+        first, count = lines or (0, self.steps)
+        weights = self.start + first * self.stride
+        ahead, pace = self._prefetching(config["prefetch"])
+        for start, unrolled in b.spans(count, config["unroll"]):
+            for offset in range(0, unrolled * pace, LINE):
+                b.prefetch(ahead + first * pace + start * pace + offset)
+            steps = [start + step for step in range(unrolled)]
+            if b.by_lane and row_step == 1:
+                for ks in (steps[at : at + LANES] for at in range(0, unrolled, LANES)):
+                    sums.steps(
+                        [row + ks[0] for row in rows], [weights + k * self.stride for k in ks]
+                    )
+            else:
+                for k in steps:
+                    sums.step([row + k * row_step for row in rows], weights + k * self.stride)
+
+    def _prefetching(self, mode: str) -> tuple[Value, int]:
+        """Where to start, and how far to move with each line."""
+        if mode != "next":
+            return self.start + AHEAD, self.stride if mode == "ahead" else 0
+        # Each turn fetches a share of the next panel, so that memory is busy all the time.
+        pace = ceil_div(self.stride, self.turns)
+        return self.start + self.steps * self.stride + self.turn * (pace * self.steps), pace

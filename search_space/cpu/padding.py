@@ -1,0 +1,40 @@
+"""Copies of an image with its padding, for kernels that would rather not test each tap."""
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.view import Output, View
+from tilewright.search_space.cpu.copying import copy_plane
+from tilewright.search_space.geometry import Geometry
+
+
+def framed(
+    b: KernelBuilder, g: Geometry, image: View, height: int, width: int, lanes: int, threads: int
+) -> View:
+    """A channels-last copy of the image, with its padding."""
+    frame = View.scratch(b, image.dtype, (g.batch, height, width, image.shape[3]))
+    copy_padded(b, g, image, frame, lanes, threads)
+    return frame
+
+
+def copy_padded(
+    b: KernelBuilder, g: Geometry, image: View, frame: View, lanes: int, threads: int
+) -> None:
+    """A stage that copies an image into a frame of zeros, whose rows are each contiguous."""
+    _, height, _, channels = frame.shape
+    whole = 1 + sum((size - 1) * stride for axis in frame.axes[2:] for size, stride in axis)
+    output = Output.converting(frame, image.dtype)
+    with b.parallel(g.batch * height, threads) as item:
+        n, row = ir.unravel(item, g.batch, height)
+        y = row - g.y.before
+        for inside in b.branches(ir.within(y, g.y.size)):
+            margins = [(0, whole)]
+            if inside and frame.stride(2) == channels:  # whole pixels, so only the two ends
+                end = (g.x.before + g.x.size) * channels
+                margins = [(0, g.x.before * channels), (end, whole - end)]
+            for first, length in margins:
+                for start, count in b.spans(length, lanes):
+                    zeros = ir.constant(0, ir.Type(frame.dtype, count))
+                    b.store(frame.address(n, row, 0, 0) + first + start, zeros)
+            if inside:
+                corner = (n, row, g.x.before, 0)
+                copy_plane(b, image, (n, y, 0, 0), output, corner, image.shape[2:], lanes)

@@ -1,0 +1,93 @@
+"""What a launch asks of a GPU, and a rough model of its time.
+
+The model only ranks configurations for a fallback, and gives the cost model a feature. Its
+constants are round figures for recent GPUs, and have not been fitted to measurements.
+"""
+
+from dataclasses import dataclass
+
+from tilewright.codegen.targets.gpu import (
+    BLOCK_MEMORY,
+    MOST_REGISTERS,
+    MOST_THREADS,
+    REGISTER_FILE,
+    WARP,
+    Gpu,
+)
+from tilewright.graph.tensor import ceil_div
+
+FLOAT = 4  # bytes
+SCHEDULERS = 4  # of a multiprocessor, each of which starts one instruction of a warp in a cycle
+RESIDENT_BLOCKS = 16
+L2_BYTES = 24  # that reach a multiprocessor in a cycle
+LATENCY = 500  # cycles of a read that misses the first-level cache
+LAUNCH = 4000  # cycles
+SPARE_REGISTERS = 24  # for indices, conditions and the tail
+_HALF_RATE = (60, 70, 75, 80)  # the capabilities that take two cycles over a warp's FMA
+
+
+@dataclass(frozen=True)
+class Demand:
+    blocks: int
+    threads: int
+    registers: int  # of a thread, as far as a template can foresee
+    memory: int  # shared by a block, in bytes
+    steps: int  # of the main loop. The rest are for one of them
+    fmas: int  # of a thread
+    instructions: float  # its others
+    transactions: float  # of a warp with shared memory and the first-level cache
+    far_bytes: float  # that a block reads from beyond that
+    overlapped: bool = False  # whether it computes while those are on their way
+    afterwards: float = 0  # the cycles of any further launch
+
+    def problem(self) -> str | None:
+        if self.threads % WARP or self.threads > MOST_THREADS:
+            return f"its block of {self.threads} threads is not 1 to {MOST_THREADS // WARP} warps"
+        if self.registers > (most := min(MOST_REGISTERS, REGISTER_FILE // self.threads)):
+            return f"it needs about {self.registers} of a thread's {most} registers"
+        if self.memory > BLOCK_MEMORY:
+            return f"it needs {self.memory} of a block's {BLOCK_MEMORY} bytes of shared memory"
+        return None
+
+    def resident(self, gpu: Gpu) -> int:
+        """The blocks that one multiprocessor holds at a time."""
+        by_threads = min(gpu.resident_threads, REGISTER_FILE // self.registers) // self.threads
+        return max(1, min(by_threads, gpu.l1 // (self.memory + 1024), RESIDENT_BLOCKS))
+
+    def cycles(self, gpu: Gpu) -> float:
+        """A step takes as long as its busiest unit, or as a warp that has to wait for memory."""
+        assigned, warps = ceil_div(self.blocks, gpu.multiprocessors), self.threads // WARP
+        issue = max(self.fmas * fma_cycles(gpu), self.fmas + self.instructions)
+        busy = _together(
+            warps * issue / SCHEDULERS, warps * self.transactions, self.far_bytes / L2_BYTES
+        )
+        alone = max(busy, issue)
+        alone = max(alone, LATENCY) if self.overlapped else alone + LATENCY
+        rounds = ceil_div(assigned, self.resident(gpu))
+        step = _together(assigned * busy, rounds * alone)
+        return LAUNCH + rounds * 2 * LATENCY + self.steps * step + self.afterwards
+
+    def features(self, gpu: Gpu) -> dict[str, float]:
+        assigned, resident = ceil_div(self.blocks, gpu.multiprocessors), self.resident(gpu)
+        return {
+            "block_threads": self.threads,
+            "register_use": self.registers / MOST_REGISTERS,
+            "memory_use": self.memory / BLOCK_MEMORY,
+            "occupancy": min(assigned, resident) * self.threads / gpu.resident_threads,
+            "waves": self.blocks / (gpu.multiprocessors * resident),
+            "balance": self.blocks / (gpu.multiprocessors * assigned),
+            "steps": self.steps,
+            "unrolled_fmas": self.fmas,
+            "instructions_per_fma": self.instructions / self.fmas,
+            "transactions_per_fma": self.transactions / self.fmas,
+            "far_bytes_per_fma": self.far_bytes / (self.fmas * self.threads),
+        }
+
+
+def _together(*cycles: float) -> float:
+    """Of things that overlap, though never perfectly."""
+    return (3 * max(cycles) + sum(cycles)) / 4
+
+
+def fma_cycles(gpu: Gpu) -> int:
+    return 2 if gpu.capability in _HALF_RATE else 1

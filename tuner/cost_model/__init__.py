@@ -1,0 +1,1 @@
+"""Predicts the speed of a schedule from its features."""

@@ -1,0 +1,65 @@
+"""What the cost model sees of a schedule. Nothing in it depends on the fused tail."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.space import Space
+
+Features = dict[str, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Situation:
+    """A task on some hardware in one state of the caches. Only times from the same one compare."""
+
+    space: Space
+    cache: CacheState
+
+    def features(self, schedule: Schedule) -> Features:
+        name, found = schedule.template.name, _of_schedule(schedule)
+        if "modelled_peak" in found:
+            found["modelled_gain"] = found["modelled_peak"] / self._usual_peak
+        pairs = zip(schedule.effect, self.space.fallbacks[name].effect, strict=True)
+        found["knobs_off_fallback"] = sum(own != usual for own, usual in pairs)
+        return {**found, **self._common, "rating": self._ratings[name]}
+
+    @cached_property
+    def _usual_peak(self) -> float:
+        """The best that any template's fallback is modelled to reach."""
+        fallbacks = self.space.fallbacks.values()
+        return max(_of_schedule(schedule).get("modelled_peak", 0) for schedule in fallbacks)
+
+    @cached_property
+    def _ratings(self) -> dict[str, float]:
+        best = self.space.fallback.template.rating()
+        return {name: template.rating() / best for name, template in self.space.templates.items()}
+
+    @cached_property
+    def _common(self) -> Features:
+        task, target = self.space.task.bare, self.space.target
+        (data, weights), machine = task.operands, target.machine
+        return {
+            "work": math.log2(task.multiplies / target.lanes),
+            "uses_per_datum": task.multiplies / data.size,
+            "uses_per_weight": task.multiplies / weights.size,
+            "data_over_l2": data.nbytes / machine.l2,
+            "weights_over_l2": weights.nbytes / machine.l2,
+            "result_over_l2": task.result.nbytes / machine.l2,
+            "passing_over_l3": self.cache.passing_bytes / (machine.l3 or machine.l2),
+            "cycles_per_vector": target.cycles_per_vector,
+            "constant_weights": weights.constant,
+            "planar_data": bool(data.layout),
+        }
+
+
+def _of_schedule(schedule: Schedule) -> Features:
+    template, config = schedule.template, schedule.config
+    found = {f"template={template.name}": 1.0}
+    for knob, value in template.effective(config).items():
+        found |= {f"{knob}={value}": 1.0} if isinstance(value, str) else {knob: value}
+    if "threads" in found:
+        found["threads"] /= template.target.threads
+    return found | template.features(config)

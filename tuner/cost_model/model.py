@@ -1,0 +1,108 @@
+"""One XGBoost model for all the tasks of a run.
+
+It predicts a schedule's speed as a share of its task's best, which means the same for every task,
+so what is learnt on one layer guides the search on the others. The prior gives a first guess, and
+a trend and trees trained on this machine's results correct it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xgboost
+
+from tilewright.graph.tensor import Array
+from tilewright.search_space.schedule import Schedule
+from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.linear_correction import SLOWEST, Trend
+from tilewright.tuner.cost_model.prior import ABSENT, Prior
+from tilewright.tuner.cost_model.replay_buffer import Example, Examples
+
+FEWEST_RESULTS, MOST_RESULTS = 4, 2000
+GROWTH = 0.04  # of the results, before the model is trained again
+REMEMBERED_ROWS = 2000  # besides those of the results
+TREES = 24
+PARAMETERS = {
+    "max_depth": 5,
+    "eta": 0.2,
+    "min_child_weight": 1,
+    "colsample_bytree": 0.4,
+    "max_bin": 32,
+    "nthread": 1,
+    "verbosity": 0,
+}
+
+
+@dataclass(frozen=True)
+class _Row:
+    values: Array  # one for each column that was known when it was made
+    guess: float  # the prior's
+
+
+class CostModel:
+    def __init__(self, prior: Prior | None, seed: int) -> None:
+        self._prior, self._seed = prior, seed % 2**31
+        self._examples, self._news = Examples(MOST_RESULTS), 0
+        self._columns = {name: at for at, name in enumerate(prior.columns if prior else ())}
+        self._rows: dict[Example, _Row] = {}
+        self._booster: xgboost.Booster | None = None
+        self._trend: Trend | None = None
+        self._groups: dict[Situation, int] = {}  # as the trend numbers them
+
+    def learn(self, situation: Situation, schedule: Schedule, slowdown: float | None) -> None:
+        """None is a failure."""
+        self._examples.add(situation, schedule, slowdown)
+        self._news += 1
+
+    def champions(self) -> list[Schedule]:
+        return self._examples.champions()
+
+    def train(self) -> None:
+        """Takes in what it has learnt, if there is enough that is new."""
+        count = len(self._examples)
+        if count < FEWEST_RESULTS or self._news <= GROWTH * count:
+            return
+        lesson = self._examples.lesson()
+        matrix, guesses = self._encoded(lesson.examples)
+        self._groups = {s: at for at, s in enumerate(dict.fromkeys(s for s, _ in lesson.examples))}
+        groups = np.array([self._groups[situation] for situation, _ in lesson.examples])
+        errors = np.maximum(lesson.speeds, SLOWEST) / guesses
+        self._trend = Trend.fit(matrix, errors, lesson.weights, groups)
+        start = self._trend.applied(guesses, matrix, groups)
+        data = xgboost.DMatrix(
+            matrix, lesson.speeds, weight=lesson.weights, base_margin=start, nthread=1
+        )
+        self._seed, self._news = (self._seed + 1) % 2**31, 0
+        self._booster = xgboost.train({**PARAMETERS, "seed": self._seed}, data, TREES)
+
+    def speeds(self, situation: Situation, schedules: Sequence[Schedule]) -> Array | None:
+        """None while it knows nothing."""
+        if not schedules or not (self._prior or self._booster):
+            return None
+        matrix, guesses = self._encoded([(situation, schedule) for schedule in schedules])
+        if self._booster is None or self._trend is None:
+            return guesses
+        start = self._trend.applied(guesses, matrix, self._groups.get(situation, -1))
+        known = matrix[:, : self._booster.num_features()]
+        return np.asarray(self._booster.inplace_predict(known, base_margin=start))
+
+    def _encoded(self, examples: Sequence[Example]) -> tuple[Array, Array]:
+        if len(self._rows) > MOST_RESULTS + REMEMBERED_ROWS:
+            self._rows = {e: self._rows[e] for e in self._examples if e in self._rows}
+        if fresh := [example for example in examples if example not in self._rows]:
+            self._rows |= zip(fresh, self._new_rows(fresh), strict=True)
+        rows = [self._rows[example] for example in examples]
+        matrix = np.full((len(rows), len(self._columns)), ABSENT, np.float32)
+        for line, row in zip(matrix, rows, strict=True):
+            line[: len(row.values)] = row.values
+        return matrix, np.array([row.guess for row in rows], np.float32)
+
+    def _new_rows(self, examples: Sequence[Example]) -> list[_Row]:
+        described = [situation.features(schedule) for situation, schedule in examples]
+        for name in sorted(set().union(*described) - self._columns.keys()):
+            self._columns[name] = len(self._columns)
+        matrix = np.full((len(described), len(self._columns)), ABSENT, np.float32)
+        for line, features in zip(matrix, described, strict=True):
+            line[list(map(self._columns.__getitem__, features))] = list(features.values())
+        guesses = self._prior.speeds(matrix).clip(SLOWEST) if self._prior else np.ones(len(matrix))
+        return [_Row(line.copy(), guess) for line, guess in zip(matrix, guesses, strict=True)]

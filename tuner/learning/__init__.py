@@ -1,1 +1,0 @@
-"""The cost model: what it sees of a schedule, what it starts from, and how it learns."""

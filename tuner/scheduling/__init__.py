@@ -1,0 +1,1 @@
+"""Decides which task gets the next trials, and sends them to be measured."""

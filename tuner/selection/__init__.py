@@ -1,0 +1,1 @@
+"""Chooses winners by races: for each task, and then inside each whole model."""

@@ -1,0 +1,102 @@
+"""One task's part of the log, during a run."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.compiler.assemble import Built
+from tilewright.db.log import TuningLog
+from tilewright.db.records import Outcome, Trial, Verdict, decoded, duration
+from tilewright.db.run import Run, new_id
+from tilewright.measure.outcome import Failure, Timing
+from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.space import NoSuchSchedule
+from tilewright.tuner.cost_model.features import Situation
+
+RECENT_WINNERS = 4
+
+
+class Ledger:
+    def __init__(self, situation: Situation, log: TuningLog, run: Run) -> None:
+        self.run, self._log = run, log
+        self._space, self._cache = situation.space, situation.cache
+        self.platform = run.platform_of(situation.space.task.id)
+        self.trials = 0  # of this run, like the failures
+        self.failures: Counter[str] = Counter()
+        self.last_failure: Failure | None = None
+        self._codes: set[int] = set()  # only hashes, since a run may go on for days
+
+    def history(self) -> list[Outcome]:
+        """Of earlier runs, the newest first."""
+        outcomes = self._log.outcomes(self._space.task.id, self.platform)
+        self._codes.update(hash(outcome.code_hash) for outcome in outcomes)
+        return outcomes
+
+    def verdicts(self, model_ids: Sequence[str] = ()) -> list[Verdict]:
+        return self._log.verdicts(self._space.task.id, self.platform, model_ids)
+
+    def winner(self, model_ids: Sequence[str] = ()) -> Verdict | None:
+        return self._log.winner(self._space.task.id, self.platform, model_ids)
+
+    def recent_winners(self) -> list[Trial]:
+        """The latest trial of each one's code."""
+        task_id = self._space.task.id
+        verdicts = self._log.verdicts(task_id, self.platform, most=RECENT_WINNERS)
+        codes = dict.fromkeys(verdict.trial.code_hash or "" for verdict in verdicts)
+        return list(
+            filter(None, (self._log.latest_trial(task_id, self.platform, c) for c in codes))
+        )
+
+    def twin(self, built: Built | Failure) -> Trial | None:
+        """The latest trial of the very same machine code. It has no seconds if it failed."""
+        if isinstance(built, Failure) or hash(built.code.hash) not in self._codes:
+            return None
+        self.run.flush()
+        trial = self._log.latest_trial(self._space.task.id, self.platform, built.code.hash)
+        if trial is None or not self._is_sound(trial):
+            return None
+        if trial.status != "ok":
+            return replace(trial, seconds=None, slowdown=None)
+        return replace(trial, seconds=duration(trial.seconds), slowdown=duration(trial.slowdown))
+
+    def add_trial(
+        self,
+        schedule: Schedule,
+        built: Built | Failure,
+        result: Timing | Failure,
+        slowdown: float | None = None,
+        predicted_seconds: float | None = None,
+    ) -> Trial:
+        samples = result.samples if isinstance(result, Timing) else ()
+        trial = Trial(
+            id=new_id(),
+            task_id=self._space.task.id,
+            template=schedule.template.name,
+            template_version=schedule.template.version,
+            knobs=schedule.knobs_json,
+            is_fallback=schedule == self._space.fallback,
+            code_hash=built.code.hash if isinstance(built, Built) else None,
+            cache_state=str(self._cache),
+            predicted_seconds=predicted_seconds,
+            seconds=result.seconds if isinstance(result, Timing) else None,
+            samples=json.dumps([round(seconds, 9) for seconds in samples]),
+            status=result.kind if isinstance(result, Failure) else "ok",
+            error=result.text if isinstance(result, Failure) else None,
+            slowdown=slowdown,
+        )
+        self.run.add_trial(trial)
+        self.trials += 1
+        self._codes.add(hash(trial.code_hash))
+        if isinstance(result, Failure):
+            self.failures[result.kind] += 1
+            self.last_failure = result
+        return trial
+
+    def _is_sound(self, trial: Trial) -> bool:
+        """A verdict for a record that is damaged would be of no use to `compile`."""
+        try:
+            self._space.restore(trial.template, decoded(trial.knobs))
+        except NoSuchSchedule:
+            return False
+        return True

@@ -1,0 +1,70 @@
+"""What earlier runs found: for a task at hand, and for any other that the log has."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from tilewright.codegen.targets.target import parse_machine
+from tilewright.compiler.workload import on_gpu, target_of, unextended
+from tilewright.db.log import TuningLog
+from tilewright.db.records import Outcome, Platform, decoded, duration
+from tilewright.graph.task_key import bare_task
+from tilewright.measure.evaluate.base import CacheState
+from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.space import NoSuchSchedule, Space
+from tilewright.tuner.cost_model.features import Situation
+
+Results = dict[Schedule, float | None]  # each one's slowdown, or None where it failed
+
+OWN_RESULTS, MOST_OF_ONE_TASK = 1200, 200  # recalled for the tasks at hand
+OTHER_TASKS, OTHER_RESULTS = 24, 32  # from each of those
+NEWEST = 400  # trials of another task that are read
+BEST_SHARE = 0.3  # of what is recalled; the rest is spread over all outcomes
+
+
+def recall(space: Space, outcomes: Sequence[Outcome], most: int) -> Results:
+    """The fastest and an even sample of the others. `outcomes` has the newest first."""
+    latest: dict[tuple[str, str], float | None] = {}
+    for o in outcomes:
+        slowdown = duration(o.slowdown) if o.status == "ok" else None
+        template = space.templates.get(o.template)
+        if template and template.version == o.template_version and (slowdown or o.status != "ok"):
+            latest.setdefault((o.template, o.knobs), slowdown)
+    ranked = sorted(latest, key=lambda key: latest[key] or math.inf)
+    best = math.ceil(most * BEST_SHARE)
+    stride = max(1, math.ceil((len(ranked) - best) / max(1, most - best)))
+    results = {}
+    for name, knobs in ranked[:best] + ranked[best::stride]:
+        with suppress(NoSuchSchedule):
+            results[space.restore(name, decoded(knobs))] = latest[name, knobs]
+    return results
+
+
+def elsewhere(
+    log: TuningLog, here: Platform, task_ids: Sequence[str]
+) -> Iterator[tuple[Situation, Results]]:
+    """Results for other shapes, and from other CPUs or GPUs. The likest and newest come first."""
+    others = [(t, p) for t, p in log.tuned() if unextended(p) != here or t.id not in task_ids]
+    others = [(task, platform) for task, platform in others if on_gpu(platform) == on_gpu(here)]
+    others.sort(key=lambda pair: (pair[0].id not in task_ids, unextended(pair[1]) != here))
+    machines = log.machines()
+    for task, platform in others[:OTHER_TASKS]:
+        by_cache = defaultdict(list)
+        for outcome in log.outcomes(task.id, platform, NEWEST):
+            by_cache[outcome.cache_state].append(outcome)
+        found = None
+        with suppress(Exception):  # whatever a record holds, it must not stop the run
+            cache, outcomes = max(by_cache.items(), key=lambda item: len(item[1]))
+            space = _space(task.key, platform, machines[platform.machine_id])
+            situation = Situation(space, CacheState.parse(cache))
+            situation.features(space.fallback)
+            found = situation, recall(space, outcomes, OTHER_RESULTS)
+        if found:
+            yield found
+
+
+def _space(key: str, platform: Platform, machine: str) -> Space:
+    if (task := bare_task(key)) is None:
+        raise ValueError(f"cannot read the key {key}")
+    return Space(task, target_of(platform, parse_machine(machine)))
