@@ -26,9 +26,9 @@ from distributed import Scheduler, Worker
 
 import tilewright
 from networks import NETWORKS
-from tilewright.measure.batch import Delivery
+from tilewright.measure.batch import MeasureResult
 from tilewright.measure.cluster.agent import Reply
-from tilewright.measure.cluster.calls import Build, TryOut
+from tilewright.measure.cluster.calls import Build, MeasureBatch
 from tilewright.measure.cluster.dispatch import Dispatcher
 from tilewright.measure.cluster.identity import identify, release
 from tilewright.measure.outcome import Failure, Timing
@@ -43,16 +43,16 @@ def record(model, folder, seconds):
     """For each task its trials, as (seconds, code, result); and the seconds of each race."""
     trials, races, run = defaultdict(list), [], Dispatcher.run
 
-    def recording(dispatcher, errand):
-        start, answer = time.monotonic(), run(dispatcher, errand)
-        if isinstance(errand, TryOut):
-            for order, got in zip(errand.orders, answer, strict=True):
+    def recording(dispatcher, call):
+        start, answer = time.monotonic(), run(dispatcher, call)
+        if isinstance(call, MeasureBatch):
+            for order, got in zip(call.orders, answer, strict=True):
                 trials[order.schedules[0].template.task.id] += [
                     (got.seconds / len(got.codes), code, result)
                     for code, result in zip(got.codes, got.results, strict=True)
                     if isinstance(result, Timing)
                 ]
-        elif getattr(errand, "method", "") == "race":
+        elif getattr(call, "method", "") == "race":
             races.append(time.monotonic() - start)
         return answer
 
@@ -72,29 +72,29 @@ class Replay:
         self._trials, self._races = recording
 
     def perform(self, request):
-        errand, start = request.errand, time.monotonic()
-        answer, seconds, trials = self._answer(errand)
+        call, start = request.call, time.monotonic()
+        answer, seconds, trials = self._answer(call)
         time.sleep(max(0, start + seconds - time.monotonic()))
-        raced = getattr(errand, "method", "") == "race"
+        raced = getattr(call, "method", "") == "race"
         os.write(self._diary.fileno(), f"{start} {seconds} {trials} {raced}\n".encode())
         return Reply(answer)
 
-    def _answer(self, errand):
-        if isinstance(errand, TryOut):
-            got = list(map(self._delivery, errand.orders))
+    def _answer(self, call):
+        if isinstance(call, MeasureBatch):
+            got = list(map(self._delivery, call.orders))
             return got, sum(d.seconds for d in got), sum(len(d.codes) for d in got)
-        if isinstance(errand, Build):
-            return list(map(self._code, errand.schedules)), 0, 0
-        if errand.method == "race":
-            times = [self._time(built.schedule) for built in errand.arguments[:2]]
+        if isinstance(call, Build):
+            return list(map(self._code, call.schedules)), 0, 0
+        if call.method == "race":
+            times = [self._time(built.schedule) for built in call.arguments[:2]]
             rounds = (tuple(_noisy(x) for _ in range(FEWEST_ROUNDS)) for x in times)
             return Race(*rounds), random.choice(self._races), 0
-        if errand.method in ("measure", "retime"):
-            return self._timing(errand.arguments[0].schedule, errand.arguments[2]), 0, 0
+        if call.method in ("measure", "retime"):
+            return self._timing(call.arguments[0].schedule, call.arguments[2]), 0, 0
         return Failure("crash", "it is not simulated"), 0, 0
 
     def _delivery(self, order):
-        return Delivery(
+        return MeasureResult(
             list(map(self._code, order.schedules)),
             [self._timing(schedule, order.rival) for schedule in order.schedules],
             sum(self._recorded(schedule)[0] for schedule in order.schedules),

@@ -17,7 +17,7 @@ from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.search_space.space import Space
 
 ROUNDS, SAMPLES = 9, 25
@@ -43,11 +43,11 @@ def kernel_times(racers, x):
     """As `take_turns` does, but between CUDA events, behind a kernel that holds the stream."""
     target = make_target("cuda")
     builds = {key: racers[key].only_kernel(target) for key in OURS}
-    with Pool(target, timeout=60, devices=[0]) as pool:
+    with LocalRunner(target, timeout=60, devices=[0]) as runner:
 
         def turn(key):
             if key in builds:
-                return pool.retime(builds[key], CacheState()).seconds
+                return runner.retime(builds[key], CacheState()).seconds
             return statistics.median(racers[key].kernel_seconds() for _ in range(SAMPLES))
 
         rounds = [list(map(turn, racers)) for _ in range(ROUNDS)]
@@ -58,7 +58,7 @@ def call_times(racers, x):
     return engines.take_turns({name: racer.run for name, racer in racers.items()}, x)
 
 
-def contest(model, time, timer):
+def selector(model, time, timer):
     """The seconds of PyTorch's faster layout, of the untuned library, and of the tuned one."""
     from torch_peer import LAYOUTS, TorchPeer
 
@@ -85,7 +85,7 @@ def table(title, makers, time, timer):
     ratios = []
     for name, make in makers.items():
         with tempfile.TemporaryDirectory() as folder:
-            peer, *ours = contest(make(1).save(Path(folder, f"{name}.onnx")), time, timer)
+            peer, *ours = selector(make(1).save(Path(folder, f"{name}.onnx")), time, timer)
         ratios.append([peer / own for own in ours])
         cells = [f"{seconds * 1e6:.1f}" for seconds in (peer, *ours)]
         engines.print_row(name, *cells, *(f"{ratio:.2f}" for ratio in ratios[-1]))

@@ -15,7 +15,7 @@ from networks import Sheet, mobilenet_v2, resnet50
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.llvm.emit import generate
 from tilewright.codegen.targets.target import make_target
-from tilewright.measure.evaluate.jit import Harness, LoadedKernel, Script, link_harness
+from tilewright.measure.evaluate.jit import Harness, LaunchList, LoadedKernel, link_harness
 
 THREADS = 2
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
@@ -53,7 +53,7 @@ def hand_over():
                 total.set(total.get() * 0.5 + 0.5)
             b.store(cell, total.get())
         with closing(LoadedKernel(generate(b.finish(), target.isa), target)) as kernel:
-            script = Script([(kernel, [data.ctypes.data])] * stages, (0, 0, 0))
+            script = LaunchList([(kernel, [data.ctypes.data])] * stages, (0, 0, 0))
             times.append(statistics.median(harness.run(script) for _ in range(200)) / stages)
     print(
         f"Starting and joining a stage on {THREADS} threads: {(times[1] - times[0]) * 1e6:.2f} us"

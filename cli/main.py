@@ -11,7 +11,7 @@ from tilewright.cli import log
 from tilewright.cli.compile import compile_model
 from tilewright.cli.nightly import nightly, report
 from tilewright.cli.output import warn
-from tilewright.cli.parsing import Command, Program
+from tilewright.cli.parsing import Command, CommandGroup
 from tilewright.cli.run import run
 from tilewright.cli.tasks import tasks
 from tilewright.cli.tune import tune
@@ -40,7 +40,7 @@ def _program(
 
 def make_app() -> typer.Typer:
     app = typer.Typer(
-        cls=Program,
+        cls=CommandGroup,
         callback=_program,
         no_args_is_help=True,
         add_completion=False,

@@ -17,9 +17,9 @@ def nightly(
 ) -> None:
     """Tune, compile, check and publish the models of a job file."""
     started = monotonic()
-    from tilewright.nightly.signals import Stop
+    from tilewright.nightly.signals import InterruptGuard
 
-    with Stop() as early:  # the imports take a second or two
+    with InterruptGuard() as early:  # the imports take a second or two
         from tilewright.nightly.job_file import read_job
         from tilewright.nightly.run import run_nightly
 

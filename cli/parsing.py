@@ -39,7 +39,7 @@ class Command(TyperCommand):
         return [(option, values.get(option.name or "", [])) for option in options]
 
 
-class Program(TyperGroup):
+class CommandGroup(TyperGroup):
     """The top command, whose usage errors do not quote an address with a password."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

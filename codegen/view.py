@@ -196,20 +196,22 @@ class Output:
 
     result: View
     operands: tuple[View, ...] = ()
-    tail: tuple[Step, ...] = ()
+    epilogue: tuple[Step, ...] = ()
 
     @staticmethod
     def of(builder: KernelBuilder, task: Task) -> "Output":
         """A kernel's arguments are its task's inputs, and then its result."""
-        positions = enumerate(task.tail_operands, start=len(task.operands))
+        positions = enumerate(task.epilogue_operands, start=len(task.operands))
         operands = [View.of(builder, i, x).broadcast(task.result.shape) for i, x in positions]
-        return Output(View.of(builder, len(task.inputs), task.result), tuple(operands), task.tail)
+        return Output(
+            View.of(builder, len(task.inputs), task.result), tuple(operands), task.epilogue
+        )
 
     @staticmethod
     def converting(result: View, dtype: str) -> "Output":
         """For values of `dtype`, whatever the result's is."""
         cast = Step(Elementwise("cast", result.dtype), (0,))
-        return Output(result, tail=(cast,) * (dtype != result.dtype))
+        return Output(result, epilogue=(cast,) * (dtype != result.dtype))
 
     @property
     def shape(self) -> Shape:
@@ -221,11 +223,11 @@ class Output:
 
     def transposed(self, order: Sequence[int]) -> "Output":
         result, *operands = (view.transposed(order) for view in self.views)
-        return Output(result, tuple(operands), self.tail)
+        return Output(result, tuple(operands), self.epilogue)
 
     def grouped(self, *counts: int) -> "Output":
         result, *operands = (view.grouped(*counts) for view in self.views)
-        return Output(result, tuple(operands), self.tail)
+        return Output(result, tuple(operands), self.epilogue)
 
     def after_adding(self, amounts: View) -> "Output":
         """The same, for values that still lack `amounts`."""
@@ -237,7 +239,7 @@ class Output:
             return (argument or count) + 2
 
         first = Step(Elementwise("add", amounts.dtype), (0, count + 1))
-        rest = (Step(step.op, tuple(map(renumbered, step.arguments))) for step in self.tail)
+        rest = (Step(step.op, tuple(map(renumbered, step.arguments))) for step in self.epilogue)
         return Output(self.result, (*self.operands, amounts), (first, *rest))
 
     def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
@@ -281,7 +283,7 @@ class Output:
             values.append(
                 loaded[at] if at in loaded else view.load(index, value.lanes, along, step)
             )
-        for operation in self.tail:
+        for operation in self.epilogue:
             values.append(_applied(operation, values))
         return values[-1]
 

@@ -17,7 +17,7 @@ from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.layers import Tunable
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import MAX_WEIGHT_BYTES, Array, TensorType
-from tilewright.search_space.kernels import light_kernel
+from tilewright.search_space.kernels import generic_kernel
 from tilewright.search_space.schedule import Schedule
 
 
@@ -37,13 +37,15 @@ class Assembler:
             plan_memory(graph, target.granule, tight=target.bare),
         )
         self.steps = self._plan.steps
-        light = dict.fromkeys(s.task for s in self.steps if not isinstance(s.op, Tunable))
-        self._light = {task: generate(light_kernel(task, target), target.isa) for task in light}
+        generic = dict.fromkeys(s.task for s in self.steps if not isinstance(s.op, Tunable))
+        self._generic = {
+            task: generate(generic_kernel(task, target), target.isa) for task in generic
+        }
 
     def program(self, chosen: Mapping[Task, Built]) -> Program:
         return self._assemble(chosen, Schedule.packed)
 
-    def hollow(self, chosen: Mapping[Task, Built]) -> Program:
+    def without_weights(self, chosen: Mapping[Task, Built]) -> Program:
         """For timing only: packed weights have their size, but are zeros that take no memory."""
 
         def zeros(schedule: Schedule, weights: Array) -> Array:
@@ -60,7 +62,7 @@ class Assembler:
             f"{index}: {type(task.op).__name__} {step.name!a}": (
                 chosen[task].schedule.kernel()
                 if task in chosen
-                else light_kernel(task, self._target)
+                else generic_kernel(task, self._target)
             )
             for index, (task, step) in enumerate(first.items())
         }
@@ -86,7 +88,7 @@ class Assembler:
             if schedule:
                 tables = schedule.extra_arguments()
                 arguments += [weights.add(schedule, table.view) for table in tables]
-            calls.append(Call(built.code if built else self._light[step.task], tuple(arguments)))
+            calls.append(Call(built.code if built else self._generic[step.task], tuple(arguments)))
         inputs, outputs = _types(self._graph.inputs), _types(self._graph.outputs)
         return Program(
             self._target, inputs, outputs, calls, weights.arrays, plan.arena_bytes, plan.fault

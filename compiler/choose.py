@@ -9,7 +9,7 @@ from typing import Literal
 from tilewright.codegen.targets.host import ANY_MODEL
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
-from tilewright.compiler.transfer import Lenders
+from tilewright.compiler.transfer import NearbyWinners
 from tilewright.compiler.workload import (
     DIRECT,
     VNNI,
@@ -49,7 +49,7 @@ def fall_back(space: Space, reason: str) -> Choice:
 def choose_all(
     log: TuningLog | None, workload: Workload, target: Target, level: int = MAX_LEVEL
 ) -> dict[Task, Choice]:
-    lenders = functools.cache(Lenders)
+    nearby = functools.cache(NearbyWinners)
 
     def choice(space: Space) -> Choice:
         if target.bare:
@@ -61,7 +61,7 @@ def choose_all(
         own = choose(space, log, workload.record.id)
         if own.status != "fallback":
             return own
-        return borrow(space, lenders(log, platform_of(target, space.task))) or own
+        return borrow(space, nearby(log, platform_of(target, space.task))) or own
 
     return {task: choice(Space(task, target)) for task in workload.tasks}
 
@@ -105,14 +105,14 @@ def _newest_first(
         yield from log.verdicts(task_id, platform, [model_id])
 
 
-def borrow(space: Space, lenders: Lenders) -> Choice | None:
+def borrow(space: Space, nearby: NearbyWinners) -> Choice | None:
     """A near shape's winner, for a task that has never been tried on this platform."""
-    if not lenders.log.has_trial(space.task.id, lenders.platform):
-        for loan in lenders.loans(space):
+    if not nearby.log.has_trial(space.task.id, nearby.platform):
+        for transferred in nearby.transfers(space):
             with suppress(Exception):  # whatever a record holds, the model must compile
-                built = Built(loan.schedule, loan.schedule.build())
-                lender = f"{loan.lender.title} ({loan.lender.id})"
-                return Choice(built, "borrowed", f"never tuned here; these knobs won for {lender}")
+                built = Built(transferred.schedule, transferred.schedule.build())
+                source = f"{transferred.source.title} ({transferred.source.id})"
+                return Choice(built, "borrowed", f"never tuned here; these knobs won for {source}")
     return None
 
 

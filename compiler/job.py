@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tilewright.codegen.ir import Kernel
 from tilewright.codegen.ir.printer import to_text
-from tilewright.codegen.link.header import Module, header
+from tilewright.codegen.link.header import ModuleName, header
 from tilewright.codegen.link.library import check_module_name, library_files
 from tilewright.codegen.link.linker import find_compiler, linked
 from tilewright.codegen.link.program import Call
@@ -58,8 +58,8 @@ class CompileJob:
     variant: str = ""  # what tells it from the other libraries that a nightly job makes of a model
 
     @property
-    def module(self) -> Module:
-        return Module(self.module_name, self.variant)
+    def module(self) -> ModuleName:
+        return ModuleName(self.module_name, self.variant)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from functools import cached_property
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, TaskUse, decoded, duration
 from tilewright.graph.task import Task
-from tilewright.graph.task_key import bare_task
+from tilewright.graph.task_key import task_without_epilogue
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule, Space
 
@@ -18,40 +18,42 @@ LEAST_GAIN = 1.03  # over the lender's own fallback; a smaller one does not carr
 
 
 @dataclass(frozen=True)
-class Loan:
+class Transferred:
     schedule: Schedule
-    lender: TaskUse
+    source: TaskUse
 
 
 @dataclass(frozen=True)
-class Lenders:
+class NearbyWinners:
     """The tasks that have a winner on one platform."""
 
     log: TuningLog
     platform: Platform
 
-    def loans(self, space: Space) -> Iterator[Loan]:
+    def transfers(self, space: Space) -> Iterator[Transferred]:
         """The winners of the same layer at other sizes or with other tails, the nearest first."""
-        task = space.task.bare
-        near = [(_distance(task, bare), lender) for lender, bare in self._tasks]
-        for distance, lender in sorted(near, key=lambda pair: pair[0]):
+        task = space.task.without_epilogue
+        near = [(_distance(task, bare), source) for source, bare in self._tasks]
+        for distance, source in sorted(near, key=lambda pair: pair[0]):
             if distance > NEAR:
                 return
-            if lender.id != space.task.id and (schedule := self._winner(lender, space)):
-                yield Loan(schedule, lender)
+            if source.id != space.task.id and (schedule := self._winner(source, space)):
+                yield Transferred(schedule, source)
 
     @cached_property
     def _tasks(self) -> list[tuple[TaskUse, Task]]:
-        found = [(task, bare_task(task.key)) for task, _ in self.log.tuned(self.platform)]
+        found = [
+            (task, task_without_epilogue(task.key)) for task, _ in self.log.tuned(self.platform)
+        ]
         return [(task, bare) for task, bare in found if bare]
 
-    def _winner(self, lender: TaskUse, space: Space) -> Schedule | None:
-        if not (verdict := self.log.winner(lender.id, self.platform, None)):
+    def _winner(self, source: TaskUse, space: Space) -> Schedule | None:
+        if not (verdict := self.log.winner(source.id, self.platform, None)):
             return None
         trial, seconds = verdict.trial, duration(verdict.seconds) or math.inf
         if (duration(verdict.fallback_seconds) or 0) < seconds * LEAST_GAIN:
             return None
-        latest = self.log.latest_trial(lender.id, self.platform, trial.code_hash or "")
+        latest = self.log.latest_trial(source.id, self.platform, trial.code_hash or "")
         with suppress(NoSuchSchedule):
             schedule = space.nearest(trial.template, decoded(trial.knobs))
             if latest and latest.status == "ok" and schedule != space.fallback:

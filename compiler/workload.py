@@ -88,7 +88,7 @@ def _mention_floats(graph: Graph) -> None:
         node.name
         for node in graph.nodes
         if isinstance(node.op, Tunable) and is_integer(node.task)
-        if any(step.op == to_float for step in node.task.tail)
+        if any(step.op == to_float for step in node.task.epilogue)
     ]
     if names:
         notices.warning(

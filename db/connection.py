@@ -81,7 +81,7 @@ class Database:
         try:
             yield
         except sa.exc.DBAPIError as error:
-            raise self._store.worded(error) from None
+            raise self._store.translate_error(error) from None
 
     def _load(self, export: Path) -> str:
         with self.bulk_transaction() as connection:
@@ -94,7 +94,7 @@ class Database:
         with self.transaction(write=purpose != "read") as connection:
             tables = sa.inspect(connection).get_table_names()
             if VERSION_TABLE not in tables and (tables or purpose != "write"):
-                raise InputError(self._store.stranger)
+                raise InputError(self._store.not_a_log_message)
             version = sa.table(VERSION_TABLE, sa.column("version_num"))
             revision = connection.scalar(sa.select(version)) if tables else None
             if tables and revision not in REVISIONS:

@@ -18,7 +18,7 @@ class PostgresServer:
     server: Server
 
     @property
-    def stranger(self) -> str:
+    def not_a_log_message(self) -> str:
         return (
             f"{self.server} holds no tuning log that this user can see. Check its grants. A new "
             "log needs an empty database, or an empty schema in the URL's search_path."
@@ -54,7 +54,7 @@ class PostgresServer:
         else:
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
 
-    def worded(self, error: sa.exc.DBAPIError) -> TilewrightError:
+    def translate_error(self, error: sa.exc.DBAPIError) -> TilewrightError:
         cause = str(error.orig).strip().partition("\n")[0].rstrip(".")
         remedy = {
             DISK_FULL: "Make room on the server. What the log held before is intact.",

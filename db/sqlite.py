@@ -24,7 +24,7 @@ class SqliteFile:
     scratch: bool = False  # a nameless file that stands in for `path`, and goes when it is closed
 
     @property
-    def stranger(self) -> str:
+    def not_a_log_message(self) -> str:
         return f"{self.path} is a SQLite file, but not a tuning log. {REMEDY}"
 
     def engine(self, write: bool) -> sa.Engine:
@@ -49,7 +49,7 @@ class SqliteFile:
         # A writer takes its lock at once: one that upgrades later cannot wait for it.
         connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
 
-    def worded(self, error: sa.exc.DBAPIError) -> TilewrightError:
+    def translate_error(self, error: sa.exc.DBAPIError) -> TilewrightError:
         code = getattr(error.orig, "sqlite_errorname", "")
         if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
             return InputError(

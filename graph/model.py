@@ -57,7 +57,7 @@ class Node:
             for operand, node in zip(self.task.inputs, inputs, strict=True)
         )
         count = len(self.task.operands)
-        task = replace(self.task, operands=seen[:count], tail_operands=seen[count:])
+        task = replace(self.task, operands=seen[:count], epilogue_operands=seen[count:])
         return Node(self.name, task, inputs)
 
 

@@ -9,7 +9,7 @@ from tilewright.graph.tensor import Array, Op, TensorType
 
 
 @dataclass(frozen=True)
-class Decoding(Op):
+class Prologue(Op):
     steps: tuple[Step, ...]  # each takes literals, and the value before it as position 0
     then: Pool | Reduce
 

@@ -92,12 +92,12 @@ class Task:
     op: Op
     operands: tuple[Operand, ...]
     result: Operand
-    tail: tuple[Step, ...] = ()
-    tail_operands: tuple[Operand, ...] = ()
+    epilogue: tuple[Step, ...] = ()
+    epilogue_operands: tuple[Operand, ...] = ()
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return self.operands + self.tail_operands
+        return self.operands + self.epilogue_operands
 
     @property
     def can_fault(self) -> bool:
@@ -119,8 +119,8 @@ class Task:
             **self.tunable.attributes(),
             "operands": [operand.describe() for operand in self.operands],
             "result": self.result.describe(),
-            "tail": [step.describe() for step in self.tail],
-            "tail_operands": [operand.describe() for operand in self.tail_operands],
+            "tail": [step.describe() for step in self.epilogue],
+            "tail_operands": [operand.describe() for operand in self.epilogue_operands],
         }
         present = {name: value for name, value in fields.items() if value}
         return json.dumps(present, sort_keys=True, separators=(",", ":"))
@@ -130,7 +130,7 @@ class Task:
         return hashlib.sha256(self.key.encode()).hexdigest()[:12]
 
     @cached_property
-    def bare(self) -> "Task":
+    def without_epilogue(self) -> "Task":
         """Without its tail. Tasks that are the same bare have the same knobs, and like times."""
         plain = self.op.infer(*self.operands)
         return Task(
@@ -166,8 +166,8 @@ class Task:
             words += ["->", str(self.result.shape[-1])]
         if isinstance(self.op, Tunable) and self.operands[0].dtype != "float32":
             words.append(self.operands[0].dtype)
-        if self.tail:
-            steps = [f"+{step.op.function}" for step in self.tail]
+        if self.epilogue:
+            steps = [f"+{step.op.function}" for step in self.epilogue]
             shown = (
                 steps
                 if len(steps) <= TITLE_STEPS
@@ -182,9 +182,9 @@ class Task:
         count = len(self.operands)
         return self.result.to_stored(self.finish(self.op.evaluate(*arrays[:count]), arrays[count:]))
 
-    def finish(self, result: Array, tail_operands: Sequence[Array]) -> Array:
+    def finish(self, result: Array, epilogue_operands: Sequence[Array]) -> Array:
         """Applies the tail to the operator's result."""
-        values = [result, *tail_operands]
-        for step in self.tail:
+        values = [result, *epilogue_operands]
+        for step in self.epilogue:
             values.append(step.op.evaluate(*step.arguments_from(values)))
         return values[-1]

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Slide, Tunable
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Tunable, WindowAxis
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import ShapeError
 
@@ -12,12 +12,12 @@ _SIZES = ("shape", "layout", "within")
 _PER_AXIS = ("stride", "dilation", "before", "after")
 
 
-def bare_task(key: str) -> Task | None:
-    """What `Task.bare` gives for a key. None if that is damaged, or from a later release."""
+def task_without_epilogue(key: str) -> Task | None:
+    """What `Task.without_epilogue` gives for a key. None if that is damaged or too new."""
     try:
         fields = json.loads(key)
         operands = tuple(map(_operand, fields["operands"]))
-        task = Task(_op(fields, operands[1]), operands, _operand(fields["result"])).bare
+        task = Task(_op(fields, operands[1]), operands, _operand(fields["result"])).without_epilogue
         known = {"tail", "tail_operands", *json.loads(task.key)}
     except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError, ShapeError):
         return None
@@ -35,7 +35,9 @@ def _op(fields: dict[str, Any], weights: Operand) -> Tunable:
     if fields["op"] == Dense.name:
         return Dense()
     window = tuple(
-        Slide(kernel, **{name: int(fields[name][axis]) for name in _PER_AXIS if name in fields})
+        WindowAxis(
+            kernel, **{name: int(fields[name][axis]) for name in _PER_AXIS if name in fields}
+        )
         for axis, kernel in enumerate(weights.shape[2:])
     )
     return _CONVOLUTIONS[fields["op"]](window, int(fields.get("groups", 1)), "plain" in fields)

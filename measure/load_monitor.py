@@ -3,25 +3,25 @@
 import time
 
 from tilewright.compiler.workload import notices
-from tilewright.measure.runner import Measurer, Turns
+from tilewright.measure.runner import Runner, TimingLock
 from tilewright.tuner.budget import Budget
 
 PAUSE_SECONDS = 0.1
 PATIENCE_SECONDS = 3  # with one busy spell, when no time is given
 LONGEST_WAIT_SECONDS = 300  # otherwise, and at most half of the time that is left
 BRIEF_SECONDS = 0.5  # even an idle machine has spells this short, so they get no mention
-CALM_CHECKS = 3  # in a row, that end a busy spell
+IDLE_CHECKS = 3  # in a row, that end a busy spell
 
 
-class Watch:
+class LoadMonitor:
     """It is asked with the machine's lock held, so no other `tune` can be the cause."""
 
-    def __init__(self, pool: Measurer, lock: Turns, budget: Budget) -> None:
-        self._pool, self._lock, self._budget = pool, lock, budget
+    def __init__(self, runner: Runner, lock: TimingLock, budget: Budget) -> None:
+        self._runner, self._lock, self._budget = runner, lock, budget
         self._since: float | None = None
         self._earlier = 0.0
         self._said = False
-        self.longest_spell = 0.0  # of those that are over
+        self.longest_busy_period = 0.0  # of those that are over
 
     @property
     def busy(self) -> bool:
@@ -30,31 +30,31 @@ class Watch:
 
     @property
     def busy_seconds(self) -> float:
-        return self._earlier + self._spell
+        return self._earlier + self._busy_period
 
-    def is_calm(self) -> bool:
+    def is_idle(self) -> bool:
         """Checks now."""
-        if not any(self._pool.is_busy() for _ in range(CALM_CHECKS if self.busy else 1)):
-            if (spell := self._spell) > BRIEF_SECONDS:
-                self._earlier += spell
-                self.longest_spell = max(self.longest_spell, spell)
+        if not any(self._runner.is_busy() for _ in range(IDLE_CHECKS if self.busy else 1)):
+            if (period := self._busy_period) > BRIEF_SECONDS:
+                self._earlier += period
+                self.longest_busy_period = max(self.longest_busy_period, period)
             self._since = None
         elif self._since is None:
             self._since = time.monotonic()
-        if self._spell > BRIEF_SECONDS:
+        if self._busy_period > BRIEF_SECONDS:
             self._speak_up()
         return not self.busy
 
     def wait(self) -> bool:
         """Sits out a busy spell. False if that goes on, which must not hold up the run for good."""
-        while not self.is_calm():
+        while not self.is_idle():
             left = self._budget.seconds_left()
-            if self._spell > (
+            if self._busy_period > (
                 PATIENCE_SECONDS if left is None else min(left, LONGEST_WAIT_SECONDS)
             ):
                 self._speak_up()
                 return False
-            self._lock.pause(PAUSE_SECONDS, self._pool.deadline)
+            self._lock.pause(PAUSE_SECONDS, self._runner.deadline)
         return True
 
     def _speak_up(self) -> None:
@@ -67,5 +67,5 @@ class Watch:
             )
 
     @property
-    def _spell(self) -> float:
+    def _busy_period(self) -> float:
         return 0 if self._since is None else time.monotonic() - self._since

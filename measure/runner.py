@@ -10,7 +10,7 @@ from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.evaluate.model import Rehearsal
+from tilewright.measure.evaluate.model import TimingProgram
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
 from tilewright.runtime.samples import Tensors
@@ -20,7 +20,7 @@ MOST_WORKERS = 16  # timing is serial, so more builders would only wait
 REFERENCE_SECONDS = MODEL_SECONDS = 600  # limits on work that has no unchecked code in it
 
 
-class Turns(Protocol):
+class TimingLock(Protocol):
     """Keeps others quiet while something is timed."""
 
     def alone(self, deadline: float = math.inf) -> AbstractContextManager[None]: ...
@@ -28,12 +28,17 @@ class Turns(Protocol):
     def pause(self, seconds: float, deadline: float) -> None: ...
 
 
-class Measurer(ABC):
+class Runner(ABC):
     deadline: float  # on the monotonic clock; past it, calls raise OutOfTime
 
-    def __init__(self, timeout: float, size: int, benches: int = 1) -> None:
-        """A machine builds `size` candidates at once, and times `benches`."""
-        self.timeout, self.size, self.benches, self.deadline = timeout, size, benches, math.inf
+    def __init__(self, timeout: float, size: int, device_count: int = 1) -> None:
+        """A machine builds `size` candidates at once, and times `device_count`."""
+        self.timeout, self.size, self.device_count, self.deadline = (
+            timeout,
+            size,
+            device_count,
+            math.inf,
+        )
 
     @abstractmethod
     def build(self, schedules: Sequence[Schedule]) -> list[Built | Failure]: ...
@@ -55,7 +60,7 @@ class Measurer(ABC):
     def measure_each(
         self, builds: Sequence[Built], cache: CacheState, rival: Built | None
     ) -> list[Timing | Failure]:
-        """Up to `benches` candidates of one task."""
+        """Up to `device_count` candidates of one task."""
         return [self.measure(built, cache, rival) for built in builds]
 
     def retime(
@@ -79,13 +84,13 @@ class Measurer(ABC):
         return cast(Race | Failure, answer)
 
     def profile(
-        self, variants: Sequence[Rehearsal], seconds: float, rounds: float
+        self, variants: Sequence[TimingProgram], seconds: float, rounds: float
     ) -> list[Array] | Failure:
         limit = max(seconds, 0) + MODEL_SECONDS
         answer = self.ask(None, limit, "profile", variants, seconds, rounds)
         return cast(list[Array] | Failure, answer)
 
-    def race_models(self, incumbent: Rehearsal, challenger: Rehearsal) -> Race | Failure:
+    def race_models(self, incumbent: TimingProgram, challenger: TimingProgram) -> Race | Failure:
         answer = self.ask(None, MODEL_SECONDS, "race_models", incumbent, challenger)
         return cast(Race | Failure, answer)
 

@@ -13,23 +13,23 @@ from tilewright.compiler.workload import notices
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.model import Graph
 from tilewright.measure.evaluate.libraries import LOADS
-from tilewright.measure.load_monitor import Watch
+from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure
 from tilewright.measure.timing.race import CHANCE, MARGIN, Race
-from tilewright.nightly.manifest import Entry, has_its_header
+from tilewright.nightly.manifest import ManifestEntry, has_its_header
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.environment import Rig
+from tilewright.tuner.environment import MeasureContext
 
 REGRESSION = 0.03  # the least loss that is worth an alarm
 ATTEMPTS = 3  # at a check that fails to run, or a race that other programs disturb
 # Half of either is how long a busy spell is sat out: for a race, and for a mere timing.
-PATIENCE_SECONDS, GLANCE_SECONDS = 60, 3
+PATIENCE_SECONDS, TIMING_PATIENCE_SECONDS = 60, 3
 
 Outcome = Literal["published", "unchanged", "regression", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
-class Ruling:
+class Decision:
     outcome: Outcome
     reason: str
     seconds: float | None = None
@@ -38,44 +38,44 @@ class Ruling:
 
 @dataclass(frozen=True)
 class Library:
-    entry: Entry
+    entry: ManifestEntry
     path: Path
 
 
 @dataclass(frozen=True)
-class Judge:
-    rig: Rig
+class ReleaseGate:
+    measuring: MeasureContext
     graph: Graph  # as it was imported
 
-    def rule(self, fresh: Library, published: Library | None) -> Ruling:
+    def decide(self, fresh: Library, published: Library | None) -> Decision:
         if problem := self._problem(fresh):
             raise TilewrightError(f"Tonight's library is wrong. {problem}. Please report this.")
         if published is None:
-            return self._unopposed(fresh, "published", "It is new.")
+            return self._time_alone(fresh, "published", "It is new.")
         if change := _change(published.entry, fresh.entry):
-            return self._unopposed(fresh, "published", change)
-        ruling = self._contest(fresh, published)
-        level = ruling.previous_seconds or published.entry.sha256 == fresh.entry.sha256
+            return self._time_alone(fresh, "published", change)
+        decision = self._compare(fresh, published)
+        level = decision.previous_seconds or published.entry.sha256 == fresh.entry.sha256
         whole = has_its_header(published.entry, published.path.parent)
-        if ruling.outcome == "unchanged" and level and not whole:
-            return replace(ruling, outcome="published", reason="Its header was gone or altered.")
-        return ruling
+        if decision.outcome == "unchanged" and level and not whole:
+            return replace(decision, outcome="published", reason="Its header was gone or altered.")
+        return decision
 
-    def _contest(self, fresh: Library, published: Library) -> Ruling:
+    def _compare(self, fresh: Library, published: Library) -> Decision:
         if published.entry.sha256 == fresh.entry.sha256:
-            return self._unopposed(fresh, "unchanged", "Nothing better was found.")
+            return self._time_alone(fresh, "unchanged", "Nothing better was found.")
         self._require_fair_race(published)
         if problem := self._problem(published):
-            return self._unopposed(fresh, "published", f"The one before is wrong. {problem}.")
+            return self._time_alone(fresh, "published", f"The one before is wrong. {problem}.")
         if (race := self._race(published, fresh, PATIENCE_SECONDS)) is None:
-            return Ruling("unchanged", "The machine was too busy to race tonight's library.")
-        return ruling_of(race)
+            return Decision("unchanged", "The machine was too busy to race tonight's library.")
+        return decision_of(race)
 
     def _problem(self, library: Library) -> str | None:
         """The system may stall or kill a worker, so a failure counts only if it repeats."""
         inputs = [reference.inputs for reference in self._references]
         for _ in range(ATTEMPTS):
-            results = self.rig.pool.run_library(library.path.read_bytes(), inputs)
+            results = self.measuring.runner.run_library(library.path.read_bytes(), inputs)
             if not isinstance(results, Failure):
                 return first_problem(self.graph, self._references, results)
             failure = results
@@ -85,21 +85,21 @@ class Judge:
     def _references(self) -> list[ReferenceRun]:
         return reference_runs(self.graph)
 
-    def _unopposed(self, fresh: Library, outcome: Outcome, reason: str) -> Ruling:
+    def _time_alone(self, fresh: Library, outcome: Outcome, reason: str) -> Decision:
         """It is timed all the same, for the trend."""
-        race = self._race(fresh, fresh, GLANCE_SECONDS)
+        race = self._race(fresh, fresh, TIMING_PATIENCE_SECONDS)
         if race is None:
-            return Ruling(outcome, f"{reason} The machine was too busy to time it.")
-        return Ruling(outcome, reason, statistics.median(race.incumbent + race.challenger))
+            return Decision(outcome, f"{reason} The machine was too busy to time it.")
+        return Decision(outcome, reason, statistics.median(race.incumbent + race.challenger))
 
     def _race(self, incumbent: Library, challenger: Library, patience: float) -> Race | None:
-        pool, lock = self.rig.pool, self.rig.lock
-        watch = Watch(pool, lock, Budget(time.monotonic(), patience))
+        runner, lock = self.measuring.runner, self.measuring.lock
+        monitor = LoadMonitor(runner, lock, Budget(time.monotonic(), patience))
         with lock.alone():
             for _ in range(ATTEMPTS):
-                if not watch.wait():  # the reference's threads may still be spinning
+                if not monitor.wait():  # the reference's threads may still be spinning
                     break
-                race = pool.race_libraries(
+                race = runner.race_libraries(
                     incumbent.path.read_bytes(), challenger.path.read_bytes()
                 )
                 if isinstance(race, Failure):
@@ -110,7 +110,7 @@ class Judge:
 
     def _require_fair_race(self, published: Library) -> None:
         """On lesser hardware it would fail or lose, and give way to one that is slower at home."""
-        entry, target = published.entry, self.rig.target
+        entry, target = published.entry, self.measuring.target
         try:
             runs = make_target(entry.target, 1, target.machine).isa.runs_on(target.machine)
         except InputError:
@@ -130,24 +130,24 @@ class Judge:
             )
 
 
-def ruling_of(race: Race) -> Ruling:
+def decision_of(race: Race) -> Decision:
     """A gain or a loss must show in every load of the libraries, and be no chance overall."""
     size = len(race.incumbent) // LOADS
     ratios = [statistics.median(race.ratios[at * size : (at + 1) * size]) for at in range(LOADS)]
     reverse = Race(race.challenger, race.incumbent)
     previous = statistics.median(race.incumbent)
-    ruling = Ruling("unchanged", "Tonight's is no faster.", previous * race.ratio, previous)
+    decision = Decision("unchanged", "Tonight's is no faster.", previous * race.ratio, previous)
     if race.won and max(ratios) < 1 - MARGIN:
         return replace(
-            ruling, outcome="published", reason=f"It takes {1 - race.ratio:.1%} less time."
+            decision, outcome="published", reason=f"It takes {1 - race.ratio:.1%} less time."
         )
     if reverse.odds >= 1 / CHANCE and min(ratios) > 1 + REGRESSION:
         reason = f"Tonight's takes {race.ratio - 1:.1%} more time, so the published one stays."
-        return replace(ruling, outcome="regression", reason=reason)
-    return ruling
+        return replace(decision, outcome="regression", reason=reason)
+    return decision
 
 
-def _change(published: Entry, fresh: Entry) -> str | None:
+def _change(published: ManifestEntry, fresh: ManifestEntry) -> str | None:
     """What makes the published library no longer the one that is wanted."""
     if published.model_sha256 != fresh.model_sha256:
         return "The model file has changed."

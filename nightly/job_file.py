@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.arguments import cluster_address
-from tilewright.codegen.link.header import Module
+from tilewright.codegen.link.header import ModuleName
 from tilewright.codegen.link.library import check_module_name
 from tilewright.codegen.targets.gpu_discovery import WITHOUT
 from tilewright.codegen.targets.parse import read_target
@@ -22,7 +22,7 @@ from tilewright.graph.frontends.common.input_shapes import Shapes, parse_shapes
 from tilewright.nightly.settings import Settings, read_toml
 from tilewright.runtime.model import check_threads
 from tilewright.tuner.budget import parse_duration
-from tilewright.tuner.environment import Wish
+from tilewright.tuner.environment import TargetSpec
 
 JOB_KEYS = ("log", "output", "time", "trials", "timeout", "cluster", "models")
 MODEL_KEYS = (
@@ -33,14 +33,14 @@ LONGEST_NAME = 200  # bytes of a library's file name
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LibrarySpec:
     library: str  # its file name
     name: str
     model: Path
-    wish: Wish
+    spec: TargetSpec
     input_shapes: Shapes
     weight: float
-    module: Module
+    module: ModuleName
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Job:
     trials: int | None
     timeout: float
     cluster: str | None
-    recipes: tuple[Recipe, ...]
+    library_specs: tuple[LibrarySpec, ...]
 
 
 def read_job(path: Path) -> Job:
@@ -63,12 +63,14 @@ def read_job(path: Path) -> Job:
         tables = top.values.get("models")
         if not (isinstance(tables, list) and tables and all(isinstance(t, dict) for t in tables)):
             raise InputError('Start each model with a line [[models]], and then path = "m.onnx".')
-    recipes: list[Recipe] = []
+    library_specs: list[LibrarySpec] = []
     for number, table in enumerate(tables, 1):
         with _within(f"{path}, model {number}"):
-            recipes += _recipes(Settings(table), folder)
+            library_specs += _library_specs(Settings(table), folder)
     with _within(f"{path}"):
-        library, count = Counter(recipe.library for recipe in recipes).most_common(1)[0]
+        library, count = Counter(
+            library_spec.library for library_spec in library_specs
+        ).most_common(1)[0]
         if count > 1:
             raise InputError(
                 f"{count} libraries would be called {library}. Give each model a name of its own, "
@@ -85,7 +87,7 @@ def read_job(path: Path) -> Job:
             trials=trials,
             timeout=_duration(top, "timeout", "10s") if "timeout" in top.values else 10,
             cluster=cluster_address(top.get("cluster", str), "cluster"),
-            recipes=tuple(recipes),
+            library_specs=tuple(library_specs),
         )
 
 
@@ -98,7 +100,7 @@ def in_its_terms(message: str) -> str:
     return re.sub(r"(?<!\S)--[a-z-]+", lambda flag: keys.get(flag[0], flag[0]), message)
 
 
-def _recipes(model: Settings, folder: Path) -> Iterator[Recipe]:
+def _library_specs(model: Settings, folder: Path) -> Iterator[LibrarySpec]:
     """A key that is a list adds to file and symbol names, so a longer list renames nothing."""
     model.allow(MODEL_KEYS, JOB_KEYS, "above the first [[models]]")
     model.refuse_passwords("path", "input_shapes")
@@ -123,11 +125,11 @@ def _recipes(model: Settings, folder: Path) -> Iterator[Recipe]:
         marks = {"targets": spelt, "threads": f"{threads}t", "input_shapes": sizes}
         listed = [str(mark) for key, mark in marks.items() if mark and model.is_list(key)]
         library = _file_name(name, *listed)
-        module = Module(module_name, "_".join(re.findall("[A-Za-z0-9]+", " ".join(listed))))
-        wish = Wish(
+        module = ModuleName(module_name, "_".join(re.findall("[A-Za-z0-9]+", " ".join(listed))))
+        spec = TargetSpec(
             target, threads, model.get("winograd", bool) is not False, model.get("machine", str)
         )
-        yield Recipe(library, name, path, wish, shapes, weight or 1, module)
+        yield LibrarySpec(library, name, path, spec, shapes, weight or 1, module)
 
 
 def _file_name(*parts: str) -> str:

@@ -14,7 +14,7 @@ NAME, FORMAT = "manifest.json", 1
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     library: str
     sha256: str
     header: str
@@ -37,36 +37,38 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def manifest_text(entries: Iterable[Entry]) -> str:
+def manifest_text(entries: Iterable[ManifestEntry]) -> str:
     libraries = [asdict(entry) for entry in sorted(entries, key=lambda entry: entry.library)]
     return json.dumps({"format": FORMAT, "libraries": libraries}, indent=2) + "\n"
 
 
-def read_entries(folder: Path) -> dict[str, Entry]:
+def read_entries(folder: Path) -> dict[str, ManifestEntry]:
     """By file name. A library whose file is gone or altered counts as not published."""
     if (entries := listed_entries(folder)) is None and folder.exists():
         notices.warning(f"{folder / NAME} is missing or damaged, so all is published anew.")
     return {entry.library: entry for entry in entries or () if _is_intact(entry, folder)}
 
 
-def listed_entries(folder: Path) -> list[Entry] | None:
+def listed_entries(folder: Path) -> list[ManifestEntry] | None:
     """All that a folder's manifest lists, or None if it has no manifest of Tilewright's."""
     try:
         content = json.loads((folder / NAME).read_bytes())
         if content["format"] <= FORMAT:
-            names = [field.name for field in fields(Entry)]
-            return [Entry(*(x[name] for name in names)) for x in content["libraries"]] or None
+            names = [field.name for field in fields(ManifestEntry)]
+            return [
+                ManifestEntry(*(x[name] for name in names)) for x in content["libraries"]
+            ] or None
     except (OSError, ValueError, LookupError, TypeError):
         return None
     raise InputError(f"{folder / NAME} is from a newer Tilewright. Upgrade this one.")
 
 
-def has_its_header(entry: Entry, folder: Path) -> bool:
+def has_its_header(entry: ManifestEntry, folder: Path) -> bool:
     path = folder / entry.header
     return path.is_file() and digest(path) == entry.header_sha256
 
 
-def _is_intact(entry: Entry, folder: Path) -> bool:
+def _is_intact(entry: ManifestEntry, folder: Path) -> bool:
     if not (path := folder / entry.library).is_file():
         return False
     if not (intact := digest(path) == entry.sha256):

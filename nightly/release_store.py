@@ -12,19 +12,19 @@ from typing import Self
 from tilewright.errors import InputError, TilewrightError
 from tilewright.files import DRAFT_PREFIX, clear_drafts
 from tilewright.nightly import manifest, releases
-from tilewright.nightly.manifest import Entry
+from tilewright.nightly.manifest import ManifestEntry
 
 KEPT_RELEASES = 5
 
 
-class Shelf:
+class ReleaseStore:
     """One job has it at a time. The system releases its lock when a process dies."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.current = folder, folder / "current"
         self.drafts = folder / f"{DRAFT_PREFIX}drafts"  # here, so that a rename can move them
         self._releases = folder / "releases"
-        self.published: Mapping[str, Entry] = {}
+        self.published: Mapping[str, ManifestEntry] = {}
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -56,7 +56,7 @@ class Shelf:
         self.drafts.mkdir(exist_ok=True)
         return self.drafts / library
 
-    def publish(self, news: Sequence[Entry]) -> Path:
+    def publish(self, news: Sequence[ManifestEntry]) -> Path:
         """Makes a release of these drafts and all else that is published. Returns its folder."""
         try:
             return self._switch(self._staged({entry.library: entry for entry in news}))
@@ -66,7 +66,7 @@ class Shelf:
                 "What was published before is untouched. Make room, or write elsewhere."
             ) from None
 
-    def _staged(self, news: Mapping[str, Entry]) -> Path:
+    def _staged(self, news: Mapping[str, ManifestEntry]) -> Path:
         (staged := self.draft("release")).mkdir()
         # What is there now, since a library may have been deleted while the job ran.
         libraries = {path.name: path for path in self.current.glob("*.so") if path.is_file()}

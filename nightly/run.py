@@ -9,10 +9,10 @@ from dataclasses import replace
 from tilewright.compiler.workload import notices
 from tilewright.files import check_replaceable
 from tilewright.nightly.job_file import Job, in_its_terms
-from tilewright.nightly.pipeline import Shift, timestamp
-from tilewright.nightly.release_store import Shelf
+from tilewright.nightly.pipeline import Pipeline, timestamp
+from tilewright.nightly.release_store import ReleaseStore
 from tilewright.nightly.render import REPORT_PAGE
-from tilewright.nightly.signals import Stop
+from tilewright.nightly.signals import InterruptGuard
 from tilewright.nightly.summary import SUMMARIES, Summary, write_summaries
 
 REPORT = "report.html"
@@ -23,15 +23,15 @@ def run_nightly(job: Job, started: float, tell: Callable[[str], None]) -> Summar
     started_at, report = timestamp(), None
     for name, kind in {**SUMMARIES, REPORT: REPORT_PAGE}.items():
         check_replaceable(job.output / name, kind)
-    with _noting() as noted, Shelf(job.output) as shelf, Stop() as stop:
-        shift = Shift(job, shelf, tell)
-        with shift.surviving(), stop.allowed():
-            shift.work(started)
-        release = shift.publish()
-        with shift.surviving():
-            shift.record()
-        if shift.projects and not stop.asked:
-            with shift.surviving(), stop.allowed():
+    with _noting() as noted, ReleaseStore(job.output) as store, InterruptGuard() as stop:
+        pipeline = Pipeline(job, store, tell)
+        with pipeline.capturing_errors(), stop.allowed():
+            pipeline.work(started)
+        release = pipeline.publish()
+        with pipeline.capturing_errors():
+            pipeline.record()
+        if pipeline.builds and not stop.asked:
+            with pipeline.capturing_errors(), stop.allowed():
                 from tilewright.nightly.report.page import write_report  # slow to import
 
                 write_report(job.log, job.output / REPORT)
@@ -43,14 +43,14 @@ def run_nightly(job: Job, started: float, tell: Callable[[str], None]) -> Summar
             log=str(job.log),
             release=release,
             report=report,
-            trials=shift.rounds.trials,
-            libraries=tuple(map(shift.summarise, job.recipes)),
-            errors=tuple(shift.errors),
+            trials=pipeline.rounds.trials,
+            libraries=tuple(map(pipeline.summarise, job.library_specs)),
+            errors=tuple(pipeline.errors),
             notices=tuple(noted),
         )
-        with shift.surviving():
+        with pipeline.capturing_errors():
             write_summaries(summary, job.output)
-    return replace(summary, errors=tuple(shift.errors))
+    return replace(summary, errors=tuple(pipeline.errors))
 
 
 @contextmanager

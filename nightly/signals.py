@@ -8,7 +8,7 @@ from typing import Self
 AGAIN_SECONDS = 10
 
 
-class Stop:
+class InterruptGuard:
     def __init__(self) -> None:
         self.asked = self._allowed = False
 

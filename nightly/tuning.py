@@ -11,9 +11,9 @@ from tilewright.compiler.workload import Workload, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.errors import explained
 from tilewright.formatting import platform_name
-from tilewright.nightly.job_file import Job, Recipe, in_its_terms
-from tilewright.tuner.environment import Site
-from tilewright.tuner.gain import Prospect
+from tilewright.nightly.job_file import Job, LibrarySpec, in_its_terms
+from tilewright.tuner.environment import Environment
+from tilewright.tuner.gain import GainEstimate
 from tilewright.tuner.job import TuneJob, tune_workloads
 from tilewright.tuner.results import Progress, TuneResult
 
@@ -25,22 +25,22 @@ SHORTEST_SECONDS = 2  # of a search that is worth starting
 
 
 @dataclass(frozen=True)
-class Project:
+class LibraryBuild:
     """A library in the making."""
 
-    recipe: Recipe
+    library_spec: LibrarySpec
     target: Target
     workload: Workload
 
 
-def by_target(projects: Sequence[Project]) -> dict[Target, list[Project]]:
+def by_target(builds: Sequence[LibraryBuild]) -> dict[Target, list[LibraryBuild]]:
     groups = defaultdict(list)
-    for project in projects:
-        groups[project.target].append(project)
+    for build in builds:
+        groups[build.target].append(build)
     return groups
 
 
-class Rounds:
+class TuningPhase:
     """Whatever fails here, the libraries are still compiled from what the log has."""
 
     def __init__(self, job: Job, errors: list[str], tell: Callable[[str], None]) -> None:
@@ -48,29 +48,35 @@ class Rounds:
         self._job, self._errors, self._tell = job, errors, tell
         self._seconds: dict[tuple[Target, str], float] = {}  # of each task
 
-    def run(self, site: Site, projects: Sequence[Project], started: float) -> None:
-        groups = by_target([project for project in projects if project.workload.tasks])
-        groups = {t: sound for t, own in groups.items() if (sound := self._remeasure(site, t, own))}
-        kept = REPORT_SECONDS + sum(map(self._finish_seconds, projects))
+    def run(self, environment: Environment, builds: Sequence[LibraryBuild], started: float) -> None:
+        groups = by_target([build for build in builds if build.workload.tasks])
+        groups = {
+            t: sound for t, own in groups.items() if (sound := self._remeasure(environment, t, own))
+        }
+        kept = REPORT_SECONDS + sum(map(self._finish_seconds, builds))
         end = started + self._job.seconds - min(kept, MOST_KEPT_SHARE * self._job.seconds)
         with TuningLog(self._job.log) as log:
             gains = {target: self._gain(log, own) for target, own in groups.items()}
-        self._search(site, groups, gains, end)
+        self._search(environment, groups, gains, end)
 
-    def _remeasure(self, site: Site, target: Target, own: list[Project]) -> list[Project]:
+    def _remeasure(
+        self, environment: Environment, target: Target, own: list[LibraryBuild]
+    ) -> list[LibraryBuild]:
         """Returns those for which it worked."""
         self._tell(f"Measuring the incumbents again for {_named(target)}.")
-        if self._tune(site, target, own, len(own) == 1, trials=0, remeasure=True):
+        if self._tune(environment, target, own, len(own) == 1, trials=0, remeasure=True):
             return own
         suspects = own if len(own) > 1 else []
         return [
-            p for p in suspects if self._tune(site, target, [p], True, trials=0, remeasure=True)
+            p
+            for p in suspects
+            if self._tune(environment, target, [p], True, trials=0, remeasure=True)
         ]
 
     def _search(
         self,
-        site: Site,
-        groups: Mapping[Target, list[Project]],
+        environment: Environment,
+        groups: Mapping[Target, list[LibraryBuild]],
         gains: Mapping[Target, float],
         end: float,
     ) -> None:
@@ -83,13 +89,15 @@ class Rounds:
                 trials = max(0, round(share * (trials - (self.trials - before))))
             if seconds >= SHORTEST_SECONDS and trials != 0:
                 self._tell(f"Tuning for {_named(target)}, for up to {seconds:.0f} s.")
-                self._tune(site, target, groups[target], True, seconds=seconds, trials=trials)
+                self._tune(
+                    environment, target, groups[target], True, seconds=seconds, trials=trials
+                )
 
     def _tune(
         self,
-        site: Site,
+        environment: Environment,
         target: Target,
-        projects: Sequence[Project],
+        builds: Sequence[LibraryBuild],
         blame: bool,
         *,
         trials: int | None,
@@ -98,18 +106,18 @@ class Rounds:
     ) -> bool:
         job = TuneJob([], self._job.log, time=seconds, trials=trials, remeasure=remeasure)
         weights: dict[str, float] = defaultdict(float)
-        for project in projects:
-            weights[project.workload.record.id] += project.recipe.weight
-        workloads = {p.workload.record.id: p.workload for p in projects}
+        for build in builds:
+            weights[build.workload.record.id] += build.library_spec.weight
+        workloads = {p.workload.record.id: p.workload for p in builds}
         before = self.trials
 
         def count(progress: Progress) -> None:
             self.trials = before + sum(task.trials for task in progress.tasks)
 
         try:
-            with site.rig(target, self._job.timeout) as rig:
+            with environment.measuring(target, self._job.timeout) as measuring:
                 weighted = [(workloads[key], weight) for key, weight in weights.items()]
-                result = tune_workloads(job, weighted, rig, count)
+                result = tune_workloads(job, weighted, measuring, count)
             if not remeasure and _was_too_busy(result):
                 with TuningLog(self._job.log, write=True) as log:
                     where = (platform_of(target), target.machine.description)
@@ -117,28 +125,28 @@ class Rounds:
         except Exception as error:
             if blame:
                 cause = in_its_terms(explained(error))
-                libraries = ", ".join(project.recipe.library for project in projects)
+                libraries = ", ".join(build.library_spec.library for build in builds)
                 self._errors.append(f"Tuning failed for {libraries}. {cause}")
             return False
         self.trials = before + result.trials
         self._seconds |= {(target, task.id): task.best_seconds or 0 for task in result.tasks}
         return True
 
-    def _gain(self, log: TuningLog, projects: Sequence[Project]) -> float:
+    def _gain(self, log: TuningLog, builds: Sequence[LibraryBuild]) -> float:
         """The weighted seconds that one more trial on each task should save."""
         total = math.ulp(0)
-        for project in projects:
-            for task, count in project.workload.tasks.items():
-                prospect = Prospect()
-                prospect.earlier = log.trial_count(task.id, platform_of(project.target, task))
-                seconds = self._seconds.get((project.target, task.id), 0)
-                total += project.recipe.weight * count * seconds * prospect.gain(0)
+        for build in builds:
+            for task, count in build.workload.tasks.items():
+                gain_estimate = GainEstimate()
+                gain_estimate.earlier = log.trial_count(task.id, platform_of(build.target, task))
+                seconds = self._seconds.get((build.target, task.id), 0)
+                total += build.library_spec.weight * count * seconds * gain_estimate.gain(0)
         return total
 
-    def _finish_seconds(self, project: Project) -> float:
-        tasks = project.workload.tasks
-        seconds = sum(n * self._seconds.get((project.target, t.id), 0) for t, n in tasks.items())
-        linking = project.workload.weight_bytes / FINISH_BYTES_PER_SECOND
+    def _finish_seconds(self, build: LibraryBuild) -> float:
+        tasks = build.workload.tasks
+        seconds = sum(n * self._seconds.get((build.target, t.id), 0) for t, n in tasks.items())
+        linking = build.workload.weight_bytes / FINISH_BYTES_PER_SECOND
         return FINISH_SECONDS + FINISH_RUNS * seconds + linking
 
 

@@ -12,7 +12,7 @@ from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.basic import Reduce
-from tilewright.graph.ops.layers import Pool, Slide, highest, lowest
+from tilewright.graph.ops.layers import Pool, WindowAxis, highest, lowest
 from tilewright.search_space.geometry import taps_inside
 
 PARTIAL_SUM = 1024  # terms; adding up in two levels keeps the rounding error of long sums small
@@ -98,9 +98,9 @@ def as_images(source: View, output: Output, op: Pool) -> tuple[View, Output]:
 def pooled(image: View, op: Pool, index: Sequence[Index], lanes: int) -> Value:
     b, (n, y, x, channel) = image.builder, index
     combine, start = reducer(op.function, image.dtype)
-    down, across = (Slide(), *op.window)[-2:]
+    down, across = (WindowAxis(), *op.window)[-2:]
 
-    def window(slide: Slide, position: Index, size: int) -> tuple[Index, ...]:
+    def window(slide: WindowAxis, position: Index, size: int) -> tuple[Index, ...]:
         """The first coordinate, the range of taps in the image, and the number that count."""
         first = position * slide.stride - slide.before
         low, high = taps_inside(first, slide.kernel, slide.dilation, size)

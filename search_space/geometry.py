@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Condition, Index
-from tilewright.graph.ops.layers import Conv, Convolution, Slide
+from tilewright.graph.ops.layers import Conv, Convolution, WindowAxis
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.matrices import Product
@@ -31,14 +31,14 @@ class Sweep:
     taps: tuple[tuple[int, ...], ...]  # each phase's positions in the kernel
 
     @staticmethod
-    def ordinary(slide: Slide, size: int) -> "Sweep":
+    def ordinary(slide: WindowAxis, size: int) -> "Sweep":
         taps = (tuple(range(slide.kernel)),)
         return Sweep(
             size, slide.positions(size), slide.stride, slide.dilation, (-slide.before,), taps
         )
 
     @staticmethod
-    def transposed(slide: Slide, size: int) -> "Sweep":
+    def transposed(slide: WindowAxis, size: int) -> "Sweep":
         outputs = slide.spread(size)
         # With one input the stride is free. A large one gives each output its own single tap.
         stride = slide.stride if size > 1 else outputs + slide.before + slide.reach
@@ -117,7 +117,7 @@ class Geometry:
         op, (batch, *size, channels) = task.op, task.operands[0].shape
         assert isinstance(op, Convolution)
         sweep = Sweep.ordinary if isinstance(op, Conv) else Sweep.transposed
-        y, x = [Sweep.ordinary(Slide(), 1), *map(sweep, op.window, size)][-2:]
+        y, x = [Sweep.ordinary(WindowAxis(), 1), *map(sweep, op.window, size)][-2:]
         return Geometry(op, batch, channels // op.groups, task.result.shape[-1] // op.groups, y, x)
 
     @property

@@ -34,12 +34,12 @@ def each_element(b: KernelBuilder, target: Target, count: int) -> Iterator[Index
         yield from (index for _, index, _ in sweep(b, rows=1, length=count, width=1))
 
 
-def light_kernel(task: Task, target: Target) -> ir.Kernel:
+def generic_kernel(task: Task, target: Target) -> ir.Kernel:
     b = builder_for(target)
     inputs = [View.of(b, position, operand) for position, operand in enumerate(task.operands)]
     if target.gpu:
-        on_gpu.emit_light(b, task, inputs, Output.of(b, task))
+        on_gpu.emit_generic(b, task, inputs, Output.of(b, task))
     else:
-        on_cpu.emit_light(b, task, inputs, Output.of(b, task), target.lanes)
+        on_cpu.emit_generic(b, task, inputs, Output.of(b, task), target.lanes)
     flag = [4] * task.can_fault
     return replace(b.finish(), argument_bytes=tuple(argument_bytes(task, flag)))

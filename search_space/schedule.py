@@ -27,9 +27,9 @@ class Schedule:
         return json.dumps(dict(self.config), sort_keys=True, separators=(",", ":"))
 
     @cached_property
-    def effect(self) -> tuple[object, ...]:
+    def canonical_form(self) -> tuple[object, ...]:
         """Schedules of one task that agree in this are the same kernel, or as good as."""
-        settings = self.template.effective(self.config)
+        settings = self.template.canonical(self.config)
         return self.template.name, *(settings[knob] for knob in sorted(settings))
 
     def __eq__(self, other: object) -> bool:

@@ -29,7 +29,7 @@ class Space:
         self.task, self.target = task, target
         candidates = [kind(task, target) for kind in templates or _templates_for(target)]
         applying = [template for template in candidates if template.applies()]
-        applying.sort(key=lambda template: -template.rating())
+        applying.sort(key=lambda template: -template.estimated_efficiency())
         self.templates = {template.name: template for template in applying}
         self.knobs = {template.name: template.knobs() for template in applying}
         self.fallbacks = {t.name: Schedule(t, t.fallback()) for t in applying}
@@ -76,7 +76,7 @@ class Space:
             at = values.index(schedule.config[knob])
             for way in (values[at + 1 :], values[:at][::-1]):
                 turned = (self.schedule(name, {**schedule.config, knob: value}) for value in way)
-                moved = (s for s in turned if s and s.effect != schedule.effect)
+                moved = (s for s in turned if s and s.canonical_form != schedule.canonical_form)
                 yield from moved if isinstance(values[0], str) else itertools.islice(moved, 1)
 
     def restore(self, name: str, knobs: object) -> Schedule:

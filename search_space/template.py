@@ -34,7 +34,7 @@ class Template(ABC):
     def applies(self) -> bool: ...
 
     @abstractmethod
-    def rating(self) -> float:
+    def estimated_efficiency(self) -> float:
         """A guess at its speed as a share of peak. The best rated gives the task's fallback."""
 
     @abstractmethod
@@ -49,7 +49,7 @@ class Template(ABC):
     def fallback(self) -> Config:
         """A good configuration, from the shape and the hardware alone."""
 
-    def effective(self, config: Config) -> Config:
+    def canonical(self, config: Config) -> Config:
         """What each knob comes to for this shape, where several of its values do the same."""
         return config
 
@@ -82,7 +82,7 @@ class Template(ABC):
     def features(self, config: Config) -> dict[str, float]:
         """What the cost model should know, in terms that mean the same for every shape."""
 
-    def bulk(self, config: Config) -> int:
+    def unrolled_size(self, config: Config) -> int:
         """The multiply-adds in its unrolled loop. Worth overriding if that makes builds slow."""
         return 0
 

@@ -193,7 +193,7 @@ def test_the_finished_part_of_a_batch_outlives_the_deadline(cluster, tmp_path, s
 
 def test_a_worker_that_fails_one_target_still_serves_another(cluster, tmp_path, cli):
     gpu = "from tilewright.codegen.targets.gpu import Gpu; c.pretend(gpus=(Gpu.typical(90),))"
-    cluster.worker(gpu, "c.agent.Pool.open_devices = lambda pool: 1 / (not pool._devices)")
+    cluster.worker(gpu, "c.agent.LocalRunner.open_devices = lambda pool: 1 / (not pool._devices)")
     write_dense(tmp_path / "a.onnx")
     job = write_job(tmp_path, {"path": "a.onnx", "targets": ["cuda", "native"], "threads": 1})
     job.write_text(f'cluster = "{cluster.address}"\n{job.read_text()}')
@@ -267,7 +267,7 @@ def test_a_night_is_checked_and_raced_on_a_worker(cluster, model, tmp_path, cli,
         f'log = "log.db"\noutput = "out"\ntime = "1h"\ntrials = 8\ncluster = "{cluster.address}"\n'
         f'[[models]]\npath = "{model}"\nthreads = 1\ntargets = ["x86-64-v2", "cuda"]\n'
     )
-    monkeypatch.setattr(environment, "Pool", None)  # nothing may run here
+    monkeypatch.setattr(environment, "LocalRunner", None)  # nothing may run here
     monkeypatch.setattr(tilewright.Model, "__init__", None)
     cpu, gpu = json.loads(cli("nightly", job, "--json").out)["libraries"]
     assert (cpu["outcome"], cpu["machine"]) == (

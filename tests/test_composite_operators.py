@@ -17,8 +17,8 @@ from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError
 from tilewright.graph.frontends.load import load_model
 from tilewright.graph.ops.rowwise import Rowwise
-from tilewright.measure.evaluate.model import Rehearsal
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.evaluate.model import TimingProgram
+from tilewright.measure.local.runner import LocalRunner
 
 ints = np.int64
 
@@ -148,9 +148,9 @@ def test_a_model_with_indices_and_library_calls_runs_on_sample_inputs(cli, tmp_p
     n.compiled(tmp_path, verify=True)
     assert cli("run", tmp_path / "net.so", "--print-time").code == 0
     target = make_target()
-    program = Assembler(load_model(tmp_path / "net.onnx").graph, target).hollow({})
-    with Pool(target, timeout=10) as pool:
-        (seconds,) = pool.profile([Rehearsal.of(program)], 0, 1)
+    program = Assembler(load_model(tmp_path / "net.onnx").graph, target).without_weights({})
+    with LocalRunner(target, timeout=10) as pool:
+        (seconds,) = pool.profile([TimingProgram.of(program)], 0, 1)
     assert len(seconds) == 2
 
 

@@ -19,7 +19,7 @@ from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.rowwise import RowStep, Rowwise
 from tilewright.graph.task import Operand, Task
 from tilewright.search_space import cuda
-from tilewright.search_space.kernels import light_kernel
+from tilewright.search_space.kernels import generic_kernel
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import Space
 
@@ -112,7 +112,7 @@ def light(op, *shapes, indices=None):
     def problem():
         blank = [np.full(expected.shape, np.nan, np.float32), np.zeros(1, np.int32)]
         try:
-            got = run(light_kernel(task, emulated.TARGET), *arrays, *blank)[-2]
+            got = run(generic_kernel(task, emulated.TARGET), *arrays, *blank)[-2]
         except emulated.Fault as fault:
             return str(fault)
         return "it is wrong" if differs(got, expected, allowed_error(expected)).any() else None

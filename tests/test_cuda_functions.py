@@ -8,7 +8,7 @@ import pytest
 from support.emulated import TARGET, run
 from tilewright.graph.ops.elementwise import FROM_LIBM, Elementwise
 from tilewright.graph.task import Operand, Task
-from tilewright.search_space.kernels import light_kernel
+from tilewright.search_space.kernels import generic_kernel
 
 SPECIAL = [0, 1e-45, 1e-38, 0.5, 1, 2, 3, 63, 64, 65, 89.2, 2**24 + 2, 3e38, np.inf, np.nan]
 SPECIAL += [np.pi / 4, np.pi / 2, np.pi, 7.729179e28]  # the last is all but a multiple of pi / 2
@@ -18,7 +18,7 @@ def computed(function, *arguments):
     arrays = [np.array(x, np.float32) for x in arguments]
     operand = Operand(arrays[0].shape, "float32")
     task = Task(Elementwise(function, "float32"), (operand,) * len(arrays), operand)
-    return run(light_kernel(task, TARGET), *arrays, np.zeros_like(arrays[0]))[-1]
+    return run(generic_kernel(task, TARGET), *arrays, np.zeros_like(arrays[0]))[-1]
 
 
 @pytest.mark.parametrize("function", FROM_LIBM)

@@ -17,7 +17,7 @@ from tilewright.codegen.llvm.emit import generate
 from tilewright.codegen.targets.target import make_target
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.task import Operand, Task
-from tilewright.search_space.kernels import light_kernel
+from tilewright.search_space.kernels import generic_kernel
 
 CONTEXTS = """
 #define _POSIX_C_SOURCE 200809L
@@ -211,7 +211,7 @@ def test_the_stand_in_refuses_what_a_driver_would(stand_in, tmp_path, monkeypatc
     driver = Path(os.environ["LD_LIBRARY_PATH"], "libcuda.so.1")
     standin.compile_c(tmp_path / "misuses.c", driver, "-o", tmp_path / "misuses")
     sixteen, target = Operand((16,), "float32"), make_target("cuda:sm_90")
-    kernel = light_kernel(Task(Elementwise("neg", "float32"), (sixteen,), sixteen), target)
+    kernel = generic_kernel(Task(Elementwise("neg", "float32"), (sixteen,), sixteen), target)
     ((symbol, ptx),) = generate(kernel, target.isa).objects
     done = subprocess.run([tmp_path / "misuses", symbol], input=ptx, capture_output=True)
     # Not initialised, no context, three invalid values, a launch, and then a poisoned context.

@@ -16,7 +16,7 @@ from tilewright.codegen.targets.cores import usable_cores
 from tilewright.codegen.targets.target import make_target
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.task import Operand, Task
-from tilewright.search_space.kernels import light_kernel
+from tilewright.search_space.kernels import generic_kernel
 
 EMULATED = "cuda-emulated"
 ints = np.int64
@@ -87,7 +87,7 @@ def test_long_reductions_along_either_axis(shape, target, tmp_path):
 def test_the_mean_of_a_large_image_is_spread_over_many_blocks():
     image = Operand((1, 112, 112, 32), "float32")
     task = Task(Reduce("mean", (1, 2)), (image,), Operand((1, 1, 1, 32), "float32"))
-    assert light_kernel(task, make_target(EMULATED)).stages[0].items >= 32
+    assert generic_kernel(task, make_target(EMULATED)).stages[0].items >= 32
 
 
 def test_the_newest_gpus_get_no_instructions_that_ptxas_would_fuse(model, tmp_path):

@@ -25,11 +25,11 @@ from tilewright.graph.frontends.load import load_model
 from tilewright.graph.ops.basic import Transpose
 from tilewright.graph.task import Operand, Task
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.evaluate.cuda.evaluator import GpuBench
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.evaluate.cuda.evaluator import GpuEvaluator
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.search_space.cuda import TEMPLATES
-from tilewright.search_space.kernels import light_kernel
+from tilewright.search_space.kernels import generic_kernel
 from tilewright.search_space.space import Space
 
 each_template = pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
@@ -46,15 +46,15 @@ def drawn_schedules(template, target, draws):
 def check_on_device(template, draws):
     target = make_target("cuda")
     schedules = list(drawn_schedules(template, target, draws))
-    with Pool(target, timeout=120, devices=[0]) as pool:
-        for schedule, built in zip(schedules, pool.build(schedules), strict=True):
-            result = built if isinstance(built, Failure) else pool.measure(built, CacheState())
+    with LocalRunner(target, timeout=120, devices=[0]) as runner:
+        for schedule, built in zip(schedules, runner.build(schedules), strict=True):
+            result = built if isinstance(built, Failure) else runner.measure(built, CacheState())
             assert isinstance(result, Timing), (result, schedule.template.task.key, schedule.config)
 
 
 @each_template
 def test_drawn_schedules_match_the_reference_when_emulated(template):
-    bench = GpuBench(emulated.EmulatedDevice())
+    bench = GpuEvaluator(emulated.EmulatedDevice())
     for schedule in drawn_schedules(template, emulated.TARGET, 2 * DRAWS):
         problem = emulated.problem(schedule, bench)
         assert problem is None, (schedule.template.task.key, schedule.config)
@@ -127,14 +127,14 @@ def test_no_schedule_has_a_bank_conflict(template):
 
 def test_a_transposition_is_coalesced_and_has_no_bank_conflict():
     task = Task(Transpose((1, 0)), (Operand((64, 96), "float32"),), Operand((96, 64), "float32"))
-    found = accesses(*light_kernel(task, emulated.TARGET).stages)
+    found = accesses(*generic_kernel(task, emulated.TARGET).stages)
     assert {access.conflicts for access in found if access.shared} == {1}
     assert {access.sectors for access in found if not access.shared} == {(4, 4)}
 
 
 def test_slabs_would_have_conflicts_without_their_padding(monkeypatch):
     unpadded = property(lambda slab: slab.lanes * slab.extent)
-    monkeypatch.setattr("tilewright.search_space.cuda.staging.Slab._pitch", unpadded)
+    monkeypatch.setattr("tilewright.search_space.cuda.staging.SmemTile._pitch", unpadded)
     stage = space_of("dense m=128 k=768 n=3072").fallback.kernel().stages[0]
     assert max(access.conflicts for access in accesses(stage) if access.shared) == 4
 
@@ -191,7 +191,7 @@ def test_no_kernel_of_an_untuned_benchmark_network_spills(architecture, networks
         workload = Workload.of(model, target=target)
         fallbacks = {task: Space(task, target).fallback for task in workload.tasks}
         chosen = {task: Built(own, own.build()) for task, own in fallbacks.items()}
-        for call in Assembler(workload.graph, target).hollow(chosen).calls:
+        for call in Assembler(workload.graph, target).without_weights(chosen).calls:
             modules.update(call.code.objects)
     reports = assemble(modules, architecture, tmp_path)
     assert len(reports) > 100
@@ -217,10 +217,10 @@ def test_200_sampled_configurations_assemble_within_the_limits(architecture, net
     reports = assemble(modules, architecture, tmp_path)
     assert len(codes) == 200
     for schedule, code in codes.items():
-        demand, launch = schedule.template.demand(schedule.config), code.launches[0]
+        resource_usage, launch = schedule.template.resource_usage(schedule.config), code.launches[0]
         registers, memory, _ = reports[launch.symbol]
         assert registers * launch.threads <= 65536
-        assert memory == demand.memory
+        assert memory == resource_usage.memory
 
 
 @needs_ptxas

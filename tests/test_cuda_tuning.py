@@ -18,8 +18,8 @@ from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.evaluate.model import Rehearsal
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.evaluate.model import TimingProgram
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.search_space.space import Space
 
 
@@ -101,9 +101,9 @@ def test_each_gpu_of_the_first_kind_has_one_worker(pycuda_stand_in, tmp_path, mo
 @pytest.mark.parametrize(("passing", "places"), [(0, 1), (1 << 20, 6)])
 def test_cold_weights_come_from_a_new_place_at_each_run(pycuda_stand_in, passing, places):
     target = make_target("cuda")
-    with Pool(target, timeout=60, devices=[0]) as pool:
-        (built,) = pool.build([Space(task_of("dense m=1 k=64 n=8"), target).fallback])
-        pool.retime(built, CacheState(passing))
+    with LocalRunner(target, timeout=60, devices=[0]) as runner:
+        (built,) = runner.build([Space(task_of("dense m=1 k=64 n=8"), target).fallback])
+        runner.retime(built, CacheState(passing))
     given = [line.detail for line in pycuda_stand_in() if line.what == "PARAMETER"]
     others = 4  # the data, the result, and two for the kernel that holds the stream
     count = len(set(given)) - others
@@ -124,9 +124,9 @@ def test_a_gpu_that_runs_out_of_memory_ends_the_run_and_fails_no_trial(
 def test_a_timing_is_repeated_if_the_gpu_began_before_all_was_queued(pycuda_stand_in, monkeypatch):
     def waits_besides_the_samples():
         start, target = len(pycuda_stand_in()), make_target("cuda")
-        with Pool(target, timeout=60, devices=[0]) as pool:
-            (built,) = pool.build([Space(task_of(DENSE), target).fallback])
-            samples = pool.retime(built, CacheState()).samples
+        with LocalRunner(target, timeout=60, devices=[0]) as runner:
+            (built,) = runner.build([Space(task_of(DENSE), target).fallback])
+            samples = runner.retime(built, CacheState()).samples
         calls = [line.function for line in pycuda_stand_in()[start:]]
         return calls.count("cuEventSynchronize") - len(samples)
 
@@ -138,12 +138,12 @@ def test_a_timing_is_repeated_if_the_gpu_began_before_all_was_queued(pycuda_stan
 def test_a_model_is_raced_whole_and_no_kernel_is_compiled_twice(pycuda_stand_in, model):
     target = make_target("cuda")
     workload = Workload.of(load_model(model), target=target)
-    with Pool(target, timeout=60, devices=[0]) as pool:
-        builds = pool.build([Space(task, target).fallback for task in workload.tasks])
+    with LocalRunner(target, timeout=60, devices=[0]) as runner:
+        builds = runner.build([Space(task, target).fallback for task in workload.tasks])
         chosen = dict(zip(workload.tasks, builds, strict=True))
-        variant = Rehearsal.of(Assembler(workload.graph, target).hollow(chosen))
-        (seconds,) = pool.profile([variant], 0, 1)
-        race = pool.race_models(variant, variant)
+        variant = TimingProgram.of(Assembler(workload.graph, target).without_weights(chosen))
+        (seconds,) = runner.profile([variant], 0, 1)
+        race = runner.race_models(variant, variant)
     assert len(seconds) == len(variant.calls)
     assert min(*seconds, *race.incumbent) > 1e-6
     symbols = {symbol for call in variant.calls for symbol, _ in call.code.objects}

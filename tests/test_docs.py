@@ -14,7 +14,7 @@ from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.evaluate.cpu import Bench
+from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.outcome import Timing
 from tilewright.nightly.job_file import JOB_KEYS, MODEL_KEYS
@@ -61,7 +61,7 @@ def test_the_example_kernel_is_right():
     (task,) = Workload.of(model_of_op("dense m=5 k=7 n=19 tail=bias")).tasks
     target = make_target(threads=1)
     schedule = Schedule(example(task, target), {"threads": 1})
-    result = Bench(link_harness(), target).measure(
+    result = CpuEvaluator(link_harness(), target).measure(
         Built(schedule, schedule.build()), CacheState(), None
     )
     assert isinstance(result, Timing)

@@ -6,7 +6,7 @@ import pytest
 
 from support.nights import HEAD
 from tilewright.nightly.job_file import read_job
-from tilewright.tuner.environment import Wish
+from tilewright.tuner.environment import TargetSpec
 
 MODEL = '[[models]]\npath = "nets/resnet18.onnx"\n'
 
@@ -26,7 +26,7 @@ def test_the_smallest_file(read, tmp_path):
     assert (job.seconds, job.trials, job.timeout, job.cluster) == (3600, None, 10, None)
     (recipe,) = job.recipes
     assert (recipe.library, recipe.model) == ("resnet18.so", tmp_path / "nets/resnet18.onnx")
-    assert (recipe.wish, recipe.weight, recipe.input_shapes) == (Wish(), 1, {})
+    assert (recipe.wish, recipe.weight, recipe.input_shapes) == (TargetSpec(), 1, {})
     assert read(HEAD.replace('"tuning', '"sqlite:///tuning') + MODEL) == job
 
 
@@ -51,7 +51,7 @@ def test_lists_multiply_and_name_the_libraries(read):
         for shape in ("1x3_2", "8x3")
     ]
     assert (job.recipes[-1].wish, job.recipes[-1].input_shapes) == (
-        Wish("cuda:sm_90", 4),
+        TargetSpec("cuda:sm_90", 4),
         {"a": (8, 3)},
     )
 

@@ -17,10 +17,10 @@ from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import TensorType
-from tilewright.measure.check.test_vectors import make_probes
+from tilewright.measure.check.test_vectors import make_test_vectors
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.evaluate.lru import Recent
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.evaluate.lru import LruCache
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, OutOfTime, Timing
 from tilewright.measure.timing.lock import MachineLock
 from tilewright.measure.timing.race import run_race
@@ -34,37 +34,37 @@ def planted(fault):
     return Schedule(Planted(TASK, TARGET), {"fault": fault})
 
 
-def outcome(pool, fault):
-    (built,) = pool.build([planted(fault)])
-    return built if isinstance(built, Failure) else pool.measure(built, CacheState())
+def outcome(runner, fault):
+    (built,) = runner.build([planted(fault)])
+    return built if isinstance(built, Failure) else runner.measure(built, CacheState())
 
 
 @pytest.fixture(scope="module")
-def pool():
-    with Pool(TARGET, timeout=3, workers=1) as one_worker:
+def runner():
+    with LocalRunner(TARGET, timeout=3, workers=1) as one_worker:
         yield one_worker
 
 
 @pytest.mark.parametrize("fault", [name for name, kind in FAULTS.items() if kind])
-def test_a_planted_fault_gets_its_name_and_the_pool_goes_on(pool, fault):
-    failure = outcome(pool, fault)
+def test_a_planted_fault_gets_its_name_and_the_pool_goes_on(runner, fault):
+    failure = outcome(runner, fault)
     assert isinstance(failure, Failure)
     assert failure.kind == FAULTS[fault]
     words = {"wrong_result": "should be", "crash": "signal 11", "build_error": "planted in"}
     assert words.get(failure.kind, "--timeout") in failure.text
-    assert isinstance(outcome(pool, "none"), Timing)
+    assert isinstance(outcome(runner, "none"), Timing)
 
 
-def test_a_candidate_is_timed_against_its_rival(pool):
-    fast, slow = pool.build([planted("none"), planted("dawdles_longer")])
+def test_a_candidate_is_timed_against_its_rival(runner):
+    fast, slow = runner.build([planted("none"), planted("dawdles_longer")])
     for cache in (CacheState(), CacheState(1 << 20)):
-        assert pool.measure(slow, cache, fast).ratio > 1 > pool.measure(fast, cache, slow).ratio
-    assert pool.measure(fast, CacheState()).ratio is None
+        assert runner.measure(slow, cache, fast).ratio > 1 > runner.measure(fast, cache, slow).ratio
+    assert runner.measure(fast, CacheState()).ratio is None
 
 
 def test_many_workers_keep_their_results_in_order():
     faults = ["none", "raises", "slightly_off", "raises", "hangs", "dawdles", "none"]
-    with Pool(TARGET, timeout=60, workers=5) as many:
+    with LocalRunner(TARGET, timeout=60, workers=5) as many:
         builds = many.build([planted(fault) for fault in faults])
     for fault, built in zip(faults, builds, strict=True):
         if fault == "raises":
@@ -74,7 +74,7 @@ def test_many_workers_keep_their_results_in_order():
 
 
 def test_the_end_of_the_run_is_not_the_candidates_fault():
-    with Pool(TARGET, timeout=600, workers=1) as short:
+    with LocalRunner(TARGET, timeout=600, workers=1) as short:
         (built,) = short.build([planted("hangs")])
         short.deadline = time.monotonic() + 0.5
         with pytest.raises(OutOfTime):
@@ -93,43 +93,43 @@ def np_bias(g):
     return g.constant(np.ones(50, np.float32))
 
 
-def dense_with(tail):
+def dense_with(epilogue):
     g = Builder("dense")
     x = g.apply(Input(TensorType((40, 3000), "float32")))
-    y = tail(g, g.apply(Dense(), x, g.constant(np.ones((3000, 50), np.float32))))
+    y = epilogue(g, g.apply(Dense(), x, g.constant(np.ones((3000, 50), np.float32))))
     (task,) = Workload.of(LoadedModel("", "", Graph({"x": x}, {"y": y}))).tasks
     return task
 
 
-@pytest.mark.parametrize("tail", TAILS)
-def test_no_activation_hides_an_error_in_a_sum(tail):
-    task = dense_with(TAILS[tail])
-    probes, seen = make_probes(task)[:2], False
-    for probe in probes:
-        sums = task.op.evaluate(*probe.inputs[:2])
-        wrong = task.finish(sums + 0.01 * np.abs(sums).max(), probe.inputs[2:])
-        seen |= (np.abs(wrong - probe.expected) > probe.allowed) & probe.judged
-        assert probe.problem(task.evaluate(probe.inputs)) is None
+@pytest.mark.parametrize("epilogue", TAILS)
+def test_no_activation_hides_an_error_in_a_sum(epilogue):
+    task = dense_with(TAILS[epilogue])
+    vectors, seen = make_test_vectors(task)[:2], False
+    for vector in vectors:
+        sums = task.op.evaluate(*vector.inputs[:2])
+        wrong = task.finish(sums + 0.01 * np.abs(sums).max(), vector.inputs[2:])
+        seen |= (np.abs(wrong - vector.expected) > vector.allowed) & vector.compare_mask
+        assert vector.problem(task.evaluate(vector.inputs)) is None
     assert seen.mean() > 0.97
-    assert not np.array_equal(probes[0].inputs[0], probes[1].inputs[0])
+    assert not np.array_equal(vectors[0].inputs[0], vectors[1].inputs[0])
 
 
 def test_rounding_at_a_threshold_is_not_an_error():
     task = dense_with(lambda g, y: g.math("less", y, 0))
-    for probe in make_probes(task)[:2]:
-        sums = task.op.evaluate(*probe.inputs)
-        assert probe.problem(task.finish(sums + 2e-5 * np.abs(sums).max(), [])) is None
-        assert probe.problem(task.finish(sums + 1e-2 * np.abs(sums).max(), []))
+    for vector in make_test_vectors(task)[:2]:
+        sums = task.op.evaluate(*vector.inputs)
+        assert vector.problem(task.finish(sums + 2e-5 * np.abs(sums).max(), [])) is None
+        assert vector.problem(task.finish(sums + 1e-2 * np.abs(sums).max(), []))
 
 
 def test_an_outlier_must_reach_its_own_outputs_and_no_others():
     task = dense_with(TAILS["relu"])
-    clean, _, probe = make_probes(task)
-    right = task.evaluate(probe.inputs)
-    assert probe.problem(right) is None
-    assert probe.problem(np.nan_to_num(right))
+    clean, _, vector = make_test_vectors(task)
+    right = task.evaluate(vector.inputs)
+    assert vector.problem(right) is None
+    assert vector.problem(np.nan_to_num(right))
     leak = 1e-7 * np.abs(right[np.isfinite(right)]).max()
-    assert probe.problem(np.where(right == clean.expected, right + leak, right))
+    assert vector.problem(np.where(right == clean.expected, right + leak, right))
 
 
 def simulated_wins(speed, noise, lucky=0.0, drift=0.0):
@@ -176,7 +176,7 @@ def test_timing_waits_for_other_work_and_other_work_for_timing(tmp_path):
 
 def test_what_was_used_last_is_kept_within_its_limit():
     dropped = []
-    recent = Recent(5, len, dropped.append)
+    recent = LruCache(5, len, dropped.append)
     for word in ("aa", "bb", "aa", "cc", "longer than all"):
         assert recent.get(word, lambda word=word: word) == word
     assert dropped == ["bb", "aa", "cc"]
@@ -185,9 +185,9 @@ def test_what_was_used_last_is_kept_within_its_limit():
 
 def test_a_worker_is_replaced_before_its_leaks_add_up(monkeypatch):
     monkeypatch.setattr("tilewright.measure.local.runner.MOST_BUILDS", 2)
-    with Pool(TARGET, timeout=60, workers=1) as pool:
+    with LocalRunner(TARGET, timeout=60, workers=1) as runner:
         seen = []
         for _ in range(3):
-            assert isinstance(outcome(pool, "none"), Timing)
-            seen.append(pool._workers[0])
+            assert isinstance(outcome(runner, "none"), Timing)
+            seen.append(runner._workers[0])
     assert seen[0] is seen[1] is not seen[2]

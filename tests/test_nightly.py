@@ -19,11 +19,11 @@ from tilewright.codegen import ir
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler import assemble
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure
 from tilewright.measure.timing.race import Race
 from tilewright.nightly import gate, release_store, tuning
-from tilewright.nightly.release_store import Shelf
+from tilewright.nightly.release_store import ReleaseStore
 from tilewright.search_space.space import Space
 
 A, B = {"path": "a.onnx", "threads": 1}, {"path": "b.onnx", "threads": 1}
@@ -58,7 +58,7 @@ def plant(monkeypatch, stage):
             patch.setattr(KernelBuilder, "finish", with_stage)
             return light_kernel(task, target)
 
-    monkeypatch.setattr(assemble, "light_kernel", spoilt)
+    monkeypatch.setattr(assemble, "generic_kernel", spoilt)
 
 
 def dawdle(b, result):
@@ -163,13 +163,13 @@ def test_a_library_that_cannot_be_raced_here_is_not_replaced(folder, cli):
 
 def test_an_incumbent_that_has_gone_wrong_loses_its_title(folder, cli, sql, monkeypatch):
     cli("nightly", job := write_job(folder, A, trials=50))
-    measure = Pool.measure
+    measure = LocalRunner.measure
 
-    def failing(pool, built, *rest):
+    def failing(runner, built, *rest):
         wrong = built.schedule.config["fault"] == "none"
-        return Failure("wrong_result", "planted") if wrong else measure(pool, built, *rest)
+        return Failure("wrong_result", "planted") if wrong else measure(runner, built, *rest)
 
-    monkeypatch.setattr(Pool, "measure", failing)
+    monkeypatch.setattr(LocalRunner, "measure", failing)
     cli("nightly", job)
     assert sql(folder / "tuning.db", WINNER) == [('{"fault":"dawdles"}',)]
 
@@ -177,14 +177,14 @@ def test_an_incumbent_that_has_gone_wrong_loses_its_title(folder, cli, sql, monk
 @pytest.mark.parametrize("failures", [2, 100])
 def test_a_winner_outlives_a_bad_night(failures, folder, cli, sql, monkeypatch):
     cli("nightly", write_job(folder, A, trials=50))
-    measure, left, job = Pool.measure, iter(range(failures)), write_job(folder, A)
+    measure, left, job = LocalRunner.measure, iter(range(failures)), write_job(folder, A)
 
-    def stalling(pool, built, *rest):
+    def stalling(runner, built, *rest):
         stalls = built.schedule.config["fault"] == "none" and next(left, None) is not None
-        return Failure("run_timeout", "planted") if stalls else measure(pool, built, *rest)
+        return Failure("run_timeout", "planted") if stalls else measure(runner, built, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Pool, "measure", stalling)
+        patch.setattr(LocalRunner, "measure", stalling)
         assert cli("nightly", job).code == (failures > 2)
     assert cli("nightly", job).code == 0
     assert sql(folder / "tuning.db", WINNER) == [('{"fault":"none"}',)]
@@ -192,13 +192,13 @@ def test_a_winner_outlives_a_bad_night(failures, folder, cli, sql, monkeypatch):
 
 def test_nothing_but_a_real_change_spares_a_slower_library_its_race(folder, cli, monkeypatch):
     cli("nightly", write_job(folder, {"path": "a.onnx"}))
-    first, run, calls = published(folder), Pool.run_library, iter(range(100))
+    first, run, calls = published(folder), LocalRunner.run_library, iter(range(100))
     plant(monkeypatch, dawdle)
 
-    def killed_once(pool, library):
-        return Failure("crash", "planted") if next(calls) == 1 else run(pool, library)
+    def killed_once(runner, library):
+        return Failure("crash", "planted") if next(calls) == 1 else run(runner, library)
 
-    monkeypatch.setattr(Pool, "run_library", killed_once)
+    monkeypatch.setattr(LocalRunner, "run_library", killed_once)
     here = make_target()
     named = {"targets": here.name, "threads": here.threads, "machine": here.machine.name}
     cli("nightly", write_job(folder, {"path": "a.onnx", **named}))
@@ -221,7 +221,7 @@ def test_a_lost_file_costs_no_other(lost, folder, cli, monkeypatch):
     (folder / "a.onnx").write_bytes(b"corrupt")
     write_dense(folder / "b.onnx", seed=3)
     if lost == "a.so":  # while the job runs
-        monkeypatch.setattr(tuning.Rounds, "run", lambda *_: path.unlink())
+        monkeypatch.setattr(tuning.TuningPhase, "run", lambda *_: path.unlink())
     else:
         path.unlink()
     cli("nightly", job)
@@ -282,7 +282,7 @@ def race(*ratios):
     ],
 )
 def test_a_difference_must_show_in_every_load(ratios, outcome):
-    assert gate.ruling_of(race(*ratios)).outcome == outcome
+    assert gate.decision_of(race(*ratios)).outcome == outcome
 
 
 def test_a_busy_machine_publishes_no_rival(folder, cli, load, monkeypatch):
@@ -305,7 +305,7 @@ def test_messages_name_the_model_and_the_keys(tmp_path, cli):
 
 
 def test_a_second_job_does_not_start(folder, cli):
-    with Shelf(folder / "artifacts"):
+    with ReleaseStore(folder / "artifacts"):
         done = cli("nightly", write_job(folder, A))
     assert (done.code, "Another job" in done.err) == (1, True)
     assert not (folder / "tuning.db").exists() and not (folder / "artifacts/summary.json").exists()
@@ -336,14 +336,14 @@ def test_sigterm_ends_it_cleanly_and_the_next_run_goes_on(model, tmp_path, sql, 
 
 
 def test_a_signal_publishes_what_has_passed_and_spares_the_switch(folder, cli, monkeypatch):
-    rule, sync = gate.Judge.rule, release_store._sync
+    decide, sync = gate.ReleaseGate.decide, release_store._sync
 
     def second_is_interrupted(own, fresh, before):
         if fresh.entry.name == "b":
             signal.raise_signal(signal.SIGTERM)
-        return rule(own, fresh, before)
+        return decide(own, fresh, before)
 
-    monkeypatch.setattr(gate.Judge, "rule", second_is_interrupted)
+    monkeypatch.setattr(gate.ReleaseGate, "decide", second_is_interrupted)
     monkeypatch.setattr(
         release_store, "_sync", lambda p: signal.raise_signal(signal.SIGTERM) or sync(p)
     )
@@ -363,7 +363,7 @@ def test_a_kill_at_any_step_of_publishing_leaves_one_whole_release(folder, cli, 
     for step in range(1, 100):
         shutil.rmtree(output)
         shutil.copytree(folder / "before", output, symlinks=True)
-        with Shelf(output) as open_, monkeypatch.context() as patch, suppress(Killed):
+        with ReleaseStore(output) as open_, monkeypatch.context() as patch, suppress(Killed):
             for name in ("a.so", "a.h", "b.so", "b.h"):
                 open_.draft(name).write_bytes(b"new")
             left = iter(range(step - 1))

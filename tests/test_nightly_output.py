@@ -8,7 +8,7 @@ import pytest
 
 from support.nights import write_dense, write_job
 from tilewright.nightly import manifest
-from tilewright.nightly.release_store import Shelf
+from tilewright.nightly.release_store import ReleaseStore
 
 RELEASED = Path(__file__).parent / "fixtures/output-1"
 
@@ -16,7 +16,7 @@ RELEASED = Path(__file__).parent / "fixtures/output-1"
 def publish(output, times=1):
     (entry,) = manifest.listed_entries(RELEASED)
     for _ in range(times):
-        with Shelf(output) as shelf:
+        with ReleaseStore(output) as shelf:
             for name in ("so", "h"):
                 shutil.copy(RELEASED / f"old.{name}", shelf.draft(f"a.{name}"))
             shelf.publish([replace(entry, library="a.so", header="a.h")])

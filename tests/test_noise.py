@@ -16,15 +16,15 @@ from support.nets import Net
 from support.tuning import DENSE, WINNER, tune_planted
 from tilewright.codegen.targets.target import make_target
 from tilewright.measure import load_monitor
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.timing import contention
 from tilewright.measure.timing.race import FEWEST_ROUNDS, TRIAL_ROUNDS, Race, compare, run_race
 from tilewright.tuner import session
 from tilewright.tuner.job import TuneJob, run_tune
 from tilewright.tuner.scheduling import task_scheduler
-from tilewright.tuner.selection.model import Finale
-from tilewright.tuner.selection.task import Contest
+from tilewright.tuner.selection.model import ModelSelector
+from tilewright.tuner.selection.task import TaskSelector
 
 
 def rounds(timer, speed, noise):
@@ -52,7 +52,7 @@ def test_a_race_is_as_long_as_the_noise_demands():
 
 def test_programs_that_take_the_cores_are_noticed(load):
     load.busy = None
-    with Pool(make_target(), timeout=10, workers=1) as pool, ExitStack() as stack:
+    with LocalRunner(make_target(), timeout=10, workers=1) as runner, ExitStack() as stack:
         for core in os.sched_getaffinity(0):
             script = (
                 f"import os\nos.sched_setaffinity(0, [{core}])\nprint(flush=True)\nwhile 1: pass"
@@ -60,9 +60,9 @@ def test_programs_that_take_the_cores_are_noticed(load):
             process = stack.enter_context(processes.start_python("-c", script))
             stack.callback(process.kill)
             process.stdout.readline()
-        assert sum(pool.is_busy() for _ in range(10)) >= 8
+        assert sum(runner.is_busy() for _ in range(10)) >= 8
         stack.close()
-        processes.wait_until(lambda: not pool.is_busy())
+        processes.wait_until(lambda: not runner.is_busy())
 
 
 @pytest.mark.parametrize(("stolen", "disturbed"), [(0, False), (0.1, False), (0.4, True)])
@@ -78,7 +78,7 @@ def test_a_host_that_takes_the_cores_is_noticed(stolen, disturbed, tmp_path, mon
 
     monkeypatch.setattr(contention, "STATISTICS", tmp_path / "stat")
     after(0)
-    counted = contention.Waiting(threads=1)
+    counted = contention.ContentionMeter(threads=1)
     after(10)
     assert counted.disturbed() == disturbed
 
@@ -87,7 +87,7 @@ def test_a_model_that_runs_out_of_time_for_its_race_says_so(model, tmp_path, cap
     def too_slow(*_):
         raise OutOfTime
 
-    monkeypatch.setattr(Pool, "profile", too_slow)
+    monkeypatch.setattr(LocalRunner, "profile", too_slow)
     assert tilewright.tune(model, tmp_path / "log.db", trials=16).models == ()
     assert "could not be raced whole (the time ran out)" in caplog.text
 
@@ -116,20 +116,20 @@ def test_with_no_budget_it_gives_up_on_a_busy_machine_and_says_why(load, impatie
 
 
 def test_a_busy_spell_is_sat_out(load, tmp_path, sql):
-    log, spell = tmp_path / "log.db", []
+    log, period = tmp_path / "log.db", []
 
     def busy():
         """For a second, from just after the fallback has its verdict."""
-        if not spell and sql(log, "SELECT * FROM verdicts"):
-            spell.append(time.time())
-        return bool(spell) and time.time() < spell[0] + 1
+        if not period and sql(log, "SELECT * FROM verdicts"):
+            period.append(time.time())
+        return bool(period) and time.time() < period[0] + 1
 
     load.busy = busy
     assert tune_planted(log, planted.SlowFallback, time=600).busy_seconds > 0.5
     assert sql(log, "SELECT count(slowdown) FROM trials") == [(3,)]
     for table in ("trials", "verdicts"):
         during = f"SELECT * FROM {table} WHERE created_at / 1e6 - ? BETWEEN 0 AND 1"
-        assert sql(log, during, spell[0]) == []
+        assert sql(log, during, period[0]) == []
 
 
 def test_passing_disturbances_get_no_mention(load, tmp_path, caplog):
@@ -140,7 +140,7 @@ def test_passing_disturbances_get_no_mention(load, tmp_path, caplog):
 
 
 def test_a_race_that_was_disturbed_is_run_again(load, tmp_path, sql, monkeypatch):
-    log, races, real = tmp_path / "log.db", [], Pool.race
+    log, races, real = tmp_path / "log.db", [], LocalRunner.race
 
     def race(*arguments):
         load.busy = lambda: not races
@@ -148,7 +148,7 @@ def test_a_race_that_was_disturbed_is_run_again(load, tmp_path, sql, monkeypatch
         load.busy = lambda: False
         return races[-1]
 
-    monkeypatch.setattr(Pool, "race", race)
+    monkeypatch.setattr(LocalRunner, "race", race)
     tune_planted(log, planted.SlowFallback)
     assert [race.disturbed for race in races] == [True, False]
     assert json.dumps(races[0].challenger) not in str(sql(log, "SELECT evidence FROM verdicts"))
@@ -170,9 +170,11 @@ def test_a_stale_winner_keeps_its_place_through_a_long_busy_spell(
     log = tmp_path / "log.db"
     tune_planted(log, planted.Slope, trials=0)
     sql(log, """UPDATE trials SET code_hash = 'old', knobs = '{"delay":0}', is_fallback = 0""")
-    monkeypatch.setattr(task_scheduler, "HELPING", 1)  # so that every trial is a batch's leader
     monkeypatch.setattr(
-        Pool,
+        task_scheduler, "TRIALS_PER_ROUND", 1
+    )  # so that every trial is a batch's leader
+    monkeypatch.setattr(
+        LocalRunner,
         "race",
         lambda _, a, b, cache: Race(*[(1.0 + x.schedule.config["delay"],) * 20 for x in (a, b)]),
     )
@@ -192,20 +194,20 @@ def one_layer(tmp_path):
 def test_a_model_that_is_not_raced_whole_takes_only_clear_winners(
     ratio, taken, one_layer, load, impatient, tmp_path, sql, caplog, monkeypatch
 ):
-    log, standing = tmp_path / "log.db", Contest.standing
+    log, current = tmp_path / "log.db", TaskSelector.current
     job = TuneJob([one_layer], log, templates=[planted.SlowFallback])
 
     def then_busy(*arguments):
         load.busy = lambda: True
-        return standing(*arguments)
+        return current(*arguments)
 
     def race(_, *contenders):
         faults = [built.schedule.config["fault"] for built in contenders[:2]]
         return Race(*[(ratio if fault == "none" else 1.0,) * 20 for fault in faults])
 
-    monkeypatch.setattr(Pool, "race", race)
+    monkeypatch.setattr(LocalRunner, "race", race)
     with monkeypatch.context() as patch:
-        patch.setattr(Contest, "standing", then_busy)
+        patch.setattr(TaskSelector, "current", then_busy)
         assert run_tune(job).models == ()
     assert "could not be raced whole (the machine was busy)" in caplog.text
     assert sql(log, WINNER) == [(f'{{"fault":"{taken}"}}',)]
@@ -215,7 +217,7 @@ def test_a_model_that_is_not_raced_whole_takes_only_clear_winners(
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
 
     ratio = 2.0  # a winner that the fallback has beaten does not come back
-    monkeypatch.setattr(Contest, "standing", then_busy)
+    monkeypatch.setattr(TaskSelector, "current", then_busy)
     run_tune(job)
     assert sql(log, WINNER) == [('{"fault":"dawdles"}',)]
 
@@ -223,10 +225,12 @@ def test_a_model_that_is_not_raced_whole_takes_only_clear_winners(
 def test_after_a_busy_spell_the_models_race_has_time_for_another(model, tmp_path, monkeypatch):
     left = []
     monkeypatch.setattr(
-        load_monitor.Watch, "longest_spell", property(lambda _: 60, lambda *_: 0), False
+        load_monitor.LoadMonitor, "longest_busy_period", property(lambda _: 60, lambda *_: 0), False
     )
     monkeypatch.setattr(session, "MOST_SPARE_SHARE", 0.95)
-    monkeypatch.setattr(Finale, "hold", lambda _, end, fill: left.append(end - time.monotonic()))
+    monkeypatch.setattr(
+        ModelSelector, "run", lambda _, end, fill: left.append(end - time.monotonic())
+    )
     assert tilewright.tune(model, tmp_path / "log.db", time=110).stopped == "time"
     assert left[0] > 60
 

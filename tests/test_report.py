@@ -19,7 +19,7 @@ from tilewright.db.summary import summarise
 from tilewright.formatting import seconds
 from tilewright.nightly import tuning
 from tilewright.nightly.report import series
-from tilewright.nightly.report.tables import Facts
+from tilewright.nightly.report.tables import ReportTables
 
 NAME = "<script>alert(1)</script> $x^$ | *a* [b](c)"
 LAYER = '"><img src=x onerror=alert(2)><script>'
@@ -128,7 +128,7 @@ def test_the_series_are_the_logs(log, sql):
             *night,
         )
     with TuningLog(log) as opened:
-        (section,) = Facts(opened, summarise(opened)).sections()
+        (section,) = ReportTables(opened, summarise(opened)).sections()
         heaviest = section.operators[0]
         assert heaviest.id == task and 1e9 < section.peak < 1e13
         assert series.progress(opened, heaviest) == [(1, 1.0), *[(len(trials), 0.25)] * 2]

@@ -18,7 +18,10 @@ def kernels(net, folder, level=3):
     assert_same(graph.evaluate(net.feeds).values(), net.expected())
     return [
         "+".join(
-            [getattr(n.op, "function", type(n.op).__name__), *(s.op.function for s in n.task.tail)]
+            [
+                getattr(n.op, "function", type(n.op).__name__),
+                *(s.op.function for s in n.task.epilogue),
+            ]
         )
         for n in graph.nodes
         if n.inputs and not isinstance(n.op, Reshape)

@@ -175,8 +175,8 @@ def test_llvm_agrees_on_what_each_cpu_has(capfd):
     for chip in CHIPS:
         triple = target_machine(make_target(chip.name).isa).triple
         machine = llvm.Target.from_triple(triple).create_target_machine(chip.name)
-        probe = llvm.parse_assembly(PROBE.format(widen="sext" if chip.isa == ARM else "zext"))
-        text = machine.emit_assembly(probe)
+        vector = llvm.parse_assembly(PROBE.format(widen="sext" if chip.isa == ARM else "zext"))
+        text = machine.emit_assembly(vector)
         levels = [isa for isa, signs in SIGNS.items() if all(re.search(s, text) for s in signs)]
         found = levels[0], bool(re.search("vpdpbusd|sdot", text))
         assert found == (chip.isa, bool(chip.extensions)), chip.name

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from support.draws import DRAWS, draw_space, only_task
-from support.spaces import MACHINE, situation_of
+from support.spaces import MACHINE, context_of
 from tilewright.codegen.llvm.emit import assembly, object_file
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
 from tilewright.graph.builder import Builder
@@ -24,7 +24,7 @@ from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import TensorType
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.cpu.dense_tiled import TiledDense
@@ -39,28 +39,28 @@ def bench(request):
         # The same tiles and vectors, which LLVM then splits into those that this CPU has.
         isa = replace(target.isa, lanes=isa.lanes, registers=isa.registers)
     target = replace(target, isa=isa)
-    with Pool(target, timeout=60) as pool:
-        yield target, pool
+    with LocalRunner(target, timeout=60) as runner:
+        yield target, runner
 
 
 @pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
 def test_drawn_schedules_match_the_reference(bench, template):
-    target, pool = bench
+    target, runner = bench
     if template.name.endswith("int8") and target.isa not in INSTRUCTION_SETS:
         pytest.skip("LLVM cannot split the integer instructions of wider vectors")
     for draw in range(DRAWS):
         rng = random.Random(f"{template.name} {target.lanes} {draw}")
         space = draw_space(rng, target, template)
         schedules = [space.fallback, space.sample(rng), space.sample(rng)]
-        for schedule, built in zip(schedules, pool.build(schedules), strict=True):
-            result = built if isinstance(built, Failure) else pool.measure(built, CacheState())
+        for schedule, built in zip(schedules, runner.build(schedules), strict=True):
+            result = built if isinstance(built, Failure) else runner.measure(built, CacheState())
             assert isinstance(result, Timing), (result, space.task.key, schedule.config)
 
 
 @pytest.mark.parametrize("matrices", [1, 3])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matrices, transposed):
-    target, pool = bench
+    target, runner = bench
     g = Builder("attention")
     queries = g.apply(Input(TensorType((3, 9, 21), "float32")))
     keys = g.apply(
@@ -73,8 +73,8 @@ def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matr
     rng = random.Random(0)
     schedules = {s.config["packing"]: s for s in (space.sample(rng) for _ in range(40))}
     assert {"panels", "plain"} <= set(schedules)
-    for built in pool.build(list(schedules.values())):
-        assert isinstance(pool.measure(built, CacheState()), Timing)
+    for built in runner.build(list(schedules.values())):
+        assert isinstance(runner.measure(built, CacheState()), Timing)
     assert not any(schedule.extra_arguments() for schedule in schedules.values())
 
 
@@ -148,7 +148,7 @@ def test_a_panel_of_weights_leaves_room_in_the_cache():
 
 
 def winograd_neighbours():
-    space = situation_of("conv2d h=12 w=12 cin=16 cout=40 kernel=3 pad=1 tail=bias").space
+    space = context_of("conv2d h=12 w=12 cin=16 cout=40 kernel=3 pad=1 tail=bias").space
     usual = space.fallbacks["conv.winograd"]
     return [usual, *space.steps(usual)]
 

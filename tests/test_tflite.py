@@ -15,7 +15,7 @@ from tilewright.errors import InputError
 from tilewright.graph.frontends.load import load_model
 from tilewright.graph.frontends.tflite import fast_add
 from tilewright.graph.frontends.tflite.catalogue import OPERATORS
-from tilewright.measure.check.test_vectors import make_probes
+from tilewright.measure.check.test_vectors import make_test_vectors
 
 FLOAT, SIGNED, ALL = ["float32"], ["float32", "int8"], ["float32", "int8", "uint8"]
 CASES = {}
@@ -385,7 +385,7 @@ def test_the_check_of_an_integer_kernel_can_see_its_sums(tmp_path):
     m.returning(m.FULLY_CONNECTED(y, m.weights(20, 8), None))
     tasks = Workload.of(load_model(m.save(tmp_path / "net.tflite"))).tasks
     assert len(tasks) == 4
-    for probe in (probe for task in tasks for probe in make_probes(task)):
+    for probe in (probe for task in tasks for probe in make_test_vectors(task)):
         _, counts = np.unique(probe.expected, return_counts=True)
         assert counts.max() < 0.6 * probe.expected.size
 

@@ -92,10 +92,10 @@ def test_buffers_that_are_padded_or_lie_behind_the_tables(tmp_path):
     m.returning(*(m.ADD(x, m.constant(4)) for _ in range(3)))
     _, padded, behind, both = m.model.buffers
     padded.data = np.append(padded.data, np.ones(7, np.uint8))
-    tail, behind.data = behind.data.tobytes(), None
+    epilogue, behind.data = behind.data.tobytes(), None
     for buffer in (behind, both):
-        buffer.offset, buffer.size = 4096, len(tail)
-    whole = m.content().ljust(4096, b"\0") + tail
+        buffer.offset, buffer.size = 4096, len(epilogue)
+    whole = m.content().ljust(4096, b"\0") + epilogue
     m.content = lambda: whole
     m.agrees(tmp_path)
 

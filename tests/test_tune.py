@@ -12,18 +12,18 @@ import tilewright
 from support import planted, processes
 from support.nets import Net
 from support.tuning import DENSE, WINNER, tune_planted
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.timing.lock import FOLDER, MachineLock
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
 from tilewright.search_space.space import Space
 from tilewright.tuner.budget import parse_duration
-from tilewright.tuner.gain import Prospect
+from tilewright.tuner.gain import GainEstimate
 from tilewright.tuner.job import TuneJob, run_tune
 from tilewright.tuner.scheduling import task_scheduler
 from tilewright.tuner.selection import model as model_selection
 from tilewright.tuner.strategies import NAMES
-from tilewright.tuner.task_tuner import TaskSearch
+from tilewright.tuner.task_tuner import TaskTuner
 
 
 def trial_count(sql, log):
@@ -72,7 +72,7 @@ def test_all_timing_holds_the_machine_lock(tmp_path, monkeypatch):
     held = []
 
     def spying(name):
-        real = getattr(Pool, name)
+        real = getattr(LocalRunner, name)
 
         def method(*arguments):
             with (FOLDER / "tilewright-timing.lock").open() as file, pytest.raises(BlockingIOError):
@@ -80,7 +80,7 @@ def test_all_timing_holds_the_machine_lock(tmp_path, monkeypatch):
             held.append(name)
             return real(*arguments)
 
-        monkeypatch.setattr(Pool, name, method)
+        monkeypatch.setattr(LocalRunner, name, method)
 
     for name in ("measure", "race", "is_busy"):
         spying(name)
@@ -220,9 +220,9 @@ def test_a_run_ends_with_a_descent_from_its_winner(tmp_path, sql, monkeypatch):
 
 
 def test_the_last_of_a_budget_goes_to_a_descent(tmp_path, monkeypatch):
-    descents, descent = [], TaskSearch.descent
+    descents, descent = [], TaskTuner.descent
     monkeypatch.setattr(
-        TaskSearch, "descent", lambda s, n: descents.append(s.ledger.trials) or descent(s, n)
+        TaskTuner, "descent", lambda s, n: descents.append(s.task_log.trials) or descent(s, n)
     )
     tilewright.tune(output=tmp_path / "log.db", op=DENSE, trials=30)
     assert 24 <= min(descents) < 28
@@ -239,7 +239,7 @@ def test_with_no_budget_a_layer_that_hardly_counts_is_left_early(tmp_path, cli):
 
 
 def test_a_task_that_has_just_gained_is_expected_to_gain_more():
-    steady, gaining = Prospect(), Prospect()
+    steady, gaining = GainEstimate(), GainEstimate()
     gaining.add_winner(0.3)
     assert gaining.gain(0) > 5 * steady.gain(0) > 5 * steady.gain(20)
     assert steady.gain(0, usual=0.3) == gaining.gain(0)
@@ -251,18 +251,20 @@ def test_a_task_that_has_just_gained_is_expected_to_gain_more():
 
 def test_an_incumbent_that_crashes_does_not_take_its_rivals_with_it(tmp_path, sql, monkeypatch):
     def crashing(real):
-        def method(pool, built, cache, rival=None):
+        def method(runner, built, cache, rival=None):
             bad = [b for b in (built, rival) if b and b.schedule.config["fault"] == "dawdles"]
             checked = sql(log, "SELECT * FROM trials")
             return (
-                Failure("crash", "planted") if bad and checked else real(pool, built, cache, rival)
+                Failure("crash", "planted")
+                if bad and checked
+                else real(runner, built, cache, rival)
             )
 
         return method
 
     log = tmp_path / "log.db"
     for name in ("measure", "retime"):
-        monkeypatch.setattr(Pool, name, crashing(getattr(Pool, name)))
+        monkeypatch.setattr(LocalRunner, name, crashing(getattr(LocalRunner, name)))
     assert tune_planted(log, planted.SlowFallback).failures == {"crash": 1}
     assert sql(log, "SELECT is_fallback FROM trials WHERE status = 'crash'") == [(1,)]
     assert sql(log, WINNER) != [('{"fault":"dawdles"}',)]
@@ -277,7 +279,7 @@ def test_durations(text, seconds):
 
 
 def test_a_run_does_not_bury_the_winner_of_another(tmp_path, sql, monkeypatch):
-    log, resume = tmp_path / "log.db", TaskSearch.resume
+    log, resume = tmp_path / "log.db", TaskTuner.resume
 
     def overtaken(search, *arguments):
         """Another run crowns a winner just after this one has read the log."""
@@ -287,7 +289,7 @@ def test_a_run_does_not_bury_the_winner_of_another(tmp_path, sql, monkeypatch):
             tune_planted(log, planted.SlowFallback)
         return schedules
 
-    monkeypatch.setattr(TaskSearch, "resume", overtaken)
+    monkeypatch.setattr(TaskTuner, "resume", overtaken)
     with patch.object(MachineLock, "_take"):
         tune_planted(log, planted.SlowFallback, trials=0)
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
@@ -295,7 +297,7 @@ def test_a_run_does_not_bury_the_winner_of_another(tmp_path, sql, monkeypatch):
 
 def test_a_crash_in_a_race_is_counted_and_bars_the_candidate(tmp_path, sql, monkeypatch):
     log = tmp_path / "log.db"
-    monkeypatch.setattr(Pool, "race", lambda *_: Failure("crash", "planted"))
+    monkeypatch.setattr(LocalRunner, "race", lambda *_: Failure("crash", "planted"))
     assert tune_planted(log, planted.SlowFallback).failures == {"crash": 1}
     monkeypatch.undo()
     tune_planted(log, planted.SlowFallback)
@@ -308,7 +310,7 @@ def test_the_whole_model_overrules_a_task_and_compile_follows(tmp_path, sql, mon
     y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
     model, log = n.returning(y).save(tmp_path / "m.onnx"), tmp_path / "log.db"
     # By itself the better candidate loses, as one does that gains only from its neighbours.
-    monkeypatch.setattr(Pool, "race", lambda *_: Race((1.0,) * 7, (2.0,) * 7))
+    monkeypatch.setattr(LocalRunner, "race", lambda *_: Race((1.0,) * 7, (2.0,) * 7))
     for _ in range(3):
         result = run_tune(TuneJob([model], log, templates=[planted.SlowFallback]))
     assert result.models[0].best_seconds < result.models[0].fallback_seconds
@@ -345,12 +347,14 @@ def test_a_winner_that_loses_in_the_model_gives_way_to_the_untuned_one(tmp_path,
     y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
     model, log = n.returning(y).save(tmp_path / "m.onnx"), tmp_path / "log.db"
     # Freak timings crown a slow candidate.
-    monkeypatch.setattr(Pool, "race", lambda *_: Race((2.0,) * 20, (1.0,) * 20))
+    monkeypatch.setattr(LocalRunner, "race", lambda *_: Race((2.0,) * 20, (1.0,) * 20))
     ratios = {"none": None, "dawdles": 0.5, "dawdles_longer": 2.0}
     monkeypatch.setattr(
-        Pool, "measure", lambda _, b, *rest: Timing((1e-4,), ratios[b.schedule.config["fault"]])
+        LocalRunner,
+        "measure",
+        lambda _, b, *rest: Timing((1e-4,), ratios[b.schedule.config["fault"]]),
     )
-    monkeypatch.setattr(model_selection, "_fastest", lambda standing, times: standing)
+    monkeypatch.setattr(model_selection, "_fastest", lambda current, times: current)
     run_tune(TuneJob([model], log, templates=[planted.FastFallback]))
     crowned = sql(log, WINNER.replace("LIMIT 1", ""))
     assert crowned == [(f'{{"fault":"{fault}"}}',) for fault in ("none", "dawdles", "none")]
@@ -374,7 +378,7 @@ def test_a_crash_of_the_incumbent_in_a_race_is_not_blamed_on_the_challenger(
 ):
     log = tmp_path / "log.db"
     for name in ("race", "retime"):
-        monkeypatch.setattr(Pool, name, lambda *_: Failure("crash", "planted"))
+        monkeypatch.setattr(LocalRunner, name, lambda *_: Failure("crash", "planted"))
     tune_planted(log, planted.SlowFallback)
     assert sql(log, "SELECT is_fallback FROM trials WHERE status = 'crash'") == [(1,)]
     assert sql(log, WINNER) == [('{"fault":"none"}',)]

@@ -18,7 +18,7 @@ from tilewright.compiler.workload import Workload, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.db.run import new_id
 from tilewright.graph.frontends.load import load_model
-from tilewright.graph.task_key import bare_task
+from tilewright.graph.task_key import task_without_epilogue
 from tilewright.search_space.space import Space
 from tilewright.tuner import warm_start
 from tilewright.tuner.job import TuneJob, run_tune
@@ -34,8 +34,8 @@ def test_a_key_reads_back_as_its_task_without_the_tail(model):
     ]
     assert {task.op.name for task in tasks} == {"conv2d", "conv2d_transpose", "dense"}
     for task in tasks:
-        assert bare_task(task.key) == task.bare
-    assert task_of(LENDER).bare == task_of("dense m=40 k=64 n=48")
+        assert task_without_epilogue(task.key) == task.without_epilogue
+    assert task_of(LENDER).without_epilogue == task_of("dense m=40 k=64 n=48")
 
 
 @pytest.mark.parametrize(
@@ -50,14 +50,16 @@ def test_a_key_reads_back_as_its_task_without_the_tail(model):
     ],
 )
 def test_a_key_that_is_damaged_or_newer_is_passed_over(change):
-    assert bare_task(json.dumps(json.loads(task_of(LENDER).key) | change)) is None
-    assert bare_task("{") is bare_task("[]") is None
+    assert task_without_epilogue(json.dumps(json.loads(task_of(LENDER).key) | change)) is None
+    assert task_without_epilogue("{") is task_without_epilogue("[]") is None
 
 
 def lessons(log, threads, task_ids=()):
     with TuningLog(log) as opened:
-        found = warm_start.elsewhere(opened, platform_of(make_target(threads=threads)), task_ids)
-        return [(situation.space, results) for situation, results in found]
+        found = warm_start.transfer_records(
+            opened, platform_of(make_target(threads=threads)), task_ids
+        )
+        return [(context.space, results) for context, results in found]
 
 
 def test_other_shapes_and_other_machines_are_learnt_from(log, sql):

@@ -10,9 +10,9 @@ from support.spaces import task_of
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
-from tilewright.graph.task_key import bare_task
+from tilewright.graph.task_key import task_without_epilogue
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Timing
 from tilewright.search_space.cpu.conv_winograd import Winograd
 from tilewright.search_space.space import Space
@@ -37,7 +37,7 @@ def layer(request, tmp_path_factory):
     n, folder = Net(), tmp_path_factory.mktemp("layer")
     n.returning(getattr(n, op)(n.input(*shape, name="x"), n.weights(*weights), **attributes))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Winograd, "rating", lambda self: 100)
+        patch.setattr(Winograd, "estimated_efficiency", lambda self: 100)
         result = tilewright.compile(n.save(folder / "net.onnx"), folder / "net.so", threads=2)
     assert result.tasks[0].template == "conv.winograd"
     with tilewright.load(result.library) as model:
@@ -112,9 +112,9 @@ def test_one_large_filter_does_not_hide_an_outlier_from_the_others(tmp_path):
 def test_the_check_of_candidates_finds_a_kernel_without_its_guard():
     target = make_target(threads=1)
     task = task_of("conv2d h=20 w=20 cin=16 cout=16 kernel=3 pad=1 tail=bias,relu")
-    with Pool(target, timeout=60) as pool:
+    with LocalRunner(target, timeout=60) as runner:
         schedules = [Space(task, target, [kind]).fallback for kind in (Winograd, Unguarded)]
-        guarded, unguarded = (pool.measure(b, CacheState()) for b in pool.build(schedules))
+        guarded, unguarded = (runner.measure(b, CacheState()) for b in runner.build(schedules))
     assert isinstance(guarded, Timing)
     assert unguarded.kind == "wrong_result"
 
@@ -189,7 +189,7 @@ def test_only_a_layer_that_needs_a_plain_sum_gives_up_winograd(tmp_path, build, 
     (task,) = Workload.of(load_model(n.returning(build(n)).save(tmp_path / "net.onnx"))).tasks
     assert ("conv.winograd" not in Space(task, make_target()).templates) == plain
     assert ('"plain":true' in task.key) == plain
-    assert bare_task(task.key) == task.bare
+    assert task_without_epilogue(task.key) == task.without_epilogue
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])

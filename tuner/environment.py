@@ -14,10 +14,10 @@ from tilewright.codegen.targets.target import Target, is_gpu_target, make_target
 from tilewright.compiler.workload import Workload, is_integer
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.formatting import counted
-from tilewright.measure.cluster.membership import Roster
-from tilewright.measure.cluster.runner import ClusterPool
-from tilewright.measure.local.runner import Pool
-from tilewright.measure.runner import Measurer, Turns
+from tilewright.measure.cluster.membership import WorkerRegistry
+from tilewright.measure.cluster.runner import ClusterRunner
+from tilewright.measure.local.runner import LocalRunner
+from tilewright.measure.runner import Runner, TimingLock
 from tilewright.measure.timing.lock import MachineLock
 from tilewright.runtime.manifest import EMULATED
 
@@ -25,7 +25,7 @@ ELSEWHERE = "Tune on a machine that can, or make that a worker and pass --cluste
 
 
 @dataclass(frozen=True)
-class Wish:
+class TargetSpec:
     """A target as the user gave it."""
 
     name: str | None = None
@@ -35,20 +35,20 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class Rig:
+class MeasureContext:
     target: Target
-    pool: Measurer
-    lock: Turns
+    runner: Runner
+    lock: TimingLock
 
 
-class Here:
-    def target(self, wish: Wish, usual: str | None = None) -> Target:
-        _refuse_untimeable(wish)
-        gpu = visible_gpus()[0] if is_gpu_target(wish.name) else None
-        target = make_target(wish.name, wish.threads, gpu or this_machine(), wish.winograd)
-        if wish.machine not in (None, target.machine.name):
+class LocalEnvironment:
+    def target(self, spec: TargetSpec, usual: str | None = None) -> Target:
+        _refuse_untimeable(spec)
+        gpu = visible_gpus()[0] if is_gpu_target(spec.name) else None
+        target = make_target(spec.name, spec.threads, gpu or this_machine(), spec.winograd)
+        if spec.machine not in (None, target.machine.name):
             raise InputError(
-                f"This machine is {target.machine.name}, not {wish.machine}. "
+                f"This machine is {target.machine.name}, not {spec.machine}. "
                 "Tune there, or name a cluster that has one."
             )
         if not gpu:
@@ -63,30 +63,30 @@ class Here:
         return target
 
     @contextmanager
-    def rig(self, target: Target, timeout: float) -> Iterator[Rig]:
+    def measuring(self, target: Target, timeout: float) -> Iterator[MeasureContext]:
         """It has all the visible GPUs that are like the target's."""
         gpus = visible_gpus() if target.gpu else []
         devices = [ordinal for ordinal, gpu in enumerate(gpus) if gpu == target.machine]
-        with MachineLock() as lock, Pool(target, timeout, devices=devices) as pool:
-            pool.start(pool.size)  # the workers load while the models do
-            yield Rig(target, pool, lock)
+        with MachineLock() as lock, LocalRunner(target, timeout, devices=devices) as runner:
+            runner.start(runner.size)  # the workers load while the models do
+            yield MeasureContext(target, runner, lock)
 
 
 @dataclass(frozen=True)
-class Cluster:
-    roster: Roster
+class ClusterEnvironment:
+    registry: WorkerRegistry
 
-    def target(self, wish: Wish, usual: str | None = None) -> Target:
+    def target(self, spec: TargetSpec, usual: str | None = None) -> Target:
         """Of several kinds of machine that would do, it takes the `usual` one, or this one's."""
-        _refuse_untimeable(wish)
-        workers = list(self.roster.workers.values())
-        gpu = is_gpu_target(wish.name)
+        _refuse_untimeable(spec)
+        workers = list(self.registry.workers.values())
+        gpu = is_gpu_target(spec.name)
         kinds = {m.name: m for worker in workers for m in (worker.gpus if gpu else [worker.cpu])}
-        machine = _chosen_kind(wish, kinds, usual)
+        machine = _chosen_kind(spec, kinds, usual)
         cores = [worker.cores for worker in workers if worker.cpu == machine] or [1]
-        threads = read_target(wish.name).cores if wish.threads is None else wish.threads
+        threads = read_target(spec.name).cores if spec.threads is None else spec.threads
         threads = max(multimode(cores)) if threads is None else threads
-        target = make_target(wish.name, threads, machine, wish.winograd)
+        target = make_target(spec.name, threads, machine, spec.winograd)
         if target.threads > max(cores):
             raise InputError(
                 f"Cannot time {threads} threads: the workers on {machine.name} have at most "
@@ -95,25 +95,25 @@ class Cluster:
         return target
 
     @contextmanager
-    def rig(self, target: Target, timeout: float) -> Iterator[Rig]:
-        pool = ClusterPool(self.roster, target, timeout)
-        if not pool.dispatcher.machines():
+    def measuring(self, target: Target, timeout: float) -> Iterator[MeasureContext]:
+        runner = ClusterRunner(self.registry, target, timeout)
+        if not runner.dispatcher.machines():
             raise TilewrightError(
                 f"The cluster has no worker left for {target.machine.name}. Start one."
             )
-        yield Rig(target, pool, pool.baton)
+        yield MeasureContext(target, runner, runner.coordinator_lock)
 
 
-Site = Here | Cluster
+Environment = LocalEnvironment | ClusterEnvironment
 
 
 @contextmanager
-def open_site(cluster: str | None) -> Iterator[Site]:
+def open_environment(cluster: str | None) -> Iterator[Environment]:
     if cluster is None:
-        yield Here()
+        yield LocalEnvironment()
         return
-    with Roster(cluster) as roster:
-        yield Cluster(roster)
+    with WorkerRegistry(cluster) as registry:
+        yield ClusterEnvironment(registry)
 
 
 def require_extensions(target: Target, workload: Workload) -> None:
@@ -125,8 +125,8 @@ def require_extensions(target: Target, workload: Workload) -> None:
         )
 
 
-def _refuse_untimeable(wish: Wish) -> None:
-    wanted = read_target(wish.name)
+def _refuse_untimeable(spec: TargetSpec) -> None:
+    wanted = read_target(spec.name)
     if wanted.bare:
         raise InputError(
             f"Cannot tune for {wanted.name}: this machine cannot run its code, and a "
@@ -139,20 +139,20 @@ def _refuse_untimeable(wish: Wish) -> None:
         )
 
 
-def _chosen_kind(wish: Wish, kinds: dict[str, Machine], usual: str | None) -> Machine:
+def _chosen_kind(spec: TargetSpec, kinds: dict[str, Machine], usual: str | None) -> Machine:
     listed = ", ".join(f"{name} ({kinds[name].model})" for name in sorted(kinds))
-    if wish.machine and wish.machine not in kinds:
+    if spec.machine and spec.machine not in kinds:
         raise InputError(
-            f"The cluster has no machine {wish.machine!r} for this target."
-            f"{suggestion(wish.machine, kinds)} It has: {listed or 'none'}."
+            f"The cluster has no machine {spec.machine!r} for this target."
+            f"{suggestion(spec.machine, kinds)} It has: {listed or 'none'}."
         )
-    able = [name for name in kinds if wish.machine in (None, name) and _runs(wish, kinds[name])]
+    able = [name for name in kinds if spec.machine in (None, name) and _runs(spec, kinds[name])]
     if not able:
         raise InputError(
-            f"No worker can run {wish.name} code: the cluster has "
+            f"No worker can run {spec.name} code: the cluster has "
             f"{listed or 'none with both a GPU and pycuda'}. Add one, or choose another target."
         )
-    able = [name for name in able if _on(wish, kinds[name]).runs_on(kinds[name])] or able
+    able = [name for name in able if _on(spec, kinds[name]).runs_on(kinds[name])] or able
     preferred = [usual]
     with suppress(InputError):  # the coordinator need not be of a kind that can be tuned for
         preferred.append(this_machine().name)
@@ -165,14 +165,14 @@ def _chosen_kind(wish: Wish, kinds: dict[str, Machine], usual: str | None) -> Ma
     )
 
 
-def _on(wish: Wish, machine: Machine) -> Target:
-    return make_target(wish.name, 1, machine)
+def _on(spec: TargetSpec, machine: Machine) -> Target:
+    return make_target(spec.name, 1, machine)
 
 
-def _runs(wish: Wish, machine: Machine) -> bool:
+def _runs(spec: TargetSpec, machine: Machine) -> bool:
     try:
-        return _on(wish, machine).isa.runs_on(machine)
+        return _on(spec, machine).isa.runs_on(machine)
     except InputError:
-        if is_gpu_target(wish.name):  # it is too old
+        if is_gpu_target(spec.name):  # it is too old
             return False
         raise

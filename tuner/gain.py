@@ -1,12 +1,12 @@
 """What more trials on a task are likely to gain."""
 
-HOPE = 0.05  # the share of its time that tuning takes off a typical task
+PRIOR_GAIN = 0.05  # the share of its time that tuning takes off a typical task
 WARM_UP = 4  # trials that are as good as spent before the first
-MEMORY = 0.85  # of a gain, from one trial to the next
+DECAY = 0.85  # of a gain, from one trial to the next
 FIRST_COST = 0.08  # seconds for a trial, until one has been seen
 
 
-class Prospect:
+class GainEstimate:
     """Gains get rarer as trials add up, and come in runs: a task that has just gained is likely
     to be far from its best still.
     """
@@ -25,7 +25,7 @@ class Prospect:
             return
         self.trials += 1
         self.since_winner += 1
-        self._gains *= MEMORY
+        self._gains *= DECAY
 
     def add_winner(self, gain: float) -> None:
         """`gain` is the share of the task's time that it saved."""
@@ -45,5 +45,5 @@ class Prospect:
         `usual` is what the run's other tasks have saved, which counts until this one has its say.
         """
         effort = self.effort + more
-        recent = self._gains * MEMORY**more + usual * MEMORY**effort
-        return float((HOPE + recent) / (WARM_UP + effort))
+        recent = self._gains * DECAY**more + usual * DECAY**effort
+        return float((PRIOR_GAIN + recent) / (WARM_UP + effort))

@@ -12,16 +12,16 @@ from tilewright.db.run import Run, new_id
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule
-from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.features import TuneContext
 
 RECENT_WINNERS = 4
 
 
-class Ledger:
-    def __init__(self, situation: Situation, log: TuningLog, run: Run) -> None:
+class TaskLog:
+    def __init__(self, context: TuneContext, log: TuningLog, run: Run) -> None:
         self.run, self._log = run, log
-        self._space, self._cache = situation.space, situation.cache
-        self.platform = run.platform_of(situation.space.task.id)
+        self._space, self._cache = context.space, context.cache
+        self.platform = run.platform_of(context.space.task.id)
         self.trials = 0  # of this run, like the failures
         self.failures: Counter[str] = Counter()
         self.last_failure: Failure | None = None
@@ -48,7 +48,7 @@ class Ledger:
             filter(None, (self._log.latest_trial(task_id, self.platform, c) for c in codes))
         )
 
-    def twin(self, built: Built | Failure) -> Trial | None:
+    def same_code(self, built: Built | Failure) -> Trial | None:
         """The latest trial of the very same machine code. It has no seconds if it failed."""
         if isinstance(built, Failure) or hash(built.code.hash) not in self._codes:
             return None

@@ -9,29 +9,29 @@ from dataclasses import dataclass
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.choose import restore
 from tilewright.db.records import Outcome, Trial, decoded, duration
-from tilewright.measure.batch import Order
+from tilewright.measure.batch import MeasureRequest
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.load_monitor import Watch
+from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.runner import Measurer
+from tilewright.measure.runner import Runner
 from tilewright.measure.timing.race import MARGIN
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule
-from tilewright.tuner.cost_model.features import Situation
-from tilewright.tuner.gain import Prospect
+from tilewright.tuner.cost_model.features import TuneContext
+from tilewright.tuner.gain import GainEstimate
 from tilewright.tuner.results import TunedTask
-from tilewright.tuner.selection.candidates import Entrant
-from tilewright.tuner.selection.task import Contest
+from tilewright.tuner.selection.candidates import Candidate
+from tilewright.tuner.selection.task import TaskSelector
 from tilewright.tuner.strategies.base import Proposal, Strategy
-from tilewright.tuner.task_log import Ledger
-from tilewright.tuner.warm_start import recall
+from tilewright.tuner.task_log import TaskLog
+from tilewright.tuner.warm_start import sample_history
 
 RETRIED = 8  # of the candidates that looked fastest on a busy machine
 ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
-class Reading:
+class RelativeTiming:
     """On a cluster, the incumbent may have changed by the time that a result is back."""
 
     result: Timing | Failure
@@ -39,29 +39,32 @@ class Reading:
     scale: float = 1  # the rival's slowdown
 
 
-Early = dict[str, Reading]  # by the hash of the code
+Prefetched = dict[str, RelativeTiming]  # by the hash of the code
 Timer = Callable[[Built, CacheState, Built | None], Timing | Failure]
 
 
-class TaskSearch:
+class TaskTuner:
     """`open` and `try_out` are called with the machine's lock held."""
 
     def __init__(
         self,
-        situation: Situation,
+        context: TuneContext,
         count: int,
         strategy: Strategy,
-        pool: Measurer,
-        ledger: Ledger,
-        watch: Watch,
+        runner: Runner,
+        task_log: TaskLog,
+        monitor: LoadMonitor,
     ) -> None:
-        self.space, self.count, self.ledger = situation.space, count, ledger
+        self.space, self.count, self.task_log = context.space, count, task_log
         self.weight = float(count)  # how much its time matters
-        self.contest, self.prospect = Contest(situation, pool, ledger, watch), Prospect()
-        self.siblings: list[TaskSearch] = []  # they differ from it only in their tails
+        self.selector, self.gain_estimate = (
+            TaskSelector(context, runner, task_log, monitor),
+            GainEstimate(),
+        )
+        self.siblings: list[TaskTuner] = []  # they differ from it only in their tails
         self.hints: list[Schedule] = []  # from the log, to be tried first
-        self._cache, self._strategy = situation.cache, strategy
-        self._pool, self._watch = pool, watch
+        self._cache, self._strategy = context.cache, strategy
+        self._runner, self._monitor = runner, monitor
         self._seconds = 0.0  # of the fallback, lately
 
     def expected_gain(self, more: int = 0, usual: float = 0) -> float:
@@ -69,33 +72,33 @@ class TaskSearch:
 
         `usual` is the share of their time that the run's tasks have saved so far.
         """
-        shared = sum(sibling.prospect.effort for sibling in self.siblings) / 2
+        shared = sum(sibling.gain_estimate.effort for sibling in self.siblings) / 2
         waiting = [t for s, t in self._siblings_winners() if self._strategy.is_untried(s)]
-        known = self.contest.slowdown - min(waiting) if waiting and not more else 0
-        hoped = self.contest.slowdown * self.prospect.gain(more + shared, usual)
+        known = self.selector.slowdown - min(waiting) if waiting and not more else 0
+        hoped = self.selector.slowdown * self.gain_estimate.gain(more + shared, usual)
         return self.weight * self._seconds * max(known, hoped)
 
     def report(self) -> TunedTask:
-        task, verdict, ledger = self.space.task, self.contest.verdict, self.ledger
+        task, verdict, task_log = self.space.task, self.selector.verdict, self.task_log
         times = (verdict.seconds, verdict.fallback_seconds) if verdict else (None, None)
         return TunedTask(
-            task.id, task.title, self.count, ledger.trials, dict(ledger.failures), *times
+            task.id, task.title, self.count, task_log.trials, dict(task_log.failures), *times
         )
 
     def resume(self, model_ids: Sequence[str], recalled: int) -> list[Schedule]:
         """Learns from the log. Returns what `open` needs: the fallback, then earlier leaders."""
         versions = {name: template.version for name, template in self.space.templates.items()}
         current = [
-            o for o in self.ledger.history() if versions.get(o.template) == o.template_version
+            o for o in self.task_log.history() if versions.get(o.template) == o.template_version
         ]
-        outcomes = list(filter(_tells, current))
-        self.hints += self._fastest(o for o in current if not _tells(o))
-        results = recall(self.space, outcomes, recalled)
+        outcomes = list(filter(is_informative, current))
+        self.hints += self._fastest(o for o in current if not is_informative(o))
+        results = sample_history(self.space, outcomes, recalled)
         self._strategy.resume(((o.template, o.knobs) for o in outcomes), results)
-        self.prospect.earlier = len(outcomes)
+        self.gain_estimate.earlier = len(outcomes)
         leaders = [self.space.fallback]
         for scope in ([], *([model_id] for model_id in model_ids)):
-            for verdict in self.ledger.verdicts(scope):
+            for verdict in self.task_log.verdicts(scope):
                 with suppress(NoSuchSchedule):
                     leaders.append(restore(self.space, verdict.trial))
                     break
@@ -103,10 +106,10 @@ class TaskSearch:
         leaders += [schedule for schedule, slowdown in results.items() if slowdown][:1]
         return list(dict.fromkeys(leaders))
 
-    def fallen(self) -> list[Schedule]:
+    def failed_winners(self) -> list[Schedule]:
         """Recent winners that have since crashed or hung, which may have been bad luck."""
         schedules = []
-        for trial in self.ledger.recent_winners():
+        for trial in self.task_log.recent_winners():
             with suppress(NoSuchSchedule):
                 if trial.status in ("crash", "run_timeout"):
                     schedules.append(self.space.restore(trial.template, decoded(trial.knobs)))
@@ -121,15 +124,17 @@ class TaskSearch:
     ) -> None:
         """Measures what `resume` gave, if it is new or `again`, and settles the incumbent."""
         for schedule, built in zip(schedules, builds, strict=True):
-            trial = self.ledger.twin(built)
+            trial = self.task_log.same_code(built)
             if again or trial is None or not trial.seconds:
-                early = self._insisting(built) if again and isinstance(built, Built) else {}
+                early = (
+                    self._measure_with_retries(built) if again and isinstance(built, Built) else {}
+                )
                 trial, _ = self._measure(Proposal(schedule), built, early)
             self._strategy.mark(schedule)
             if isinstance(built, Built) and trial.seconds:
                 self._seconds = self._seconds or trial.seconds
-                self.contest.enter(Entrant(built, trial))
-        self.contest.open(model_ids)
+                self.selector.enter(Candidate(built, trial))
+        self.selector.open(model_ids)
 
     def propose(self, count: int, descend: bool) -> list[Proposal]:
         """What won elsewhere comes first. With `descend`, the incumbent's neighbours come next."""
@@ -140,125 +145,129 @@ class TaskSearch:
 
     def descent(self, count: int) -> list[Proposal]:
         """Untried schedules that are one step from the incumbent."""
-        centre = self.contest.incumbent
+        centre = self.selector.incumbent
         steps = self.space.steps(centre.built.schedule) if centre and count else ()
         return self._strategy.follow(steps, count)
 
-    def order(self, proposals: Sequence[Proposal]) -> Order:
-        return Order([proposal.schedule for proposal in proposals], self._cache, self._rival)
+    def order(self, proposals: Sequence[Proposal]) -> MeasureRequest:
+        return MeasureRequest(
+            [proposal.schedule for proposal in proposals], self._cache, self._rival
+        )
 
     def try_out(self, proposals: Sequence[Proposal], builds: Sequence[Built | Failure]) -> None:
         """Measures a batch, and races its fastest if that may win."""
-        self.contest.catch_up()
+        self.selector.sync_from_log()
         self.hold_races(self.record(proposals, builds, {}))
 
     def record(
-        self, proposals: Sequence[Proposal], builds: Sequence[Built | Failure], early: Early
-    ) -> Entrant | None:
+        self, proposals: Sequence[Proposal], builds: Sequence[Built | Failure], early: Prefetched
+    ) -> Candidate | None:
         """Measures those that `early` lacks, and logs all. Returns the fastest, if it may win."""
         leader, to_beat = None, math.inf
         for at, (proposal, built) in enumerate(zip(proposals, builds, strict=True)):
-            if twin := self._settled(built):
-                self._learn(proposal.schedule, twin)
+            if same_code := self._settled(built):
+                self._learn(proposal.schedule, same_code)
                 continue
             self._measure_ahead(builds[at:], early)
             trial, ratio = self._measure(proposal, built, early)
-            self.prospect.add_trial(wasted=not _tells(trial))
+            self.gain_estimate.add_trial(wasted=not is_informative(trial))
             if isinstance(built, Built) and trial.seconds:
                 if trial.slowdown:
-                    self.contest.leaders.add(Entrant(built, trial), trial.slowdown)
+                    self.selector.leaders.add(Candidate(built, trial), trial.slowdown)
                 if ratio is None or ratio < min(to_beat, 1 - MARGIN):
-                    leader, to_beat = Entrant(built, trial), ratio or to_beat
+                    leader, to_beat = Candidate(built, trial), ratio or to_beat
         return leader
 
-    def hold_races(self, leader: Entrant | None = None) -> None:
-        contest = self.contest
-        contest.catch_up()
-        incumbent, before = contest.incumbent, contest.slowdown
-        contest.hold_postponed()
-        if leader and (slowdown := contest.challenge(leader)):
+    def hold_races(self, leader: Candidate | None = None) -> None:
+        selector = self.selector
+        selector.sync_from_log()
+        incumbent, before = selector.incumbent, selector.slowdown
+        selector.hold_postponed()
+        if leader and (slowdown := selector.challenge(leader)):
             # The fastest of a batch was probably lucky, and a race's figure is not.
             self._strategy.tell(leader.built.schedule, slowdown)
-            contest.leaders.add(leader, slowdown)
-        if contest.incumbent != incumbent:
-            self.prospect.add_winner(1 - contest.slowdown / before)
+            selector.leaders.add(leader, slowdown)
+        if selector.incumbent != incumbent:
+            self.gain_estimate.add_winner(1 - selector.slowdown / before)
 
     def _settled(self, built: Built | Failure) -> Trial | None:
         """The trial of the same code, if that makes another needless."""
-        twin = self.ledger.twin(built)
-        return twin if twin and _tells(twin) else None
+        same_code = self.task_log.same_code(built)
+        return same_code if same_code and is_informative(same_code) else None
 
     def _measure(
-        self, proposal: Proposal, built: Built | Failure, early: Early
+        self, proposal: Proposal, built: Built | Failure, early: Prefetched
     ) -> tuple[Trial, float | None]:
         """Also gives its time over the incumbent's, however rough that is."""
-        reading = self._timed(built, early) if isinstance(built, Built) else Reading(built)
+        reading = self._timed(built, early) if isinstance(built, Built) else RelativeTiming(built)
         predicted = (proposal.predicted_slowdown or 0) * self._seconds or None
         result, ratio, slowdown = reading.result, None, None
         if isinstance(result, Timing):
-            ratio = result.ratio and result.ratio * (reading.scale / self.contest.slowdown)
-            if ratio is None or not (result.disturbed or self._watch.busy):
+            ratio = result.ratio and result.ratio * (reading.scale / self.selector.slowdown)
+            if ratio is None or not (result.disturbed or self._monitor.busy):
                 slowdown = (result.ratio or 1) * reading.scale
                 self._seconds += (result.seconds / slowdown - self._seconds) / (4 if ratio else 1)
-        trial = self.ledger.add_trial(proposal.schedule, built, result, slowdown, predicted)
+        trial = self.task_log.add_trial(proposal.schedule, built, result, slowdown, predicted)
         self._learn(proposal.schedule, trial)
         return trial, ratio
 
-    def _insisting(self, built: Built) -> Early:
+    def _measure_with_retries(self, built: Built) -> Prefetched:
         """A winner must not lose its title because the system once stalled or killed a worker."""
         for _ in range(ATTEMPTS):
-            reading = self._read(self._pool.measure, built)
+            reading = self._read(self._runner.measure, built)
             if not _is_unclear(reading.result):
                 break
         return {built.code.hash: reading}
 
-    def _measure_ahead(self, builds: Sequence[Built | Failure], early: Early) -> None:
+    def _measure_ahead(self, builds: Sequence[Built | Failure], early: Prefetched) -> None:
         """With several GPUs, the candidates after the next are measured along with it."""
-        if self._pool.benches == 1 or early:
+        if self._runner.device_count == 1 or early:
             return
         fresh = {
             built.code.hash: built
             for built in builds
             if isinstance(built, Built) and not self._settled(built)
         }
-        if group := list(fresh.values())[: self._pool.benches]:
-            results = self._pool.measure_each(group, self._cache, self._rival)
+        if group := list(fresh.values())[: self._runner.device_count]:
+            results = self._runner.measure_each(group, self._cache, self._rival)
             for code, result in zip(fresh, results, strict=False):
-                early[code] = Reading(result, self._rival, self.contest.slowdown)
+                early[code] = RelativeTiming(result, self._rival, self.selector.slowdown)
 
-    def _timed(self, built: Built, early: Early) -> Reading:
-        reading = early.pop(built.code.hash, None) or self._read(self._pool.measure, built)
+    def _timed(self, built: Built, early: Prefetched) -> RelativeTiming:
+        reading = early.pop(built.code.hash, None) or self._read(self._runner.measure, built)
         unclear = _is_unclear(reading.result)
         if unclear and (
-            self.contest.fails(self.contest.incumbent) or reading.rival is not self._rival
+            self.selector.recheck(self.selector.incumbent) or reading.rival is not self._rival
         ):
             early.clear()  # they were timed beside it
-            reading = self._read(self._pool.measure, built)
+            reading = self._read(self._runner.measure, built)
         unsteady = isinstance(reading.result, Timing) and (
-            reading.result.disturbed or self._watch.busy
+            reading.result.disturbed or self._monitor.busy
         )
-        return self._read(self._pool.retime, built) if unsteady and self._watch.wait() else reading
+        return (
+            self._read(self._runner.retime, built) if unsteady and self._monitor.wait() else reading
+        )
 
-    def _read(self, timer: Timer, built: Built) -> Reading:
-        rival, scale = self._rival, self.contest.slowdown
-        return Reading(timer(built, self._cache, rival), rival, scale)
+    def _read(self, timer: Timer, built: Built) -> RelativeTiming:
+        rival, scale = self._rival, self.selector.slowdown
+        return RelativeTiming(timer(built, self._cache, rival), rival, scale)
 
     @property
     def _rival(self) -> Built | None:
-        return self.contest.incumbent.built if self.contest.incumbent else None
+        return self.selector.incumbent.built if self.selector.incumbent else None
 
     def _learn(self, schedule: Schedule, trial: Trial) -> None:
-        if _tells(trial):
+        if is_informative(trial):
             self._strategy.tell(schedule, trial.slowdown)
 
     def _siblings_winners(self) -> Iterator[tuple[Schedule, float]]:
         """Each with its slowdown there."""
-        for contest in (sibling.contest for sibling in self.siblings):
-            if contest.incumbent and self._strategy.learns:
-                won = contest.incumbent.built.schedule
+        for selector in (sibling.selector for sibling in self.siblings):
+            if selector.incumbent and self._strategy.learns:
+                won = selector.incumbent.built.schedule
                 yield (
                     Schedule(self.space.templates[won.template.name], won.config),
-                    contest.slowdown,
+                    selector.slowdown,
                 )
 
     def _fastest(self, rough: Iterable[Outcome]) -> Iterator[Schedule]:
@@ -272,6 +281,6 @@ def _is_unclear(result: Timing | Failure) -> bool:
     return isinstance(result, Failure) and result.kind != "wrong_result"
 
 
-def _tells(trial: Trial | Outcome) -> bool:
+def is_informative(trial: Trial | Outcome) -> bool:
     """False if it was timed on a busy machine, which is as good as not tried."""
     return trial.status != "ok" or duration(trial.slowdown) is not None

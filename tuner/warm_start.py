@@ -9,11 +9,11 @@ from tilewright.codegen.targets.target import parse_machine
 from tilewright.compiler.workload import on_gpu, target_of, unextended
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Outcome, Platform, decoded, duration
-from tilewright.graph.task_key import bare_task
+from tilewright.graph.task_key import task_without_epilogue
 from tilewright.measure.evaluate.base import CacheState
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule, Space
-from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.features import TuneContext
 
 Results = dict[Schedule, float | None]  # each one's slowdown, or None where it failed
 
@@ -23,7 +23,7 @@ NEWEST = 400  # trials of another task that are read
 BEST_SHARE = 0.3  # of what is recalled; the rest is spread over all outcomes
 
 
-def recall(space: Space, outcomes: Sequence[Outcome], most: int) -> Results:
+def sample_history(space: Space, outcomes: Sequence[Outcome], most: int) -> Results:
     """The fastest and an even sample of the others. `outcomes` has the newest first."""
     latest: dict[tuple[str, str], float | None] = {}
     for o in outcomes:
@@ -41,9 +41,9 @@ def recall(space: Space, outcomes: Sequence[Outcome], most: int) -> Results:
     return results
 
 
-def elsewhere(
+def transfer_records(
     log: TuningLog, here: Platform, task_ids: Sequence[str]
-) -> Iterator[tuple[Situation, Results]]:
+) -> Iterator[tuple[TuneContext, Results]]:
     """Results for other shapes, and from other CPUs or GPUs. The likest and newest come first."""
     others = [(t, p) for t, p in log.tuned() if unextended(p) != here or t.id not in task_ids]
     others = [(task, platform) for task, platform in others if on_gpu(platform) == on_gpu(here)]
@@ -57,14 +57,14 @@ def elsewhere(
         with suppress(Exception):  # whatever a record holds, it must not stop the run
             cache, outcomes = max(by_cache.items(), key=lambda item: len(item[1]))
             space = _space(task.key, platform, machines[platform.machine_id])
-            situation = Situation(space, CacheState.parse(cache))
-            situation.features(space.fallback)
-            found = situation, recall(space, outcomes, OTHER_RESULTS)
+            context = TuneContext(space, CacheState.parse(cache))
+            context.features(space.fallback)
+            found = context, sample_history(space, outcomes, OTHER_RESULTS)
         if found:
             yield found
 
 
 def _space(key: str, platform: Platform, machine: str) -> Space:
-    if (task := bare_task(key)) is None:
+    if (task := task_without_epilogue(key)) is None:
         raise ValueError(f"cannot read the key {key}")
     return Space(task, target_of(platform, parse_machine(machine)))

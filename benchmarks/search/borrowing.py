@@ -13,7 +13,7 @@ from recording import FOLDER, load_all
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.transfer import LEAST_GAIN
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.timing.lock import MachineLock
 from tilewright.search_space.space import NoSuchSchedule, Space
 
@@ -28,22 +28,22 @@ def relatives(spec):
 
         return re.sub(r"\b([hwm])=(\d+)", field, spec)
 
-    tail = "tail=bias" if "residual" in spec else "tail=bias,residual,relu"
+    epilogue = "tail=bias" if "residual" in spec else "tail=bias,residual,relu"
     found = {
-        "another tail": f"{spec.split(' tail=')[0]} {tail}",
+        "another tail": f"{spec.split(' epilogue=')[0]} {epilogue}",
         "smaller": scaled(0.6),
         "larger": scaled(1.7),
     }
     return {kind: other for kind, other in found.items() if other != spec}
 
 
-def ratios_of(recording, pool, target):
+def ratios_of(recording, runner, target):
     times = {s: t for s, t in recording.times(recording.drawn + recording.climbed).items() if t}
     cache = CacheState(recording.operator.passing_bytes)
 
     def ratio(schedule, space):
-        builds = pool.build([schedule, space.fallback])
-        timings = [pool.retime(builds[0], cache, builds[1]) for _ in range(REPEATS)]
+        builds = runner.build([schedule, space.fallback])
+        timings = [runner.retime(builds[0], cache, builds[1]) for _ in range(REPEATS)]
         return statistics.median(timing.ratio for timing in timings)
 
     # The lowest recorded time may be luck, or another machine's; a winner has to show its gain.
@@ -65,9 +65,9 @@ def main():
     recordings = load_all(FOLDER / "held_out") + load_all(FOLDER / "prior")
     for where in sorted({(r.target, r.operator.threads) for r in recordings}):
         target = make_target(*where)
-        with MachineLock() as lock, lock.alone(), Pool(target, timeout=10) as pool:
+        with MachineLock() as lock, lock.alone(), LocalRunner(target, timeout=10) as runner:
             for recording in (r for r in recordings if (r.target, r.operator.threads) == where):
-                for kind, ratio in ratios_of(recording, pool, target):
+                for kind, ratio in ratios_of(recording, runner, target):
                     found[kind].append(ratio)
     print(
         "| borrower | loans | time over the fallback's | over 2% faster | over 2% slower | worst |"

@@ -17,9 +17,9 @@ from tilewright.db.run import new_id
 from tilewright.graph.frontends.load import load_model
 from tilewright.search_space.space import Space
 from tilewright.tuner import job
-from tilewright.tuner.scheduling.task_scheduler import Allotment
-from tilewright.tuner.strategies.evolutionary import Guided
-from tilewright.tuner.task_tuner import TaskSearch
+from tilewright.tuner.scheduling.task_scheduler import TaskScheduler
+from tilewright.tuner.strategies.evolutionary import EvolutionarySearch
+from tilewright.tuner.task_tuner import TaskTuner
 
 sys.path.append(str(Path(__file__).parent.parent))
 from networks import NETWORKS
@@ -94,7 +94,12 @@ def time_choosing(folder, records):
 
         return wrapper
 
-    parts = [(job, "_searches"), (TaskSearch, "resume"), (Allotment, "batch"), (Guided, "tell")]
+    parts = [
+        (job, "_searches"),
+        (TaskTuner, "resume"),
+        (TaskScheduler, "batch"),
+        (EvolutionarySearch, "tell"),
+    ]
     with ExitStack() as stack:
         for owner, name in parts:
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))

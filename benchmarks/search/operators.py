@@ -24,24 +24,24 @@ class Operator:
         return replace(task, operands=(data, replace(weights, constant=not self.run_time_weights)))
 
 
-def conv(size, cin, cout, kernel, stride=1, more="", tail="bias,relu", name="conv2d", pad=None):
+def conv(size, cin, cout, kernel, stride=1, more="", epilogue="bias,relu", name="conv2d", pad=None):
     pad = kernel // 2 if pad is None else pad
     fields = f"h={size} w={size} cin={cin} cout={cout} kernel={kernel} stride={stride} pad={pad}"
-    return " ".join(f"{name} {fields} {more} tail={tail}".split())
+    return " ".join(f"{name} {fields} {more} tail={epilogue}".split())
 
 
-def deconv(size, cin, cout, kernel, tail="bias,relu"):
-    return conv(size, cin, cout, kernel, 2, "", tail, "conv2d_transpose", (kernel - 1) // 2)
+def deconv(size, cin, cout, kernel, epilogue="bias,relu"):
+    return conv(size, cin, cout, kernel, 2, "", epilogue, "conv2d_transpose", (kernel - 1) // 2)
 
 
 HELD_OUT = {
     "stem_7x7": Operator(conv(224, 3, 64, 7, 2), planar=True),
     "conv_3x3_56": Operator(conv(56, 64, 64, 3)),
-    "conv_3x3_14": Operator(conv(14, 256, 256, 3, tail="bias,residual,relu")),
+    "conv_3x3_14": Operator(conv(14, 256, 256, 3, epilogue="bias,residual,relu")),
     "conv_3x3_strided": Operator(conv(28, 128, 256, 3, 2)),
     "conv_5x5_odd": Operator(conv(17, 37, 53, 5), threads=1, passing_bytes=0),
-    "conv_1x1_wide": Operator(conv(7, 512, 2048, 1, tail="bias,residual,relu")),
-    "conv_1x1_thin": Operator(conv(56, 24, 144, 1, tail="bias,relu6"), passing_bytes=14 << 20),
+    "conv_1x1_wide": Operator(conv(7, 512, 2048, 1, epilogue="bias,residual,relu")),
+    "conv_1x1_thin": Operator(conv(56, 24, 144, 1, epilogue="bias,relu6"), passing_bytes=14 << 20),
     "depthwise": Operator(conv(28, 192, 192, 3, more="groups=192"), passing_bytes=14 << 20),
     "deconv_4x4": Operator(deconv(16, 128, 64, 4), passing_bytes=14 << 20),
     "deconv_to_rgb": Operator(deconv(32, 64, 3, 4, "bias"), threads=1, passing_bytes=0),
@@ -99,15 +99,15 @@ def _layer(rng, widening=1):
 
 
 def _square(rng):
-    return Operator(conv(*_layer(rng), rng.choice([3, 3, 3, 3, 5]), tail=_tail(rng)))
+    return Operator(conv(*_layer(rng), rng.choice([3, 3, 3, 3, 5]), epilogue=_tail(rng)))
 
 
 def _strided(rng):
-    return Operator(conv(*_layer(rng), rng.choice([1, 3, 3, 3, 4]), 2, tail=_tail(rng)))
+    return Operator(conv(*_layer(rng), rng.choice([1, 3, 3, 3, 4]), 2, epilogue=_tail(rng)))
 
 
 def _pointwise(rng):
-    return Operator(conv(*_layer(rng, widening=3), 1, tail=_tail(rng)))
+    return Operator(conv(*_layer(rng, widening=3), 1, epilogue=_tail(rng)))
 
 
 def _stem(rng):

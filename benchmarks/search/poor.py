@@ -6,7 +6,7 @@ from tilewright.search_space import cpu
 class Poor:
     """Every knob has its first value: a tile of one sum, no unrolling, no prefetch, one thread."""
 
-    def rating(self):
+    def estimated_efficiency(self):
         return 1
 
     def fallback(self):

@@ -6,18 +6,18 @@ from pathlib import Path
 
 from recording import FOLDER, load_all
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.features import TuneContext
 from tilewright.tuner.cost_model.prior import SHIPPED, Prior
-from tilewright.tuner.cost_model.replay_buffer import Examples
+from tilewright.tuner.cost_model.replay_buffer import ReplayBuffer
 
 
-def lesson_from(recordings):
-    examples = Examples(math.inf)
+def training_set_from(recordings):
+    examples = ReplayBuffer(math.inf)
     for recording in recordings:
-        situation = Situation(recording.space, CacheState(recording.operator.passing_bytes))
+        context = TuneContext(recording.space, CacheState(recording.operator.passing_bytes))
         for schedule, time in recording.times(recording.drawn + recording.climbed).items():
-            examples.add(situation, schedule, time)
-    return examples.lesson()
+            examples.add(context, schedule, time)
+    return examples.training_set()
 
 
 def main():
@@ -28,11 +28,11 @@ def main():
     recordings = [recording for folder in arguments.folders for recording in load_all(folder)]
     if not recordings:
         parser.error("there are no recordings there; make some with record.py prior")
-    lesson = lesson_from(recordings)
-    Prior.train(lesson).save(arguments.output)
+    training_set = training_set_from(recordings)
+    Prior.train(training_set).save(arguments.output)
     size = arguments.output.stat().st_size >> 10
     print(
-        f"{len(lesson.examples)} times of {len(recordings)} operators gave a prior of {size} KiB."
+        f"{len(training_set.examples)} times of {len(recordings)} operators: a prior of {size} KiB."
     )
 
 

@@ -13,7 +13,7 @@ from operators import HELD_OUT, for_the_prior
 from recording import FOLDER, SUFFIX, Recording
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
 from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure
 from tilewright.measure.timing.lock import MachineLock
 from tilewright.search_space.schedule import Schedule
@@ -27,9 +27,9 @@ PRIOR_OPERATORS, NARROWER_EVERY = 104, 9
 class Recorder:
     """Times each distinct kernel in turns with the fallback."""
 
-    def __init__(self, space, cache, pool):
-        self.space, self.cache, self.pool, self.rng = space, cache, pool, random.Random(0)
-        (self.anchor,) = pool.build([space.fallback])
+    def __init__(self, space, cache, runner):
+        self.space, self.cache, self.runner, self.rng = space, cache, runner, random.Random(0)
+        (self.anchor,) = runner.build([space.fallback])
         self.times, self.builds, self.seen, self.codes = {}, {}, set(), set()
 
     def add(self, count, draw):
@@ -41,13 +41,13 @@ class Recorder:
             if not fresh:
                 break
             self.seen.update(fresh)
-            for schedule, built in zip(fresh, self.pool.build(fresh), strict=True):
+            for schedule, built in zip(fresh, self.runner.build(fresh), strict=True):
                 if isinstance(built, Failure):
                     self.times[schedule] = None
                 elif built.code.hash not in self.codes:
                     self.codes.add(built.code.hash)
                     self.builds[schedule] = built
-                    self.times[schedule] = self._ratio(self.pool.measure, built)
+                    self.times[schedule] = self._ratio(self.runner.measure, built)
         return list(self.times)[before:]
 
     def leaders(self, count):
@@ -64,7 +64,7 @@ class Recorder:
             again = {s: [] for s in leaders if self.times[s] < best * NEAR and s not in settled}
             for _ in range(passes):
                 for schedule, ratios in again.items():
-                    ratios.append(self._ratio(self.pool.retime, self.builds[schedule]))
+                    ratios.append(self._ratio(self.runner.retime, self.builds[schedule]))
             self.times |= {s: all(own) and statistics.median(own) for s, own in again.items()}
             settled |= set(again)
 
@@ -82,9 +82,9 @@ class Recorder:
         return None
 
 
-def record(name, operator, target, pool, drawn, climbed, passes):
+def record(name, operator, target, runner, drawn, climbed, passes):
     space = Space(operator.task(), target)
-    recorder = Recorder(space, CacheState(operator.passing_bytes), pool)
+    recorder = Recorder(space, CacheState(operator.passing_bytes), runner)
     fallbacks = [Schedule(template, template.fallback()) for template in space.templates.values()]
     start = recorder.add(len(fallbacks), lambda: recorder.rng.choice(fallbacks))
     sample = recorder.add(drawn, lambda: space.sample(recorder.rng))
@@ -112,8 +112,8 @@ def main():
         narrower = not held_out and index % NARROWER_EVERY == 0
         isa = INSTRUCTION_SETS[min(native + narrower, len(INSTRUCTION_SETS) - 1)]
         target, start = make_target(isa.name, operator.threads), time.monotonic()
-        with MachineLock() as lock, lock.alone(), Pool(target, timeout=10) as pool:
-            recording = record(name, operator, target, pool, *sizes)
+        with MachineLock() as lock, lock.alone(), LocalRunner(target, timeout=10) as runner:
+            recording = record(name, operator, target, runner, *sizes)
         recording.save(folder)
         parts = (recording.drawn, recording.climbed)
         best = " and ".join(f"{min(row[2] or 99 for row in rows):.3f}" for rows in parts)

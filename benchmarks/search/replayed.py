@@ -6,9 +6,9 @@ import numpy as np
 
 from tilewright.measure.evaluate.base import CacheState
 from tilewright.search_space.space import Space
-from tilewright.tuner.cost_model.features import Situation
-from tilewright.tuner.cost_model.overhead import Allowance
-from tilewright.tuner.scheduling.task_scheduler import HELPING
+from tilewright.tuner.cost_model.features import TuneContext
+from tilewright.tuner.cost_model.overhead import OverheadBudget
+from tilewright.tuner.scheduling.task_scheduler import TRIALS_PER_ROUND
 from tilewright.tuner.strategies import strategy_maker
 
 CLOSE = 1.03  # times the best known time
@@ -61,11 +61,11 @@ def candidates(recording):
 def replay(recording, times, tuner, seed, prior, most_trials):
     """The best time so far over the best known, after each trial. It ends once that is close."""
     space = RecordedSpace(recording.space, times)
-    situation = Situation(space, CacheState(recording.operator.passing_bytes))
-    strategy = strategy_maker(tuner, seed, prior, allowance=Allowance(math.inf))(situation)
+    context = TuneContext(space, CacheState(recording.operator.passing_bytes))
+    strategy = strategy_maker(tuner, seed, prior, overhead=OverheadBudget(math.inf))(context)
     best, curve = min(filter(None, times.values())), [math.inf]
     while len(curve) <= most_trials and curve[-1] > CLOSE:
-        for proposal in strategy.ask(HELPING):
+        for proposal in strategy.ask(TRIALS_PER_ROUND):
             time = times[proposal.schedule]
             space.use_up(proposal.schedule)
             strategy.tell(proposal.schedule, time)

@@ -13,7 +13,7 @@ def dot(x: Value, y: Value, total: Value, terms: int) -> Value:
     """Adds to each lane the products of the `terms` numbers that lie in it in x and in y.
 
     Those are two int16, or four bytes: unsigned in x and signed in y. Nothing saturates. Arm's
-    instructions differ from that in two ways, which `idioms` describes.
+    instructions differ from that in two ways, which `expansions` describes.
     """
     return Value("dot", total.type, (x, y, total), terms)
 

@@ -9,7 +9,7 @@ from tilewright.codegen.link.program import Program
 
 
 @dataclass(frozen=True)
-class Module:
+class ModuleName:
     """The prefixes of a library's C symbols.
 
     The variants of a model, such as one for each batch size, each have a name of their own, so
@@ -25,7 +25,7 @@ class Module:
         return f"{self.common_name}_{self.variant}" if self.variant else self.common_name
 
 
-def header(program: Program, module: Module, library_id: str, arena_bytes: int | None) -> str:
+def header(program: Program, module: ModuleName, library_id: str, arena_bytes: int | None) -> str:
     """The header that programs include. With `arena_bytes`, it is for a microcontroller."""
     claim = _claim(module.name, library_id)
     common_names = _common_names(program, module) if module.variant else ""
@@ -37,7 +37,7 @@ def declarations(program: Program, name: str) -> str:
     return _header(program, name, None, name, claim="", common_names="")
 
 
-def aliases(program: Program, module: Module) -> str:
+def aliases(program: Program, module: ModuleName) -> str:
     """C that exports each function of a variant under the common name too."""
     if not module.variant:
         return ""
@@ -77,7 +77,7 @@ def _claim(name: str, owner: str) -> str:
     return filled("claim.h.in", name, owner=owner)
 
 
-def _common_names(program: Program, module: Module) -> str:
+def _common_names(program: Program, module: ModuleName) -> str:
     """Macros that give the interface of a variant under the common name too."""
     own, common = module.name, module.common_name
     text, functions = declarations(program, own), _functions(program, own)

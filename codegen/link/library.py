@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.cpu_plan import cpu_engine, macros, table
 from tilewright.codegen.link.gpu_plan import gpu_engine
-from tilewright.codegen.link.header import Module, aliases, c_string, declarations, filled
+from tilewright.codegen.link.header import ModuleName, aliases, c_string, declarations, filled
 from tilewright.codegen.link.linker import Content, c_files
 from tilewright.codegen.link.program import Program
 from tilewright.codegen.targets.cpu_features import needed_bits
@@ -34,7 +34,7 @@ def check_module_name(name: str) -> None:
 
 
 def library_files(
-    program: Program, module: Module, kernels: Sequence[KernelInfo]
+    program: Program, module: ModuleName, kernels: Sequence[KernelInfo]
 ) -> dict[str, Content]:
     name = module.name
     engine = gpu_engine(program) if program.target.gpu else cpu_engine(program)

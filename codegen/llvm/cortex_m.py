@@ -6,14 +6,14 @@ A kernel becomes `void f(void **arguments, void *shared, void *local)`, and runs
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.llvm.intrinsics import idioms_of
-from tilewright.codegen.llvm.writer import PLACEHOLDER, Function, Module
+from tilewright.codegen.llvm.intrinsics import expansions_of
+from tilewright.codegen.llvm.writer import PLACEHOLDER, FunctionWriter, Module
 from tilewright.codegen.targets.isa import CortexM
 
 
 def lower_for_firmware(kernel: ir.Kernel, isa: CortexM) -> Module:
     globals_: dict[str, str] = {}
-    function = _Function(globals_, idioms_of(isa)).kernel(kernel)
+    function = _CortexMFunction(globals_, expansions_of(isa)).kernel(kernel)
     return Module.of(isa.triple, [*globals_.values(), function], attributes_of(isa))
 
 
@@ -26,7 +26,7 @@ def features_of(isa: CortexM) -> str:
     return ("-fpregs" if isa.floats == "soft" else "-fp64") + ",-dsp" * (not isa.dsp)
 
 
-class _Function(Function):
+class _CortexMFunction(FunctionWriter):
     table_alignment = 8
 
     def kernel(self, kernel: ir.Kernel) -> str:

@@ -11,15 +11,15 @@ from tilewright.codegen.llvm.instructions import (
     in_memory,
     spell,
 )
-from tilewright.codegen.llvm.intrinsics import idioms_of
-from tilewright.codegen.llvm.writer import PLACEHOLDER, Function, Module, Named
+from tilewright.codegen.llvm.intrinsics import expansions_of
+from tilewright.codegen.llvm.writer import PLACEHOLDER, FunctionWriter, Module, Named
 from tilewright.codegen.targets.isa import ARM, InstructionSet
 
 
 def lower(kernel: ir.Kernel, isa: InstructionSet) -> list[Module]:
     """The module of the stages, and then one for each routine."""
     unit = _Unit(replace(isa, features=isa.features + kernel.features), [])
-    functions = [_Function(unit).stage(stage, i) for i, stage in enumerate(kernel.stages)]
+    functions = [_CpuFunction(unit).stage(stage, i) for i, stage in enumerate(kernel.stages)]
     plan = str([(stage.items, stage.threads) for stage in kernel.stages])
     return [unit.module(functions, plan), *dict.fromkeys(unit.routines)]
 
@@ -47,9 +47,9 @@ class _Unit:
         return Module.of(self.isa.triple, parts, cpu_attributes(self.isa), plan)
 
 
-class _Function(Function):
+class _CpuFunction(FunctionWriter):
     def __init__(self, unit: _Unit) -> None:
-        super().__init__(unit.globals_, idioms_of(unit.isa))
+        super().__init__(unit.globals_, expansions_of(unit.isa))
         self._unit, self._loops = unit, 0
 
     def stage(self, stage: ir.Stage, index: int) -> str:
@@ -71,7 +71,7 @@ class _Function(Function):
 
     def _call(self, routine: ir.Routine) -> None:
         unit = _Unit(self._unit.isa, self._unit.routines)
-        module = unit.module([_Function(unit).routine(routine)])
+        module = unit.module([_CpuFunction(unit).routine(routine)])
         unit.routines.append(module)
         types = ", ".join(["ptr", "ptr", *(spell(value.type) for value in routine.values)])
         self._globals[module.symbol] = f"declare hidden void @{module.symbol}({types})"
@@ -83,7 +83,7 @@ class _Function(Function):
         self._globals["expect"] = loops.DECLARATION
         self._names[counter] = loops.counter_of(label), len(self._blocks)
         block = self._nested(body)
-        loop = loops.Loop(label, start, stop, block.walkers, innermost=number == self._loops)
+        loop = loops.SteppedLoop(label, start, stop, block.walkers, innermost=number == self._loops)
         self._emit(*loop.around(block.lines))
 
     def _statement(self, statement: ir.Statement) -> None:

@@ -13,7 +13,7 @@ from tilewright.codegen import ir
 from tilewright.codegen.llvm.cortex_m import features_of, lower_for_firmware
 from tilewright.codegen.llvm.cpu import lower
 from tilewright.codegen.llvm.emulated import lower_for_emulator
-from tilewright.codegen.llvm.gpu import Entry, lower_for_gpu
+from tilewright.codegen.llvm.gpu import KernelEntry, lower_for_gpu
 from tilewright.codegen.llvm.writer import Module
 from tilewright.codegen.targets.gpu import BLOCK_MEMORY, NEWEST_PTX, Architecture
 from tilewright.codegen.targets.isa import CortexM, InstructionSet
@@ -97,7 +97,7 @@ def generate(kernel: ir.Kernel, isa: InstructionSet, emit: Emitter = object_file
 
 
 def _for_launching(
-    kernel: ir.Kernel, entries: list[Entry], isa: InstructionSet, emit: Emitter
+    kernel: ir.Kernel, entries: list[KernelEntry], isa: InstructionSet, emit: Emitter
 ) -> MachineCode:
     assert kernel.local_bytes <= BLOCK_MEMORY, "it takes more shared memory than a block has"
     launches = tuple(

@@ -4,7 +4,7 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.llvm.cpu import cpu_attributes
-from tilewright.codegen.llvm.gpu import Entry, ThreadFunction, origin, size_of
+from tilewright.codegen.llvm.gpu import KernelEntry, ThreadFunction, origin, size_of
 from tilewright.codegen.llvm.writer import PLACEHOLDER, Module
 from tilewright.codegen.targets.isa import InstructionSet
 
@@ -17,12 +17,12 @@ class _Emulated(ThreadFunction):
         super().__init__()
         self._argument_bytes = kernel.argument_bytes
 
-    def entry(self, stage: ir.Stage, host: InstructionSet) -> Entry:
+    def entry(self, stage: ir.Stage, host: InstructionSet) -> KernelEntry:
         self._write(stage)
         signature = "ptr %hooks, ptr %parameters, i32 %block, i32 %thread, ptr %memory"
         function = self._defined(f"hidden void {PLACEHOLDER}({signature})")
         module = Module.of(host.triple, [*self._globals.values(), function], cpu_attributes(host))
-        return Entry(module, tuple(self._parameters))
+        return KernelEntry(module, tuple(self._parameters))
 
     def _barrier(self) -> None:
         self._call("barrier", f"i32 {next(self._serial)}")
@@ -58,5 +58,5 @@ class _Emulated(ThreadFunction):
         self._emit(f"call void {function}(ptr %hooks, {arguments})")
 
 
-def lower_for_emulator(kernel: ir.Kernel, host: InstructionSet) -> list[Entry]:
+def lower_for_emulator(kernel: ir.Kernel, host: InstructionSet) -> list[KernelEntry]:
     return [_Emulated(kernel).entry(stage, host) for stage in kernel.stages]

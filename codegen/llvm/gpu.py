@@ -8,14 +8,14 @@ import numpy as np
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import libm
 from tilewright.codegen.ir.bounds import bounds
-from tilewright.codegen.llvm.writer import PLACEHOLDER, Function, Module, Named
+from tilewright.codegen.llvm.writer import PLACEHOLDER, FunctionWriter, Module, Named
 from tilewright.codegen.targets.gpu import VECTOR_BYTES, Architecture
 
 SCRATCH = -1  # as a position among a kernel's arguments: it comes after them all
 
 
 @dataclass(frozen=True)
-class Entry:
+class KernelEntry:
     module: Module
     parameters: tuple[int, ...]  # only those that it uses, since a launch has room for few
 
@@ -50,7 +50,7 @@ def size_of(type_: ir.Type) -> int:
     return type_.lanes * np.dtype(type_.dtype).itemsize
 
 
-class ThreadFunction(Function, ABC):
+class ThreadFunction(FunctionWriter, ABC):
     """All that a real thread and an emulated one share. Both have `%block` and `%thread`."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class _Real(ThreadFunction):
         super().__init__()
         self._written: set[int] = set()
 
-    def entry(self, stage: ir.Stage, architecture: Architecture) -> Entry:
+    def entry(self, stage: ir.Stage, architecture: Architecture) -> KernelEntry:
         for name, register, count in (
             ("block", "ctaid", stage.items),
             ("thread", "tid", stage.threads),
@@ -127,7 +127,7 @@ class _Real(ThreadFunction):
         # Knowing the block's size, the driver never takes more registers than a launch can have.
         attributes = f'convergent nounwind "nvvm.maxntid"="{stage.threads}"'
         module = Module.of(architecture.triple, [*self._globals.values(), function], attributes)
-        return Entry(module, tuple(self._parameters))
+        return KernelEntry(module, tuple(self._parameters))
 
     def _barrier(self) -> None:
         barrier = "void @llvm.nvvm.barrier.cta.sync.aligned.all"
@@ -151,5 +151,5 @@ class _Real(ThreadFunction):
         return f"ptr {self._name(address)}, align {size_of(moved)}"
 
 
-def lower_for_gpu(kernel: ir.Kernel, architecture: Architecture) -> list[Entry]:
+def lower_for_gpu(kernel: ir.Kernel, architecture: Architecture) -> list[KernelEntry]:
     return [_Real().entry(stage, architecture) for stage in kernel.stages]

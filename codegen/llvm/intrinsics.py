@@ -7,7 +7,7 @@ from tilewright.codegen.ir import Value, binary, cast, reinterpret, select, unar
 from tilewright.codegen.targets.isa import ARM, CortexM, InstructionSet
 from tilewright.graph.ops.fixed_point import FRACTION_BITS
 
-Idioms = Mapping[str, Callable[[Value], Value]]
+Expansions = Mapping[str, Callable[[Value], Value]]
 
 _PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}  # by lanes
 _SIGN, _SIGNS = -(2**31), 0x80808080 - 2**32  # of a word, and of its four bytes
@@ -92,13 +92,13 @@ def _ceil(value: Value) -> Value:
     return unary("neg", unary("floor", unary("neg", value.args[0])))
 
 
-USUAL: Idioms = {"high_product": _high_product_by_pairs, "dot": _x86_dot}
-_NEON: Idioms = {"high_product": _high_product, "dot": _neon_dot}
-_CORTEX_M: Idioms = {"high_product": _high_product, "dot": _dsp_dot}
-_ROUNDINGS: Idioms = {"round": _round, "floor": _floor, "ceil": _ceil}
+USUAL: Expansions = {"high_product": _high_product_by_pairs, "dot": _x86_dot}
+_NEON: Expansions = {"high_product": _high_product, "dot": _neon_dot}
+_CORTEX_M: Expansions = {"high_product": _high_product, "dot": _dsp_dot}
+_ROUNDINGS: Expansions = {"round": _round, "floor": _floor, "ceil": _ceil}
 
 
-def idioms_of(isa: InstructionSet) -> Idioms:
+def expansions_of(isa: InstructionSet) -> Expansions:
     if isinstance(isa, CortexM):
         return {**_CORTEX_M, **_ROUNDINGS}
     return _NEON if isa.architecture == ARM else USUAL

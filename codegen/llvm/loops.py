@@ -52,7 +52,7 @@ def plain(n: str, start: str, stop: str, body: Sequence[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Loop:
+class SteppedLoop:
     label: str
     start: str
     stop: str

@@ -20,7 +20,7 @@ from tilewright.codegen.llvm.instructions import (
     literal,
     spell,
 )
-from tilewright.codegen.llvm.intrinsics import USUAL, Idioms
+from tilewright.codegen.llvm.intrinsics import USUAL, Expansions
 
 PLACEHOLDER = "@kernel"  # stands for a module's symbol, which is a hash of its text
 
@@ -36,8 +36,8 @@ class Module:
 
     @staticmethod
     def of(triple: str, parts: list[str], attributes: str, plan: str = "") -> "Module":
-        head, tail = f'target triple = "{triple}"', f"attributes #0 = {{ {attributes} }}"
-        text = "\n".join([head, *parts, tail])
+        head, epilogue = f'target triple = "{triple}"', f"attributes #0 = {{ {attributes} }}"
+        text = "\n".join([head, *parts, epilogue])
         symbol = "tw_" + hashlib.sha256((text + plan).encode()).hexdigest()[:16]
         return Module(symbol, text.replace(PLACEHOLDER, f"@{symbol}"))
 
@@ -49,13 +49,13 @@ class _Block:
     walkers: dict[loops.Walker, str] = field(default_factory=dict)  # of a loop's body, with names
 
 
-class Function:
+class FunctionWriter:
     """A function while it is written. It adds the declarations that it needs to `globals_`."""
 
     table_alignment = 64
 
-    def __init__(self, globals_: dict[str, str], idioms: Idioms = USUAL) -> None:
-        self._globals, self._idioms, self._blocks = globals_, idioms, [_Block()]
+    def __init__(self, globals_: dict[str, str], expansions: Expansions = USUAL) -> None:
+        self._globals, self._expansions, self._blocks = globals_, expansions, [_Block()]
         self._names: dict[ir.Value, Named] = {}
         self._serial = itertools.count()
 
@@ -162,8 +162,8 @@ class Function:
         return name
 
     def _expression(self, value: ir.Value) -> Named:
-        if idiom := self._idioms.get(value.op):
-            return self._named(idiom(value))
+        if expansion := self._expansions.get(value.op):
+            return self._named(expansion(value))
         named = [self._named(arg) for arg in value.args]
         names, depth = [name for name, _ in named], max(depth for _, depth in named)
         if value.op in ("splat", "vector"):

@@ -9,12 +9,12 @@ import numpy as np
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Scope
 from tilewright.graph.model import Node
-from tilewright.graph.ops.layers import Slide, Window
+from tilewright.graph.ops.layers import Window, WindowAxis
 from tilewright.graph.tensor import Shape, Unsupported, require
 
 
 @dataclass(frozen=True)
-class Speller(Scope):
+class OnnxOpBuilder(Scope):
     """An operator that ONNX has too is spelt as that, so that it is defined in one place."""
 
     opset: int = 21
@@ -65,7 +65,7 @@ def slides(x: Node, kernel: Shape, strides: Shape, dilations: Shape = ()) -> Win
     dilations = dilations or (1,) * len(kernel)
     require(len(strides) == len(dilations) == len(kernel), "its strides do not fit its kernel")
     require(min(*kernel, *strides, *dilations) > 0, "its kernel, strides or dilations are below 1")
-    return tuple(map(Slide, kernel, strides, dilations))
+    return tuple(map(WindowAxis, kernel, strides, dilations))
 
 
 def same(window: Window, size: Shape) -> Window:

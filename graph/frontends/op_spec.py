@@ -10,7 +10,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Input
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Slide
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
 from tilewright.graph.tensor import Shape, ShapeError, TensorType, require
 
 _CONV = {"h": None, "w": None, "cin": None, "cout": None, "kernel": None, "batch": "1"}
@@ -82,7 +82,9 @@ def _graph(name: str, fields: Mapping[str, str]) -> Graph:
         require(cin % groups == cout % groups == 0, "groups must divide cin and cout")
         kernel, before = sizes("kernel", 2), sizes("pad", 2, 0)
         after = [p - extra for p, extra in zip(before, sizes("output_padding", 2, 0), strict=True)]
-        window = tuple(map(Slide, kernel, sizes("stride", 2), sizes("dilation", 2), before, after))
+        window = tuple(
+            map(WindowAxis, kernel, sizes("stride", 2), sizes("dilation", 2), before, after)
+        )
         x = variable("x", n, h, w, cin)
         if name == "conv2d":
             y = g.apply(Conv(window, groups), x, weights(cout, cin // groups, *kernel))

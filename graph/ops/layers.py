@@ -12,7 +12,7 @@ from tilewright.graph.tensor import Array, Op, Shape, TensorType, broadcast, cei
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """How a window moves along one axis of an image."""
 
     kernel: int = 1
@@ -41,7 +41,7 @@ class Slide:
         return (size - 1) * self.stride + self.reach - self.before - self.after
 
 
-Window = tuple[Slide, ...]
+Window = tuple[WindowAxis, ...]
 
 
 def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
@@ -111,7 +111,7 @@ class Convolution(Tunable):
             found["plain"] = True
         for field in ("stride", "dilation", "before", "after"):
             values = [getattr(slide, field) for slide in self.window]
-            if set(values) != {getattr(Slide(), field)}:
+            if set(values) != {getattr(WindowAxis(), field)}:
                 found[field] = values
         return found
 
@@ -140,7 +140,7 @@ class Conv(Convolution):
         return self._result(x, w, w.shape[1] * self.groups, w.shape[0], self._size(x.shape))
 
     def _size(self, shape: Shape) -> Shape:
-        return tuple(map(Slide.positions, self.window, shape[1:-1]))
+        return tuple(map(WindowAxis.positions, self.window, shape[1:-1]))
 
     def multiplies(self, data: TensorType, weights: TensorType) -> int:
         return self.infer(data, weights).size * (weights.size // weights.shape[0])
@@ -165,7 +165,7 @@ class ConvTranspose(Convolution):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands
-        size = tuple(map(Slide.spread, self.window, x.shape[1:-1]))
+        size = tuple(map(WindowAxis.spread, self.window, x.shape[1:-1]))
         return self._result(x, w, w.shape[0], w.shape[1] * self.groups, size)
 
     def multiplies(self, data: TensorType, weights: TensorType) -> int:
@@ -239,7 +239,7 @@ class Pool(Op):
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
-        overhang = tuple(Slide(after=slide.stride) for slide in self.window)  # for ceil_mode
+        overhang = tuple(WindowAxis(after=slide.stride) for slide in self.window)  # for ceil_mode
 
         def gather(image: Array, inner: float, outer: float) -> list[Array]:
             padded = _padded(_padded(image, self.window, inner), overhang, outer)

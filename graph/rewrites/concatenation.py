@@ -17,7 +17,7 @@ def concatenate_in_place(graph: Graph, alignment: int = 1) -> Graph:
     within: dict[Node, Shape] = {}
     in_place: dict[Node, list[bool]] = {}
     for node in reversed(graph.nodes):  # an outer concatenation decides where an inner one lies
-        if not isinstance(node.op, Concat) or node.task.tail:
+        if not isinstance(node.op, Concat) or node.task.epilogue:
             continue
         whole, in_place[node] = within.get(node) or node.shape, []
         offset, step = 0, math.prod(whole[node.op.axis + 1 :]) * node.operand.itemsize

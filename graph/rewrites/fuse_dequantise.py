@@ -7,13 +7,13 @@ from tilewright.graph.model import Node, apply
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Pool
-from tilewright.graph.prologue import Decoding
+from tilewright.graph.prologue import Prologue
 from tilewright.graph.task import Literal, Step
 
 LONGEST = 4  # steps, which a pool repeats for each window that a value is in
 
 
-def reduce_codes(node: Node, sole: Callable[[Node], bool]) -> Node:
+def fuse_dequantise(node: Node, sole: Callable[[Node], bool]) -> Node:
     if not isinstance(node.op, Pool | Reduce):
         return node
     (x,), steps = node.inputs, list[Step]()
@@ -24,7 +24,7 @@ def reduce_codes(node: Node, sole: Callable[[Node], bool]) -> Node:
             return node
         steps.insert(0, Step(x.op, tuple(0 if y in tensors else _literal(y) for y in x.inputs)))
         x = tensors[0]
-    return apply(node.name, Decoding(tuple(steps), node.op), x) if steps else node
+    return apply(node.name, Prologue(tuple(steps), node.op), x) if steps else node
 
 
 def _literal(x: Node) -> Literal:

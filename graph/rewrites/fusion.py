@@ -10,12 +10,12 @@ from tilewright.graph.ops.elementwise import COMPARISONS, FROM_LIBM, Elementwise
 from tilewright.graph.ops.layers import Tunable
 from tilewright.graph.task import Literal, Step
 
-MAX_TAIL = 32  # a tail is repeated for each register of a tile, so long ones bloat the code
+MAX_EPILOGUE = 32  # a tail is repeated for each register of a tile, so long ones bloat the code
 DECODER = Elementwise("dequantise", "float32")
 THRESHOLDS = ("min", "max", *COMPARISONS)
 
 
-def fuse_tails(graph: Graph, integers: bool = False) -> Graph:
+def fuse_epilogues(graph: Graph, integers: bool = False) -> Graph:
     """With `integers`, a layer's tail does not go on from its codes to floats."""
     groups = _groups(graph, integers)
     new: dict[Node, Node] = {}
@@ -42,7 +42,7 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
 
     def grow(head: Node) -> list[Node]:
         members, closed = [head], 1
-        while len(members) <= MAX_TAIL:
+        while len(members) <= MAX_EPILOGUE:
             reader = graph.next_reader(members)
             if reader is None or reader not in free:
                 break
@@ -71,21 +71,21 @@ def _decodes(reader: Node, x: Node) -> bool:
 
 
 def _fused(members: Sequence[Node], new: Mapping[Node, Node]) -> Node:
-    head, *tail = members
-    arguments = [[_literal(node, x) or x for x in node.inputs] for node in tail]
+    head, *epilogue = members
+    arguments = [[_literal(node, x) or x for x in node.inputs] for node in epilogue]
     outside = [x for row in arguments for x in row if isinstance(x, Node) and x not in members]
     extras = list(dict.fromkeys(outside))
-    values = [head, *extras, *tail]
+    values = [head, *extras, *epilogue]
     steps = [
         Step(node.op, tuple(values.index(x) if isinstance(x, Node) else x for x in row))
-        for node, row in zip(tail, arguments, strict=True)
+        for node, row in zip(epilogue, arguments, strict=True)
         if isinstance(node.op, Elementwise)
     ]
     task = replace(
         head.task,
         result=members[-1].task.result,
-        tail=tuple(steps),
-        tail_operands=tuple(x.operand for x in extras),
+        epilogue=tuple(steps),
+        epilogue_operands=tuple(x.operand for x in extras),
     )
     return Node(head.name, task, tuple(new[x] for x in (*head.inputs, *extras)))
 

@@ -75,7 +75,7 @@ def absorb_transposes(node: Node, sole: Callable[[Node], bool]) -> Node:
 
 
 def _is_bare_transpose(node: Node) -> bool:
-    return isinstance(node.op, Transpose) and not node.task.tail
+    return isinstance(node.op, Transpose) and not node.task.epilogue
 
 
 def _absorb_output(node: Node) -> Node:

@@ -21,7 +21,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Pad
 from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
-from tilewright.graph.ops.layers import Convolution, ConvTranspose, Slide
+from tilewright.graph.ops.layers import Convolution, ConvTranspose, WindowAxis
 from tilewright.graph.tensor import Array
 
 # Functions that jump, have a pole, or give NaN beyond an edge. A division's divisor counts too.
@@ -110,7 +110,7 @@ def _tap_by_tap(g: Builder, op: ConvTranspose, x: Node, weights: Array) -> Node:
     Its kernels multiply zeros beyond the edges of the input, and its definition does not. With an
     infinite weight, that would give NaN.
     """
-    spread = replace(op, window=tuple(Slide(stride=slide.stride) for slide in op.window))
+    spread = replace(op, window=tuple(WindowAxis(stride=slide.stride) for slide in op.window))
 
     def image(tap: tuple[int, ...]) -> Node:
         own = g.constant(weights[:, :, *(slice(t, t + 1) for t in tap)])

@@ -24,18 +24,18 @@ SCALINGS = ("mul", "div", "weigh", "dequantise", "shift_right", *RESCALES)
 LOOKED_AT = 4000  # results that are enough to choose by
 
 
-def calibrated(task: Task, sums: Array, rng: np.random.Generator) -> list[Array]:
-    operands = task.tail_operands
+def integer_operands(task: Task, sums: Array, rng: np.random.Generator) -> list[Array]:
+    operands = task.epilogue_operands
     chosen = [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
     some = np.unravel_index(rng.integers(sums.size, size=LOOKED_AT), sums.shape)
     values = [np.broadcast_to(x, sums.shape)[some] for x in (sums, *chosen)]
     open_ = set(range(1, len(values)))
-    for at, step in enumerate(task.tail):
+    for at, step in enumerate(task.epilogue):
         for position, argument in enumerate(step.arguments):
             if isinstance(argument, int) and argument in open_:
                 open_.remove(argument)
                 other = step.arguments_from(values)[0 if position else -1].astype(np.float64)
-                where = (step, position, _window(task.tail[at + 1 :]))
+                where = (step, position, _window(task.epilogue[at + 1 :]))
                 own = _fitting(operands[argument - 1], other[np.isfinite(other)], *where, rng)
                 if own is not None:
                     chosen[argument - 1] = own

@@ -17,7 +17,7 @@ from tilewright.graph.ops.elementwise import APPROXIMATED
 from tilewright.graph.ops.layers import Conv
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
-from tilewright.measure.check.integer_operands import calibrated
+from tilewright.measure.check.integer_operands import integer_operands
 from tilewright.runtime.samples import sample_array
 
 SCALES = (1.0, 2.0**-1, 2.0**-3, 2.0**3, 2.0**-7, 2.0**7)
@@ -29,17 +29,19 @@ OUTLIERS = np.array([2.0**16, -(2.0**40), np.inf, np.nan])  # times the largest 
 
 
 @dataclass(frozen=True)
-class Probe:
+class TestVector:
     inputs: tuple[Array, ...]  # as they lie in memory
     expected: Array
     allowed: float
-    judged: Array  # false where rounding alone could flip the result, as at a comparison
+    compare_mask: Array  # false where rounding alone could flip the result, as at a comparison
 
     def problem(self, got: Array) -> str | None:
-        return first_of(differs(got, self.expected, self.allowed) & self.judged, got, self.expected)
+        return first_of(
+            differs(got, self.expected, self.allowed) & self.compare_mask, got, self.expected
+        )
 
 
-def make_probes(task: Task) -> tuple[Probe, ...]:
+def make_test_vectors(task: Task) -> tuple[TestVector, ...]:
     """All have the same weights. The second has ordinary values, and so serves for timing."""
     rng = np.random.default_rng(0)
 
@@ -49,9 +51,9 @@ def make_probes(task: Task) -> tuple[Probe, ...]:
     data, weights = draw(*task.operands)
     if data.dtype != np.float32:
 
-        def of_integers(codes: Array) -> Probe:
+        def of_integers(codes: Array) -> TestVector:
             sums = task.op.evaluate(codes, weights)
-            return _probe(task, [codes, weights, *calibrated(task, sums, rng)], sums)
+            return _test_vector(task, [codes, weights, *integer_operands(task, sums, rng)], sums)
 
         return of_integers(data), of_integers(*draw(task.operands[0]))
 
@@ -59,18 +61,18 @@ def make_probes(task: Task) -> tuple[Probe, ...]:
     sums = task.op.evaluate(data, weights)
     unit = 2.0 ** -round(math.log2(float(np.sqrt(np.mean(sums * sums))) or 1))
     weights, sums = weights * unit, sums * unit
-    extras = draw(*task.tail_operands)
+    extras = draw(*task.epilogue_operands)
     scale, shift = _most_responsive(task, sums, extras)
     shifted = _moved(extras, scale, shift)
     arrays = [data * scale, weights, *shifted]
-    searched = _probe(task, arrays, sums * scale)
-    opposite = _probe(task, [-data, weights, *draw(*task.tail_operands)], -sums)
+    searched = _test_vector(task, arrays, sums * scale)
+    opposite = _test_vector(task, [-data, weights, *draw(*task.epilogue_operands)], -sums)
     return searched, opposite, _with_outliers(task, searched, arrays, sums * scale, rng)
 
 
 def _with_outliers(
-    task: Task, clean: Probe, arrays: list[Array], clean_sums: Array, rng: np.random.Generator
-) -> Probe:
+    task: Task, clean: TestVector, arrays: list[Array], clean_sums: Array, rng: np.random.Generator
+) -> TestVector:
     """The clean probe with OUTLIERS in its data.
 
     An output whose sum they leave alone is held to the clean probe's tolerance. Of the others,
@@ -81,10 +83,10 @@ def _with_outliers(
     data.flat[rng.integers(data.size, size=len(OUTLIERS))] = np.abs(data).max() * OUTLIERS
     sums = task.op.evaluate(data, weights)
     expected, stored = task.finish(sums, extras), task.result.to_stored
-    untouched = stored(sums == clean_sums) & clean.judged
-    judged = untouched | stored(~np.isfinite(sums) & ~np.isfinite(expected))
+    untouched = stored(sums == clean_sums) & clean.compare_mask
+    compare_mask = untouched | stored(~np.isfinite(sums) & ~np.isfinite(expected))
     inputs = (np.ascontiguousarray(task.operands[0].to_stored(data)), *clean.inputs[1:])
-    return Probe(inputs, np.ascontiguousarray(stored(expected)), clean.allowed, judged)
+    return TestVector(inputs, np.ascontiguousarray(stored(expected)), clean.allowed, compare_mask)
 
 
 def _moved(extras: list[Array], scale: float, shift: float) -> list[Array]:
@@ -104,23 +106,25 @@ def _most_responsive(task: Task, sums: Array, extras: list[Array]) -> tuple[floa
     return max(itertools.product(SCALES, SHIFTS), key=responding)
 
 
-def _probe(task: Task, arrays: list[Array], sums: Array) -> Probe:
+def _test_vector(task: Task, arrays: list[Array], sums: Array) -> TestVector:
     extras = arrays[2:]
     expected = task.finish(sums, extras)
-    allowed, judged = allowed_error(expected), np.ones(expected.shape, bool)
-    if task.tail and sums.dtype == np.float32:
+    allowed, compare_mask = allowed_error(expected), np.ones(expected.shape, bool)
+    if task.epilogue and sums.dtype == np.float32:
         slack = ROUNDING * np.abs(sums).max()
         for error in (slack, -slack):
-            judged &= ~differs(task.finish(sums + error, extras), expected, allowed)
-    elif any(step.op.function in APPROXIMATED for step in task.tail):
+            compare_mask &= ~differs(task.finish(sums + error, extras), expected, allowed)
+    elif any(step.op.function in APPROXIMATED for step in task.epilogue):
         for at, error in itertools.product(range(len(extras)), (ROUNDING, -ROUNDING)):
             if extras[at].dtype == np.float32:
                 moved = [*extras[:at], extras[at] * (1 + error), *extras[at + 1 :]]
-                judged &= ~differs(task.finish(sums, moved), expected, allowed)
+                compare_mask &= ~differs(task.finish(sums, moved), expected, allowed)
     inputs = [
         np.ascontiguousarray(o.to_stored(x)) for o, x in zip(task.inputs, arrays, strict=True)
     ]
     if isinstance(task.op, Conv) and task.operands[1].constant:
         inputs[1] = np.asfortranarray(inputs[1])  # only ever packed, which is faster this way
-    expected, judged = (np.ascontiguousarray(task.result.to_stored(x)) for x in (expected, judged))
-    return Probe(tuple(inputs), expected, allowed, judged)
+    expected, compare_mask = (
+        np.ascontiguousarray(task.result.to_stored(x)) for x in (expected, compare_mask)
+    )
+    return TestVector(tuple(inputs), expected, allowed, compare_mask)

@@ -10,7 +10,7 @@ from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
 from tilewright.measure.check.guarded import POISON, Guarded
-from tilewright.measure.check.test_vectors import Probe
+from tilewright.measure.check.test_vectors import TestVector
 
 OTHER_POISON = 0x55  # an integer may rightly equal one poison, but hardly both
 
@@ -26,16 +26,16 @@ def poison_for(result: Operand, first: bool) -> int:
     return POISON if first or result.dtype == "float32" else OTHER_POISON
 
 
-def input_arrays(task: Task, probe: Probe, weights: Array) -> list[Array]:
+def input_arrays(task: Task, vector: TestVector, weights: Array) -> list[Array]:
     """As they lie in memory, with poison in any gaps."""
-    data, _, *rest = map(_with_gaps, probe.inputs, task.inputs)
+    data, _, *rest = map(_with_gaps, vector.inputs, task.inputs)
     return [data, weights, *rest]
 
 
-def result_problem(probe: Probe, result: Operand, raw: Array, poison: int) -> str | None:
+def result_problem(vector: TestVector, result: Operand, raw: Array, poison: int) -> str | None:
     """What is wrong with the bytes that a kernel left in a poisoned buffer."""
     values = _elements(raw, result)
-    problem = probe.problem(values)
+    problem = vector.problem(values)
     if result.within and not problem:
         values[...] = np.full(values.itemsize, poison, np.uint8).view(values.dtype)
         if (raw != poison).any():
@@ -64,11 +64,11 @@ class Workspace:
         self._buffers: dict[object, Guarded] = {}
 
     def lay_out(
-        self, builds: Sequence[Built], probe: Probe, weights: Array, at_end: bool
+        self, builds: Sequence[Built], vector: TestVector, weights: Array, at_end: bool
     ) -> Layout:
         """Kernels that are compared use the same memory, since where it lies affects the time."""
         task = builds[0].schedule.template.task
-        arrays = input_arrays(task, probe, weights)
+        arrays = input_arrays(task, vector, weights)
         common = [self._holding(i, x, at_end) for i, x in enumerate(arrays)]
         poison = poison_for(task.result, at_end)
         count = task.result.span * task.result.itemsize

@@ -10,23 +10,23 @@ from typing import Any, cast
 from tilewright.codegen.targets.host import require_hardware
 from tilewright.codegen.targets.target import Target
 from tilewright.errors import TilewrightError
-from tilewright.measure.cluster.calls import Errand, was_disturbed
+from tilewright.measure.cluster.calls import RemoteCall, was_disturbed
 from tilewright.measure.cluster.identity import identify, release
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.timing.lock import MachineLock
 
 IDLE_SECONDS = 60  # after which its processes end, since a coordinator may have been killed
-MOST_POOLS = 2
+MOST_RUNNERS = 2
 
 
 @dataclass(frozen=True)
-class Request:
+class RemoteRequest:
     release: str
     target: Target
     timeout: float
     seconds: float  # that the run has left; the machines' clocks have nothing in common
-    errand: Errand
+    call: RemoteCall
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Reply:
 class Agent:
     def __init__(self) -> None:
         self.release, self.identity = release(), identify()
-        self._pools: dict[tuple[Target, float], Pool] = {}
+        self._runners: dict[tuple[Target, float], LocalRunner] = {}
         self._turn = threading.Lock()  # several coordinators may share the worker
         self._timer = threading.Timer(IDLE_SECONDS, self.close)
 
-    def perform(self, request: Request) -> Reply:
+    def perform(self, request: RemoteRequest) -> Reply:
         # Another worker may have taken over the address since the coordinator last looked.
         if request.release != self.release or not self.identity.fits(request.target):
             return Reply(refusal="It has other hardware or another Tilewright than it had.")
@@ -53,10 +53,10 @@ class Agent:
             self._timer.cancel()
             try:
                 with MachineLock() as lock:
-                    pool = self._pool(request.target, request.timeout)
-                    pool.deadline = deadline
-                    answer = request.errand(pool, lock)
-                    return Reply(answer, was_disturbed(answer) and _is_busy(pool, lock))
+                    runner = self._runner(request.target, request.timeout)
+                    runner.deadline = deadline
+                    answer = request.call(runner, lock)
+                    return Reply(answer, was_disturbed(answer) and _is_busy(runner, lock))
             except OutOfTime:
                 return Reply(late=True)
             except (TilewrightError, OSError) as error:
@@ -69,28 +69,28 @@ class Agent:
     def close(self) -> None:
         """Dask calls it too. Processes that are at work then end with the worker."""
         if self._turn.acquire(blocking=False):
-            while self._pools:
-                self._pools.popitem()[1].close()
+            while self._runners:
+                self._runners.popitem()[1].close()
             self._turn.release()
 
-    def _pool(self, target: Target, timeout: float) -> Pool:
-        if (target, timeout) not in self._pools:
+    def _runner(self, target: Target, timeout: float) -> LocalRunner:
+        if (target, timeout) not in self._runners:
             require_hardware()
-            if len(self._pools) == MOST_POOLS:
-                self._pools.pop(next(iter(self._pools))).close()
+            if len(self._runners) == MOST_RUNNERS:
+                self._runners.pop(next(iter(self._runners))).close()
             devices = [at for at, gpu in enumerate(self.identity.gpus) if gpu == target.gpu]
             with ExitStack() as unless_opened:
-                pool = unless_opened.enter_context(Pool(target, timeout, devices=devices))
-                pool.start(pool.size)
-                pool.open_devices()
+                runner = unless_opened.enter_context(LocalRunner(target, timeout, devices=devices))
+                runner.start(runner.size)
+                runner.open_devices()
                 unless_opened.pop_all()
-            self._pools[target, timeout] = pool
-        return self._pools[target, timeout]
+            self._runners[target, timeout] = runner
+        return self._runners[target, timeout]
 
 
-def _is_busy(pool: Pool, lock: MachineLock) -> bool:
-    with suppress(OutOfTime), lock.alone(pool.deadline):
-        return pool.is_busy()
+def _is_busy(runner: LocalRunner, lock: MachineLock) -> bool:
+    with suppress(OutOfTime), lock.alone(runner.deadline):
+        return runner.is_busy()
     return False
 
 
@@ -99,7 +99,7 @@ def introduce() -> tuple[str, bytes]:
     return _agent().release, pickle.dumps(_agent().identity)
 
 
-def perform(request: Request) -> bytes:
+def perform(request: RemoteRequest) -> bytes:
     return pickle.dumps(_agent().perform(request))
 
 

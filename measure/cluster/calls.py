@@ -7,26 +7,26 @@ from typing import Any
 
 from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Task
-from tilewright.measure.batch import Delivery, Order, build_orders
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.batch import MeasureRequest, MeasureResult, build_orders
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import OutOfTime, Timing
 from tilewright.measure.timing.lock import MachineLock
 from tilewright.measure.timing.race import Race
 from tilewright.search_space.schedule import Schedule
 
-Errand = Callable[[Pool, MachineLock], Any]
+RemoteCall = Callable[[LocalRunner, MachineLock], Any]
 
 
 @dataclass(frozen=True)
 class Build:
     schedules: Sequence[Schedule]
 
-    def __call__(self, pool: Pool, lock: MachineLock) -> list[Any]:
-        return [b.code if isinstance(b, Built) else b for b in pool.build(self.schedules)]
+    def __call__(self, runner: LocalRunner, lock: MachineLock) -> list[Any]:
+        return [b.code if isinstance(b, Built) else b for b in runner.build(self.schedules)]
 
 
 @dataclass(frozen=True)
-class Ask:
+class EvaluatorCall:
     """One request to the bench, with the machine to itself."""
 
     task: Task | None
@@ -34,31 +34,31 @@ class Ask:
     method: str
     arguments: tuple[object, ...]
 
-    def __call__(self, pool: Pool, lock: MachineLock) -> Any:
-        if failure := self.task and pool.prepare(self.task):
+    def __call__(self, runner: LocalRunner, lock: MachineLock) -> Any:
+        if failure := self.task and runner.prepare(self.task):
             return failure
-        with lock.alone(pool.deadline):
-            answer = pool.ask(None, self.limit, self.method, *self.arguments)
+        with lock.alone(runner.deadline):
+            answer = runner.ask(None, self.limit, self.method, *self.arguments)
             # Only this machine can tell whether it is calm enough for a winner.
-            if isinstance(answer, Race) and answer.won and pool.is_busy():
+            if isinstance(answer, Race) and answer.won and runner.is_busy():
                 return replace(answer, disturbed=True)
         return answer
 
 
 @dataclass(frozen=True)
-class TryOut:
+class MeasureBatch:
     """Builds, checks and times a batch, so that it takes one message each way."""
 
-    orders: Sequence[Order]
+    orders: Sequence[MeasureRequest]
 
-    def __call__(self, pool: Pool, lock: MachineLock) -> list[Delivery]:
+    def __call__(self, runner: LocalRunner, lock: MachineLock) -> list[MeasureResult]:
         deliveries = []
         with suppress(OutOfTime):  # what is finished by then still counts
-            built = build_orders(pool, [order.schedules for order in self.orders])
+            built = build_orders(runner, [order.schedules for order in self.orders])
             for order, (builds, building) in zip(self.orders, built, strict=True):
-                pool.prepare(order.schedules[0].template.task)
-                with lock.alone(pool.deadline):
-                    deliveries.append(order.fill(pool, builds, building))
+                runner.prepare(order.schedules[0].template.task)
+                with lock.alone(runner.deadline):
+                    deliveries.append(order.fill(runner, builds, building))
                 if len(deliveries[-1].codes) < len(builds):
                     break
         return deliveries
@@ -66,5 +66,7 @@ class TryOut:
 
 def was_disturbed(answer: object) -> bool:
     if isinstance(answer, list):
-        return any(was_disturbed(r) for d in answer if isinstance(d, Delivery) for r in d.results)
+        return any(
+            was_disturbed(r) for d in answer if isinstance(d, MeasureResult) for r in d.results
+        )
     return answer is True or (isinstance(answer, Timing | Race) and answer.disturbed)

@@ -56,7 +56,7 @@ class Pending:
         self._future.release()
 
 
-class Link:
+class DaskClient:
     """TLS comes from Dask's own settings, which a tls:// address puts to use."""
 
     def __init__(self, address: str) -> None:

@@ -15,9 +15,9 @@ from tilewright.codegen.targets.target import Target
 from tilewright.compiler.workload import notices
 from tilewright.errors import TilewrightError
 from tilewright.measure.cluster import agent
-from tilewright.measure.cluster.calls import Errand, TryOut
+from tilewright.measure.cluster.calls import MeasureBatch, RemoteCall
 from tilewright.measure.cluster.client import Lost
-from tilewright.measure.cluster.membership import POLL_SECONDS, Roster
+from tilewright.measure.cluster.membership import POLL_SECONDS, WorkerRegistry
 from tilewright.measure.outcome import OutOfTime
 
 ATTEMPTS = 5  # at one errand, which may itself be what kills the workers
@@ -36,9 +36,9 @@ class _Host:
 class Dispatcher:
     """Any number of threads may call it. Of a machine's workers, it uses one at a time."""
 
-    def __init__(self, roster: Roster, target: Target, timeout: float) -> None:
+    def __init__(self, registry: WorkerRegistry, target: Target, timeout: float) -> None:
         self.deadline = math.inf  # on the monotonic clock; past it, calls raise OutOfTime
-        self._roster, self._target, self._timeout = roster, target, timeout
+        self._registry, self._target, self._timeout = registry, target, timeout
         self._hosts: dict[str, _Host] = defaultdict(_Host)
         self._queue: list[tuple[bool, int]] = []
         self._tickets, self._changed = itertools.count(), threading.Condition()
@@ -47,7 +47,7 @@ class Dispatcher:
 
     def machines(self) -> dict[str, str]:
         """Those that fit the target, each with the address of its worker that has most cores."""
-        workers = ((w, x) for w, x in self._roster.workers.items() if w not in self._refused)
+        workers = ((w, x) for w, x in self._registry.workers.items() if w not in self._refused)
         fitting = [(x.cores, w, x) for w, x in workers if x.fits(self._target)]
         return {identity.host: worker for _, worker, identity in sorted(fitting)}
 
@@ -56,14 +56,14 @@ class Dispatcher:
         with self._changed:
             return all(self._hosts[name].busy for name in self.machines())
 
-    def run(self, errand: Errand) -> Any:
+    def run(self, call: RemoteCall) -> Any:
         losses = 0
         while losses < ATTEMPTS:
-            with self._taken(urgent=not isinstance(errand, TryOut)) as (host, worker):
+            with self._taken(urgent=not isinstance(call, MeasureBatch)) as (host, worker):
                 try:
-                    reply = self._reply(worker, errand)
+                    reply = self._reply(worker, call)
                 except Lost:
-                    self._roster.link.check()
+                    self._registry.link.check()
                     notices.warning(f"The worker {worker} left. Another will do its work again.")
                     losses += 1
                     continue
@@ -82,17 +82,19 @@ class Dispatcher:
             "they have enough memory; the same command resumes."
         )
 
-    def _reply(self, worker: str, errand: Errand) -> agent.Reply:
-        left = self.deadline - time.monotonic() - RETURN_SECONDS * isinstance(errand, TryOut)
-        request = agent.Request(self._roster.release, self._target, self._timeout, left, errand)
-        pending = self._roster.link.call(worker, agent.perform, request)
+    def _reply(self, worker: str, call: RemoteCall) -> agent.Reply:
+        left = self.deadline - time.monotonic() - RETURN_SECONDS * isinstance(call, MeasureBatch)
+        request = agent.RemoteRequest(
+            self._registry.release, self._target, self._timeout, left, call
+        )
+        pending = self._registry.link.call(worker, agent.perform, request)
         try:
             while True:
                 if pending.done.wait(POLL_SECONDS):
                     with suppress(TimeoutError):
                         return pickle.loads(pending.result())  # type: ignore[no-any-return]
                 self._check()
-                if worker not in self._roster.workers:
+                if worker not in self._registry.workers:
                     raise Lost
         except (Lost, OutOfTime, TilewrightError):
             raise
@@ -135,7 +137,7 @@ class Dispatcher:
         if present:
             self._absent_since = None
         elif reasons := [
-            text for w, text in self._refused.copy().items() if w in self._roster.workers
+            text for w, text in self._refused.copy().items() if w in self._registry.workers
         ]:
             self._refused = {}  # it may have been this errand's fault
             raise TilewrightError(reasons[-1])
@@ -149,6 +151,6 @@ class Dispatcher:
             )
 
     def _check(self) -> None:
-        self._roster.check()
+        self._registry.check()
         if time.monotonic() > self.deadline:
             raise OutOfTime

@@ -12,7 +12,7 @@ from tilewright.compiler.workload import notices
 from tilewright.errors import TilewrightError
 from tilewright.formatting import counted
 from tilewright.measure.cluster import agent
-from tilewright.measure.cluster.client import Link, Lost, Pending
+from tilewright.measure.cluster.client import DaskClient, Lost, Pending
 from tilewright.measure.cluster.identity import Identity, release
 
 POLL_SECONDS = 0.25
@@ -20,17 +20,17 @@ EMPTY_SECONDS = 4  # for workers that were started together with the command
 INTRODUCTION_SECONDS = 30
 
 
-class Roster:
+class WorkerRegistry:
     """A thread of its own replaces `workers`, which others only read."""
 
     def __init__(self, address: str) -> None:
-        self.link, self.release = Link(address), release()
+        self.link, self.release = DaskClient(address), release()
         self.workers: Mapping[str, Identity] = {}  # the usable ones, by address
         self._refused: dict[str, str] = {}  # the others, each with the reason
         self._asked: dict[str, Pending] = {}
         self._problem: TilewrightError | None = None
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="roster", daemon=True)
+        self._thread = threading.Thread(target=self._monitor, name="roster", daemon=True)
 
     def __enter__(self) -> Self:
         try:
@@ -81,7 +81,7 @@ class Roster:
                 f"The cluster at {address} has no worker to use. {self._refusals or why}"
             )
 
-    def _watch(self) -> None:
+    def _monitor(self) -> None:
         try:
             while not self._closing.wait(POLL_SECONDS):
                 self._look()
@@ -92,8 +92,8 @@ class Roster:
         present = self.link.workers()
         self.workers = {w: x for w, x in self.workers.items() if w in present}
         self._refused = {w: reason for w, reason in self._refused.items() if w in present}
-        strangers = present - {*self.workers, *self._refused, *self._asked}
-        self._asked |= {worker: self.link.call(worker, agent.introduce) for worker in strangers}
+        unknown = present - {*self.workers, *self._refused, *self._asked}
+        self._asked |= {worker: self.link.call(worker, agent.introduce) for worker in unknown}
         for worker, pending in list(self._asked.items()):
             if worker not in present or pending.done.is_set():
                 with suppress(Lost, TimeoutError):  # it is asked again, if it is still there

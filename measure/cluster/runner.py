@@ -10,16 +10,16 @@ from typing import Any, cast
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Task
-from tilewright.measure.batch import Delivery, Order, rejoined
-from tilewright.measure.cluster.calls import Ask, Build, TryOut
+from tilewright.measure.batch import MeasureRequest, MeasureResult, rejoined
+from tilewright.measure.cluster.calls import Build, EvaluatorCall, MeasureBatch
 from tilewright.measure.cluster.dispatch import Dispatcher
-from tilewright.measure.cluster.membership import Roster
+from tilewright.measure.cluster.membership import WorkerRegistry
 from tilewright.measure.outcome import Failure
-from tilewright.measure.runner import MOST_WORKERS, Measurer
+from tilewright.measure.runner import MOST_WORKERS, Runner
 from tilewright.search_space.schedule import Schedule
 
 
-class Baton:
+class CoordinatorLock:
     """The coordinator's threads run one at a time, and change only where one waits for a machine.
     So the search needs no locks. The thread that makes the baton has it.
 
@@ -56,12 +56,15 @@ class Baton:
             raise
 
 
-class ClusterPool(Measurer):
+class ClusterRunner(Runner):
     """Each request goes to whichever machine is free."""
 
-    def __init__(self, roster: Roster, target: Target, timeout: float) -> None:
-        self.dispatcher, self.baton = Dispatcher(roster, target, timeout), Baton()
-        cores = [identity.cores for identity in roster.workers.values() if identity.fits(target)]
+    def __init__(self, registry: WorkerRegistry, target: Target, timeout: float) -> None:
+        self.dispatcher, self.coordinator_lock = (
+            Dispatcher(registry, target, timeout),
+            CoordinatorLock(),
+        )
+        cores = [identity.cores for identity in registry.workers.values() if identity.fits(target)]
         super().__init__(timeout, size=min(max(cores, default=1), MOST_WORKERS))
 
     @property
@@ -73,16 +76,16 @@ class ClusterPool(Measurer):
         self.dispatcher.deadline = moment
 
     def build(self, schedules: Sequence[Schedule]) -> list[Built | Failure]:
-        with self.baton.passed():
+        with self.coordinator_lock.passed():
             return rejoined(schedules, self.dispatcher.run(Build(schedules)))
 
     def ask(self, task: Task | None, limit: float, method: str, *arguments: object) -> Any:
-        with self.baton.passed():
-            return self.dispatcher.run(Ask(task, limit, method, arguments))
+        with self.coordinator_lock.passed():
+            return self.dispatcher.run(EvaluatorCall(task, limit, method, arguments))
 
-    def try_out(self, orders: Sequence[Order]) -> list[Delivery]:
+    def try_out(self, orders: Sequence[MeasureRequest]) -> list[MeasureResult]:
         """For a thread that does not have the baton."""
-        return cast(list[Delivery], self.dispatcher.run(TryOut(orders)))
+        return cast(list[MeasureResult], self.dispatcher.run(MeasureBatch(orders)))
 
     def prepare(self, task: Task) -> None:
         """Each request does, on the machine that gets it."""

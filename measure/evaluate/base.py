@@ -13,16 +13,16 @@ from typing import Generic, TypeVar
 from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
-from tilewright.measure.check.test_vectors import Probe, make_probes
-from tilewright.measure.evaluate.lru import Recent
+from tilewright.measure.check.test_vectors import TestVector, make_test_vectors
+from tilewright.measure.evaluate.lru import LruCache
 from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.timing.cold_cache import Ballast
+from tilewright.measure.timing.cold_cache import RotatingWeights
 from tilewright.measure.timing.race import Contender, Race, compare, run_race
 
 FEWEST_SAMPLES, MOST_SAMPLES = 5, 25  # of a kernel that has no rival
 ENOUGH_SECONDS = 0.004  # of those, once there are the fewest
 LONG_SECONDS = 0.05  # a run this long needs no warming up
-PROBE_BYTES = 512 << 20  # kept for the tasks that were measured last
+VECTOR_BYTES = 512 << 20  # kept for the tasks that were measured last
 PACKED_BYTES = 192 << 20
 
 Kernel = TypeVar("Kernel")
@@ -32,7 +32,7 @@ Kernel = TypeVar("Kernel")
 class CacheState:
     """Between two runs of a layer, the rest of its model's weights pass through the caches."""
 
-    passing_bytes: int = 0
+    eviction_bytes: int = 0
 
     @staticmethod
     def parse(text: str) -> "CacheState":
@@ -40,18 +40,18 @@ class CacheState:
         return CacheState(int(count) if count.isdecimal() else 0)
 
     def __str__(self) -> str:
-        return f"weights:{self.passing_bytes}" if self.passing_bytes else "warm"
+        return f"weights:{self.eviction_bytes}" if self.eviction_bytes else "warm"
 
 
-class Procedure(ABC, Generic[Kernel]):
-    def __init__(self, ballast: Ballast) -> None:
-        self.ballast = ballast
-        self._probes = Recent[tuple[Probe, ...]](PROBE_BYTES, _probe_bytes)
-        self._packed = Recent[Array](PACKED_BYTES, lambda array: max(array.nbytes, 1 << 20))
+class Evaluator(ABC, Generic[Kernel]):
+    def __init__(self, rotating_weights: RotatingWeights) -> None:
+        self.rotating_weights = rotating_weights
+        self._vectors = LruCache[tuple[TestVector, ...]](VECTOR_BYTES, _vector_bytes)
+        self._packed = LruCache[Array](PACKED_BYTES, lambda array: max(array.nbytes, 1 << 20))
 
-    def prepare(self, task: Task) -> tuple[Probe, ...]:
+    def prepare(self, task: Task) -> tuple[TestVector, ...]:
         """Runs the reference, which should count against no candidate's time limit."""
-        return self._probes.get(task, lambda: make_probes(task))
+        return self._vectors.get(task, lambda: make_test_vectors(task))
 
     def check(self, built: Built) -> Failure | None:
         with self._loaded([built]) as (kernel,):
@@ -94,7 +94,7 @@ class Procedure(ABC, Generic[Kernel]):
 
     @abstractmethod
     def _problem(
-        self, built: Built, kernel: Kernel, probe: Probe, weights: Array, first: bool
+        self, built: Built, kernel: Kernel, vector: TestVector, weights: Array, first: bool
     ) -> str | None:
         """Runs a kernel on a probe, and says what is wrong. The first is laid out differently."""
 
@@ -105,11 +105,11 @@ class Procedure(ABC, Generic[Kernel]):
 
     def _check(self, built: Built, kernel: Kernel) -> Failure | None:
         schedule, template = built.schedule, built.schedule.template
-        probes = self.prepare(template.task)
+        vectors = self.prepare(template.task)
         packing = (template.task, template.name, template.packing(schedule.config))
-        weights = self._packed.get(packing, lambda: schedule.packed(probes[0].inputs[1]))
-        for probe in probes:
-            if problem := self._problem(built, kernel, probe, weights, probe is probes[0]):
+        weights = self._packed.get(packing, lambda: schedule.packed(vectors[0].inputs[1]))
+        for vector in vectors:
+            if problem := self._problem(built, kernel, vector, weights, vector is vectors[0]):
                 return Failure("wrong_result", problem)
         return None
 
@@ -122,11 +122,11 @@ class Procedure(ABC, Generic[Kernel]):
         race = compare(self.turn(rivals[0]), self.turn(sampler))
         return Timing(race.challenger, race.ratio, disturbed())
 
-    def _timing_data(self, built: Built) -> tuple[Probe, Array]:
+    def _timing_data(self, built: Built) -> tuple[TestVector, Array]:
         """With the weights, of which constant ones will be replaced."""
         task = built.schedule.template.task
-        probe = self.prepare(task)[1]
-        return probe, probe.inputs[1].flat[:1] if task.operands[1].constant else probe.inputs[1]
+        vector = self.prepare(task)[1]
+        return vector, vector.inputs[1].flat[:1] if task.operands[1].constant else vector.inputs[1]
 
     def _weights(self, built: Built, cache: CacheState) -> Callable[[], int] | None:
         """Constant weights come from the ballast: for cold ones, its next stretch at each run."""
@@ -134,13 +134,13 @@ class Procedure(ABC, Generic[Kernel]):
         if not operand.constant:
             return None
         count = built.schedule.packed_size * operand.itemsize
-        cycle = cache.passing_bytes and cache.passing_bytes + count - operand.nbytes
-        self.ballast.start(max(count, cycle))
-        return functools.partial(self.ballast.next_stretch, count, cycle)
+        cycle = cache.eviction_bytes and cache.eviction_bytes + count - operand.nbytes
+        self.rotating_weights.start(max(count, cycle))
+        return functools.partial(self.rotating_weights.next_address, count, cycle)
 
 
-def _probe_bytes(probes: tuple[Probe, ...]) -> int:
-    return sum(array.nbytes for probe in probes for array in (*probe.inputs, probe.expected))
+def _vector_bytes(vectors: tuple[TestVector, ...]) -> int:
+    return sum(array.nbytes for vector in vectors for array in (*vector.inputs, vector.expected))
 
 
 def _alone(sample: Contender) -> tuple[float, ...]:

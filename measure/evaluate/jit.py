@@ -48,7 +48,7 @@ class LoadedKernel:
         self._context.close()
 
 
-class Script:
+class LaunchList:
     """Kernels with the addresses of their arguments, and (shared, local, stride) of the scratch."""
 
     def __init__(
@@ -66,14 +66,14 @@ class Script:
         self.scratch = scratch
 
     @staticmethod
-    def idle(threads: int) -> "Script":
+    def idle(threads: int) -> "LaunchList":
         """Occupies every thread with a function that ignores its arguments and does nothing."""
-        script, nothing = (
-            Script([], (0, 0, 0)),
+        launches, nothing = (
+            LaunchList([], (0, 0, 0)),
             ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p),
         )
-        script.stages = (_Stage * 1)(_Stage(nothing, threads, 0, 0))
-        return script
+        launches.stages = (_Stage * 1)(_Stage(nothing, threads, 0, 0))
+        return launches
 
 
 class Harness:
@@ -81,7 +81,7 @@ class Harness:
         self._library = load_copy(io.BytesIO(library))
         pointer = ctypes.c_void_p
         self._library.tw_bench_create.restype = pointer
-        self._pool = pointer(self._library.tw_bench_create(threads))
+        self._runner = pointer(self._library.tw_bench_create(threads))
         self._run = self._library.tw_bench_run
         self._run.restype = ctypes.c_double
         self._run.argtypes = (
@@ -93,16 +93,16 @@ class Harness:
             pointer,
         )
 
-    def run(self, script: Script, each: int | None = None) -> float:
+    def run(self, launches: LaunchList, each: int | None = None) -> float:
         """Returns the seconds that it took."""
-        what = (script.stages, len(script.stages), script.arguments)
-        return float(self._run(self._pool, *what, *script.scratch, each))
+        what = (launches.stages, len(launches.stages), launches.arguments)
+        return float(self._run(self._runner, *what, *launches.scratch, each))
 
-    def profile(self, script: Script) -> Array:
+    def profile(self, launches: LaunchList) -> Array:
         """The seconds of each stage."""
-        seconds = np.zeros(len(script.stages))
-        self.run(script, seconds.ctypes.data)
+        seconds = np.zeros(len(launches.stages))
+        self.run(launches, seconds.ctypes.data)
         return seconds
 
     def rest(self) -> None:
-        self._library.tw_bench_rest(self._pool)
+        self._library.tw_bench_rest(self._runner)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import TilewrightError
-from tilewright.measure.timing.contention import Waiting
+from tilewright.measure.timing.contention import ContentionMeter
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Contender, Race, fixed_race, turn
 from tilewright.runtime.model import Model
 from tilewright.runtime.samples import Tensors, run_on_samples
@@ -40,7 +40,7 @@ def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
             first, second = map(_contender, pair[::order])
             affordable = SECONDS / (2 * (first() + second() + SETTLE_SECONDS))
             rounds = rounds or int(np.clip(affordable, FEWEST_ROUNDS, MOST_ROUNDS))
-            waiting = Waiting(pair[0].threads)
+            waiting = ContentionMeter(pair[0].threads)
             parts.append(fixed_race(first, second, rounds))
             disturbed |= waiting.disturbed()
     incumbents = tuple(seconds for part in parts for seconds in part.incumbent)

@@ -11,8 +11,8 @@ import numpy as np
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.program import Call, Place, Program
 from tilewright.graph.tensor import Array, TensorType
-from tilewright.measure.evaluate.cpu import Bench
-from tilewright.measure.evaluate.jit import LoadedKernel, Script
+from tilewright.measure.evaluate.cpu import CpuEvaluator
+from tilewright.measure.evaluate.jit import LaunchList, LoadedKernel
 from tilewright.measure.timing.race import Contender, longest_race
 from tilewright.runtime.samples import sample_array
 
@@ -21,7 +21,7 @@ USUAL = 0.25  # the quantile of a call's times, since a disturbance only ever ad
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class TimingProgram:
     """A program without its weights, whose values make no difference to the time."""
 
     calls: Sequence[Call]
@@ -32,31 +32,31 @@ class Rehearsal:
     tables: Mapping[int, Array]  # the other constants, by offset: they may decide addresses
 
     @staticmethod
-    def of(program: Program) -> "Rehearsal":
+    def of(program: Program) -> "TimingProgram":
         tables, offset = {}, 0
         for array in program.weights:
             if array.dtype != np.float32 and array.strides != (0,):  # nor hollow weights
                 tables[offset] = np.ascontiguousarray(array)
             offset += aligned(array.nbytes)
         inputs, outputs = list(program.inputs.values()), list(program.outputs.values())
-        return Rehearsal(program.calls, inputs, outputs, program.arena_bytes, offset, tables)
+        return TimingProgram(program.calls, inputs, outputs, program.arena_bytes, offset, tables)
 
 
 @dataclass(frozen=True)
-class Performance:
+class LoadedProgram:
     """A variant that is ready to run. The variants of a model all use the same memory."""
 
     run: Contender
     call_times: Callable[[], Array]  # from another run
 
 
-def profile(variants: Sequence[Performance], seconds: float, most: float) -> list[Array]:
+def profile(variants: Sequence[LoadedProgram], seconds: float, most: float) -> list[Array]:
     """Each variant's usual time for each call, from rounds in which they take turns.
 
     Of `seconds`, it leaves enough for two races at the pace that the machine has now.
     """
 
-    def warm_times(variant: Performance) -> Array:
+    def warm_times(variant: LoadedProgram) -> Array:
         variant.run()  # brings its code and data into the caches
         return variant.call_times()
 
@@ -71,42 +71,44 @@ def profile(variants: Sequence[Performance], seconds: float, most: float) -> lis
 
 
 @contextmanager
-def on_cpu(bench: Bench, variants: Sequence[Rehearsal]) -> Iterator[list[Performance]]:
+def on_cpu(
+    evaluator: CpuEvaluator, variants: Sequence[TimingProgram]
+) -> Iterator[list[LoadedProgram]]:
     codes = {call.code.hash: call.code for variant in variants for call in variant.calls}
     arena = aligned(max(variant.arena_bytes for variant in variants))
     shared = aligned(max(code.shared_bytes for code in codes.values()))
     local = aligned(max(code.local_bytes for code in codes.values()))
-    memory = np.zeros(arena + shared + bench.target.threads * local + 64, np.uint8)
+    memory = np.zeros(arena + shared + evaluator.target.threads * local + 64, np.uint8)
     base = aligned(memory.ctypes.data)
-    weights = bench.ballast.start(max(variant.weight_bytes for variant in variants))
+    weights = evaluator.rotating_weights.start(max(variant.weight_bytes for variant in variants))
     rng = np.random.default_rng(0)
     buffers = {
         "input": [sample_array(t.shape, t.dtype, rng) for t in variants[0].inputs],
         "output": [np.empty(t.shape, t.dtype) for t in variants[0].outputs],
     }
 
-    def address(place: Place, variant: Rehearsal) -> int:
+    def address(place: Place, variant: TimingProgram) -> int:
         if place.space in buffers:
             return int(buffers[place.space][place.index].ctypes.data + place.offset)
         if place.space == "weights" and place.offset in variant.tables:
             return int(variant.tables[place.offset].ctypes.data)
         return place.offset + (base if place.space == "arena" else weights)
 
-    def performance(variant: Rehearsal) -> Performance:
+    def loaded_program(variant: TimingProgram) -> LoadedProgram:
         calls = [
             (loaded[c.code.hash], [address(p, variant) for p in c.arguments]) for c in variant.calls
         ]
-        script = Script(calls, (base + arena, base + arena + shared, local))
+        launches = LaunchList(calls, (base + arena, base + arena + shared, local))
         starts = np.cumsum([0, *(len(call.code.launches) for call in variant.calls[:-1])])
-        return Performance(
-            lambda: bench.harness.run(script),
-            lambda: np.add.reduceat(bench.harness.profile(script), starts),
+        return LoadedProgram(
+            lambda: evaluator.harness.run(launches),
+            lambda: np.add.reduceat(evaluator.harness.profile(launches), starts),
         )
 
     with ExitStack() as stack:
         loaded = {
-            key: stack.enter_context(closing(LoadedKernel(code, bench.target)))
+            key: stack.enter_context(closing(LoadedKernel(code, evaluator.target)))
             for key, code in codes.items()
         }
-        stack.callback(bench.harness.rest)
-        yield [performance(variant) for variant in variants]
+        stack.callback(evaluator.harness.rest)
+        yield [loaded_program(variant) for variant in variants]

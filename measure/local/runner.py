@@ -14,13 +14,13 @@ from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.local.worker import Died, Raised, Worker
 from tilewright.measure.outcome import Failure, OutOfTime, Timing
-from tilewright.measure.runner import MOST_WORKERS, REFERENCE_SECONDS, Measurer
+from tilewright.measure.runner import MOST_WORKERS, REFERENCE_SECONDS, Runner
 from tilewright.search_space.schedule import Schedule
 
 MOST_BUILDS = 2500  # of one worker, since llvmlite leaks about 2 KB with each
 
 
-class Pool(Measurer):
+class LocalRunner(Runner):
     """Each call returns with every worker idle, so nothing builds while something is timed."""
 
     def __init__(
@@ -31,9 +31,9 @@ class Pool(Measurer):
         devices: Sequence[int] = (),
     ) -> None:
         """`devices` has the driver's numbers of the GPUs to use, which are all of one kind."""
-        benches = max(1, len(devices))
-        size = max(benches, workers or min(usable_cores(), MOST_WORKERS))
-        super().__init__(timeout, size, benches)
+        device_count = max(1, len(devices))
+        size = max(device_count, workers or min(usable_cores(), MOST_WORKERS))
+        super().__init__(timeout, size, device_count)
         self._target, self._devices = target, dict(enumerate(devices))
         self._harness = b"" if devices else link_harness()
         self._workers: dict[int, Worker] = {}
@@ -86,8 +86,8 @@ class Pool(Measurer):
     def measure_each(
         self, builds: Sequence[Built], cache: CacheState, rival: Built | None
     ) -> list[Timing | Failure]:
-        """Up to `benches` candidates of one task at once, each on a GPU of its own."""
-        if self.benches == 1:
+        """Up to `device_count` candidates of one task at once, each on a GPU of its own."""
+        if self.device_count == 1:
             return super().measure_each(builds, cache, rival)
         task = builds[0].schedule.template.task
         if any(failures := self._ask_each(REFERENCE_SECONDS, "prepare", [(task,)] * len(builds))):

@@ -17,11 +17,11 @@ from tilewright.errors import TilewrightError
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
 from tilewright.measure.evaluate import libraries
-from tilewright.measure.evaluate.cpu import Bench
+from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.evaluate.cuda.device import Device
-from tilewright.measure.evaluate.cuda.evaluator import GpuBench
+from tilewright.measure.evaluate.cuda.evaluator import GpuEvaluator
 from tilewright.measure.evaluate.cuda.model import on_gpu
-from tilewright.measure.evaluate.model import Performance, Rehearsal, on_cpu, profile
+from tilewright.measure.evaluate.model import LoadedProgram, TimingProgram, on_cpu, profile
 from tilewright.measure.evaluate.roofline import measure_peak
 from tilewright.measure.timing.race import Race
 from tilewright.search_space.schedule import Schedule
@@ -38,26 +38,26 @@ class Service:
         self._emit = lru_cache(REMEMBERED_MODULES)(object_file)
 
     @cached_property
-    def bench(self) -> Bench | GpuBench:
+    def evaluator(self) -> CpuEvaluator | GpuEvaluator:
         """It starts threads or takes a GPU, so it is made only where it is used."""
         if self._device is None:
-            return Bench(self._harness, self._target)
-        return GpuBench(Device(self._device, self._target))
+            return CpuEvaluator(self._harness, self._target)
+        return GpuEvaluator(Device(self._device, self._target))
 
     def build(self, schedule: Schedule) -> MachineCode:
         return schedule.build(self._emit)
 
     def prepare(self, task: Task) -> None:
-        self.bench.prepare(task)
+        self.evaluator.prepare(task)
 
-    def profile(self, variants: list[Rehearsal], seconds: float, rounds: float) -> list[Array]:
+    def profile(self, variants: list[TimingProgram], seconds: float, rounds: float) -> list[Array]:
         end = time.monotonic() + seconds
-        with self._staged(variants) as performances:
-            return profile(performances, end - time.monotonic(), rounds)
+        with self._staged(variants) as loaded_programs:
+            return profile(loaded_programs, end - time.monotonic(), rounds)
 
-    def race_models(self, incumbent: Rehearsal, challenger: Rehearsal) -> Race:
+    def race_models(self, incumbent: TimingProgram, challenger: TimingProgram) -> Race:
         with self._staged([incumbent, challenger]) as (first, second):
-            return self.bench.race_between(first.run, second.run)
+            return self.evaluator.race_between(first.run, second.run)
 
     def peak(self) -> float | None:
         return None if self._target.gpu else measure_peak(self._target)
@@ -65,9 +65,13 @@ class Service:
     run_library = staticmethod(libraries.run_library)
     race_libraries = staticmethod(libraries.race_libraries)
 
-    def _staged(self, variants: list[Rehearsal]) -> AbstractContextManager[list[Performance]]:
-        bench = self.bench
-        return on_cpu(bench, variants) if isinstance(bench, Bench) else on_gpu(bench, variants)
+    def _staged(self, variants: list[TimingProgram]) -> AbstractContextManager[list[LoadedProgram]]:
+        evaluator = self.evaluator
+        return (
+            on_cpu(evaluator, variants)
+            if isinstance(evaluator, CpuEvaluator)
+            else on_gpu(evaluator, variants)
+        )
 
 
 def serve(link: Connection, parent: int) -> None:
@@ -87,7 +91,7 @@ def serve(link: Connection, parent: int) -> None:
         except (EOFError, ConnectionError):
             return
         try:
-            method = getattr(service, name, None) or getattr(service.bench, name)
+            method = getattr(service, name, None) or getattr(service.evaluator, name)
             link.send((True, method(*arguments)))
         except TilewrightError as error:
             link.send((False, error))

@@ -9,7 +9,7 @@ HEADROOM = 1.5  # so that slightly larger weights do not allocate it all again
 FILLING = 2.0**-10
 
 
-class Ballast:
+class RotatingWeights:
     """Stand-in weights, so that none need to be packed or copied.
 
     What weights hold makes no difference to the time. FILLING switches off Winograd's guard, which
@@ -27,7 +27,7 @@ class Ballast:
             self._floats = np.full(int(count * HEADROOM) // 4 + 32, FILLING, np.float32)
         return aligned(self._floats.ctypes.data)
 
-    def next_stretch(self, count: int, cycle: int) -> int:
+    def next_address(self, count: int, cycle: int) -> int:
         """Goes round `cycle` bytes, so that a stretch has left the caches when it is used again."""
         offset = self._cursor if self._cursor + count <= cycle else 0
         self._cursor = offset + aligned(count)

@@ -13,7 +13,7 @@ STATISTICS = Path("/proc/stat")
 TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
 
 
-class Waiting:
+class ContentionMeter:
     """Starts counting when it is made. Where Linux keeps no such counts, nothing ever waits."""
 
     def __init__(self, threads: int) -> None:

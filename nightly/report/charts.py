@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from tilewright.formatting import printable, seconds
 from tilewright.nightly.report.series import Point
-from tilewright.nightly.report.tables import Operator
+from tilewright.nightly.report.tables import TaskRow
 
 BLUE, GREY, RED, SOFT = "#2563b0", "#b6bfcc", "#c22d23", "#5b6575"
 LINES = (BLUE, "#e08a1e", "#2e9560", "#8a56b8", "#2aa7b8", "#7a6a4f")
@@ -52,7 +52,7 @@ def styled() -> Iterator[None]:
         yield
 
 
-def times(operators: Sequence[Operator]) -> Chart:
+def times(operators: Sequence[TaskRow]) -> Chart:
     shown = [op for op in operators if op.seconds][:BARS]
     title = "Fallback and tuned time" if any(op.tuned for op in shown) else "Fallback time"
     if not shown:
@@ -74,7 +74,7 @@ def times(operators: Sequence[Operator]) -> Chart:
     )
 
 
-def progress(lines: Sequence[tuple[Operator, Sequence[tuple[int, float]]]]) -> Chart:
+def progress(lines: Sequence[tuple[TaskRow, Sequence[tuple[int, float]]]]) -> Chart:
     title = "Best time against trials"
     if not (lines := [(operator, points) for operator, points in lines if points]):
         return Chart(title, "No operator has a winner yet.")

@@ -9,7 +9,7 @@ from tilewright.errors import InputError
 from tilewright.files import check_destination, check_replaceable, replace_texts
 from tilewright.nightly.render import REPORT_PAGE, render
 from tilewright.nightly.report import charts, series
-from tilewright.nightly.report.tables import Facts, Section
+from tilewright.nightly.report.tables import ReportTables, Section
 
 CHARTED_PLATFORMS = 8  # drawing takes a third of a second for each
 MOST_FAILURES = 10  # of one kind whose text is shown
@@ -22,7 +22,7 @@ def write_report(address: Address, output: Path) -> None:
     check_replaceable(output, REPORT_PAGE)
     with TuningLog(address) as log, charts.styled():
         summary = summarise(log)
-        sections = Facts(log, summary).sections()
+        sections = ReportTables(log, summary).sections()
         drawn = [_charts(log, s) if at < CHARTED_PLATFORMS else [] for at, s in enumerate(sections)]
     text = render(
         "report.html",

@@ -12,7 +12,7 @@ from tilewright.db import schema
 from tilewright.db.log import TuningLog
 from tilewright.db.records import duration
 from tilewright.db.run import at
-from tilewright.nightly.report.tables import Operator, Section
+from tilewright.nightly.report.tables import Section, TaskRow
 
 MOST_STEPS = 24  # of one operator's progress
 SAMPLED_TRIALS, SAMPLED_OPERATORS = 1000, 50
@@ -27,7 +27,7 @@ class Point:
     rejected_level: float | None = None  # of a regression that was not published
 
 
-def progress(log: TuningLog, operator: Operator) -> list[tuple[int, float]]:
+def progress(log: TuningLog, operator: TaskRow) -> list[tuple[int, float]]:
     """The trials so far, and the winner's time over the fallback's, for each new winner."""
     v, t = schema.verdicts.c, schema.trials.c
     query = sa.select(v.created_at, v.seconds, v.fallback_seconds).order_by(v.created_at)
@@ -43,7 +43,7 @@ def progress(log: TuningLog, operator: Operator) -> list[tuple[int, float]]:
     return [*points, (max(1, operator.trials), points[-1][1])] if points else []
 
 
-def predictions(log: TuningLog, operators: Sequence[Operator]) -> list[tuple[float, float]]:
+def predictions(log: TuningLog, operators: Sequence[TaskRow]) -> list[tuple[float, float]]:
     """The measured and the predicted seconds of each operator's latest trials."""
     t, pairs, chosen = schema.trials.c, [], operators[:SAMPLED_OPERATORS]
     for operator in chosen:

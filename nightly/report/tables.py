@@ -13,11 +13,11 @@ from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, decoded, duration
 from tilewright.db.run import at
 from tilewright.db.summary import LogSummary, TaskSummary
-from tilewright.graph.task_key import bare_task
+from tilewright.graph.task_key import task_without_epilogue
 
 
 @dataclass(frozen=True)
-class Operator:
+class TaskRow:
     id: str
     title: str
     platform: Platform
@@ -33,7 +33,7 @@ class Operator:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelRow:
     name: str
     inputs: str
     tasks: dict[str, int]
@@ -57,8 +57,8 @@ class Section:
     machine: str
     peak: float | None
     trials: int
-    models: tuple[Model, ...]
-    operators: tuple[Operator, ...]  # those that take most of the models' time come first
+    models: tuple[ModelRow, ...]
+    operators: tuple[TaskRow, ...]  # those that take most of the models' time come first
     failures: dict[str, list[Failed]]
     too_busy: bool  # to tune, in the latest run
 
@@ -67,7 +67,7 @@ class Section:
         return any(operator.tuned for operator in self.operators)
 
 
-class Facts:
+class ReportTables:
     def __init__(self, log: TuningLog, summary: LogSummary) -> None:
         self._log, self._summary = log, summary
         # A trial that was timed on a busy machine has no slowdown. The first format has none.
@@ -165,7 +165,7 @@ class Facts:
         rows = {(x.name, x.inputs, frozenset(self._uses[x.id])): x for x in self._log.rows(query)}
         yield from sorted(rows.values(), key=lambda row: row.name)
 
-    def _model(self, row: Any, places: dict[str, Platform], tuned_ids: set[str]) -> Model:
+    def _model(self, row: Any, places: dict[str, Platform], tuned_ids: set[str]) -> ModelRow:
         counts = {task_id: count for task_id, (count, _) in self._uses[row.id].items()}
         timed, tuned, untuned = 0, 0.0, 0.0
         for task_id in counts.keys() & places.keys():
@@ -176,11 +176,13 @@ class Facts:
         inputs = _spelt(decoded(row.inputs), ":")
         layers = sum(counts.values())
         times = (tuned or None, untuned or None)
-        return Model(row.name, inputs, counts, layers, timed, *times, bool(tuned_ids & {*counts}))
+        return ModelRow(
+            row.name, inputs, counts, layers, timed, *times, bool(tuned_ids & {*counts})
+        )
 
-    def _operator(self, task: TaskSummary, count: int, layers: Sequence[str]) -> Operator:
-        bare, seconds = bare_task(self._keys.get(task.id, "")), task.best_seconds
-        return Operator(
+    def _operator(self, task: TaskSummary, count: int, layers: Sequence[str]) -> TaskRow:
+        bare, seconds = task_without_epilogue(self._keys.get(task.id, "")), task.best_seconds
+        return TaskRow(
             task.id,
             task.title
             + " (VNNI)" * (VNNI in task.target)

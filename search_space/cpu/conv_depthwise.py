@@ -39,7 +39,7 @@ class Depthwise(Template):
         narrow = g.x.most_taps <= WIDEST and g.x.padded_size - g.x.size <= 2 * WIDEST
         return g.depthwise and narrow
 
-    def rating(self) -> float:
+    def estimated_efficiency(self) -> float:
         return filled(self.geometry.groups, self.lanes) * (1 + (self.sum_dtype == "int32"))
 
     def knobs(self) -> Knobs:

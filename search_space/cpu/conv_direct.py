@@ -9,7 +9,7 @@ from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Convolution
 from tilewright.graph.tensor import Array
 from tilewright.search_space.cpu.gemm import Tile
-from tilewright.search_space.cpu.gemm_template import ProductTemplate
+from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.padding import framed
 from tilewright.search_space.geometry import Geometry
 from tilewright.search_space.matrices import Product
@@ -18,7 +18,7 @@ from tilewright.search_space.template import Config, Knobs
 THIN = 32  # with fewer input channels, testing each tap for padding costs more than a copy
 
 
-class Direct(ProductTemplate):
+class Direct(GemmTemplate):
     name = "conv.direct"
 
     def applies(self) -> bool:

@@ -34,7 +34,7 @@ class AlongWidth(Template):
     def applies(self) -> bool:
         return isinstance(self.task.op, Convolution) and self.geometry.outputs < self.lanes
 
-    def rating(self) -> float:
+    def estimated_efficiency(self) -> float:
         g = self.geometry
         uses = self.task.multiplies / self.task.operands[0].size  # of each value that is copied
         return 0.7 * filled(g.x.positions, self.lanes) * uses / (uses + 12)

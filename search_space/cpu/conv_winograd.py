@@ -73,7 +73,7 @@ class Winograd(Template):
         fits = g.y.step == g.x.step == 1 and min(sizes) >= 1 and max(sizes) >= 2
         return weights.constant and weights.dtype == "float32" and wide and fits
 
-    def rating(self) -> float:
+    def estimated_efficiency(self) -> float:
         direct = self.task.multiplies / self.lanes / 2
         direct = memory_cycles(self.target, direct, self.task.operands[1].nbytes)
         return CAUTION * direct / self.plan(self.fallback()).cycles
@@ -135,7 +135,7 @@ class Winograd(Template):
             "threads": threads,
         }
 
-    def effective(self, config: Config) -> Config:
+    def canonical(self, config: Config) -> Config:
         plan = self.plan(config)
         blocks = {"row_block": plan.turns, "column_block": plan.chunk}
         return {
@@ -172,7 +172,7 @@ class Winograd(Template):
             image = framed(b, g, image, height, width, self.lanes, threads)
         emit_winograd(b, plan, image, weights, output, threads)
 
-    def bulk(self, config: Config) -> int:
+    def unrolled_size(self, config: Config) -> int:
         return int(config["unroll"] * self.plan(config).rows.lengths[0][0] * config["vectors"])
 
     def features(self, config: Config) -> dict[str, float]:
@@ -191,7 +191,7 @@ class Winograd(Template):
             "weight_bytes_per_cycle": plan.weight_bytes / plan.product_cycles,
             "far_weights_per_fma": plan.weight_bytes * passes / plan.product_cycles / 2,
             "steps": plan.depth,
-            "unrolled_fmas": self.bulk(config),
+            "unrolled_fmas": self.unrolled_size(config),
             "panel_over_l1": plan.depth * plan.columns.size * FLOAT / machine.l1,
             "block_data_over_l2": scratch * FLOAT / machine.l2,
             "block_weights_over_l2": plan.weight_bytes / plan.column_parts / machine.l2,

@@ -19,7 +19,7 @@ def map_tensors(
 ) -> None:
     inputs, output = as_lines(inputs, output)
     rows, length = output.shape
-    for row, column, count in sweep(b, rows, length, lanes, cost=1 + len(output.tail)):
+    for row, column, count in sweep(b, rows, length, lanes, cost=1 + len(output.epilogue)):
         output.store((row, column), compute(*(view.load((row, column), count) for view in inputs)))
 
 

@@ -9,8 +9,8 @@ from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
-from tilewright.search_space.cpu.gemm_template import ProductTemplate
-from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense, InWords
+from tilewright.search_space.cpu.gemm_template import GemmTemplate
+from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense, PackedInt8
 from tilewright.search_space.cpu.tiling import tile_heights
 from tilewright.search_space.template import Config, Template, at_most
 
@@ -21,7 +21,7 @@ def _sums(template: Template) -> int:
     """Each sum has its own copy of the tail, and a function such as tanh is a long one."""
     isa = template.target.isa
     assert isinstance(isa, CortexM)
-    if any(step.op.function in APPROXIMATED for step in template.task.tail):
+    if any(step.op.function in APPROXIMATED for step in template.task.epilogue):
         return 1
     if template.sum_dtype == "float32":  # without an FPU, each product is a call
         return 1 if isa.floats == "soft" else FLOAT_SUMS
@@ -33,7 +33,7 @@ def _dividing(count: int, most: int) -> int:
     return max(size for size in range(1, most + 1) if count % size == 0)
 
 
-class _SmallProduct(ProductTemplate):
+class _SmallGemm(GemmTemplate):
     def fallback(self) -> Config:
         p, sums, knobs = self.product, _sums(self), self.knobs()
         rows = at_most(tile_heights(p.rows), min(2, sums // 2))
@@ -53,34 +53,34 @@ class _SmallProduct(ProductTemplate):
         }
 
 
-class _SmallWords(_SmallProduct, InWords):
+class _SmallInt8(_SmallGemm, PackedInt8):
     def _reads_words(self, channels: int) -> bool:
         """A copy of the data, or weights of 16 bits, would cost more than words gain."""
         isa = self.target.isa
         return isinstance(isa, CortexM) and isa.dsp and self._has_words(channels)
 
 
-class SmallDirect(_SmallProduct, Direct):
+class SmallDirect(_SmallGemm, Direct):
     pass
 
 
-class SmallDense(_SmallProduct, TiledDense):
+class SmallDense(_SmallGemm, TiledDense):
     pass
 
 
-class SmallIntegerConv(_SmallWords, IntegerConv):
+class SmallIntegerConv(_SmallInt8, IntegerConv):
     def applies(self) -> bool:
         return super().applies() and self._reads_words(self.geometry.inputs)
 
 
-class SmallIntegerDense(_SmallWords, IntegerDense):
+class SmallIntegerDense(_SmallInt8, IntegerDense):
     def applies(self) -> bool:
         return super().applies() and self._reads_words(self.task.operands[0].shape[-1])
 
 
 class SmallDepthwise(Depthwise):
-    def rating(self) -> float:
-        return 1 + super().rating()
+    def estimated_efficiency(self) -> float:
+        return 1 + super().estimated_efficiency()
 
     def fallback(self) -> Config:
         vectors = _dividing(self.geometry.groups, min(4, _sums(self)))

@@ -39,7 +39,7 @@ class Dot(Template):
             return False
         return self.product.columns < self.lanes or self._transposed_at_run_time
 
-    def rating(self) -> float:
+    def estimated_efficiency(self) -> float:
         p = self.product
         if self._transposed_at_run_time and p.rows <= 32:
             return 2  # packing the weights would take longer than using them

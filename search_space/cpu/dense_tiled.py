@@ -9,13 +9,13 @@ from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Array
 from tilewright.search_space.cpu.copying import copy_plane
-from tilewright.search_space.cpu.gemm_template import ProductTemplate
+from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.tiling import Tiling
 from tilewright.search_space.matrices import Product, as_matrices, dense_product
 from tilewright.search_space.template import Config
 
 
-class TiledDense(ProductTemplate):
+class TiledDense(GemmTemplate):
     name = "dense.tiled"
 
     def applies(self) -> bool:

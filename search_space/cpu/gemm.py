@@ -113,14 +113,14 @@ class Blocking:
             with b.loop(*outer) as i, b.loop(parts) as part, b.loop(*inner) as j:
                 for row, row_count in self.row_tiles.cases(b, i if by_rows else j):
                     for column, column_count in self.column_tiles.cases(b, j if by_rows else i):
-                        place = Place(
+                        place = TilePosition(
                             batch, row, row_count, column, column_count, part, j - inner[0]
                         )
                         yield Tile(b, self, place, weights)
 
 
 @dataclass(frozen=True)
-class Place:
+class TilePosition:
     batch: Index
     row: Index
     rows: int
@@ -133,7 +133,9 @@ class Place:
 class Tile:
     """The code for one register tile and one part of the depth."""
 
-    def __init__(self, b: KernelBuilder, blocking: Blocking, place: Place, weights: View) -> None:
+    def __init__(
+        self, b: KernelBuilder, blocking: Blocking, place: TilePosition, weights: View
+    ) -> None:
         self.b, self.blocking, self.place, self.config = b, blocking, place, blocking.config
         self.rows = [place.row + row for row in range(place.rows)]
         self.first_channel = place.part * blocking.depth

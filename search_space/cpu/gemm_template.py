@@ -34,7 +34,7 @@ WAYS = 8  # lines in one such set, and so rows that never push each other out
 HAND_OVER = 3  # reading what another core has just written, over reading a weight
 
 
-class ProductTemplate(Template):
+class GemmTemplate(Template):
     @property
     @abstractmethod
     def product(self) -> Product: ...
@@ -47,7 +47,7 @@ class ProductTemplate(Template):
     def blocking(self, config: Config) -> Blocking:
         return Blocking(self.product, config, self.lanes)
 
-    def rating(self) -> float:
+    def estimated_efficiency(self) -> float:
         return filled(self.product.columns, self.lanes)
 
     def knobs(self) -> Knobs:
@@ -116,11 +116,11 @@ class ProductTemplate(Template):
         heights = tile_heights(p.rows, ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS)
         return best_tile(self.tile_target, p.rows, ceil_div(p.columns, self.lanes), heights)
 
-    def effective(self, config: Config) -> Config:
+    def canonical(self, config: Config) -> Config:
         row_block, column_block = self.blocking(config).block_tiles
         return {**config, "row_block": row_block, "column_block": column_block}
 
-    def bulk(self, config: Config) -> int:
+    def unrolled_size(self, config: Config) -> int:
         unrolled = min(config["unroll"], self.blocking(config).depth)
         return int(unrolled * config["rows"] * config["vectors"])
 
@@ -141,7 +141,7 @@ class ProductTemplate(Template):
             "taps": p.taps,
             "steps": steps,
             "steps_per_tap": blocking.depth,
-            "unrolled_fmas": self.bulk(config),
+            "unrolled_fmas": self.unrolled_size(config),
             "panel_over_l1": steps * width * FLOAT / machine.l1,
             "tile_data_over_l1": steps * rows * FLOAT / machine.l1,
             "block_data_over_l2": block_data / machine.l2,

@@ -13,7 +13,7 @@ from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Sli
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Pool
 from tilewright.graph.ops.rowwise import Rowwise
-from tilewright.graph.prologue import Decoding
+from tilewright.graph.prologue import Prologue
 from tilewright.graph.task import Task
 from tilewright.search_space.cpu.copying import copy_tensor, map_tensors
 from tilewright.search_space.cpu.reducing import emit_pool, emit_reduce
@@ -22,7 +22,7 @@ from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.elements import picked
 
 
-def emit_light(
+def emit_generic(
     b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int
 ) -> None:
     match op := task.op:
@@ -50,9 +50,9 @@ def emit_light(
             emit_rowwise(b, task, inputs, output, lanes)
         case Pool():
             emit_pool(b, inputs[0], output, lanes, op)
-        case Decoding(steps, then):
+        case Prologue(steps, then):
             decoded = Decoded(b, inputs[0].pointer, inputs[0].axes, steps)
-            emit_light(b, replace(task, op=then), [decoded], output, lanes)
+            emit_generic(b, replace(task, op=then), [decoded], output, lanes)
         case _:
             raise NotImplementedError(f"{op} has no kernel")
 

@@ -21,7 +21,7 @@ from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.copying import copy_tensor
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.gemm import Tile
-from tilewright.search_space.cpu.gemm_template import ProductTemplate
+from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.padding import copy_padded
 from tilewright.search_space.cpu.tiling import best_tile, product_cycles, too_many_registers
 from tilewright.search_space.matrices import Product, dense_product
@@ -33,7 +33,7 @@ BRIEF = 100  # words in one sum
 SLACK = 1.05  # in modelled cycles, which a single address makes up for
 
 
-class InWords(ProductTemplate):
+class PackedInt8(GemmTemplate):
     @property
     def _fits(self) -> bool:
         data, weights = self.task.operands
@@ -60,8 +60,8 @@ class InWords(ProductTemplate):
     def _in_words(self, plain: Product) -> Product:
         return replace(plain, depth=ceil_div(plain.depth, self.terms), terms=self.terms)
 
-    def rating(self) -> float:
-        return SPEED * self.terms * super().rating()
+    def estimated_efficiency(self) -> float:
+        return SPEED * self.terms * super().estimated_efficiency()
 
     def knobs(self) -> Knobs:
         return {**super().knobs(), "packing": ("panels",)}
@@ -85,7 +85,7 @@ class InWords(ProductTemplate):
             packed = np.append(packed, SIGN * weights.sum(axis=(1, 2), dtype=np.int32))
         return packed.view(weights.dtype)
 
-    def _shortfalls(self, b: KernelBuilder, config: Config, weights: Value, shape: Shape) -> View:
+    def _compensation(self, b: KernelBuilder, config: Config, weights: Value, shape: Shape) -> View:
         """What follows the panels for `_signed`: a number for each column of each matrix."""
         matrices = math.prod(shape) // self.product.columns
         panels = self.blocking(config).packed(b, weights, (matrices,))
@@ -103,7 +103,7 @@ class InWords(ProductTemplate):
         return used.grouped(*[1] * len(outer), 2), words
 
 
-class IntegerConv(InWords, Direct):
+class IntegerConv(PackedInt8, Direct):
     name = "conv.int8"
 
     def applies(self) -> bool:
@@ -113,8 +113,12 @@ class IntegerConv(InWords, Direct):
     def product(self) -> Product:
         return self._in_words(self.geometry.product)
 
-    def rating(self) -> float:
-        return super().rating() * self.geometry.inputs / (self.terms * self.product.depth)
+    def estimated_efficiency(self) -> float:
+        return (
+            super().estimated_efficiency()
+            * self.geometry.inputs
+            / (self.terms * self.product.depth)
+        )
 
     def _sources(self) -> tuple[str, ...]:
         return super()._sources() if self._has_words(self.geometry.inputs) else ("copy",)
@@ -136,7 +140,7 @@ class IntegerConv(InWords, Direct):
             g = self.geometry
             shape = (1, 1, g.y.phases, 1, g.x.phases, output.shape[-1])
             spread = (g.batch, g.y.positions, g.y.phases, g.x.positions, *shape[-2:])
-            amounts = self._shortfalls(b, config, weights, shape).broadcast(spread)
+            amounts = self._compensation(b, config, weights, shape).broadcast(spread)
             axes = (1, 2, 2, 1) if len(output.shape) == 4 else (1, 4, 1)
             output = output.after_adding(amounts.grouped(*axes))
         super().emit(b, config, data, weights, output)
@@ -182,7 +186,7 @@ class IntegerConv(InWords, Direct):
         return words
 
 
-class IntegerDense(InWords, TiledDense):
+class IntegerDense(PackedInt8, TiledDense):
     name = "dense.int8"
 
     def applies(self) -> bool:
@@ -205,6 +209,6 @@ class IntegerDense(InWords, TiledDense):
             copy_tensor(b, data, Output.converting(copy, data.dtype), self.lanes * self.terms)
         if self._signed:
             shape = (*self.task.operands[1].shape[:-2], 1, self.product.columns)
-            amounts = self._shortfalls(b, config, weights, shape)
+            amounts = self._compensation(b, config, weights, shape)
             output = output.after_adding(amounts.broadcast(output.shape))
         super().emit(b, config, words, weights, output)

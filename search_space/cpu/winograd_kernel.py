@@ -37,7 +37,7 @@ def emit_winograd(
         row_tiles = share(plan.rows.count, plan.row_blocks, row_block)
         own_chunks = share(plan.chunks, plan.column_parts, part)
         tiles = plan.rows.start(row_tiles[0]), plan.rows.start(row_tiles[1])
-        block = _Block(b, plan, tables, py, px, group, *tiles)
+        block = _TileBlock(b, plan, tables, py, px, group, *tiles)
         with block.each_tile(spread, energies) as (inside, tile, views):
             inside.transform_input(image, tile, *views)
         with b.loop(*own_chunks) as chunk:
@@ -57,7 +57,7 @@ def emit_winograd(
 
 
 @dataclass(frozen=True)
-class _Block:
+class _TileBlock:
     """The code for one block of tiles, of one phase and group.
 
     Its scratch is `spread` [tile, point, input channel], `products` [tile, point, output channel]
@@ -74,7 +74,7 @@ class _Block:
     end: Index
 
     @contextmanager
-    def each_tile(self, *passed: View | Index) -> Iterator[tuple["_Block", Index, list[Any]]]:
+    def each_tile(self, *passed: View | Index) -> Iterator[tuple["_TileBlock", Index, list[Any]]]:
         """A loop in a routine: the transforms are slow to build, and few knobs change them.
 
         Yields the block, the tile and `passed`, as the routine sees them.
@@ -82,7 +82,7 @@ class _Block:
         own = (self.py, self.px, self.group, ir.as_value(self.first), ir.as_value(self.end))
         values = [x.pointer if isinstance(x, View) else x for x in passed]
         with self.b.routine(*own, *values) as inside:
-            block = _Block(self.b, self.plan, self.tables, *inside[: len(own)])
+            block = _TileBlock(self.b, self.plan, self.tables, *inside[: len(own)])
             seen = [
                 replace(x, pointer=value) if isinstance(x, View) else value
                 for x, value in zip(passed, inside[len(own) :], strict=True)

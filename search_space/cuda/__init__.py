@@ -1,7 +1,7 @@
 """The GPU templates. Each one that applies to a task competes for it."""
 
-from tilewright.search_space.cuda.depthwise import Depthwise
+from tilewright.search_space.cuda.depthwise import GpuDepthwise
 from tilewright.search_space.cuda.split import SplitConv, SplitDense
-from tilewright.search_space.cuda.tiled import TiledConv, TiledDense
+from tilewright.search_space.cuda.tiled import GpuTiledConv, GpuTiledDense
 
-TEMPLATES = (TiledConv, SplitConv, Depthwise, TiledDense, SplitDense)
+TEMPLATES = (GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense)

@@ -14,7 +14,7 @@ from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Conv
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cuda.guards import inside, masked
-from tilewright.search_space.cuda.resources import FLOAT, SPARE_REGISTERS, Demand
+from tilewright.search_space.cuda.resources import FLOAT, SPARE_REGISTERS, ResourceUsage
 from tilewright.search_space.cuda.template import GpuTemplate
 from tilewright.search_space.cuda.threads import each, powers, widest
 from tilewright.search_space.geometry import Geometry
@@ -23,7 +23,7 @@ from tilewright.search_space.template import Config, Knobs, filled
 MOST_TAPS = 15  # across, since each is unrolled
 
 
-class Depthwise(GpuTemplate):
+class GpuDepthwise(GpuTemplate):
     name = "cuda.conv.depthwise"
 
     @cached_property
@@ -84,13 +84,13 @@ class Depthwise(GpuTemplate):
                 with b.when(inside(tile * pixels + at, g.x.outputs)):
                     output.store((n, y, tile * pixels + at, c), total.get())
 
-    def demand(self, config: Config) -> Demand:
+    def resource_usage(self, config: Config) -> ResourceUsage:
         g = self.geometry
         pixels, lanes, unroll = config["pixels"], config["vector"], config["unroll"]
         n, height, tiles, channels = self._box(config)
         inputs = len(self._reach(pixels))
         loads = unroll * (inputs + g.x.most_taps)
-        return Demand(
+        return ResourceUsage(
             blocks=ceil_div(n * height * tiles * channels // lanes, config["block"]),
             threads=config["block"],
             registers=lanes * (pixels + loads) + SPARE_REGISTERS,

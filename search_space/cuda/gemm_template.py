@@ -12,16 +12,16 @@ from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.tensor import Array, Shape
-from tilewright.search_space.cuda.layers import DenseLayer, Layer, Matrices
-from tilewright.search_space.cuda.operands import Side
+from tilewright.search_space.cuda.layers import DenseLayer, GemmLayer, Matrices
+from tilewright.search_space.cuda.operands import OperandLoader
 from tilewright.search_space.cuda.template import GpuTemplate
 from tilewright.search_space.cuda.threads import WIDEST
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import Config
 
 
-class ProductTemplate(GpuTemplate):
-    kind: ClassVar[type[Layer]]
+class GpuGemmTemplate(GpuTemplate):
+    kind: ClassVar[type[GemmLayer]]
     weights_along_depth: ClassVar[bool]  # as they are packed
 
     @abstractmethod
@@ -31,7 +31,7 @@ class ProductTemplate(GpuTemplate):
         return isinstance(self.task.op, self.kind.op)
 
     @cached_property
-    def layer(self) -> Layer:
+    def layer(self) -> GemmLayer:
         return self.kind(self.task)
 
     @cached_property
@@ -41,7 +41,7 @@ class ProductTemplate(GpuTemplate):
         return Product(p.batch, p.rows, p.columns, p.taps * p.depth)
 
     @cached_property
-    def sides(self) -> tuple[Side, Side]:
+    def loaders(self) -> tuple[OperandLoader, OperandLoader]:
         """For asking how the data and the weights lie, before there is a kernel."""
         b, (data, weights) = KernelBuilder(ir.SHORT_INDEX), self.task.operands
         pointer = b.argument(1, weights.dtype)

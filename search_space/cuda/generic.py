@@ -24,7 +24,7 @@ from tilewright.search_space.elements import as_images, as_lines, as_planes, pic
 TILE_ROWS = 8  # that a block moves at a time, of a square that it transposes
 
 
-def emit_light(b: KernelBuilder, task: Task, inputs: list[View], output: Output) -> None:
+def emit_generic(b: KernelBuilder, task: Task, inputs: list[View], output: Output) -> None:
     match op := task.op:
         case Elementwise():
             sources = [view.broadcast(output.shape) for view in inputs]

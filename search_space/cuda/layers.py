@@ -14,7 +14,7 @@ from tilewright.graph.ops.layers import Convolution, Dense, Tunable
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, Shape
 from tilewright.search_space.cuda.guards import inside
-from tilewright.search_space.cuda.operands import Matrix, Patches, Side
+from tilewright.search_space.cuda.operands import Im2col, Matrix, OperandLoader
 from tilewright.search_space.cuda.threads import widest
 from tilewright.search_space.geometry import Geometry
 from tilewright.search_space.matrices import Product, as_matrices, dense_product
@@ -22,14 +22,14 @@ from tilewright.search_space.matrices import Product, as_matrices, dense_product
 
 @dataclass(frozen=True)
 class Matrices:
-    data: Side
-    weights: Side
+    data: OperandLoader
+    weights: OperandLoader
     store: Callable[[Index, Index, Index, Value], None]  # batch, row, column; none beyond the edges
     widest: int  # of what that takes
 
 
 @dataclass(frozen=True)
-class Layer(ABC):
+class GemmLayer(ABC):
     task: Task
 
     op: ClassVar[type[Tunable]]
@@ -51,7 +51,7 @@ class Layer(ABC):
     def matrices(self, data: View, weights: View, output: Output) -> Matrices: ...
 
 
-class DenseLayer(Layer):
+class DenseLayer(GemmLayer):
     op = Dense
 
     @cached_property
@@ -72,11 +72,11 @@ class DenseLayer(Layer):
             with data.builder.when(inside(row, output.shape[1]) & inside(column, output.shape[2])):
                 output.store((batch, row, column), value)
 
-        sides = Matrix(data), Matrix(weights.transposed((0, 2, 1)))
-        return Matrices(*sides, store, widest(*output.views))
+        loaders = Matrix(data), Matrix(weights.transposed((0, 2, 1)))
+        return Matrices(*loaders, store, widest(*output.views))
 
 
-class ConvLayer(Layer):
+class ConvLayer(GemmLayer):
     op = Convolution
 
     @cached_property
@@ -112,6 +112,6 @@ class ConvLayer(Layer):
             with b.when(present):
                 output.store((n, y, x, channel + column), value)
 
-        patches = Patches(g, data.grouped(*g.image_axes))
+        patches = Im2col(g, data.grouped(*g.image_axes))
         lanes = math.gcd(widest(*output.views), p.columns)
         return Matrices(patches, Matrix(weights.transposed((0, 2, 1))), store, lanes)

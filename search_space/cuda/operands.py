@@ -13,7 +13,7 @@ from tilewright.search_space.cuda.threads import widest
 from tilewright.search_space.geometry import Geometry
 
 
-class Side(ABC):
+class OperandLoader(ABC):
     """An operand as [batch, outer, depth], where outer is its rows or its columns."""
 
     @abstractmethod
@@ -36,7 +36,7 @@ class Side(ABC):
 
 
 @dataclass(frozen=True)
-class Matrix(Side):
+class Matrix(OperandLoader):
     view: View
 
     def load(self, batch: Index, outer: Index, k: Index, lanes: int) -> Value:
@@ -61,7 +61,7 @@ class Matrix(Side):
 
 
 @dataclass(frozen=True)
-class Patches(Side):
+class Im2col(OperandLoader):
     """A convolution's data: a row is a pixel of one output phase, the depth taps by channels.
 
     That makes an implicit GEMM: nothing is copied, and a transposed one has no inserted zeros.

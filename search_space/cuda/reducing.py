@@ -12,7 +12,7 @@ from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cuda.guards import inside, masked
-from tilewright.search_space.cuda.threads import BLOCK, Member, Teams, powers
+from tilewright.search_space.cuda.threads import BLOCK, GroupThread, ThreadGroups, powers
 from tilewright.search_space.elements import as_terms, finished, reduced, reducer
 from tilewright.search_space.row import Row, as_rows
 
@@ -25,8 +25,8 @@ def emit_reduce(b: KernelBuilder, source: View, output: Output, op: Reduce) -> N
     """Where few results have many terms, a first stage reduces parts of them, in more blocks."""
     source, output = as_terms(source, output, op)
     rows, length, terms = source.shape
-    teams = _teams(rows * length, terms, abreast=length)
-    parts = min(ENOUGH_BLOCKS // teams.blocks, terms // (teams.size * LONG))
+    groups = _groups(rows * length, terms, abreast=length)
+    parts = min(ENOUGH_BLOCKS // groups.blocks, terms // (groups.size * LONG))
     if parts > 1:
         partial = View.scratch(b, source.dtype, (rows, parts, length)).transposed((0, 2, 1))
         _reduce_parts(b, source, Output(partial), op)
@@ -39,7 +39,7 @@ def _reduce_parts(
 ) -> None:
     """The output's last axis has the parts. A mean is a sum until the `count` is given."""
     (rows, length, terms), parts = source.shape, output.shape[2]
-    with _teams(rows * parts * length, ceil_div(terms, parts), abreast=length).launch(b) as member:
+    with _groups(rows * parts * length, ceil_div(terms, parts), abreast=length).launch(b) as member:
         row, part, column = ir.unravel(member.job, rows, parts, length)
         total = _total(
             member, op, source.dtype, terms, lambda i: source.load((row, column, i)), part, parts
@@ -51,8 +51,8 @@ def _reduce_parts(
 def emit_rowwise(b: KernelBuilder, task: Task, inputs: list[View], output: Output) -> None:
     inputs, output = as_rows(inputs, output)
     rows, length = output.shape
-    with _teams(rows, length).launch(b) as member:
-        row, size = Row(task, inputs, member.job), member.teams.size
+    with _groups(rows, length).launch(b) as member:
+        row, size = Row(task, inputs, member.job), member.groups.size
         for position, op, source in row.reductions():
             term = functools.partial(row.value, source, lanes=1)
             total = _total(member, op, row.types[source].dtype, length, term)
@@ -63,15 +63,15 @@ def emit_rowwise(b: KernelBuilder, task: Task, inputs: list[View], output: Outpu
                 output.store((member.job, column), row.value(row.last, column, 1))
 
 
-def _teams(jobs: int, terms: int, abreast: int = 1) -> Teams:
+def _groups(jobs: int, terms: int, abreast: int = 1) -> ThreadGroups:
     """`abreast` neighbouring jobs read neighbouring values, so neighbouring threads take them."""
     abreast = powers(1, WARP, abreast)[-1]
     size = powers(1, MOST_THREADS // 2 // abreast, terms / TERMS)[-1]
-    return Teams(jobs, size, max(BLOCK, size * abreast), spread=abreast > 1)
+    return ThreadGroups(jobs, size, max(BLOCK, size * abreast), spread=abreast > 1)
 
 
 def _total(
-    member: Member,
+    member: GroupThread,
     op: Reduce,
     dtype: str,
     terms: int,
@@ -79,7 +79,7 @@ def _total(
     part: Index = 0,
     parts: int = 1,
 ) -> Value:
-    b, size, kind = member.b, member.teams.size, ir.Type(dtype)
+    b, size, kind = member.b, member.groups.size, ir.Type(dtype)
     combine, start = reducer(op.function, dtype)
     unroll = min(TERMS, ceil_div(terms, size))
     turns = ceil_div(terms, parts * size * unroll)
@@ -92,4 +92,4 @@ def _total(
         first = (part * turns + turn) * unroll * size + member.rank
         return functools.reduce(combine, [guarded(first + i * size) for i in range(unroll)])
 
-    return member.pool(combine, [reduced(b, op, kind, turns, several)])(0)
+    return member.all_reduce(combine, [reduced(b, op, kind, turns, several)])(0)

@@ -27,7 +27,7 @@ _HALF_RATE = (60, 70, 75, 80)  # the capabilities that take two cycles over a wa
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceUsage:
     blocks: int
     threads: int
     registers: int  # of a thread, as far as a template can foresee

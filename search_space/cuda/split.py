@@ -15,17 +15,17 @@ from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.gpu import WARP
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cuda.gemm_template import ProductTemplate, store_run
+from tilewright.search_space.cuda.gemm_template import GpuGemmTemplate, store_run
 from tilewright.search_space.cuda.layers import ConvLayer, DenseLayer, Matrices
-from tilewright.search_space.cuda.operands import Side
-from tilewright.search_space.cuda.resources import FLOAT, SPARE_REGISTERS, Demand
-from tilewright.search_space.cuda.threads import WIDEST, Teams, powers
+from tilewright.search_space.cuda.operands import OperandLoader
+from tilewright.search_space.cuda.resources import FLOAT, SPARE_REGISTERS, ResourceUsage
+from tilewright.search_space.cuda.threads import WIDEST, ThreadGroups, powers
 from tilewright.search_space.template import Config, Knobs, filled
 
 FEW = 32  # rows or columns; with more of both, there is enough to reuse in tiles
 
 
-class Split(ProductTemplate):
+class Split(GpuGemmTemplate):
     weights_along_depth = True
 
     def applies(self) -> bool:
@@ -38,7 +38,7 @@ class Split(ProductTemplate):
             "thread_columns": powers(1, 8, p.columns),
             "team": powers(1, 256, p.depth),
             "block": (64, 128, 256),
-            "vector": powers(1, max(_lanes(side, WIDEST) for side in self.sides)),
+            "vector": powers(1, max(_lanes(loader, WIDEST) for loader in self.loaders)),
             "unroll": powers(1, 8, p.depth),
         }
 
@@ -62,17 +62,17 @@ class Split(ProductTemplate):
         height, width, vector = config["thread_rows"], config["thread_columns"], config["vector"]
         stride, unroll = config["team"] * vector, config["unroll"]
 
-        with self._teams(config).launch(b) as member:
+        with self._groups(config).launch(b) as member:
             down, batch, across = ir.unravel(member.job, *self._tiles(config))
             top, left = down * height, across * width
             zero = ir.constant(0, ir.Type(self.sum_dtype))
             sums = [b.variable(zero) for _ in range(height * width)]
 
-            def line(side: Side, at: Index, step: Index) -> list[Value]:
+            def line(loader: OperandLoader, at: Index, step: Index) -> list[Value]:
                 """This member's elements of a row or a column, for one step."""
-                first, lanes = step * unroll * stride + member.rank * vector, _lanes(side, vector)
+                first, lanes = step * unroll * stride + member.rank * vector, _lanes(loader, vector)
                 offsets = itertools.product(range(unroll), range(0, vector, lanes))
-                runs = [side.load(batch, at, first + u * stride + v, lanes) for u, v in offsets]
+                runs = [loader.load(batch, at, first + u * stride + v, lanes) for u, v in offsets]
                 return [ir.cast(ir.pick(x, i), self.sum_dtype) for x in runs for i in range(lanes)]
 
             with b.when(member.has_job), b.loop(self._steps(config)) as step:
@@ -82,40 +82,40 @@ class Split(ProductTemplate):
                     for total, (x, w) in zip(sums, itertools.product(rows, columns), strict=True):
                         total.set(ir.fma(x[k], w[k], total.get()))
 
-            pooled = member.pool(operator.add, [total.get() for total in sums])
+            pooled = member.all_reduce(operator.add, [total.get() for total in sums])
             with b.when(member.has_job & (member.rank < 1)):
                 for i in range(height):
                     run = ir.vector([pooled(i * width + j) for j in range(width)])
                     store_run(matrices, batch, top + i, left, run)
 
-    def demand(self, config: Config) -> Demand:
-        teams, tile = self._teams(config), (config["thread_rows"], config["thread_columns"])
+    def resource_usage(self, config: Config) -> ResourceUsage:
+        groups, tile = self._groups(config), (config["thread_rows"], config["thread_columns"])
         depth, (_, batch, across) = config["unroll"] * config["vector"], self._tiles(config)
         # Neighbouring teams differ in one of the two operands, and share the other.
         by_rows = batch * across == 1
         instructions = transactions = far = addresses = 0.0
-        for side, count, differs in zip(self.sides, tile, (by_rows, not by_rows), strict=True):
-            lanes, members = _lanes(side, config["vector"]), min(WARP, teams.size)
+        for loader, count, differs in zip(self.loaders, tile, (by_rows, not by_rows), strict=True):
+            lanes, members = _lanes(loader, config["vector"]), min(WARP, groups.size)
             others = WARP // members if differs else 1
-            if side.along_depth:
+            if loader.along_depth:
                 lines = others * ceil_div(members * config["vector"], WARP)
             else:
                 lines = members * ceil_div(others * count, WARP)
-            instructions += count * depth // lanes * side.effort
+            instructions += count * depth // lanes * loader.effort
             transactions += count * depth // lanes * max(lines, lanes)
-            far += count * depth * (teams.block if differs else teams.size) * FLOAT
-            addresses += count * (4 + side.effort * config["unroll"] // 4)
+            far += count * depth * (groups.block if differs else groups.size) * FLOAT
+            addresses += count * (4 + loader.effort * config["unroll"] // 4)
         sums, steps = tile[0] * tile[1], self._steps(config)
-        pooling = 8 * sums * (teams.size - 1).bit_length() / 3 / steps
-        return Demand(
-            blocks=teams.blocks,
-            threads=teams.block,
+        reducing = 8 * sums * (groups.size - 1).bit_length() / 3 / steps
+        return ResourceUsage(
+            blocks=groups.blocks,
+            threads=groups.block,
             registers=int(sums + sum(tile) * depth + addresses + SPARE_REGISTERS),
-            memory=sums * teams.block * FLOAT * (teams.size > 1),
+            memory=sums * groups.block * FLOAT * (groups.size > 1),
             steps=steps,
             fmas=sums * depth,
-            instructions=instructions + pooling,
-            transactions=transactions + pooling,
+            instructions=instructions + reducing,
+            transactions=transactions + reducing,
             far_bytes=far,
         )
 
@@ -134,16 +134,16 @@ class Split(ProductTemplate):
         down = ceil_div(p.rows, config["thread_rows"])
         return down, p.batch, ceil_div(p.columns, config["thread_columns"])
 
-    def _teams(self, config: Config) -> Teams:
+    def _groups(self, config: Config) -> ThreadGroups:
         down, batch, across = self._tiles(config)
-        return Teams(down * batch * across, config["team"], config["block"])
+        return ThreadGroups(down * batch * across, config["team"], config["block"])
 
     def _steps(self, config: Config) -> int:
         return ceil_div(self.product.depth, config["team"] * config["vector"] * config["unroll"])
 
 
-def _lanes(side: Side, vector: int) -> int:
-    return min(vector, side.widest) if side.along_depth else 1
+def _lanes(loader: OperandLoader, vector: int) -> int:
+    return min(vector, loader.widest) if loader.along_depth else 1
 
 
 class SplitConv(Split):

@@ -13,17 +13,17 @@ from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.gpu import WARP
-from tilewright.search_space.cuda.operands import Side
+from tilewright.search_space.cuda.operands import OperandLoader
 from tilewright.search_space.cuda.threads import WIDEST
 
 MOST_ABREAST = WARP // WIDEST  # threads along the depth; any more would misalign the groups
 
 
 @dataclass(frozen=True)
-class Slab:
+class SmemTile:
     """All its sizes are powers of two."""
 
-    side: Side
+    loader: OperandLoader
     extent: int
     step: int
     threads: int
@@ -31,7 +31,7 @@ class Slab:
 
     @cached_property
     def lanes(self) -> int:
-        return max(1, min(self.vector, self.side.widest, self.share))
+        return max(1, min(self.vector, self.loader.widest, self.share))
 
     @property
     def share(self) -> int:
@@ -45,7 +45,9 @@ class Slab:
     def fetch(self, batch: Index, first: Index, k: Index, thread: Value) -> list[Value]:
         """This thread's share, from global memory. Neighbouring threads read neighbours."""
         places = self._places(thread)
-        return [self.side.load(batch, first + at, k + depth, self.lanes) for at, depth, _ in places]
+        return [
+            self.loader.load(batch, first + at, k + depth, self.lanes) for at, depth, _ in places
+        ]
 
     def stash(
         self, b: KernelBuilder, memory: Value, thread: Value, fetched: Iterator[Value]
@@ -53,7 +55,7 @@ class Slab:
         """Takes as many values as `fetch` gives."""
         for _, _, offset in self._places(thread):
             value = ir.cast(next(fetched), memory.dtype)
-            if not self.side.along_depth:
+            if not self.loader.along_depth:
                 b.store(memory + offset, value)
                 continue
             for lane in range(self.lanes):
@@ -75,13 +77,13 @@ class Slab:
     def _pitch(self) -> int:
         """From one group of `lanes` steps of the depth to the next."""
         plain = self.lanes * self.extent
-        return plain + (WARP // self._abreast - plain) % WARP * self.side.along_depth
+        return plain + (WARP // self._abreast - plain) % WARP * self.loader.along_depth
 
     def _places(self, thread: Value) -> list[tuple[Index, Index, Index]]:
         """For each load of a thread: its row or column, its depth, and its offset in the slab."""
 
         def place(number: Index) -> tuple[Index, Index, Index]:
-            if not self.side.along_depth:
+            if not self.loader.along_depth:
                 depth, at = ir.unravel(number, self.step, self.extent // self.lanes)
                 return at * self.lanes, depth, number * self.lanes
             strips = self.step // self.lanes // self._abreast

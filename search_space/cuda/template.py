@@ -5,7 +5,7 @@ from abc import abstractmethod
 from functools import cached_property
 
 from tilewright.codegen.targets.gpu import WARP, Gpu
-from tilewright.search_space.cuda.resources import SCHEDULERS, Demand, fma_cycles
+from tilewright.search_space.cuda.resources import SCHEDULERS, ResourceUsage, fma_cycles
 from tilewright.search_space.template import Config, Knobs, Template
 
 FALLBACK_REGISTERS = 168  # so far from the limit that no driver's compiler has to spill
@@ -13,7 +13,7 @@ FALLBACK_REGISTERS = 168  # so far from the limit that no driver's compiler has 
 
 class GpuTemplate(Template):
     @abstractmethod
-    def demand(self, config: Config) -> Demand: ...
+    def resource_usage(self, config: Config) -> ResourceUsage: ...
 
     def shortlist(self) -> Knobs:
         """The knobs with only those values that a fallback may have."""
@@ -25,28 +25,31 @@ class GpuTemplate(Template):
         return self.target.gpu
 
     def rejects(self, config: Config) -> str | None:
-        return self.demand(config).problem()
+        return self.resource_usage(config).problem()
 
     def fallback(self) -> Config:
         return self._fallback
 
-    def rating(self) -> float:
-        return self._modelled_peak(self.demand(self._fallback))
+    def estimated_efficiency(self) -> float:
+        return self._modelled_peak(self.resource_usage(self._fallback))
 
     def features(self, config: Config) -> dict[str, float]:
-        demand = self.demand(config)
-        return {**demand.features(self.gpu), "modelled_peak": self._modelled_peak(demand)}
+        resource_usage = self.resource_usage(config)
+        return {
+            **resource_usage.features(self.gpu),
+            "modelled_peak": self._modelled_peak(resource_usage),
+        }
 
     @cached_property
     def _fallback(self) -> Config:
         def cost(config: Config) -> tuple[bool, float]:
-            demand = self.demand(config)
-            return demand.registers > FALLBACK_REGISTERS, demand.cycles(self.gpu)
+            resource_usage = self.resource_usage(config)
+            return resource_usage.registers > FALLBACK_REGISTERS, resource_usage.cycles(self.gpu)
 
         knobs = self.shortlist()
         configs = (dict(zip(knobs, own, strict=True)) for own in itertools.product(*knobs.values()))
         return min((config for config in configs if not self.rejects(config)), key=cost)
 
-    def _modelled_peak(self, demand: Demand) -> float:
+    def _modelled_peak(self, resource_usage: ResourceUsage) -> float:
         peak = self.gpu.multiprocessors * SCHEDULERS * WARP / fma_cycles(self.gpu)
-        return self.task.multiplies / peak / demand.cycles(self.gpu)
+        return self.task.multiplies / peak / resource_usage.cycles(self.gpu)

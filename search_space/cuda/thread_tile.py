@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
-from tilewright.search_space.cuda.staging import Slab
+from tilewright.search_space.cuda.staging import SmemTile
 from tilewright.search_space.cuda.threads import WIDEST
 from tilewright.search_space.template import Config
 
@@ -29,13 +29,13 @@ class ThreadTile:
         zeros = ir.constant(0, ir.Type(dtype, self._lanes[1]))
         self._sums = [[b.variable(zeros) for _ in self._runs[1]] for _ in range(counts[0])]
 
-    def add_product(self, slabs: Sequence[Slab], memory: Sequence[Value]) -> None:
+    def add_product(self, smem_tiles: Sequence[SmemTile], memory: Sequence[Value]) -> None:
         b, unroll = self._b, self._config["unroll"]
 
-        def operands(side: int, turn: Index, k: int) -> list[Value]:
-            slab, lanes = slabs[side], self._lanes[side]
-            starts = (slab.skipping(memory[side] + at, turn, unroll) for at in self._runs[side])
-            return [b.load(slab.line(start, k), lanes) for start in starts]
+        def operands(loader: int, turn: Index, k: int) -> list[Value]:
+            smem, lanes = smem_tiles[loader], self._lanes[loader]
+            starts = (smem.skipping(memory[loader] + at, turn, unroll) for at in self._runs[loader])
+            return [b.load(smem.line(start, k), lanes) for start in starts]
 
         with b.loop(self._config["step"] // unroll) as turn:
             for k in range(unroll):

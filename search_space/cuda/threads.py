@@ -50,26 +50,26 @@ def each(
 
 
 @dataclass(frozen=True)
-class Member:
+class GroupThread:
     """A thread as one of a team. Even one whose team has no job must come to every barrier."""
 
     b: KernelBuilder
-    teams: "Teams"
+    groups: "ThreadGroups"
     thread: Value
     job: Index
     rank: Index
     has_job: Condition
 
-    def pool(
+    def all_reduce(
         self, combine: Callable[[Value, Value], Value], values: Sequence[Value]
     ) -> Callable[[int], Value]:
         """Combines each value over the team. The result gives any member the total of any one."""
-        b, size, block, dtype = self.b, self.teams.size, self.teams.block, values[0].dtype
+        b, size, block, dtype = self.b, self.groups.size, self.groups.block, values[0].dtype
         if size == 1:
             return values.__getitem__
         kept = dtype if np.dtype(dtype).itemsize >= 4 else "int32"  # a bank to each thread
         memory = b.local(kept, len(values) * block)
-        apart = block // size if self.teams.spread else 1
+        apart = block // size if self.groups.spread else 1
 
         def total(which: int, first: Index, count: int, step: int) -> Value:
             parts = [b.load(memory + first + which * block + i * step) for i in range(count)]
@@ -90,7 +90,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Teams:
+class ThreadGroups:
     """Each of `jobs` has `size` threads. That and `block` are powers of two."""
 
     jobs: int
@@ -103,7 +103,7 @@ class Teams:
         return ceil_div(self.jobs, self.block // self.size)
 
     @contextmanager
-    def launch(self, b: KernelBuilder) -> Iterator[Member]:
+    def launch(self, b: KernelBuilder) -> Iterator[GroupThread]:
         count = self.block // self.size
         with b.grid(self.blocks, self.block) as (number, thread):
             if self.spread:
@@ -111,7 +111,7 @@ class Teams:
             else:
                 team, rank = ir.unravel(thread, count, self.size)
             job = number * count + team
-            yield Member(b, self, thread, job, rank, inside(job, self.jobs))
+            yield GroupThread(b, self, thread, job, rank, inside(job, self.jobs))
 
 
 def powers(least: int, most: int, enough: float = math.inf) -> tuple[int, ...]:

@@ -20,19 +20,19 @@ from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import View
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cuda.gemm_template import ProductTemplate, store_run
+from tilewright.search_space.cuda.gemm_template import GpuGemmTemplate, store_run
 from tilewright.search_space.cuda.guards import only_inside
 from tilewright.search_space.cuda.layers import ConvLayer, DenseLayer, Matrices
-from tilewright.search_space.cuda.operands import Side
+from tilewright.search_space.cuda.operands import OperandLoader
 from tilewright.search_space.cuda.resources import (
     FLOAT,
     L2_BYTES,
     LATENCY,
     LAUNCH,
     SPARE_REGISTERS,
-    Demand,
+    ResourceUsage,
 )
-from tilewright.search_space.cuda.staging import Slab
+from tilewright.search_space.cuda.staging import SmemTile
 from tilewright.search_space.cuda.thread_tile import ThreadTile
 from tilewright.search_space.cuda.threads import WIDEST, each, powers
 from tilewright.search_space.template import Config, Knobs, filled
@@ -50,14 +50,14 @@ class _Cut:
     column_tiles: int
     steps: int  # of each part
     threads: int
-    slabs: tuple[Slab, Slab]
+    smem_tiles: tuple[SmemTile, SmemTile]
 
 
-class Tiled(ProductTemplate):
+class Tiled(GpuGemmTemplate):
     weights_along_depth = False
 
     def knobs(self) -> Knobs:
-        p, widest = self.product, max(side.widest for side in self.sides)
+        p, widest = self.product, max(loader.widest for loader in self.loaders)
         return {
             "block_rows": powers(16, 128, p.rows),
             "block_columns": powers(16, 128, p.columns),
@@ -78,10 +78,10 @@ class Tiled(ProductTemplate):
         return {**knobs, **tiles, "vector": knobs["vector"][-1:], "buffers": (2,)}
 
     def rejects(self, config: Config) -> str | None:
-        cut, parts = self._cut(config, *self.sides), config["parts"]
+        cut, parts = self._cut(config, *self.loaders), config["parts"]
         if config["unroll"] > config["step"]:
             return "it unrolls more than a step"
-        if min(slab.share for slab in cut.slabs) < 1:
+        if min(smem.share for smem in cut.smem_tiles) < 1:
             return "it has more threads than a slab has elements"
         if (parts - 1) * cut.steps * config["step"] >= self.product.depth:
             return "its last part is empty"
@@ -119,40 +119,42 @@ class Tiled(ProductTemplate):
     ) -> None:
         part, batch, *corner = at
         buffers = min(config["buffers"], cut.steps)
-        memory = [b.local(self.sum_dtype, buffers * slab.size) for slab in cut.slabs]
+        memory = [b.local(self.sum_dtype, buffers * smem.size) for smem in cut.smem_tiles]
 
         def fetch(step: Index) -> list[Value]:
             k = (part * cut.steps + step) * config["step"]
-            sides = zip(cut.slabs, corner, strict=True)
-            return [x for slab, first in sides for x in slab.fetch(batch, first, k, tile.thread)]
+            loaders = zip(cut.smem_tiles, corner, strict=True)
+            return [x for smem, first in loaders for x in smem.fetch(batch, first, k, tile.thread)]
 
         held = [b.variable(x) for x in fetch(0)]
         with b.loop(cut.steps) as step:
-            buffer = [m + step % buffers * s.size for m, s in zip(memory, cut.slabs, strict=True)]
+            buffer = [
+                m + step % buffers * s.size for m, s in zip(memory, cut.smem_tiles, strict=True)
+            ]
             fetched = (x.get() for x in held)
-            for slab, own in zip(cut.slabs, buffer, strict=True):
-                slab.stash(b, own, tile.thread, fetched)
+            for smem, own in zip(cut.smem_tiles, buffer, strict=True):
+                smem.stash(b, own, tile.thread, fetched)
             b.barrier()
             if isinstance(step, Value):  # there is more than one
                 with only_inside(b, step + 1, cut.steps) as following:
                     for x, value in zip(held, fetch(following), strict=True):
                         x.set(value)
-            tile.add_product(cut.slabs, buffer)
+            tile.add_product(cut.smem_tiles, buffer)
             if buffers == 1 < cut.steps:
                 b.barrier()
 
-    def demand(self, config: Config) -> Demand:
-        cut, step, parts = self._cut(config, *self.sides), config["step"], config["parts"]
+    def resource_usage(self, config: Config) -> ResourceUsage:
+        cut, step, parts = self._cut(config, *self.loaders), config["step"], config["parts"]
         tile, buffers = (config["thread_rows"], config["thread_columns"]), config["buffers"]
-        loads = [slab.share // slab.lanes for slab in cut.slabs]
-        staged = sum(slab.share for slab in cut.slabs)
-        effort = sum(n * slab.side.effort for n, slab in zip(loads, cut.slabs, strict=True))
+        loads = [smem.share // smem.lanes for smem in cut.smem_tiles]
+        staged = sum(smem.share for smem in cut.smem_tiles)
+        effort = sum(n * smem.loader.effort for n, smem in zip(loads, cut.smem_tiles, strict=True))
         traffic = 2 * FLOAT * self._partial_sums(config, cut) / self.gpu.multiprocessors
-        return Demand(
+        return ResourceUsage(
             blocks=parts * self.product.batch * cut.row_tiles * cut.column_tiles,
             threads=cut.threads,
             registers=tile[0] * tile[1] + 2 * sum(tile) + staged + 4 * sum(loads) + SPARE_REGISTERS,
-            memory=min(buffers, cut.steps) * sum(slab.size for slab in cut.slabs) * FLOAT,
+            memory=min(buffers, cut.steps) * sum(smem.size for smem in cut.smem_tiles) * FLOAT,
             steps=cut.steps,
             fmas=step * tile[0] * tile[1],
             instructions=step * sum(ceil_div(n, WIDEST) for n in tile) + staged + effort,
@@ -162,9 +164,9 @@ class Tiled(ProductTemplate):
             afterwards=(LAUNCH + LATENCY + traffic / L2_BYTES) * (parts > 1),
         )
 
-    def effective(self, config: Config) -> Config:
-        cut = self._cut(config, *self.sides)
-        lanes = max(slab.lanes for slab in cut.slabs)
+    def canonical(self, config: Config) -> Config:
+        cut = self._cut(config, *self.loaders)
+        lanes = max(smem.lanes for smem in cut.smem_tiles)
         return {**config, "vector": lanes, "buffers": min(config["buffers"], cut.steps)}
 
     def features(self, config: Config) -> dict[str, float]:
@@ -176,22 +178,24 @@ class Tiled(ProductTemplate):
             "sums": config["thread_rows"] * config["thread_columns"],
         }
 
-    def _cut(self, config: Config, data: Side, weights: Side) -> _Cut:
+    def _cut(self, config: Config, data: OperandLoader, weights: OperandLoader) -> _Cut:
         p, rows, columns = self.product, config["block_rows"], config["block_columns"]
         threads = rows // config["thread_rows"] * (columns // config["thread_columns"])
         rest = (config["step"], threads, config["vector"])
-        slabs = Slab(data, rows, *rest), Slab(weights, columns, *rest)
+        smem_tiles = SmemTile(data, rows, *rest), SmemTile(weights, columns, *rest)
         steps = ceil_div(p.depth, config["parts"] * config["step"])
-        return _Cut(ceil_div(p.rows, rows), ceil_div(p.columns, columns), steps, threads, slabs)
+        return _Cut(
+            ceil_div(p.rows, rows), ceil_div(p.columns, columns), steps, threads, smem_tiles
+        )
 
     def _partial_sums(self, config: Config, cut: _Cut) -> int:
         tiles = config["parts"] * self.product.batch * cut.row_tiles * cut.column_tiles
         return int(tiles * config["block_rows"] * config["block_columns"])
 
 
-class TiledConv(Tiled):
+class GpuTiledConv(Tiled):
     name, kind = "cuda.conv.tiled", ConvLayer
 
 
-class TiledDense(Tiled):
+class GpuTiledDense(Tiled):
     name, kind = "cuda.dense.tiled", DenseLayer

@@ -17,7 +17,7 @@ from support import processes
 from support.load import Load
 from tilewright import TilewrightError
 from tilewright.measure.cluster import agent
-from tilewright.measure.local.runner import Pool
+from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.timing.lock import FOLDER
 
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
@@ -71,7 +71,7 @@ def trace(path):
     perform = agent.Agent.perform
 
     def traced(own, request):
-        orders = getattr(request.errand, "orders", ())
+        orders = getattr(request.call, "orders", ())
         tried = [[s.template.name, s.knobs_json] for order in orders for s in order.schedules]
 
         def note(event):
@@ -88,13 +88,13 @@ def trace(path):
 
 def insist_on_the_lock():
     """Whatever is timed while another `tune` could be at work fails."""
-    ask = Pool._ask
+    ask = LocalRunner._ask
 
-    def checked(pool, limit, method, *arguments):
+    def checked(runner, limit, method, *arguments):
         with (FOLDER / "tilewright-timing.lock").open() as lock, suppress(BlockingIOError):
             if method != "prepare":
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 raise TilewrightError(f"{method} ran without the machine's lock.")
-        return ask(pool, limit, method, *arguments)
+        return ask(runner, limit, method, *arguments)
 
-    Pool._ask = checked
+    LocalRunner._ask = checked

@@ -9,7 +9,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Concat, Input
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Slide
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.search_space.space import Space
 
@@ -59,7 +59,7 @@ def draw_task(rng, target):
         if kind is ConvTranspose:
             least = -2
         window = tuple(
-            Slide(
+            WindowAxis(
                 *map(rng.choice, ((1, 2, 3, 3, 4, 5), (1, 1, 2, 3), (1, 1, 2))),
                 rng.randint(0, 3),
                 rng.randint(least, 3),
@@ -69,7 +69,7 @@ def draw_task(rng, target):
         if rng.random() < 0.3:  # the layers that most networks are made of
             kernel = rng.choice([1, 3, 3])
             window = (
-                Slide(kernel, 1, 1, rng.randint(0, kernel // 2), rng.randint(0, kernel - 1)),
+                WindowAxis(kernel, 1, 1, rng.randint(0, kernel // 2), rng.randint(0, kernel - 1)),
             ) * rank
         size = [rng.choice([1, rng.randint(2, 9), rng.randint(5, 40)]) for _ in range(rank)]
         data = tensor((rng.choice([1, 1, 2]), *size, groups * cin), order=some_order(rank + 2))

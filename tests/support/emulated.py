@@ -13,7 +13,7 @@ from tilewright.codegen.llvm.emit import generate
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Built
 from tilewright.measure.evaluate.cuda.device import Loaded, Memory
-from tilewright.measure.evaluate.cuda.evaluator import GpuBench
+from tilewright.measure.evaluate.cuda.evaluator import GpuEvaluator
 from tilewright.measure.evaluate.jit import LoadedKernel
 from tilewright.runtime.loader import load_copy
 
@@ -66,7 +66,7 @@ class EmulatedDevice:
 def problem(schedule, bench=None):
     """What is wrong with a schedule's kernel, if anything."""
     try:
-        failure = (bench or GpuBench(EmulatedDevice())).check(Built(schedule, schedule.build()))
+        failure = (bench or GpuEvaluator(EmulatedDevice())).check(Built(schedule, schedule.build()))
     except Fault as fault:
         return str(fault)
     return failure and failure.text

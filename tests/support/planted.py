@@ -37,13 +37,13 @@ class Planted(TiledDense):
     def fallback(self):
         return {"fault": self.faults[0]}
 
-    def effective(self, config):
+    def canonical(self, config):
         return config
 
     def features(self, config):
         return {}
 
-    def bulk(self, config):
+    def unrolled_size(self, config):
         return 0
 
     def _real(self):

@@ -2,22 +2,22 @@
 
 from tilewright.codegen import ir
 from tilewright.search_space.cuda.threads import each
-from tilewright.search_space.cuda.tiled import TiledDense
+from tilewright.search_space.cuda.tiled import GpuTiledDense
 
 
-class FaultyOnGpu(TiledDense):
+class FaultyOnGpu(GpuTiledDense):
     def knobs(self):
         own = {knob: (value,) for knob, value in self._sound.fallback().items()}
         return {**own, "fault": ("none", "wild_read", "wrong", "slow")}
 
     @property
     def _sound(self):
-        return TiledDense(self.task, self.target)
+        return GpuTiledDense(self.task, self.target)
 
     def fallback(self):
         return {**self._sound.fallback(), "fault": "none"}
 
-    def rating(self):
+    def estimated_efficiency(self):
         return 1
 
     def emit(self, b, config, data, weights, output):

@@ -7,7 +7,7 @@ from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.measure.evaluate.base import CacheState
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.space import Space
-from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.features import TuneContext
 
 MACHINE = Machine("A CPU", "generic", (), l1=32 << 10, l2=512 << 10, l3=32 << 20)
 
@@ -17,7 +17,7 @@ def task_of(op):
     return task
 
 
-def situation_of(op, templates=TEMPLATES):
-    return Situation(
+def context_of(op, templates=TEMPLATES):
+    return TuneContext(
         Space(task_of(op), make_target("x86-64-v3", 2, MACHINE), templates), CacheState()
     )

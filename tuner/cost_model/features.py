@@ -12,7 +12,7 @@ Features = dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)
-class Situation:
+class TuneContext:
     """A task on some hardware in one state of the caches. Only times from the same one compare."""
 
     space: Space
@@ -22,7 +22,7 @@ class Situation:
         name, found = schedule.template.name, _of_schedule(schedule)
         if "modelled_peak" in found:
             found["modelled_gain"] = found["modelled_peak"] / self._usual_peak
-        pairs = zip(schedule.effect, self.space.fallbacks[name].effect, strict=True)
+        pairs = zip(schedule.canonical_form, self.space.fallbacks[name].canonical_form, strict=True)
         found["knobs_off_fallback"] = sum(own != usual for own, usual in pairs)
         return {**found, **self._common, "rating": self._ratings[name]}
 
@@ -34,12 +34,15 @@ class Situation:
 
     @cached_property
     def _ratings(self) -> dict[str, float]:
-        best = self.space.fallback.template.rating()
-        return {name: template.rating() / best for name, template in self.space.templates.items()}
+        best = self.space.fallback.template.estimated_efficiency()
+        return {
+            name: template.estimated_efficiency() / best
+            for name, template in self.space.templates.items()
+        }
 
     @cached_property
     def _common(self) -> Features:
-        task, target = self.space.task.bare, self.space.target
+        task, target = self.space.task.without_epilogue, self.space.target
         (data, weights), machine = task.operands, target.machine
         return {
             "work": math.log2(task.multiplies / target.lanes),
@@ -48,7 +51,7 @@ class Situation:
             "data_over_l2": data.nbytes / machine.l2,
             "weights_over_l2": weights.nbytes / machine.l2,
             "result_over_l2": task.result.nbytes / machine.l2,
-            "passing_over_l3": self.cache.passing_bytes / (machine.l3 or machine.l2),
+            "passing_over_l3": self.cache.eviction_bytes / (machine.l3 or machine.l2),
             "cycles_per_vector": target.cycles_per_vector,
             "constant_weights": weights.constant,
             "planar_data": bool(data.layout),
@@ -58,7 +61,7 @@ class Situation:
 def _of_schedule(schedule: Schedule) -> Features:
     template, config = schedule.template, schedule.config
     found = {f"template={template.name}": 1.0}
-    for knob, value in template.effective(config).items():
+    for knob, value in template.canonical(config).items():
         found |= {f"{knob}={value}": 1.0} if isinstance(value, str) else {knob: value}
     if "threads" in found:
         found["threads"] /= template.target.threads

@@ -16,12 +16,12 @@ SLOWEST = 0.05  # speed; a failure counts as this
 
 
 @dataclass(frozen=True)
-class Trend:
+class LinearCorrection:
     slopes: Array
     levels: Array  # of each group of results; the last is for a group that has none
 
     @staticmethod
-    def fit(matrix: Array, factors: Array, weights: Array, groups: Array) -> "Trend":
+    def fit(matrix: Array, factors: Array, weights: Array, groups: Array) -> "LinearCorrection":
         """Only differences within a group count, since each is relative to a best of its own."""
         table = np.column_stack([_terms(matrix), np.log(factors)])
         members = [groups == group for group in range(groups.max() + 1)]
@@ -34,7 +34,7 @@ class Trend:
         slopes = np.zeros(table.shape[1] - 1)
         slopes[varies] = np.linalg.solve(sums[:, :-1] + RIDGE * np.eye(len(varies)), sums[:, -1])
         levels = means[:, -1] - (means[:, :-1] * slopes).sum(axis=1)
-        return Trend(slopes, np.append(levels, levels.mean()))
+        return LinearCorrection(slopes, np.append(levels, levels.mean()))
 
     def applied(self, speeds: Array, matrix: Array, groups: Array | int) -> Array:
         """A search would chase a line's every whim, so beyond the best it is damped."""

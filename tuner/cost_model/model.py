@@ -13,10 +13,10 @@ import xgboost
 
 from tilewright.graph.tensor import Array
 from tilewright.search_space.schedule import Schedule
-from tilewright.tuner.cost_model.features import Situation
-from tilewright.tuner.cost_model.linear_correction import SLOWEST, Trend
+from tilewright.tuner.cost_model.features import TuneContext
+from tilewright.tuner.cost_model.linear_correction import SLOWEST, LinearCorrection
 from tilewright.tuner.cost_model.prior import ABSENT, Prior
-from tilewright.tuner.cost_model.replay_buffer import Example, Examples
+from tilewright.tuner.cost_model.replay_buffer import Example, ReplayBuffer
 
 FEWEST_RESULTS, MOST_RESULTS = 4, 2000
 GROWTH = 0.04  # of the results, before the model is trained again
@@ -42,47 +42,49 @@ class _Row:
 class CostModel:
     def __init__(self, prior: Prior | None, seed: int) -> None:
         self._prior, self._seed = prior, seed % 2**31
-        self._examples, self._news = Examples(MOST_RESULTS), 0
+        self._examples, self._news = ReplayBuffer(MOST_RESULTS), 0
         self._columns = {name: at for at, name in enumerate(prior.columns if prior else ())}
         self._rows: dict[Example, _Row] = {}
         self._booster: xgboost.Booster | None = None
-        self._trend: Trend | None = None
-        self._groups: dict[Situation, int] = {}  # as the trend numbers them
+        self._correction: LinearCorrection | None = None
+        self._groups: dict[TuneContext, int] = {}  # as the trend numbers them
 
-    def learn(self, situation: Situation, schedule: Schedule, slowdown: float | None) -> None:
+    def learn(self, context: TuneContext, schedule: Schedule, slowdown: float | None) -> None:
         """None is a failure."""
-        self._examples.add(situation, schedule, slowdown)
+        self._examples.add(context, schedule, slowdown)
         self._news += 1
 
-    def champions(self) -> list[Schedule]:
-        return self._examples.champions()
+    def fastest_schedules(self) -> list[Schedule]:
+        return self._examples.fastest_schedules()
 
     def train(self) -> None:
         """Takes in what it has learnt, if there is enough that is new."""
         count = len(self._examples)
         if count < FEWEST_RESULTS or self._news <= GROWTH * count:
             return
-        lesson = self._examples.lesson()
-        matrix, guesses = self._encoded(lesson.examples)
-        self._groups = {s: at for at, s in enumerate(dict.fromkeys(s for s, _ in lesson.examples))}
-        groups = np.array([self._groups[situation] for situation, _ in lesson.examples])
-        errors = np.maximum(lesson.speeds, SLOWEST) / guesses
-        self._trend = Trend.fit(matrix, errors, lesson.weights, groups)
-        start = self._trend.applied(guesses, matrix, groups)
+        training_set = self._examples.training_set()
+        matrix, guesses = self._encoded(training_set.examples)
+        self._groups = {
+            s: at for at, s in enumerate(dict.fromkeys(s for s, _ in training_set.examples))
+        }
+        groups = np.array([self._groups[context] for context, _ in training_set.examples])
+        errors = np.maximum(training_set.speeds, SLOWEST) / guesses
+        self._correction = LinearCorrection.fit(matrix, errors, training_set.weights, groups)
+        start = self._correction.applied(guesses, matrix, groups)
         data = xgboost.DMatrix(
-            matrix, lesson.speeds, weight=lesson.weights, base_margin=start, nthread=1
+            matrix, training_set.speeds, weight=training_set.weights, base_margin=start, nthread=1
         )
         self._seed, self._news = (self._seed + 1) % 2**31, 0
         self._booster = xgboost.train({**PARAMETERS, "seed": self._seed}, data, TREES)
 
-    def speeds(self, situation: Situation, schedules: Sequence[Schedule]) -> Array | None:
+    def speeds(self, context: TuneContext, schedules: Sequence[Schedule]) -> Array | None:
         """None while it knows nothing."""
         if not schedules or not (self._prior or self._booster):
             return None
-        matrix, guesses = self._encoded([(situation, schedule) for schedule in schedules])
-        if self._booster is None or self._trend is None:
+        matrix, guesses = self._encoded([(context, schedule) for schedule in schedules])
+        if self._booster is None or self._correction is None:
             return guesses
-        start = self._trend.applied(guesses, matrix, self._groups.get(situation, -1))
+        start = self._correction.applied(guesses, matrix, self._groups.get(context, -1))
         known = matrix[:, : self._booster.num_features()]
         return np.asarray(self._booster.inplace_predict(known, base_margin=start))
 
@@ -98,7 +100,7 @@ class CostModel:
         return matrix, np.array([row.guess for row in rows], np.float32)
 
     def _new_rows(self, examples: Sequence[Example]) -> list[_Row]:
-        described = [situation.features(schedule) for situation, schedule in examples]
+        described = [context.features(schedule) for context, schedule in examples]
         for name in sorted(set().union(*described) - self._columns.keys()):
             self._columns[name] = len(self._columns)
         matrix = np.full((len(described), len(self._columns)), ABSENT, np.float32)

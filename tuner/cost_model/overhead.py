@@ -8,7 +8,7 @@ SHARE = 0.06
 COORDINATORS_SHARE = 0.2  # of a cluster, whose machines go on measuring meanwhile
 
 
-class Allowance:
+class OverheadBudget:
     def __init__(self, share: float = SHARE) -> None:
         self._share, self._start, self._spent = share, time.monotonic(), 0.0
 

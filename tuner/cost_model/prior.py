@@ -11,7 +11,7 @@ import xgboost
 
 from tilewright.graph.tensor import Array
 from tilewright.tuner.cost_model.features import Features
-from tilewright.tuner.cost_model.replay_buffer import Lesson
+from tilewright.tuner.cost_model.replay_buffer import TrainingSet
 
 SHIPPED = Path(__file__).with_name("prior.ubj.xz")
 ABSENT = -1.0  # stands for a feature that a template lacks
@@ -45,10 +45,12 @@ class Prior:
         return Prior(booster)
 
     @staticmethod
-    def train(lesson: Lesson) -> "Prior":
-        rows = [situation.features(schedule) for situation, schedule in lesson.examples]
+    def train(training_set: TrainingSet) -> "Prior":
+        rows = [context.features(schedule) for context, schedule in training_set.examples]
         columns = sorted({name for row in rows for name in row})
-        data = xgboost.DMatrix(as_matrix(rows, columns), lesson.speeds, weight=lesson.weights)
+        data = xgboost.DMatrix(
+            as_matrix(rows, columns), training_set.speeds, weight=training_set.weights
+        )
         booster = xgboost.train(PARAMETERS, data, TREES)
         booster.set_attr(columns="\n".join(columns))
         return Prior(booster)

@@ -7,47 +7,47 @@ import numpy as np
 
 from tilewright.graph.tensor import Array
 from tilewright.search_space.schedule import Schedule
-from tilewright.tuner.cost_model.features import Situation
+from tilewright.tuner.cost_model.features import TuneContext
 
-Example = tuple[Situation, Schedule]
+Example = tuple[TuneContext, Schedule]
 
 TRUSTED = 12  # results of a situation, from which on they count in full
 KEPT_BEST = 8  # of each situation, which are never forgotten
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSet:
     examples: list[Example]
     speeds: Array
     weights: Array
 
 
-class Examples:
+class ReplayBuffer:
     """At most `limit`, so that neither training nor memory grows with the length of a run."""
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
-        self._slowdowns: dict[Situation, dict[Schedule, float | None]] = {}
+        self._slowdowns: dict[TuneContext, dict[Schedule, float | None]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._slowdowns.values()))
 
     def __iter__(self) -> Iterator[Example]:
-        return ((situation, s) for situation, own in self._slowdowns.items() for s in own)
+        return ((context, s) for context, own in self._slowdowns.items() for s in own)
 
-    def add(self, situation: Situation, schedule: Schedule, slowdown: float | None) -> None:
+    def add(self, context: TuneContext, schedule: Schedule, slowdown: float | None) -> None:
         """None is a failure. A schedule's newer result replaces its older one."""
-        self._slowdowns.setdefault(situation, {})[schedule] = slowdown
+        self._slowdowns.setdefault(context, {})[schedule] = slowdown
         if len(self) > self._limit:
             own = max(self._slowdowns.values(), key=len)
             best = sorted(own, key=lambda s: own[s] or np.inf)[: min(KEPT_BEST, len(own) - 1)]
             del own[next(schedule for schedule in own if schedule not in best)]
 
-    def champions(self) -> list[Schedule]:
+    def fastest_schedules(self) -> list[Schedule]:
         """The fastest of each situation."""
         return [min(own, key=lambda s: own[s] or np.inf) for own in self._slowdowns.values()]
 
-    def lesson(self) -> Lesson:
+    def training_set(self) -> TrainingSet:
         """Speed is a share of the best in the same situation, and a failure has none."""
         speeds: list[float] = []
         trust: list[float] = []  # the best of a few results may be far from the best there is
@@ -57,4 +57,4 @@ class Examples:
             trust += [min(1, len(own) / TRUSTED) ** 2] * len(own)
         labels = np.array(speeds, np.float32)
         # Telling good from best matters more than telling bad from worst.
-        return Lesson(list(self), labels, (0.2 + labels**2) * np.array(trust) / max(trust))
+        return TrainingSet(list(self), labels, (0.2 + labels**2) * np.array(trust) / max(trust))

@@ -7,29 +7,29 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.strategies.base import Proposal
-from tilewright.tuner.task_tuner import TaskSearch
+from tilewright.tuner.task_tuner import TaskTuner
 
-HELPING = 4  # trials that a task gets at a time
+TRIALS_PER_ROUND = 4  # trials that a task gets at a time
 BATCH = 20  # trials, or two for each worker; building has a pause at the end of each batch
 MOST_BATCH = 64
-FILLER = 0.6  # of the best priority, which is enough to fill up a batch
+MIN_PRIORITY_RATIO = 0.6  # of the best priority, which is enough to fill up a batch
 DESCENT_SHARE = 0.2  # of a budget, at its end
 
 # With no budget, either of these ends a task.
 PATIENCE = 48  # trials without a new winner
 WORTHWHILE, FEWEST_TRIALS = 1e-4, 8  # the share of its model's time that a trial should save
 
-Batch = dict[TaskSearch, list[Proposal]]
+Batch = dict[TaskTuner, list[Proposal]]
 
 
-class Allotment:
+class TaskScheduler:
     def __init__(
-        self, model_seconds: Mapping[TaskSearch, float], budget: Budget, workers: int
+        self, model_seconds: Mapping[TaskTuner, float], budget: Budget, workers: int
     ) -> None:
         """`model_seconds` has, for each task, the time of the smallest model that runs it."""
         self._model_seconds, self._budget, self._workers = model_seconds, budget, workers
-        self._exhausted: set[TaskSearch] = set()
-        self._descended: dict[TaskSearch, object] = {}  # each with its incumbent of then
+        self._exhausted: set[TaskTuner] = set()
+        self._descended: dict[TaskTuner, object] = {}  # each with its incumbent of then
 
     @property
     def exhausted(self) -> bool:
@@ -38,7 +38,7 @@ class Allotment:
     @property
     def in_vain(self) -> bool:
         """True once a run that has to stop by itself has wasted enough trials on a busy machine."""
-        wasted = sum(search.prospect.wasted for search in self._model_seconds)
+        wasted = sum(search.gain_estimate.wasted for search in self._model_seconds)
         return self._budget.seconds is None and self._budget.trials is None and wasted >= PATIENCE
 
     def batch(self, trials: float, seconds: float, spent_share: float, machines: int = 1) -> Batch:
@@ -54,54 +54,56 @@ class Allotment:
         return {}
 
     def _counts(
-        self, wanting: Sequence[TaskSearch], trials: float, seconds: float
-    ) -> Counter[TaskSearch]:
-        counts: Counter[TaskSearch] = Counter()
-        saved = [1 - s.contest.slowdown for s in self._model_seconds if s.prospect.trials]
+        self, wanting: Sequence[TaskTuner], trials: float, seconds: float
+    ) -> Counter[TaskTuner]:
+        counts: Counter[TaskTuner] = Counter()
+        saved = [1 - s.selector.slowdown for s in self._model_seconds if s.gain_estimate.trials]
         usual = statistics.median(saved or [0])
 
-        def priority(search: TaskSearch) -> float:
-            cost = search.prospect.cost if self._budget.trials is None else 1
-            return search.expected_gain(counts[search] + search.prospect.pending, usual) / cost
+        def priority(search: TaskTuner) -> float:
+            cost = search.gain_estimate.cost if self._budget.trials is None else 1
+            return search.expected_gain(counts[search] + search.gain_estimate.pending, usual) / cost
 
         open_, least = list(wanting), 0.0
         while open_ and trials > 0 and (seconds > 0 or not counts):
             search = max(open_, key=priority)
             if priority(search) < least:
                 break
-            affordable = max(1, seconds / search.prospect.cost)
-            count = int(min(HELPING, trials, affordable, self._room(search) - counts[search]))
+            affordable = max(1, seconds / search.gain_estimate.cost)
+            count = int(
+                min(TRIALS_PER_ROUND, trials, affordable, self._room(search) - counts[search])
+            )
             if count <= 0:  # it has to learn from these before it gets more
                 open_.remove(search)
-                least = max(least, FILLER * priority(search))
+                least = max(least, MIN_PRIORITY_RATIO * priority(search))
                 continue
             counts[search] += count
-            trials, seconds = trials - count, seconds - count * search.prospect.cost
+            trials, seconds = trials - count, seconds - count * search.gain_estimate.cost
         return counts
 
-    def _room(self, search: TaskSearch) -> float:
-        since_winner = search.prospect.since_winner + search.prospect.pending
+    def _room(self, search: TaskTuner) -> float:
+        since_winner = search.gain_estimate.since_winner + search.gain_estimate.pending
         patience = (self._budget.early_stopping or math.inf) - since_winner
-        return min(patience, max(HELPING, self._workers, search.prospect.effort // 8))
+        return min(patience, max(TRIALS_PER_ROUND, self._workers, search.gain_estimate.effort // 8))
 
-    def _ask(self, search: TaskSearch, count: int, descend: bool) -> list[Proposal]:
+    def _ask(self, search: TaskTuner, count: int, descend: bool) -> list[Proposal]:
         if self._is_settled(search):
             if not (proposals := search.descent(count)):
-                self._descended[search] = search.contest.incumbent
+                self._descended[search] = search.selector.incumbent
         elif not (proposals := search.propose(count, descend)):
             self._exhausted.add(search)
         return proposals
 
-    def _wants_more(self, search: TaskSearch) -> bool:
-        if search in self._descended and self._descended[search] == search.contest.incumbent:
+    def _wants_more(self, search: TaskTuner) -> bool:
+        if search in self._descended and self._descended[search] == search.selector.incumbent:
             return False
         return search not in self._exhausted and self._room(search) > 0
 
-    def _is_settled(self, search: TaskSearch) -> bool:
+    def _is_settled(self, search: TaskTuner) -> bool:
         """Whether only a last descent is worth its while. Never, if there is a budget to spend."""
-        prospect = search.prospect
+        gain_estimate = search.gain_estimate
         slight = search.expected_gain() < WORTHWHILE * self._model_seconds[search]
-        hopeless = prospect.since_winner >= PATIENCE or (
-            slight and prospect.trials >= FEWEST_TRIALS
+        hopeless = gain_estimate.since_winner >= PATIENCE or (
+            slight and gain_estimate.trials >= FEWEST_TRIALS
         )
         return self._budget.is_open and hopeless

@@ -11,40 +11,44 @@ DIFFERENT_KNOBS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class Candidate:
     """A schedule that is known to be right, and the trial that showed it. Equal code is equal."""
 
     built: Built
     trial: Trial
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Entrant) and self.built.code.hash == other.built.code.hash
+        return isinstance(other, Candidate) and self.built.code.hash == other.built.code.hash
 
     def __hash__(self) -> int:
         return hash(self.built.code.hash)
 
 
-class Leaders:
+class TopK:
     def __init__(self) -> None:
-        self._ranked: list[tuple[float, Entrant]] = []
+        self._ranked: list[tuple[float, Candidate]] = []
 
-    def add(self, entrant: Entrant, slowdown: float) -> None:
-        self.remove(entrant)
-        self._ranked = sorted([*self._ranked, (slowdown, entrant)], key=lambda pair: pair[0])[:KEPT]
+    def add(self, candidate: Candidate, slowdown: float) -> None:
+        self.remove(candidate)
+        self._ranked = sorted([*self._ranked, (slowdown, candidate)], key=lambda pair: pair[0])[
+            :KEPT
+        ]
 
-    def remove(self, entrant: Entrant) -> None:
-        self._ranked = [pair for pair in self._ranked if pair[1] != entrant]
+    def remove(self, candidate: Candidate) -> None:
+        self._ranked = [pair for pair in self._ranked if pair[1] != candidate]
 
-    def varied(self, count: int) -> list[Entrant]:
+    def varied(self, count: int) -> list[Candidate]:
         """The fastest that are not near twins, since twins would fare alike in the model too."""
-        chosen: list[Entrant] = []
-        for slowdown, entrant in self._ranked:
-            if slowdown <= self._ranked[0][0] * WITHIN and all(_differ(entrant, e) for e in chosen):
-                chosen.append(entrant)
+        chosen: list[Candidate] = []
+        for slowdown, candidate in self._ranked:
+            if slowdown <= self._ranked[0][0] * WITHIN and all(
+                _differ(candidate, e) for e in chosen
+            ):
+                chosen.append(candidate)
         return chosen[:count]
 
 
-def _differ(a: Entrant, b: Entrant) -> bool:
+def _differ(a: Candidate, b: Candidate) -> bool:
     first, second = a.built.schedule.config, b.built.schedule.config
     changed = sum(second.get(knob) != value for knob, value in first.items())
     return changed >= min(DIFFERENT_KNOBS, len(first) // 2) or first.get("threads") != second.get(

@@ -6,10 +6,10 @@ import random
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from tilewright.tuner.cost_model.features import Situation
-from tilewright.tuner.cost_model.overhead import Allowance
+from tilewright.tuner.cost_model.features import TuneContext
+from tilewright.tuner.cost_model.overhead import OverheadBudget
 from tilewright.tuner.strategies.base import Strategy
-from tilewright.tuner.strategies.grid import Grid
+from tilewright.tuner.strategies.grid import GridSearch
 from tilewright.tuner.warm_start import Results
 
 if TYPE_CHECKING:
@@ -23,33 +23,33 @@ def strategy_maker(
     name: str,
     seed: int,
     prior: Prior | None = None,
-    earlier: Iterable[tuple[Situation, Results]] = (),
-    allowance: Allowance | None = None,
-) -> Callable[[Situation], Strategy]:
+    earlier: Iterable[tuple[TuneContext, Results]] = (),
+    overhead: OverheadBudget | None = None,
+) -> Callable[[TuneContext], Strategy]:
     """Makes each task's strategy for one run. `earlier` is what is known of other tasks."""
 
-    def rng(situation: Situation) -> random.Random:
-        return random.Random(f"{seed} {situation.space.task.id}")
+    def rng(context: TuneContext) -> random.Random:
+        return random.Random(f"{seed} {context.space.task.id}")
 
     if name not in LEARNERS:
-        kind = Grid if name == "grid" else Strategy
-        return lambda situation: kind(situation.space, rng(situation))
+        kind = GridSearch if name == "grid" else Strategy
+        return lambda context: kind(context.space, rng(context))
 
     from tilewright.tuner.cost_model.model import CostModel
-    from tilewright.tuner.strategies.evolutionary import Guided
+    from tilewright.tuner.strategies.evolutionary import EvolutionarySearch
 
     model = CostModel(prior, seed)
     for other, results in earlier:
         for schedule, slowdown in results.items():
             model.learn(other, schedule, slowdown)
-    shared = allowance or Allowance()
+    shared = overhead or OverheadBudget()
 
-    def guided(situation: Situation) -> Strategy:
-        return Guided(situation, rng(situation), model, shared)
+    def guided(context: TuneContext) -> Strategy:
+        return EvolutionarySearch(context, rng(context), model, shared)
 
     if name == "xgb":
         return guided
 
-    from tilewright.tuner.strategies.tpe import Parzen
+    from tilewright.tuner.strategies.tpe import TpeSearch
 
-    return lambda situation: Parzen(situation.space, rng(situation), guided(situation))
+    return lambda context: TpeSearch(context.space, rng(context), guided(context))

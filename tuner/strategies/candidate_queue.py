@@ -9,19 +9,19 @@ from tilewright.graph.tensor import Array
 from tilewright.search_space.schedule import Schedule
 
 NOVELTY, MOST_NOVEL = 0.01, 4  # speed for each knob in which it differs from all recent trials
-BULK = 2e-4  # speed for each unrolled multiply-add, since those make a build slow
+UNROLL_PENALTY = 2e-4  # speed for each unrolled multiply-add, since those make a build slow
 MOST_KNOBS = 16  # that are compared
 
 
-class Shortlist:
+class CandidateQueue:
     """The model rates near twins alike. Of those, one that is unlike earlier trials teaches most,
     and one with little code costs least.
     """
 
     def __init__(self, speeds: Mapping[Schedule, float], recent: Iterable[Array]) -> None:
         self._scored = list(speeds.items())
-        bulks = np.array([s.template.bulk(s.config) for s in speeds])
-        self._merits = np.array(list(speeds.values())) - BULK * bulks
+        bulks = np.array([s.template.unrolled_size(s.config) for s in speeds])
+        self._merits = np.array(list(speeds.values())) - UNROLL_PENALTY * bulks
         self._codes = np.array(list(map(knob_code, speeds))).reshape(-1, MOST_KNOBS).T.copy()
         self._novelty = np.full(len(speeds), MOST_NOVEL)
         for code in recent:
@@ -53,6 +53,6 @@ class Shortlist:
 
 def knob_code(schedule: Schedule) -> Array:
     """A number for each knob. Schedules of different templates differ in all of them."""
-    name, *values = schedule.effect
+    name, *values = schedule.canonical_form
     values = [*values, *[None] * MOST_KNOBS][:MOST_KNOBS]
     return np.array([hash((name, value)) for value in values])

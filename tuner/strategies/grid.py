@@ -6,7 +6,7 @@ from functools import cached_property
 from tilewright.tuner.strategies.base import Proposal, Strategy
 
 
-class Grid(Strategy):
+class GridSearch(Strategy):
     @cached_property
     def _walk(self) -> Iterator[Proposal]:
         return map(Proposal, self.space)

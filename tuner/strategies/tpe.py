@@ -13,12 +13,12 @@ from tilewright.search_space.space import Space
 from tilewright.search_space.template import Config
 from tilewright.tuner.strategies.base import Proposal, Strategy
 
-OPENING = 8  # trials before Optuna has enough to go on
+STARTUP_TRIALS = 8  # trials before Optuna has enough to go on
 ATTEMPTS = 6  # for each proposal
 MOST_TRIALS, KEPT = 240, 120  # a study gets slower as it grows, so a long one starts again
 
 
-class Parzen(Strategy):
+class TpeSearch(Strategy):
     """Its parameters are `template`, and that template's knobs as `template/knob`."""
 
     learns = True
@@ -39,7 +39,7 @@ class Parzen(Strategy):
         for trial in self._asked.values():  # the machine was busy, so it has no result
             self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
         self._asked.clear()
-        if len(self._results) >= OPENING:
+        if len(self._results) >= STARTUP_TRIALS:
             self._opener = None
         if self._opener:
             yield from (Proposal(p.schedule) for p in self._opener.propose(count))
@@ -70,7 +70,7 @@ class Parzen(Strategy):
         with warnings.catch_warnings(action="ignore"):  # Optuna calls `group` experimental
             # Each template's knobs are modelled together, and apart from the other templates'.
             sampler = optuna.samplers.TPESampler(
-                n_startup_trials=OPENING, multivariate=True, group=True, seed=seed
+                n_startup_trials=STARTUP_TRIALS, multivariate=True, group=True, seed=seed
             )
         optuna.logging.set_verbosity(optuna.logging.WARNING)  # it would announce each study
         self._study = optuna.create_study(sampler=sampler)

@@ -7,7 +7,7 @@ grows by their number. Most nodes then keep their operator, and the rewrites see
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Concat, Gather, Input, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
@@ -39,12 +39,14 @@ class _Batch:
         self.nodes: dict[Node, Node] = {}
 
     def add_input(self, x: Node) -> None:
-        self.nodes[x] = Speller(x.name).apply(Input(TensorType(self._merged(x.shape), x.dtype)))
+        self.nodes[x] = OnnxOpBuilder(x.name).apply(
+            Input(TensorType(self._merged(x.shape), x.dtype))
+        )
 
     def add(self, node: Node) -> None:
         if not any(x in self.nodes for x in node.inputs):
             return
-        g, shape = Speller(node.name), self._merged(node.shape)
+        g, shape = OnnxOpBuilder(node.name), self._merged(node.shape)
         operands = [self.nodes.get(x, x) for x in node.inputs]
         if isinstance(node.op, Reshape):
             self.nodes[node] = g.reshape(operands[0], shape)
@@ -55,7 +57,7 @@ class _Batch:
 
     def output(self, name: str, y: Node) -> Node:
         """An output of the batch. One that has no axis for the samples gets a new first one."""
-        g = Speller(y.name)
+        g = OnnxOpBuilder(y.name)
         if y.shape[:1] == (1,):
             return self.nodes.get(y) or g.expand(y, self._merged(y.shape))
         if y not in self.nodes:
@@ -70,7 +72,7 @@ class _Batch:
     def _merged(self, shape: Shape) -> Shape:
         return (self._count * shape[0], *shape[1:]) if shape else (self._count,)
 
-    def _stacked(self, g: Speller, x: Node) -> Node:
+    def _stacked(self, g: OnnxOpBuilder, x: Node) -> Node:
         """The value with a new first axis for the samples, of size one if they share it."""
         if x in self.nodes:
             return g.reshape(self.nodes[x], (self._count, *x.shape))
@@ -106,7 +108,7 @@ class _Batch:
                 fits = all(x.shape[0] == (size if x in self.nodes else 1) for x in node.inputs)
         return node.op if fits else None
 
-    def _on_own_axis(self, g: Speller, node: Node) -> Node:
+    def _on_own_axis(self, g: OnnxOpBuilder, node: Node) -> Node:
         """The node's result, computed with a new first axis for the samples."""
         operands = [self._stacked(g, x) for x in node.inputs]
         match node.op:
@@ -125,10 +127,10 @@ class _Batch:
         assert isinstance(node.op, Elementwise | Dense)
         return g.apply(node.op, *operands)
 
-    def _for_each_sample(self, g: Speller, stacked: Node) -> Node:
+    def _for_each_sample(self, g: OnnxOpBuilder, stacked: Node) -> Node:
         return g.expand(stacked, replaced(stacked.shape, 0, self._count))
 
-    def _gathered(self, g: Speller, node: Node, stacked: Sequence[Node], axis: int) -> Node:
+    def _gathered(self, g: OnnxOpBuilder, node: Node, stacked: Sequence[Node], axis: int) -> Node:
         data, indices = node.inputs
         if indices not in self.nodes:
             return g.gather(stacked[0], indices, axis + 1)

@@ -52,7 +52,7 @@ def well_formed() -> Iterator[None]:
         raise ShapeError("its operands or settings are incomplete or not valid") from error
 
 
-class Findings:
+class Diagnostics:
     """Gathers all that is unsupported in a file, so that the user gets one list."""
 
     def __init__(self, path: Path) -> None:

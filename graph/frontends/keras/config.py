@@ -16,7 +16,7 @@ OPERATION_PREFIXES = ("ops.", "tf.")  # of the kinds that are no layers
 
 
 @dataclass(frozen=True)
-class Link:
+class TensorRef:
     """One result of one call of a layer."""
 
     layer: str
@@ -25,39 +25,39 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Call:
+class LayerCall:
     """Links may stand anywhere in its arguments, also within lists."""
 
     arguments: list[Any]
     keywords: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def links(self) -> list[Link]:
-        return [x for x in leaves([self.arguments, self.keywords]) if isinstance(x, Link)]
+    def links(self) -> list[TensorRef]:
+        return [x for x in leaves([self.arguments, self.keywords]) if isinstance(x, TensorRef)]
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class KerasLayer:
     kind: str
     name: str
     settings: Mapping[str, Any]
     entry: Mapping[str, Any] = field(default_factory=dict)  # as the file has it
-    calls: tuple[Call, ...] = ()
-    inner: tuple["Layer", ...] = ()  # of a model, or a wrapper
+    calls: tuple[LayerCall, ...] = ()
+    inner: tuple["KerasLayer", ...] = ()  # of a model, or a wrapper
     inputs: tuple[str, ...] = ()  # of a model
-    outputs: Mapping[str, Link] = field(default_factory=dict)
+    outputs: Mapping[str, TensorRef] = field(default_factory=dict)
 
     @property
     def is_operation(self) -> bool:
         return self.kind.startswith(OPERATION_PREFIXES)
 
-    def family(self) -> Iterator["Layer"]:
+    def family(self) -> Iterator["KerasLayer"]:
         yield self
         for layer in self.needed:
             yield from layer.family()
 
     @cached_property
-    def needed(self) -> tuple["Layer", ...]:
+    def needed(self) -> tuple["KerasLayer", ...]:
         """The inner layers that its results depend on. Others may serve a loss."""
         if self.kind != MODEL:
             return self.inner
@@ -77,13 +77,15 @@ def leaves(nest: Any) -> list[Any]:
     return [x for part in nest for x in leaves(part)] if isinstance(nest, list) else [nest]
 
 
-def parse_layer(entry: Mapping[str, Any]) -> Layer:
+def parse_layer(entry: Mapping[str, Any]) -> KerasLayer:
     kind, settings = str(entry["class_name"]), entry["config"]
     if isinstance(settings, list):  # a Sequential, before Keras 2.2.3
         settings = {"layers": settings}
     settings = dict(settings)
     name = str(entry.get("name") or settings.get("name") or kind.lower())
-    layer = Layer(kind, name, settings, entry, tuple(map(_call, entry.get("inbound_nodes", ()))))
+    layer = KerasLayer(
+        kind, name, settings, entry, tuple(map(_call, entry.get("inbound_nodes", ())))
+    )
     if is_marked_custom(entry):
         return replace(layer, kind=f"{kind} (custom)")
     if kind in ("TFOpLambda", "SlicingOpLambda"):
@@ -122,11 +124,11 @@ def _is_operation(entry: Mapping[str, Any]) -> bool:
     return in_keras_3 and not is_layer
 
 
-def declared_shape(layer: Layer) -> Any:
+def declared_shape(layer: KerasLayer) -> Any:
     return layer.settings.get("batch_shape") or layer.settings.get("batch_input_shape")
 
 
-def _sequential(model: Layer) -> Layer:
+def _sequential(model: KerasLayer) -> KerasLayer:
     chain = list(map(parse_layer, model.settings["layers"]))
     if chain[0].kind != INPUT:
         first = next(x for x in chain[0].family() if x.kind != MODEL)
@@ -135,14 +137,14 @@ def _sequential(model: Layer) -> Layer:
         settings = {"batch_shape": shape}
         if declared_shape(first):
             settings = {"batch_shape": declared_shape(first), "dtype": first.settings.get("dtype")}
-        chain.insert(0, Layer(INPUT, f"{chain[0].name}_input", settings))
+        chain.insert(0, KerasLayer(INPUT, f"{chain[0].name}_input", settings))
     for at in range(1, len(chain)):
-        chain[at] = replace(chain[at], calls=(Call([Link(chain[at - 1].name)]),))
-    ends = {"inputs": (chain[0].name,), "outputs": {chain[-1].name: Link(chain[-1].name)}}
+        chain[at] = replace(chain[at], calls=(LayerCall([TensorRef(chain[at - 1].name)]),))
+    ends = {"inputs": (chain[0].name,), "outputs": {chain[-1].name: TensorRef(chain[-1].name)}}
     return replace(model, kind=MODEL, inner=tuple(chain), **ends)  # type: ignore[arg-type]
 
 
-def _functional(model: Layer) -> Layer:
+def _functional(model: KerasLayer) -> KerasLayer:
     inner = list(map(parse_layer, model.settings["layers"]))
     inputs, outputs = (_decoded(model.settings[key]) for key in ("input_layers", "output_layers"))
     links = leaves(outputs)
@@ -157,10 +159,10 @@ def _functional(model: Layer) -> Layer:
     )
 
 
-def _call(node: Any) -> Call:
+def _call(node: Any) -> LayerCall:
     if isinstance(node, dict) and "args" in node:  # Keras 3
         arguments, named = list(_decoded(node["args"])), dict(_decoded(node["kwargs"]))
-        return Call([named.pop(name) for name in FIRST if name in named] + arguments, named)
+        return LayerCall([named.pop(name) for name in FIRST if name in named] + arguments, named)
     keywords: dict[str, Any] = {}
 
     def first_argument(nest: Any) -> Any:
@@ -173,13 +175,13 @@ def _call(node: Any) -> Call:
         return _decoded(nest[2] if nest[0] == CONSTANT else nest[:3])
 
     first = first_argument(node)
-    return Call([first[0] if isinstance(first, list) and len(first) == 1 else first], keywords)
+    return LayerCall([first[0] if isinstance(first, list) and len(first) == 1 else first], keywords)
 
 
 def _decoded(nest: Any) -> Any:
     match nest:
         case [str(layer), int(call), int(result)]:
-            return Link(layer, call, result)
+            return TensorRef(layer, call, result)
         case {"class_name": "__keras_tensor__", "config": {"keras_history": history}}:
             return _decoded(history)
         case {"class_name": "__tuple__"}:

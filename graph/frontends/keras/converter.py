@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.graph.frontends.common.diagnostics import keywords
 from tilewright.graph.frontends.keras.dialect import Dialect, Version
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.model import Node
 
 Settings = Mapping[str, Any]
@@ -15,7 +15,7 @@ Results = Node | Sequence[Node]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerScope(Speller):
+class LayerScope(OnnxOpBuilder):
     """A builder that holds what belongs to one layer.
 
     All floats are computed in float32. A result that has another float type in Keras gets a cast

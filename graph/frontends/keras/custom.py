@@ -6,7 +6,7 @@ activation by its name alone. The version of Keras and a layer's settings may st
 
 from collections.abc import Iterator
 
-from tilewright.graph.frontends.keras.config import Layer
+from tilewright.graph.frontends.keras.config import KerasLayer
 from tilewright.graph.frontends.keras.converter import Kind
 from tilewright.graph.frontends.keras.dialect import Dialect, Version
 
@@ -48,7 +48,7 @@ def is_built_in(name: str, dialect: Dialect) -> bool:
 
 
 def signs_of_custom_layer(
-    layer: Layer, kind: Kind, unknown_settings: list[str], dialect: Dialect
+    layer: KerasLayer, kind: Kind, unknown_settings: list[str], dialect: Dialect
 ) -> Iterator[str]:
     """The reasons why a layer cannot be the built-in one of its name."""
     if "module" in layer.entry or not layer.entry or layer.is_operation:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tilewright.graph.frontends.keras.config import INPUT, Layer
+from tilewright.graph.frontends.keras.config import INPUT, KerasLayer
 
 Version = tuple[int, ...]
 
@@ -24,7 +24,7 @@ class Dialect:
         return self.name.endswith("-tf")
 
 
-def dialect_of(name: str, backend: str, model: Layer) -> Dialect:
+def dialect_of(name: str, backend: str, model: KerasLayer) -> Dialect:
     if not (numbers := re.match(r"\d+(\.\d+){0,2}", name)):
         raise ValueError(name)
     version = tuple(map(int, numbers[0].split(".")))
@@ -38,7 +38,7 @@ def dialect_of(name: str, backend: str, model: Layer) -> Dialect:
     return Dialect(name, version, backend, data_formats, origins)
 
 
-def _bilinear_origins_by_settings(layers: list[Layer]) -> str | None:
+def _bilinear_origins_by_settings(layers: list[KerasLayer]) -> str | None:
     """How UpSampling2D aligns pixels in TensorFlow 1.13 to 2.1, which all write one version.
 
     It aligns their corners up to 1.14, and their centres from 1.15. The input layers of 1.15 and

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.graph.frontends.keras.config import Layer
+from tilewright.graph.frontends.keras.config import KerasLayer
 from tilewright.graph.frontends.keras.converter import LayerScope
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import INTEGERS, Unsupported
@@ -14,7 +14,7 @@ FLOATS = ("float16", "float32", "float64")  # from narrow to wide
 WHOLE = (*INTEGERS, "bool")
 
 
-def policy_name(layer: Layer) -> str | None:
+def policy_name(layer: KerasLayer) -> str | None:
     """The name of the layer's dtype policy, or None if it follows its input, as in old files."""
     match layer.settings.get("dtype"):
         case None | "_infer" | {"config": {"name": "_infer"}}:
@@ -27,7 +27,7 @@ def policy_name(layer: Layer) -> str | None:
             return str(other)
 
 
-def compute_dtype(layer: Layer) -> str | None:
+def compute_dtype(layer: KerasLayer) -> str | None:
     """The type that the layer's policy gives its results.
 
     A library has no bfloat16, so float32, which holds all of its values, takes its place.
@@ -38,7 +38,7 @@ def compute_dtype(layer: Layer) -> str | None:
     return "float32" if dtype == "bfloat16" else dtype
 
 
-def input_dtype(layer: Layer) -> str:
+def input_dtype(layer: KerasLayer) -> str:
     """The type of an input layer. Of a mixed policy, it takes that of the weights."""
     name = policy_name(layer) or "float32"
     return "float32" if name.startswith("mixed_") else name

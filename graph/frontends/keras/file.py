@@ -21,7 +21,13 @@ from tilewright.graph.frontends.common.diagnostics import (
     check_node_count,
 )
 from tilewright.graph.frontends.common.input_shapes import OpenShape
-from tilewright.graph.frontends.keras.config import MODEL, Layer, declared_shape, parse_layer, plain
+from tilewright.graph.frontends.keras.config import (
+    MODEL,
+    KerasLayer,
+    declared_shape,
+    parse_layer,
+    plain,
+)
 from tilewright.graph.frontends.keras.dialect import Dialect, dialect_of
 from tilewright.graph.tensor import Array
 
@@ -42,7 +48,7 @@ class KerasFile:
     path: Path
     content_hash: str
     dialect: Dialect
-    model: Layer
+    model: KerasLayer
     input_shapes: Mapping[str, OpenShape | None]
     arrays: Mapping[str, Array]  # by their path in the HDF5 file
     listed: Mapping[str, list[str]] | None  # an `.h5` lists those of each outermost layer
@@ -86,7 +92,7 @@ def read_keras(path: Path, zipped: bool) -> KerasFile:
     return KerasFile(path, content_hash, dialect, model, shapes, saved.arrays, saved.listed)
 
 
-def _shape(layer: Layer) -> OpenShape | None:
+def _shape(layer: KerasLayer) -> OpenShape | None:
     sizes = plain(declared_shape(layer))
     return sizes and tuple(int(size) if size and size > 0 else None for size in sizes)
 

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.frontends.common.diagnostics import Findings, well_formed
+from tilewright.graph.frontends.common.diagnostics import Diagnostics, well_formed
 from tilewright.graph.frontends.keras.activations import activated
 from tilewright.graph.frontends.keras.catalogue import LAYERS
-from tilewright.graph.frontends.keras.config import MODEL, Layer, Link, leaves, plain
+from tilewright.graph.frontends.keras.config import MODEL, KerasLayer, TensorRef, leaves, plain
 from tilewright.graph.frontends.keras.converter import NO_WEIGHTS, Kind, LayerScope
 from tilewright.graph.frontends.keras.dialect import Dialect
 from tilewright.graph.frontends.keras.dtypes import (
@@ -33,38 +33,40 @@ class _Stopped(Exception):
 
 
 def import_keras(file: KerasFile, input_shapes: Mapping[str, Shape]) -> Graph:
-    findings, model = Findings(file.path), file.model
+    diagnostics, model = Diagnostics(file.path), file.model
     refused = [
         (what, layer.name) for layer in model.family() for what in problems(layer, file.dialect)
     ]
     for what, where in refused:
-        findings.refuse(what, where)
+        diagnostics.refuse(what, where)
     dtypes = {layer.name: input_dtype(layer) for layer in model.inner}
-    inputs = {name: findings.input(name, input_shapes[name], dtypes[name]) for name in model.inputs}
+    inputs = {
+        name: diagnostics.input(name, input_shapes[name], dtypes[name]) for name in model.inputs
+    }
     outputs: dict[str, Node | None] = {}
     if not refused and all(inputs.values()):
         with suppress(_Stopped):
-            walk = _Walk(file.dialect, weights_of(file), findings)
+            walk = _Walk(file.dialect, weights_of(file), diagnostics)
             outputs |= zip(model.outputs, walk.call(model, list(inputs.values())), strict=True)
-    return findings.graph(inputs, outputs)
+    return diagnostics.graph(inputs, outputs)
 
 
 class _Walk:
     def __init__(
-        self, dialect: Dialect, weights: Mapping[Layer, list[Array]], findings: Findings
+        self, dialect: Dialect, weights: Mapping[KerasLayer, list[Array]], diagnostics: Diagnostics
     ) -> None:
-        self._dialect, self._arrays, self._findings = dialect, weights, findings
-        self._weights: dict[Layer, list[Node]] = {}  # all calls of a layer share its constants
+        self._dialect, self._arrays, self._diagnostics = dialect, weights, diagnostics
+        self._weights: dict[KerasLayer, list[Node]] = {}  # all calls of a layer share its constants
         self._uncast: dict[Node, Node] = {}
 
-    def call(self, layer: Layer, *arguments: Any, **keywords: Any) -> list[Node]:
-        with self._findings.converting(layer.kind, layer.name, "layer"), well_formed():
+    def call(self, layer: KerasLayer, *arguments: Any, **keywords: Any) -> list[Node]:
+        with self._diagnostics.converting(layer.kind, layer.name, "layer"), well_formed():
             if layer.kind == MODEL:
                 return self._through(layer, _in_order(layer, *arguments))
             return self._converted(layer, list(arguments), keywords)
         raise _Stopped
 
-    def _through(self, model: Layer, operands: Sequence[Node]) -> list[Node]:
+    def _through(self, model: KerasLayer, operands: Sequence[Node]) -> list[Node]:
         require(len(operands) == len(model.inputs), f"it takes {len(model.inputs)} inputs")
         layers = {layer.name: layer for layer in model.inner}
         made = {
@@ -73,10 +75,10 @@ class _Walk:
         }
         firsts = _first_calls(model) if self._dialect.version < (3,) else {}
 
-        def key(link: Link) -> tuple[str, int]:
+        def key(link: TensorRef) -> tuple[str, int]:
             return link.layer, link.call - firsts.get(link.layer, 0)
 
-        def value(link: Link) -> Node:
+        def value(link: TensorRef) -> Node:
             return made[key(link)][link.result]
 
         waiting = [(layer, *own) for layer in model.needed for own in enumerate(layer.calls)]
@@ -84,7 +86,7 @@ class _Walk:
             later = []
             for layer, number, call in waiting:
                 if all(key(link) in made for link in call.links):
-                    arguments, keywords = _mapped(value, Link, [call.arguments, call.keywords])
+                    arguments, keywords = _mapped(value, TensorRef, [call.arguments, call.keywords])
                     made[layer.name, number] = self.call(layer, *arguments, **keywords)
                 else:
                     later.append((layer, number, call))
@@ -93,10 +95,10 @@ class _Walk:
         # Only among a model's outputs does Keras 3 count the calls of a Functional from 1.
         if self._dialect.version >= (3,) and "output_layers" in model.settings:
             firsts = {x.name: 1 for x in model.inner if "output_layers" in x.settings}
-            firsts = {name: 1 for name in firsts if Link(name) not in model.outputs.values()}
+            firsts = {name: 1 for name in firsts if TensorRef(name) not in model.outputs.values()}
         return list(map(value, model.outputs.values()))
 
-    def _conformed(self, x: Node, input_layer: Layer) -> Node:
+    def _conformed(self, x: Node, input_layer: KerasLayer) -> Node:
         """An operand of a nested model, cast to the type of the input layer that takes it."""
         dtype, dialect = compute_dtype(input_layer), self._dialect
         casts = dialect.version >= ((2, 3) if dialect.is_tf_keras else (2, 4))
@@ -107,7 +109,7 @@ class _Walk:
         return g.as_declared(x, dtype)
 
     def _converted(
-        self, layer: Layer, arguments: list[Any], keywords: dict[str, Any]
+        self, layer: KerasLayer, arguments: list[Any], keywords: dict[str, Any]
     ) -> list[Node]:
         kind = LAYERS[layer.kind]
         g = LayerScope(
@@ -136,7 +138,7 @@ class _Walk:
         dtype = _float_result(g, layer, kind, leaves([arguments, keywords]))
         return [g.as_declared(y, dtype) for y in results]
 
-    def _constants(self, layer: Layer, kind: Kind) -> list[Node]:
+    def _constants(self, layer: KerasLayer, kind: Kind) -> list[Node]:
         if layer not in self._weights:
             g, arrays = Builder(layer.name), self._arrays.get(layer, [])
             if any(array.dtype.kind not in "fiu" for array in arrays):
@@ -149,12 +151,12 @@ class _Walk:
         return self._weights[layer]
 
 
-def _autocasts(layer: Layer) -> bool:
+def _autocasts(layer: KerasLayer) -> bool:
     """Whether Keras casts float operands to the type of the layer's policy before it is called."""
     return not layer.is_operation and layer.settings.get("autocast") is not False
 
 
-def _as_operand(g: LayerScope, layer: Layer, kind: Kind, x: Node) -> Node:
+def _as_operand(g: LayerScope, layer: KerasLayer, kind: Kind, x: Node) -> Node:
     """A tensor in the type that the layer computes with."""
     x, policy = g.as_computed(x), compute_dtype(layer) or "float32"
     # Keras 2 casts automatically only from one float type to another.
@@ -164,7 +166,7 @@ def _as_operand(g: LayerScope, layer: Layer, kind: Kind, x: Node) -> Node:
     return x if kind.any_type else g.cast(x, "float32")
 
 
-def _float_result(g: LayerScope, layer: Layer, kind: Kind, operands: list[Any]) -> str:
+def _float_result(g: LayerScope, layer: KerasLayer, kind: Kind, operands: list[Any]) -> str:
     """The type that a result of the layer has in Keras, if it is a float."""
     policy = compute_dtype(layer)
     has_floats = any(isinstance(x, Node) and x.dtype in FLOATS for x in operands)
@@ -174,14 +176,14 @@ def _float_result(g: LayerScope, layer: Layer, kind: Kind, operands: list[Any]) 
     return policy if policy and policy in FLOATS and follows_policy else widest_float(operands)
 
 
-def _in_order(model: Layer, given: Any, *more: Any) -> list[Node]:
+def _in_order(model: KerasLayer, given: Any, *more: Any) -> list[Node]:
     """A dict goes by the names of the input layers, unless the model has keys of its own."""
     if isinstance(given, dict) and not isinstance(model.settings.get("input_layers"), dict):
         given = [given[name] for name in model.inputs] if len(model.inputs) > 1 else given
     return list(filter(None, leaves([given, *more])))
 
 
-def _first_calls(model: Layer) -> dict[str, int]:
+def _first_calls(model: KerasLayer) -> dict[str, int]:
     """Keras 2 counts the calls of most nested models from 1. Every call that it saves is read."""
     read = [link for layer in model.inner for call in layer.calls for link in call.links]
     links = sorted([*read, *model.outputs.values()], key=lambda link: -link.call)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tilewright.graph.frontends.keras.activations import activation_name, is_layer, is_supported
 from tilewright.graph.frontends.keras.catalogue import LAYERS
-from tilewright.graph.frontends.keras.config import MODEL, Layer
+from tilewright.graph.frontends.keras.config import MODEL, KerasLayer
 from tilewright.graph.frontends.keras.converter import NO_WEIGHTS, Kind
 from tilewright.graph.frontends.keras.custom import is_built_in, signs_of_custom_layer
 from tilewright.graph.frontends.keras.dialect import Dialect
@@ -26,7 +26,7 @@ SWITCHES = (
 WEIGHT_POLICIES = (None, "float32", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16")
 
 
-def problems(layer: Layer, dialect: Dialect) -> Iterator[str]:
+def problems(layer: KerasLayer, dialect: Dialect) -> Iterator[str]:
     """All that is unsupported about a layer, each as a phrase for the list of refusals."""
     kind = LAYERS.get(layer.kind)
     if kind is None and layer.kind != MODEL:
@@ -60,7 +60,7 @@ def problems(layer: Layer, dialect: Dialect) -> Iterator[str]:
             yield _with_setting(layer, name, value)
 
 
-def _is_known(name: str, layer: Layer, kind: Kind) -> bool:
+def _is_known(name: str, layer: KerasLayer, kind: Kind) -> bool:
     """Whether the built-in layer may have a setting of this name."""
     if name == "autocast":  # Keras 3 writes its default, True, only for a class of the user's
         return layer.settings[name] is False
@@ -72,7 +72,7 @@ def _is_known(name: str, layer: Layer, kind: Kind) -> bool:
     )
 
 
-def _has_supported_policy(layer: Layer, kind: Kind, dialect: Dialect) -> bool:
+def _has_supported_policy(layer: KerasLayer, kind: Kind, dialect: Dialect) -> bool:
     if layer.is_operation:
         return True  # it follows its operands
     if kind.trained(layer.settings):
@@ -82,7 +82,7 @@ def _has_supported_policy(layer: Layer, kind: Kind, dialect: Dialect) -> bool:
     return dtype in (None, *FLOATS)
 
 
-def _differs_on_theano(layer: Layer, kind: Kind) -> bool:
+def _differs_on_theano(layer: KerasLayer, kind: Kind) -> bool:
     """Theano mirrors a convolution's kernel, and pads and interpolates in its own way."""
     return kind.images and (
         kind.trained is not NO_WEIGHTS
@@ -96,7 +96,7 @@ def _activation_problems(setting: Any, dialect: Dialect) -> Iterator[str]:
     if not is_supported(setting):
         yield f"the activation {name}"
     elif is_layer(setting):
-        layer = Layer(name, name, setting["config"], setting)
+        layer = KerasLayer(name, name, setting["config"], setting)
         yield from problems(layer, dialect)
         if dialect.version >= (3,) and compute_dtype(layer) in WHOLE:
             yield f"the activation {name} with the type {policy_name(layer)}"
@@ -104,7 +104,7 @@ def _activation_problems(setting: Any, dialect: Dialect) -> Iterator[str]:
         yield f"a custom activation named {name} (Keras {dialect.name} had no built-in one)"
 
 
-def _with_setting(layer: Layer, name: str, value: Any) -> str:
+def _with_setting(layer: KerasLayer, name: str, value: Any) -> str:
     return f"{layer.kind} with {name}" + f"={value}" * isinstance(value, str | int | float)
 
 

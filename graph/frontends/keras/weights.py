@@ -7,17 +7,19 @@ from itertools import count, islice, takewhile
 
 from tilewright.errors import InputError
 from tilewright.graph.frontends.keras.catalogue import LAYERS
-from tilewright.graph.frontends.keras.config import MODEL, Layer
+from tilewright.graph.frontends.keras.config import MODEL, KerasLayer
 from tilewright.graph.frontends.keras.file import KerasFile
 from tilewright.graph.tensor import Array
 
-Found = Iterator[tuple[Layer, Sequence[str]]]  # layers that wrap no other, with their arrays' paths
+Found = Iterator[
+    tuple[KerasLayer, Sequence[str]]
+]  # layers that wrap no other, with their arrays' paths
 
 LISTS = ("layers", "_layers", "_layer_checkpoint_dependencies", "_operations")  # by Keras's version
 WRAPPED = {1: ["layer"], 2: ["forward_layer", "backward_layer"]}
 
 
-def weights_of(file: KerasFile) -> Mapping[Layer, list[Array]]:
+def weights_of(file: KerasFile) -> Mapping[KerasLayer, list[Array]]:
     if (listed := file.listed) is None:
         found = dict(_by_place(file.model, "", file.arrays))
     else:
@@ -37,7 +39,7 @@ def weights_of(file: KerasFile) -> Mapping[Layer, list[Array]]:
     return {layer: [file.arrays[path] for path in paths] for layer, paths in found.items()}
 
 
-def _counts(layer: Layer) -> tuple[int, int]:
+def _counts(layer: KerasLayer) -> tuple[int, int]:
     """How many of its weights are trainable now, and how many are not."""
     if layer.inner:
         trained, fixed = map(sum, zip(*map(_counts, layer.inner), strict=True))
@@ -48,7 +50,7 @@ def _counts(layer: Layer) -> tuple[int, int]:
     return (trained, fixed) if layer.settings.get("trainable", True) else (0, trained + fixed)
 
 
-def _shared_out(layer: Layer, paths: Sequence[str]) -> Found:
+def _shared_out(layer: KerasLayer, paths: Sequence[str]) -> Found:
     """An `.h5` has one list for all the layers within a nested model."""
     if not layer.inner:
         yield layer, paths
@@ -62,7 +64,7 @@ def _shared_out(layer: Layer, paths: Sequence[str]) -> Found:
         yield from _shared_out(inner, own)
 
 
-def _by_name(layer: Layer, paths: Sequence[str]) -> list[list[str]] | None:
+def _by_name(layer: KerasLayer, paths: Sequence[str]) -> list[list[str]] | None:
     """Most paths name their layer, which holds whatever order the file's Keras wrote them in."""
     families = [{member.name for member in inner.family()} for inner in layer.inner]
     shares = [[p for p in paths if names.intersection(p.split("/")[2:-1])] for names in families]
@@ -72,7 +74,7 @@ def _by_name(layer: Layer, paths: Sequence[str]) -> list[list[str]] | None:
     return shares if fits and sorted(p for own in shares for p in own) == sorted(paths) else None
 
 
-def _in_turn(layer: Layer, paths: Sequence[str]) -> list[list[str]]:
+def _in_turn(layer: KerasLayer, paths: Sequence[str]) -> list[list[str]]:
     """The trainable weights of all the layers come first."""
     counts, rest = list(map(_counts, layer.inner)), iter(paths)
     if sum(map(sum, counts)) != len(paths):
@@ -81,7 +83,7 @@ def _in_turn(layer: Layer, paths: Sequence[str]) -> list[list[str]]:
     return [own + list(islice(rest, fixed)) for own, (_, fixed) in zip(firsts, counts, strict=True)]
 
 
-def _by_place(layer: Layer, place: str, arrays: Mapping[str, Array]) -> Found:
+def _by_place(layer: KerasLayer, place: str, arrays: Mapping[str, Array]) -> Found:
     """A `.keras` file numbers the layers of each class, in the model's order."""
     if layer.kind == MODEL:
         seen: Counter[str] = Counter()

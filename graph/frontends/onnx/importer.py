@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tilewright.errors import InputError
-from tilewright.graph.frontends.common.diagnostics import Findings
+from tilewright.graph.frontends.common.diagnostics import Diagnostics
 from tilewright.graph.frontends.onnx.declared import declared_dtype, dtype_name
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.qdq import with_integer_layers
@@ -13,12 +13,12 @@ from tilewright.graph.tensor import Shape
 
 
 def import_onnx(file: OnnxFile, input_shapes: Mapping[str, Shape]) -> Graph:
-    findings = Findings(file.path)
+    diagnostics = Diagnostics(file.path)
     dtypes = {spec.name: dtype_name(spec.type.tensor_type.elem_type) for spec in file.inputs}
-    inputs = {name: findings.input(name, input_shapes[name], t) for name, t in dtypes.items()}
-    results = Walk(file, findings).through(file.graph, inputs)
+    inputs = {name: diagnostics.input(name, input_shapes[name], t) for name, t in dtypes.items()}
+    results = Walk(file, diagnostics).through(file.graph, inputs)
     outputs = dict(zip((spec.name for spec in file.graph.output), results, strict=True))
-    graph = findings.graph(inputs, outputs)
+    graph = diagnostics.graph(inputs, outputs)
     _check_output_types(file, graph)
     return with_integer_layers(graph)
 

@@ -14,7 +14,7 @@ Size = Counter[str | None]
 
 
 @dataclass(frozen=True)
-class _Unit:
+class _Body:
     """What each part of a model counts for by itself, without the nodes inside it."""
 
     node: Callable[[onnx.NodeProto], int]
@@ -24,7 +24,7 @@ class _Unit:
 
 def inlined_nodes(model: onnx.ModelProto, levels: list[Functions]) -> int:
     """The number of nodes, those in subgraphs included."""
-    unit = _Unit(lambda node: 1, lambda attribute: 0, lambda function: 0)
+    unit = _Body(lambda node: 1, lambda attribute: 0, lambda function: 0)
     return _Measure(unit, levels).nodes(model.graph.node)[None]
 
 
@@ -48,7 +48,7 @@ def inlined_bytes(model: onnx.ModelProto, levels: list[Functions]) -> int:
         calls = (node for node in all_nodes(function.node) if callee(node) in functions)
         return int(sum(x.ByteSize() for x in function.value_info) + sum(map(node_bytes, calls)))
 
-    unit = _Unit(node_bytes, attribute_bytes, function_bytes)
+    unit = _Body(node_bytes, attribute_bytes, function_bytes)
     return _Measure(unit, levels).nodes(model.graph.node)[None]
 
 
@@ -61,7 +61,7 @@ class _Function:
 class _Measure:
     """Sizes in one unit. Each function is measured once, after all those that it calls."""
 
-    def __init__(self, unit: _Unit, levels: list[Functions]) -> None:
+    def __init__(self, unit: _Body, levels: list[Functions]) -> None:
         self._unit = unit
         self._functions: dict[Key, _Function] = {}
         for level in reversed(levels):

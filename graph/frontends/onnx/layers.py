@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.model import Node
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Pool, Slide, Window
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Pool, Window, WindowAxis
 from tilewright.graph.tensor import Shape, Unsupported, require
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
@@ -29,10 +29,10 @@ def _window(x: Node, kernel: Shape, strides: Shape, dilations: Shape, pads: Shap
         min(*kernel, *strides, *dilations) > 0 and min(pads) >= 0,
         "its kernel size, strides or dilations are below 1, or its pads below 0",
     )
-    return tuple(map(Slide, kernel, strides, dilations, pads[:count], pads[count:]))
+    return tuple(map(WindowAxis, kernel, strides, dilations, pads[:count], pads[count:]))
 
 
-def _split(slide: Slide, total: int, auto_pad: str) -> Slide:
+def _split(slide: WindowAxis, total: int, auto_pad: str) -> WindowAxis:
     """Shares padding between the two sides. SAME_UPPER puts the odd one at the end."""
     total = max(total, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2

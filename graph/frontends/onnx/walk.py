@@ -7,7 +7,7 @@ import onnx
 
 from tilewright.errors import InputError
 from tilewright.graph.builder import Builder
-from tilewright.graph.frontends.common.diagnostics import AGAIN, Findings, well_formed
+from tilewright.graph.frontends.common.diagnostics import AGAIN, Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Scope
 from tilewright.graph.frontends.onnx.expansion import Expansion
@@ -22,8 +22,8 @@ Nodes = Sequence[Node | None]
 
 
 class Walk:
-    def __init__(self, file: OnnxFile, findings: Findings) -> None:
-        self._file, self._findings, self._halves = file, findings, Halves(file.opset)
+    def __init__(self, file: OnnxFile, diagnostics: Diagnostics) -> None:
+        self._file, self._diagnostics, self._halves = file, diagnostics, Halves(file.opset)
         self._expansion = Expansion()
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
@@ -37,7 +37,7 @@ class Walk:
             name = str(node.name or next(filter(None, node.output), ""))
             results = self._try(node, name, values)
             if results and read.intersection(node.output[len(results) :]):
-                self._findings.refuse(f"{node.op_type} with more than one output in use", name)
+                self._diagnostics.refuse(f"{node.op_type} with more than one output in use", name)
             values |= dict.fromkeys(node.output) | dict(zip(node.output, results, strict=False))
         return [self._look_up(values, spec.name) for spec in graph.output]
 
@@ -45,12 +45,12 @@ class Walk:
         problems = list(self._problems(node))
         operands = [self._look_up(values, x) if x else None for x in node.input]
         if not problems and all(x or not n for x, n in zip(operands, node.input, strict=True)):
-            with self._findings.converting(node.op_type, name):
+            with self._diagnostics.converting(node.op_type, name):
                 if node.op_type == "If":
                     return self.through(self._branch(node, name, operands), values)
                 return self._convert(node, name, operands)
         for problem in problems:
-            self._findings.refuse(problem, name)
+            self._diagnostics.refuse(problem, name)
         return []
 
     def _problems(self, node: onnx.NodeProto) -> Iterator[str]:

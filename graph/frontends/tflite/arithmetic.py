@@ -5,12 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.conversions import CAST
 from tilewright.graph.frontends.tflite.fast_add import as_plane
 from tilewright.graph.frontends.tflite.fixed_math import ONE, half_inverse
 from tilewright.graph.frontends.tflite.operator import SHORT_INTEGERS, Operator, copied
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Grid, looked_up, rescaled
+from tilewright.graph.frontends.tflite.quantisation import (
+    HIGHEST,
+    Coded,
+    Quantisation,
+    looked_up,
+    rescaled,
+)
 from tilewright.graph.integer_layers import BYTES
 from tilewright.graph.model import Node
 from tilewright.graph.ops.fixed_point import FRACTION_BITS, as_fraction
@@ -31,7 +37,7 @@ def spelt(name: str, **attributes: object) -> Callable[..., Node]:
     return lambda g, *operands: g.onnx(name, *operands, **attributes)
 
 
-def _aligned(g: Speller, a: Coded, b: Coded, bits: int) -> tuple[Node, Node, float]:
+def _aligned(g: OnnxOpBuilder, a: Coded, b: Coded, bits: int) -> tuple[Node, Node, float]:
     """Both on one scale, which comes third."""
     common = 2 * float(max(a.grid.scale, b.grid.scale))
     x, y = (
@@ -41,7 +47,7 @@ def _aligned(g: Speller, a: Coded, b: Coded, bits: int) -> tuple[Node, Node, flo
     return x, y, common / (1 << bits)
 
 
-def _integer_sum(function: str, g: Speller, grid: Grid, a: Coded, b: Coded) -> Node:
+def _integer_sum(function: str, g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
     def as_in_litert(a: Coded, b: Coded) -> Node:
         x, y, scale = _aligned(g, a, b, SUM_BITS)
         return rescaled(g, g.math(function, x, y), scale / float(grid.scale))
@@ -51,12 +57,12 @@ def _integer_sum(function: str, g: Speller, grid: Grid, a: Coded, b: Coded) -> N
     return as_plane(g, as_in_litert, grid, (a, b), slopes) or as_in_litert(a, b)
 
 
-def _integer_product(g: Speller, grid: Grid, a: Coded, b: Coded) -> Node:
+def _integer_product(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
     factor = float(a.grid.scale) * float(b.grid.scale) / float(grid.scale)
     return rescaled(g, g.math("mul", a.steps(g), b.steps(g)), factor)
 
 
-def _integer_quotient(g: Speller, grid: Grid, a: Coded, b: Coded) -> Node:
+def _integer_quotient(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
     """LiteRT shifts the dividend up as far as it goes, and multiplies by the divisor's inverse."""
     multiplier, exponent = as_fraction(
         float(a.grid.scale) / (float(b.grid.scale) * float(grid.scale))
@@ -81,7 +87,7 @@ def _integer_quotient(g: Speller, grid: Grid, a: Coded, b: Coded) -> Node:
 
 
 def _comparison(compare: Callable[..., Node]) -> Operator:
-    def from_codes(g: Speller, *operands: Coded) -> Node:
+    def from_codes(g: OnnxOpBuilder, *operands: Coded) -> Node:
         """LiteRT rounds both real values to multiples of 1/256, so close ones count as equal."""
         widened = [g.math("mul", x.steps(g), 1 << COMPARISON_BITS) for x in operands]
         scales = [float(x.grid.scale) for x in operands]
@@ -92,17 +98,17 @@ def _comparison(compare: Callable[..., Node]) -> Operator:
     return Operator(compare, from_codes=from_codes, needs_scale=BYTES)
 
 
-def squared_difference(g: Speller, a: Node, b: Node) -> Node:
+def squared_difference(g: OnnxOpBuilder, a: Node, b: Node) -> Node:
     difference = g.math("sub", a, b)
     return g.math("mul", difference, difference)
 
 
-def _integer_squared_difference(g: Speller, grid: Grid, a: Coded, b: Coded) -> Node:
+def _integer_squared_difference(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
     x, y, scale = _aligned(g, a, b, SQUARE_BITS)
     return rescaled(g, squared_difference(g, x, y), scale**2 / float(grid.scale))
 
 
-def _integer_prelu(g: Speller, grid: Grid, x: Coded, slope: Coded) -> Node:
+def _integer_prelu(g: OnnxOpBuilder, grid: Quantisation, x: Coded, slope: Coded) -> Node:
     steps, scale = x.steps(g), float(x.grid.scale)
     sloped = g.math("mul", steps, slope.steps(g))
     below = rescaled(g, sloped, scale * float(slope.grid.scale) / float(grid.scale))
@@ -110,7 +116,7 @@ def _integer_prelu(g: Speller, grid: Grid, x: Coded, slope: Coded) -> Node:
     return g.math("where", g.math("less", steps, 0), below, above)
 
 
-def floor_div(g: Speller, a: Node, b: Node) -> Node:
+def floor_div(g: OnnxOpBuilder, a: Node, b: Node) -> Node:
     quotient, rest = g.math("div", a, b), g.onnx("Mod", a, b)
     if a.dtype != "float32":
         # An integer quotient goes towards zero, which is up where the two remainders differ.
@@ -123,7 +129,7 @@ def floor_div(g: Speller, a: Node, b: Node) -> Node:
     return g.math("where", rounded_up, g.math("sub", floor, 1), floor)
 
 
-def select(g: Speller, condition: Node, a: Node, b: Node) -> Node:
+def select(g: OnnxOpBuilder, condition: Node, a: Node, b: Node) -> Node:
     """A list of conditions goes along the first axis."""
     return g.math(
         "where", g.reshape(condition, (*condition.shape, *[1] * (a.rank - condition.rank))), a, b

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.catalogue import OPERATORS
-from tilewright.graph.frontends.tflite.file import Call, Tensor, dtype_name
+from tilewright.graph.frontends.tflite.file import OperatorCall, Tensor, dtype_name
 from tilewright.graph.frontends.tflite.operator import Operator
 from tilewright.graph.frontends.tflite.quantisation import (
     HIGHEST,
     Coded,
-    Grid,
+    Quantisation,
     Value,
     from_stored,
     looked_up,
@@ -32,9 +32,9 @@ REDUNDANT |= {"quantized_bias_type", "in_data_type", "out_data_type"}
 Operands = Sequence[Value | None]
 
 
-def convert_call(call: Call, operands: Operands, results: Sequence[Tensor]) -> list[Value]:
+def convert_call(call: OperatorCall, operands: Operands, results: Sequence[Tensor]) -> list[Value]:
     """The values of a call's results, in the types that the file declares for them."""
-    g, operator = Speller(results[0].name, outputs=len(results)), OPERATORS[call.operator]
+    g, operator = OnnxOpBuilder(results[0].name, outputs=len(results)), OPERATORS[call.operator]
     _check_options(call, operator, results[0])
     _check_operands(operator, operands)
     options = {name: call.options[name] for name in operator.options & call.options.keys()}
@@ -49,12 +49,12 @@ def convert_call(call: Call, operands: Operands, results: Sequence[Tensor]) -> l
     return [_declared(g, y, result) for y, result in zip(made, results, strict=True)]
 
 
-def _retyped(g: Speller, x: Value, old: str, new: str) -> Value:
+def _retyped(g: OnnxOpBuilder, x: Value, old: str, new: str) -> Value:
     """A value of the type `old` as `new`, and any other as it is."""
     return g.cast(x, new) if isinstance(x, Node) and x.dtype == old else x
 
 
-def _check_options(call: Call, operator: Operator, result: Tensor) -> None:
+def _check_options(call: OperatorCall, operator: Operator, result: Tensor) -> None:
     for name, setting in call.options.items():
         if setting and name in RESULT_TYPES:
             _check_type(dtype_name(setting), result)
@@ -78,7 +78,7 @@ def _type_of(x: Value) -> str:
     return x.grid.dtype if isinstance(x, Coded) else x.dtype
 
 
-def _activation(call: Call, result: Tensor) -> int:
+def _activation(call: OperatorCall, result: Tensor) -> int:
     """The fused activation that LiteRT applies."""
     activation: int = call.options.get(ACTIVATION, NONE)
     if activation == TANH and call.operator != "FULLY_CONNECTED":
@@ -92,14 +92,14 @@ def _activation(call: Call, result: Tensor) -> int:
 class _Kernel:
     """An operator with the options of one call."""
 
-    g: Speller
+    g: OnnxOpBuilder
     operator: Operator
     options: Mapping[str, Any]
 
     def results(self, operands: Operands, results: Sequence[Tensor]) -> Sequence[Value]:
         """Quantised ones hold their codes in uint8, or not yet clamped in int32."""
         g, operator, result = self.g, self.operator, results[0]
-        grids = [Grid.of(tensor) for tensor in results]
+        grids = [Quantisation.of(tensor) for tensor in results]
         coded = any(isinstance(x, Coded) for x in operands)
         if operator.ignores_scales or not (coded or any(grids)):
             made = self._real([stored(g, x) if x else None for x in operands])
@@ -110,7 +110,7 @@ class _Kernel:
         if not operator.quantises:
             self._check_codes(operands, result)
         if operator.moves:
-            return self._moved(operands, grids[0] or Grid.absent(result.dtype))
+            return self._moved(operands, grids[0] or Quantisation.absent(result.dtype))
         if not grids[0]:
             raise Unsupported(f"quantised operands and a result of {result.dtype} without a scale")
         return [Coded(self._computed(operands, grids[0]), grids[0])]
@@ -130,13 +130,13 @@ class _Kernel:
             if dtype != result.dtype:
                 raise Unsupported(f"an operand of {dtype} and a result of {result.dtype}")
 
-    def _moved(self, operands: Operands, grid: Grid) -> list[Value]:
+    def _moved(self, operands: Operands, grid: Quantisation) -> list[Value]:
         g, moves, at = self.g, self.operator.moves, self.operator.fill_operand
         assert moves
 
         def codes(x: Value | None) -> Node | None:
             if isinstance(x, Node) and x.dtype in BYTES:
-                x = from_stored(g, x, Grid.absent(x.dtype))
+                x = from_stored(g, x, Quantisation.absent(x.dtype))
             return moves(g, x, grid) if isinstance(x, Coded) else x
 
         nodes = [codes(x) for x in operands]
@@ -146,7 +146,7 @@ class _Kernel:
             nodes[at:] = [g.number(SIGN if plain else grid.zero, "uint8")]
         return [Coded(y, grid) for y in self._real(nodes)]
 
-    def _computed(self, operands: Operands, grid: Grid) -> Node:
+    def _computed(self, operands: Operands, grid: Quantisation) -> Node:
         g, operator = self.g, self.operator
         if any(isinstance(x, Node) and x.dtype in BYTES for x in operands):
             raise Unsupported("8-bit data that has no scale")
@@ -167,7 +167,7 @@ class _Kernel:
         return grid.encoded(g, real(*operands))
 
 
-def _activated(g: Speller, y: Value, activation: int) -> Value:
+def _activated(g: OnnxOpBuilder, y: Value, activation: int) -> Value:
     if isinstance(y, Coded):
         return Coded(_clamped(g, y, activation), y.grid)
     if activation == NONE:
@@ -181,7 +181,7 @@ def _activated(g: Speller, y: Value, activation: int) -> Value:
     return y
 
 
-def _clamped(g: Speller, y: Coded, activation: int) -> Node:
+def _clamped(g: OnnxOpBuilder, y: Coded, activation: int) -> Node:
     """Its codes in uint8, within the activation's bounds."""
     ends, codes = (0, HIGHEST), y.codes
     bounds = ends if activation == NONE else map(y.grid.code_of, BOUNDS[activation])
@@ -191,10 +191,10 @@ def _clamped(g: Speller, y: Coded, activation: int) -> Node:
     return g.cast(codes, "uint8")
 
 
-def _declared(g: Speller, y: Value, result: Tensor) -> Value:
+def _declared(g: OnnxOpBuilder, y: Value, result: Tensor) -> Value:
     """A result with the grid that the file gives it. Its integers stay as they are."""
     _check_type(_type_of(y), result)
-    grid = Grid.of(result)
+    grid = Quantisation.of(result)
     if grid and isinstance(y, Coded):
         return Coded(y.codes, grid)
     return from_stored(g, stored(g, y), grid)

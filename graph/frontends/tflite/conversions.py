@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.operator import Operator
-from tilewright.graph.frontends.tflite.quantisation import Coded, Grid, rescaled
+from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation, rescaled
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import INTEGERS, Unsupported
 
 
-def _cast(g: Speller, x: Node, dtype: str) -> Node:
+def _cast(g: OnnxOpBuilder, x: Node, dtype: str) -> Node:
     """As in LiteRT, a float saturates at the limits of an integer type. NaN gives the largest."""
     if x.dtype != "float32" or dtype not in INTEGERS:
         return g.cast(x, dtype)
@@ -20,13 +20,13 @@ def _cast(g: Speller, x: Node, dtype: str) -> Node:
     return g.math("where", fits, g.cast(inside, dtype), limits.max)
 
 
-def _floats(g: Speller, x: Node) -> Node:
+def _floats(g: OnnxOpBuilder, x: Node) -> Node:
     if x.dtype != "float32":
         raise Unsupported(f"{x.dtype} data that is not codes of 8 bits with a scale")
     return x
 
 
-def _requantised(g: Speller, grid: Grid, x: Coded) -> Node:
+def _requantised(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     if x.grid.scale == grid.scale:
         return x.steps(g)
     return rescaled(g, x.steps(g), float(x.grid.scale) / float(grid.scale))

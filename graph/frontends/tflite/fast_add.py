@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Grid
+from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Quantisation
 from tilewright.graph.model import Node
 
 NUDGES = sorted(itertools.product(range(-3, 4), repeat=2), key=lambda pair: math.hypot(*pair))
@@ -21,7 +21,7 @@ LIMIT = 2**31
 def as_plane(
     g: Builder,
     exact: Callable[[Coded, Coded], Node],
-    grid: Grid,
+    grid: Quantisation,
     operands: tuple[Coded, Coded],
     slopes: Sequence[float],
 ) -> Node | None:

@@ -42,7 +42,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     operator: str
     inputs: Shape  # as positions among the tensors
     outputs: Shape
@@ -56,7 +56,7 @@ class TfliteFile:
     path: Path
     content_hash: str
     tensors: tuple[Tensor, ...]
-    calls: tuple[Call, ...]
+    calls: tuple[OperatorCall, ...]
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]
 
@@ -184,7 +184,7 @@ def _grid(quantisation: Any, dtype: str, shape: Shape) -> tuple[Array | None, Ar
     return scale.reshape(spread), np.broadcast_to(zero, scale.shape).reshape(spread)
 
 
-def _call(model: Any, operator: Any) -> Call:
+def _call(model: Any, operator: Any) -> OperatorCall:
     _expect(operator.OpcodeIndex() < model.OperatorCodesLength())
     code = model.OperatorCodes(operator.OpcodeIndex())
     # Writers fill in the old 8-bit field, the new one or both, and LiteRT takes the larger.
@@ -193,4 +193,4 @@ def _call(model: Any, operator: Any) -> Call:
     if name == "CUSTOM":
         name = f"{code.CustomCode().decode(errors='replace')} (custom)"
     outputs = tuple(at for at in _numbers(operator, "Outputs") if at != ABSENT)
-    return Call(name, _numbers(operator, "Inputs"), outputs, read_options(name, operator))
+    return OperatorCall(name, _numbers(operator, "Inputs"), outputs, read_options(name, operator))

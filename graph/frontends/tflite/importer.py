@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.frontends.common.diagnostics import Findings, well_formed
+from tilewright.graph.frontends.common.diagnostics import Diagnostics, well_formed
 from tilewright.graph.frontends.tflite.calls import convert_call
 from tilewright.graph.frontends.tflite.catalogue import OPERATORS
-from tilewright.graph.frontends.tflite.file import ABSENT, Call, Tensor, TfliteFile
-from tilewright.graph.frontends.tflite.quantisation import Grid, Value, from_stored, stored
+from tilewright.graph.frontends.tflite.file import ABSENT, OperatorCall, Tensor, TfliteFile
+from tilewright.graph.frontends.tflite.quantisation import Quantisation, Value, from_stored, stored
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.tensor import DTYPES, Shape, Unsupported, require
 
@@ -25,9 +25,9 @@ HINTS = {
 
 
 def import_tflite(file: TfliteFile, input_shapes: Mapping[str, Shape]) -> Graph:
-    findings, tensors = Findings(file.path), file.tensors
+    diagnostics, tensors = Diagnostics(file.path), file.tensors
     inputs = {
-        name: findings.input(name, input_shapes[name], tensors[at].dtype)
+        name: diagnostics.input(name, input_shapes[name], tensors[at].dtype)
         for name, at in file.inputs.items()
     }
     values: dict[int, Value | None] = dict.fromkeys(file.inputs.values())
@@ -39,30 +39,30 @@ def import_tflite(file: TfliteFile, input_shapes: Mapping[str, Shape]) -> Graph:
         return values[at]
 
     for name, at in file.inputs.items():
-        with findings.converting("an input", name, "named"):
+        with diagnostics.converting("an input", name, "named"):
             values[at] = (node := inputs[name]) and _taken_in(node, tensors[at])
     for at in _shared_states(file):
-        findings.refuse("the state of an LSTM that is also used elsewhere", tensors[at].name)
+        diagnostics.refuse("the state of an LSTM that is also used elsewhere", tensors[at].name)
     for position, call in _needed(file):
         results = [tensors[at] for at in call.outputs]
         name = results[0].name if results else f"operator {position}"
         made: Sequence[Value | None] = [None] * len(results)
         if call.operator not in OPERATORS:
-            findings.refuse(f"the operator {call.operator}{HINTS.get(call.operator, '')}", name)
+            diagnostics.refuse(f"the operator {call.operator}{HINTS.get(call.operator, '')}", name)
         else:
-            with findings.converting(call.operator, name), well_formed():
+            with diagnostics.converting(call.operator, name), well_formed():
                 operands = {at: value(at) for at in call.inputs if at != ABSENT}
                 if all(operands.values()):
                     made = convert_call(call, list(map(operands.get, call.inputs)), results)
         values |= zip(call.outputs, made, strict=True)
     outputs: dict[str, Node | None] = dict.fromkeys(file.outputs)
     for name, at in file.outputs.items():
-        with findings.converting("an output", name, "named"):
+        with diagnostics.converting("an output", name, "named"):
             outputs[name] = stored(Builder(name), x) if (x := value(at)) else None
-    return findings.graph(inputs, outputs)
+    return diagnostics.graph(inputs, outputs)
 
 
-def _needed(file: TfliteFile) -> list[tuple[int, Call]]:
+def _needed(file: TfliteFile) -> list[tuple[int, OperatorCall]]:
     """The calls that the outputs depend on, with their positions in the file.
 
     A call of an unknown operator may have other effects, so it is always kept.
@@ -95,4 +95,4 @@ def _constant(tensor: Tensor) -> Node:
 
 
 def _taken_in(x: Node, tensor: Tensor) -> Value:
-    return from_stored(Builder(tensor.name), x, Grid.of(tensor))
+    return from_stored(Builder(tensor.name), x, Quantisation.of(tensor))

@@ -9,10 +9,16 @@ import numpy as np
 from tilewright.graph.builder import is_known
 from tilewright.graph.frontends.onnx.cells import LSTM, Gates, unrolled
 from tilewright.graph.frontends.onnx.converter import only_floats
-from tilewright.graph.frontends.onnx_op_builder import Speller, same, slides, spreading
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder, same, slides, spreading
 from tilewright.graph.frontends.tflite import quantised_layers
 from tilewright.graph.frontends.tflite.operator import Operator, copied
-from tilewright.graph.frontends.tflite.quantisation import Coded, Grid, Value, node_of, rounded
+from tilewright.graph.frontends.tflite.quantisation import (
+    Coded,
+    Quantisation,
+    Value,
+    node_of,
+    rounded,
+)
 from tilewright.graph.frontends.tflite.quantised_layers import Arranged, Arranger
 from tilewright.graph.integer_layers import SIGN
 from tilewright.graph.model import Node
@@ -31,7 +37,7 @@ def _convolution(order: Shape) -> Callable[..., Arranged]:
     """`order` takes its weights to [out, in, height, width]."""
 
     def arrange(
-        g: Speller,
+        g: OnnxOpBuilder,
         x: Node,
         w: Node,
         *,
@@ -50,7 +56,7 @@ def _convolution(order: Shape) -> Callable[..., Arranged]:
 
 
 def _transposed(
-    g: Speller, x: Node, w: Node, shape: Node, *, padding: int, stride_h: int, stride_w: int
+    g: OnnxOpBuilder, x: Node, w: Node, shape: Node, *, padding: int, stride_h: int, stride_w: int
 ) -> Arranged:
     w, wanted = g.transpose(w, (3, 0, 1, 2)), g.integers(shape, "output shape")[1:3]
     window = slides(x, w.shape[2:], (stride_h, stride_w))
@@ -58,7 +64,7 @@ def _transposed(
 
 
 def _fully_connected(
-    g: Speller,
+    g: OnnxOpBuilder,
     x: Node,
     w: Node,
     *,
@@ -70,7 +76,7 @@ def _fully_connected(
 
 
 def _batch_matmul(
-    g: Speller,
+    g: OnnxOpBuilder,
     x: Node,
     w: Node,
     *,
@@ -103,14 +109,14 @@ def _layer(
         first, w, third, fourth = (*operands, None, None)[:4]
         return (third, w, fourth, (first,)) if shape_first else (first, w, third, ())
 
-    def real(g: Speller, *operands: Node | None, **options: object) -> Node:
+    def real(g: OnnxOpBuilder, *operands: Node | None, **options: object) -> Node:
         x, w, bias, more = parts(operands)
         only_floats(x, w)
         y = g.apply(*arrange(g, x, w, *more, **options))
         return g.math("add", y, g.reshape(bias, y.shape[-1:])) if bias else y
 
     def split(
-        g: Speller, operands: tuple[Value | None, ...], options: dict[str, object]
+        g: OnnxOpBuilder, operands: tuple[Value | None, ...], options: dict[str, object]
     ) -> tuple[Any, Coded, Any, Arranger]:
         """The data, the weights, the bias, and what arranges the layer for given weights."""
         x, w, bias, more = parts(operands)
@@ -118,13 +124,15 @@ def _layer(
             raise Unsupported("quantised data and weights that have no scale")
         return x, w, bias, lambda weights: arrange(g, node_of(x), weights, *more, **options)
 
-    def integer(g: Speller, grid: Grid, *operands: Value | None, **options: object) -> Node:
+    def integer(
+        g: OnnxOpBuilder, grid: Quantisation, *operands: Value | None, **options: object
+    ) -> Node:
         x, w, bias, arranged = split(g, operands, options)
         if one_scale and w.grid.scales.size > 1:
             raise Unsupported("quantised data, and weights that have a scale for each channel")
         return quantised_layers.integer(g, arranged, x.grid, w, bias, grid, rounds_once)
 
-    def hybrid(g: Speller, *operands: Value | None, **options: object) -> Node:
+    def hybrid(g: OnnxOpBuilder, *operands: Value | None, **options: object) -> Node:
         x, w, bias, arranged = split(g, operands, options)
         if isinstance(x, Coded):
             raise Unsupported("quantised data and a result that has no scale")
@@ -142,7 +150,7 @@ def _grouped_or_by_channel(x: Node, w: Coded) -> bool:
 
 def _pool(function: str) -> Callable[..., Node]:
     def real(
-        g: Speller,
+        g: OnnxOpBuilder,
         x: Node,
         *,
         padding: int,
@@ -159,7 +167,7 @@ def _pool(function: str) -> Callable[..., Node]:
     return real
 
 
-def _integer_average(g: Speller, grid: Grid, x: Coded, **options: int) -> Node:
+def _integer_average(g: OnnxOpBuilder, grid: Quantisation, x: Coded, **options: int) -> Node:
     """It takes no notice of scales. Sums of so few bits are exact in floats, and so are ties."""
     offset = SIGN * x.grid.signed
     mean = _pool("mean")(g, g.math("sub", g.cast(x.codes, "float32"), offset), **options)
@@ -167,7 +175,7 @@ def _integer_average(g: Speller, grid: Grid, x: Coded, **options: int) -> Node:
 
 
 def lstm(
-    g: Speller,
+    g: OnnxOpBuilder,
     x: Node,
     *operands: Node | None,
     fused_activation_function: int,
@@ -198,7 +206,7 @@ def lstm(
     return g.transpose(g.reshape(every, ahead[0].shape), order)
 
 
-def _quantised_lstm(g: Speller, *operands: object, **options: object) -> Node:
+def _quantised_lstm(g: OnnxOpBuilder, *operands: object, **options: object) -> Node:
     raise Unsupported("quantised weights")
 
 

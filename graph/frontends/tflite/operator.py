@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.graph.frontends.common.diagnostics import keywords
-from tilewright.graph.frontends.onnx_op_builder import Speller
-from tilewright.graph.frontends.tflite.quantisation import Coded, Grid
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
+from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Unsupported
 
@@ -32,12 +32,14 @@ class Operator:
     integer: Callable[..., Node] | None = None
     ignores_scales: bool = False
     from_codes: Callable[..., Node] | None = None
-    moves: Callable[[Speller, Coded, Grid], Node] | None = None
+    moves: Callable[[OnnxOpBuilder, Coded, Quantisation], Node] | None = None
     fill_operand: int | None = None  # if this one is absent, codes are padded with the zero point
     pointwise: bool = False
     quantises: bool = False  # its result is codes of either sign, whatever its operand's type
     needs_scale: tuple[str, ...] = ()  # the types that LiteRT's kernel always takes as quantised
-    cast: Callable[[Speller, Node, str], Node] | None = None  # to the type that the file declares
+    cast: Callable[[OnnxOpBuilder, Node, str], Node] | None = (
+        None  # to the type that the file declares
+    )
     limits: str = ""  # for the manual
     settings_of: Callable[..., object] | None = None  # if not `real`
 
@@ -46,12 +48,12 @@ class Operator:
         return keywords(self.settings_of or self.real)
 
 
-def copied(g: Speller, x: Coded, grid: Grid) -> Node:
+def copied(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
     """An operand's codes as they are, for a kernel that does not look at scales."""
     return x.codes
 
 
-def on_same_grid(g: Speller, x: Coded, grid: Grid) -> Node:
+def on_same_grid(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
     """An operand's codes, for a kernel that requires them to mean the same in the result."""
     if not x.grid.matches(grid):
         raise Unsupported("an operand whose scale or zero point is not that of its result")

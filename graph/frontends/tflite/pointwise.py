@@ -2,12 +2,18 @@
 
 import numpy as np
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.arithmetic import spelt
 from tilewright.graph.frontends.tflite.conversions import DEQUANTIZE, QUANTIZE
 from tilewright.graph.frontends.tflite.fixed_math import by_inverse_root
 from tilewright.graph.frontends.tflite.operator import SHORT_INTEGERS, Operator
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Grid, looked_up, rescaled
+from tilewright.graph.frontends.tflite.quantisation import (
+    HIGHEST,
+    Coded,
+    Quantisation,
+    looked_up,
+    rescaled,
+)
 from tilewright.graph.model import Node
 from tilewright.graph.ops.fixed_point import as_fraction, high_product, rounding_shift
 from tilewright.graph.tensor import Array, require
@@ -21,28 +27,28 @@ ONE = 1 << 15  # in the 16-bit fractions of the hard swish
 ROOT_BITS = 20  # of the fractions of the inverse square root
 
 
-def _on_other_grid(g: Speller, grid: Grid, x: Coded, times: float = 1) -> Node:
+def _on_other_grid(g: OnnxOpBuilder, grid: Quantisation, x: Coded, times: float = 1) -> Node:
     return rescaled(g, x.steps(g), float(x.grid.scale) * times / float(grid.scale))
 
 
 def _bounded(low: float, high: float | None) -> Operator:
-    def integer(g: Speller, grid: Grid, x: Coded) -> Node:
+    def integer(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
         bounds = [None if at is None else grid.code_of(at) - grid.zero for at in (low, high)]
         return g.onnx("Clip", _on_other_grid(g, grid, x), min=bounds[0], max=bounds[1])
 
     return Operator(spelt("Clip", min=low, max=high), integer, needs_scale=SHORT_INTEGERS)
 
 
-def _integer_leaky_relu(g: Speller, grid: Grid, x: Coded, *, alpha: float) -> Node:
+def _integer_leaky_relu(g: OnnxOpBuilder, grid: Quantisation, x: Coded, *, alpha: float) -> Node:
     below, above = (_on_other_grid(g, grid, x, times) for times in (alpha, 1))
     return g.math("where", g.math("less", x.steps(g), 0), below, above)
 
 
-def _integer_abs(g: Speller, grid: Grid, x: Coded) -> Node:
+def _integer_abs(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     return rescaled(g, g.math("abs", x.steps(g)), float(x.grid.scale) / float(grid.scale))
 
 
-def _integer_hard_swish(g: Speller, grid: Grid, x: Coded) -> Node:
+def _integer_hard_swish(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     """LiteRT works it out in 16 bits: the value on the result's scale, times a ramp from 0 to 1."""
 
     def short(factor: float) -> tuple[int, int]:
@@ -64,7 +70,7 @@ def _integer_hard_swish(g: Speller, grid: Grid, x: Coded) -> Node:
     return Coded(looked_up(g, x, lambda _: g.constant(codes, "uint8")), grid).steps(g)
 
 
-def _integer_sqrt(g: Speller, grid: Grid, x: Coded) -> Node:
+def _integer_sqrt(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     """LiteRT rounds this one down."""
 
     def steps(every: Coded) -> Node:
@@ -74,14 +80,14 @@ def _integer_sqrt(g: Speller, grid: Grid, x: Coded) -> Node:
     return looked_up(g, x, steps)
 
 
-def _integer_rsqrt(g: Speller, grid: Grid, x: Coded) -> Node:
+def _integer_rsqrt(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     every = g.constant(np.maximum(np.arange(HIGHEST + 1) - x.grid.zero, 1), "int32")
     roots = by_inverse_root(g, g.number(1, "int32"), every, ROOT_BITS)
     steps = rescaled(g, roots, 1 / float(np.sqrt(x.grid.scale) * grid.scale) / 2**ROOT_BITS)
     return g.math("where", g.math("less", 0, x.steps(g)), looked_up(g, x, lambda _: steps), HIGHEST)
 
 
-def gelu(g: Speller, x: Node, *, approximate: bool = False) -> Node:
+def gelu(g: OnnxOpBuilder, x: Node, *, approximate: bool = False) -> Node:
     return g.onnx("Gelu", x, approximate="tanh" if approximate else "none")
 
 

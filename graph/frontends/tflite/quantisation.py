@@ -18,7 +18,7 @@ LONGEST_SHIFT = 30
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Quantisation:
     """A code stands for `scale * (code - zero)`. Only weights have more than one of each."""
 
     scales: Array
@@ -26,7 +26,7 @@ class Grid:
     signed: bool  # in the file, which some roundings depend on
 
     @staticmethod
-    def of(tensor: Tensor) -> "Grid | None":
+    def of(tensor: Tensor) -> "Quantisation | None":
         if tensor.unsupported:
             raise Unsupported(tensor.unsupported)
         if tensor.scale is None or tensor.zero is None:
@@ -34,13 +34,17 @@ class Grid:
         if tensor.dtype not in BYTES:
             raise Unsupported("activations of 16 bits")
         is_signed = tensor.dtype == "int8"
-        return Grid(tensor.scale, (tensor.zero + SIGN * is_signed).astype(np.uint8), is_signed)
+        return Quantisation(
+            tensor.scale, (tensor.zero + SIGN * is_signed).astype(np.uint8), is_signed
+        )
 
     @staticmethod
-    def absent(dtype: str) -> "Grid":
+    def absent(dtype: str) -> "Quantisation":
         """The grid that LiteRT sees on an 8-bit tensor that has none: its scale is zero."""
         is_signed = dtype == "int8"
-        return Grid(np.zeros((), np.float32), np.asarray(SIGN * is_signed, np.uint8), is_signed)
+        return Quantisation(
+            np.zeros((), np.float32), np.asarray(SIGN * is_signed, np.uint8), is_signed
+        )
 
     @property
     def dtype(self) -> str:
@@ -58,7 +62,7 @@ class Grid:
     def zero(self) -> int:
         return int(self.zeros.flat[0])
 
-    def matches(self, other: "Grid") -> bool:
+    def matches(self, other: "Quantisation") -> bool:
         pairs = (self.scales, other.scales), (self.zeros, other.zeros)
         return all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs)
 
@@ -78,7 +82,7 @@ class Grid:
 @dataclass(frozen=True)
 class Coded:
     codes: Node
-    grid: Grid
+    grid: Quantisation
 
     def decoded(self, g: Builder) -> Node:
         ones = (1,) * self.codes.rank
@@ -102,7 +106,7 @@ def stored(g: Builder, x: Value) -> Node:
     return signed(g, x.codes) if isinstance(x, Coded) and x.grid.signed else node_of(x)
 
 
-def from_stored(g: Builder, x: Node, grid: Grid | None) -> Value:
+def from_stored(g: Builder, x: Node, grid: Quantisation | None) -> Value:
     """The inverse of `stored`."""
     return Coded(unsigned(g, x), grid) if grid else x
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.quantisation import (
     HIGHEST,
     Coded,
-    Grid,
+    Quantisation,
     rescaled,
     rescaled_above_zero,
     rounded,
@@ -24,12 +24,12 @@ Arranger = Callable[[Node], Arranged]  # for the weights, or for anything of the
 
 
 def integer(
-    g: Speller,
+    g: OnnxOpBuilder,
     arranged: Arranger,
-    data: Grid,
+    data: Quantisation,
     w: Coded,
     bias: Node | None,
-    result: Grid,
+    result: Quantisation,
     once: bool,
 ) -> Node:
     """The result's steps from its zero point."""
@@ -57,7 +57,9 @@ def integer(
     return rescaled(g, sums, factors, once)
 
 
-def hybrid(g: Speller, arranged: Arranger, w: Coded, bias: Node | None, asymmetric: bool) -> Node:
+def hybrid(
+    g: OnnxOpBuilder, arranged: Arranger, w: Coded, bias: Node | None, asymmetric: bool
+) -> Node:
     """For float data. LiteRT quantises that as it runs: each image, or each row, by itself."""
     given = g.known(w.codes, "weights")
     # Early converters wrote signed weights and called them unsigned.
@@ -71,14 +73,14 @@ def hybrid(g: Speller, arranged: Arranger, w: Coded, bias: Node | None, asymmetr
     return g.math("add", y, g.reshape(bias, y.shape[-1:])) if bias else y
 
 
-def _symmetric(g: Speller, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
+def _symmetric(g: OnnxOpBuilder, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
     """The codes, zero point and scale that spread the largest magnitude over 127 steps."""
     largest = _not_zero(g, g.reduce("max", g.math("abs", x), axes))
     steps, zero = g.math("mul", x, g.math("div", SIGN - 1, largest)), g.number(SIGN, "uint8")
     return g.quantise(rounded(g, steps), zero), zero, g.math("div", largest, SIGN - 1)
 
 
-def _asymmetric(g: Speller, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
+def _asymmetric(g: OnnxOpBuilder, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
     """The codes, zero point and scale that spread the range, with 0 in it, over all codes."""
     low, high = (g.math(end, g.reduce(end, x, axes), 0) for end in ("min", "max"))
     width, sign = _not_zero(g, g.math("sub", high, low)), g.number(SIGN, "uint8")
@@ -89,12 +91,12 @@ def _asymmetric(g: Speller, x: Node, axes: Sequence[int]) -> tuple[Node, Node, N
     return g.quantise(codes, sign), g.quantise(zero, sign), scale
 
 
-def _not_zero(g: Speller, x: Node) -> Node:
+def _not_zero(g: OnnxOpBuilder, x: Node) -> Node:
     return g.math("where", g.math("equal", x, 0), 1, x)
 
 
 def _constant(
-    g: Speller, arranged: Arranger, w: Coded, centred: Array
+    g: OnnxOpBuilder, arranged: Arranger, w: Coded, centred: Array
 ) -> tuple[Tunable, Node, Array, Array]:
     """The operator, its data, its weights, and the scale of each output channel."""
     op, x, weights = arranged(g.constant(centred))

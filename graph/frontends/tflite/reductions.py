@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.graph.builder import axis_of
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.arithmetic import spelt
 from tilewright.graph.frontends.tflite.fixed_math import by_inverse_root
 from tilewright.graph.frontends.tflite.operator import SHORT_INTEGERS, Operator, copied
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Grid, by_fraction
+from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Quantisation, by_fraction
 from tilewright.graph.frontends.tflite.softmax import integer_log_softmax, integer_softmax, softmax
 from tilewright.graph.integer_layers import SIGN
 from tilewright.graph.model import Node
@@ -22,7 +22,7 @@ NORM_BITS = 7  # of the fractions that a quantised L2_NORMALIZATION gives
 MOST_FACTORS = 256  # of a quantised product, which is unrolled
 
 
-def _axes(g: Speller, x: Node, axes: Node) -> list[int]:
+def _axes(g: OnnxOpBuilder, x: Node, axes: Node) -> list[int]:
     """The axes to reduce, in order and each once."""
     return sorted({axis_of(x, axis) for axis in g.integers(axes, "axes")})
 
@@ -33,7 +33,7 @@ def _result_shape(x: Node, gone: list[int], keep_dims: bool) -> Shape:
 
 
 def _reduction(function: str) -> Callable[..., Node]:
-    def real(g: Speller, x: Node, axes: Node, *, keep_dims: bool) -> Node:
+    def real(g: OnnxOpBuilder, x: Node, axes: Node, *, keep_dims: bool) -> Node:
         gone = _axes(g, x, axes)
         return g.reshape(g.reduce(function, x, gone), _result_shape(x, gone, keep_dims))
 
@@ -41,7 +41,9 @@ def _reduction(function: str) -> Callable[..., Node]:
 
 
 def _sum_or_mean(function: str) -> Operator:
-    def integer(g: Speller, grid: Grid, x: Coded, axes: Node, *, keep_dims: bool) -> Node:
+    def integer(
+        g: OnnxOpBuilder, grid: Quantisation, x: Coded, axes: Node, *, keep_dims: bool
+    ) -> Node:
         total = _reduction("sum")(g, x.steps(g), axes, keep_dims=keep_dims)
         multiplier, exponent = as_fraction(float(x.grid.scale) / float(grid.scale))
         if function == "mean":  # the division goes into the multiplier, with what bits there are
@@ -53,7 +55,9 @@ def _sum_or_mean(function: str) -> Operator:
     return Operator(_reduction(function), integer, needs_scale=SHORT_INTEGERS)
 
 
-def _integer_product(g: Speller, grid: Grid, x: Coded, axes: Node, *, keep_dims: bool) -> Node:
+def _integer_product(
+    g: OnnxOpBuilder, grid: Quantisation, x: Coded, axes: Node, *, keep_dims: bool
+) -> Node:
     """LiteRT rescales after each factor to avoid overflow, with a multiplier of 16 bits."""
     gone = _axes(g, x.codes, axes)
     count = math.prod(x.codes.shape[axis] for axis in gone)
@@ -83,11 +87,11 @@ def _integer_product(g: Speller, grid: Grid, x: Coded, axes: Node, *, keep_dims:
 def _position(function: str) -> Operator:
     """ARG_MAX or ARG_MIN, for the function "max" or "min"."""
 
-    def first(which: str, g: Speller, x: Node, axis: Node) -> Node:
+    def first(which: str, g: OnnxOpBuilder, x: Node, axis: Node) -> Node:
         (along,) = g.integers(axis, "axis")
         return g.onnx(f"Arg{which.title()}", x, axis=along, keepdims=0)
 
-    def real(g: Speller, x: Node, axis: Node) -> Node:
+    def real(g: OnnxOpBuilder, x: Node, axis: Node) -> Node:
         """LiteRT passes over a NaN, where ONNX points at it. A row of nothing else gives 0."""
         if x.dtype != "float32":
             return first(function, g, x, axis)
@@ -96,20 +100,22 @@ def _position(function: str) -> Operator:
         best = g.reduce(function, numbers, g.integers(axis, "axis"))
         return first("max", g, g.cast(g.math("equal", x, best), "int32"), axis)
 
-    def from_codes(g: Speller, x: Coded, axis: Node) -> Node:
+    def from_codes(g: OnnxOpBuilder, x: Coded, axis: Node) -> Node:
         """LiteRT compares the codes, whatever their scales."""
-        unit = Grid(np.ones((), np.float32), np.asarray(x.grid.zero, np.uint8), x.grid.signed)
+        unit = Quantisation(
+            np.ones((), np.float32), np.asarray(x.grid.zero, np.uint8), x.grid.signed
+        )
         return first(function, g, Coded(x.codes, unit).decoded(g), axis)
 
-    return Operator(real, from_codes=from_codes, cast=Speller.cast)
+    return Operator(real, from_codes=from_codes, cast=OnnxOpBuilder.cast)
 
 
-def l2_normalisation(g: Speller, x: Node) -> Node:
+def l2_normalisation(g: OnnxOpBuilder, x: Node) -> Node:
     norm = g.math("sqrt", g.reduce("sum", g.math("mul", x, x), [-1]))
     return g.math("div", x, g.math("max", norm, LEAST_NORM))
 
 
-def _integer_l2_normalisation(g: Speller, grid: Grid, x: Coded) -> Node:
+def _integer_l2_normalisation(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     fixed = (grid.scale, grid.zero) == (2**-NORM_BITS, SIGN)
     require(fixed, "its result must have the scale 1/128 and the middle code as its zero point")
     steps = x.steps(g)
@@ -121,7 +127,7 @@ def _integer_l2_normalisation(g: Speller, grid: Grid, x: Coded) -> Node:
 
 
 def local_response(
-    g: Speller, x: Node, *, radius: int, bias: float, alpha: float, beta: float
+    g: OnnxOpBuilder, x: Node, *, radius: int, bias: float, alpha: float, beta: float
 ) -> Node:
     if beta == 0:
         return x  # any sum to the power of zero is one, also a sum of zero
@@ -129,7 +135,9 @@ def local_response(
     return g.as_image("LRN", x, size=size, alpha=alpha * size, beta=beta, bias=bias)
 
 
-def cumulative_sum(g: Speller, x: Node, axis: Node, *, exclusive: bool, reverse: bool) -> Node:
+def cumulative_sum(
+    g: OnnxOpBuilder, x: Node, axis: Node, *, exclusive: bool, reverse: bool
+) -> Node:
     return g.onnx("CumSum", x, axis, exclusive=exclusive, reverse=reverse)
 
 

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.operator import Operator, copied
-from tilewright.graph.frontends.tflite.quantisation import Coded, Grid
+from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation
 from tilewright.graph.integer_layers import SIGN
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Shape, replaced, require
@@ -14,7 +14,7 @@ from tilewright.graph.tensor import Shape, replaced, require
 ONE = 1 << 10  # in the fixed-point coordinates of the signed kernel
 
 
-def _size(g: Speller, x: Node, size: Node) -> Shape:
+def _size(g: OnnxOpBuilder, x: Node, size: Node) -> Shape:
     wanted = g.integers(size, "size")
     fits = x.rank == 4 and len(wanted) == 2 and min(wanted) > 0
     require(fits, f"it cannot resize {list(x.shape)} to {list(wanted)}")
@@ -23,7 +23,7 @@ def _size(g: Speller, x: Node, size: Node) -> Shape:
 
 
 def nearest(
-    g: Speller, x: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
+    g: OnnxOpBuilder, x: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
 ) -> Node:
     for axis, new in enumerate(_size(g, x, size), start=1):
         old, ends = x.shape[axis], int(align_corners and new > 1)
@@ -39,7 +39,7 @@ def _check_alignment(align_corners: bool, half_pixel_centers: bool) -> None:
 
 
 def bilinear(
-    g: Speller, x: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
+    g: OnnxOpBuilder, x: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
 ) -> Node:
     _check_alignment(align_corners, half_pixel_centers)
     origins = "half_pixel" if half_pixel_centers else "asymmetric"
@@ -47,7 +47,7 @@ def bilinear(
 
 
 def _unsigned_bilinear(
-    g: Speller, codes: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
+    g: OnnxOpBuilder, codes: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
 ) -> Node:
     """The codes of the result, as int32.
 
@@ -69,7 +69,9 @@ def _unsigned_bilinear(
     return g.cast(g.math("add", g.onnx("Sum", *terms), 0.5), "int32")
 
 
-def _integer_bilinear(g: Speller, grid: Grid, x: Coded, size: Node, **options: bool) -> Node:
+def _integer_bilinear(
+    g: OnnxOpBuilder, grid: Quantisation, x: Coded, size: Node, **options: bool
+) -> Node:
     """It takes no notice of scales."""
     _check_alignment(**options)
     if not x.grid.signed:

@@ -8,22 +8,22 @@ import numpy as np
 
 from tilewright.graph.builder import axis_of, check_weight_bytes
 from tilewright.graph.frontends.onnx.indexing import split
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.arithmetic import spelt
 from tilewright.graph.frontends.tflite.operator import Operator, copied, on_same_grid
-from tilewright.graph.frontends.tflite.quantisation import Coded, Grid, stored
+from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation, stored
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Shape, Unsupported, replaced, require
 
 REFLECT = 0  # the schema's number for the mirror that leaves the edge out
 
 
-def _axis(g: Speller, axis: Node) -> int:
+def _axis(g: OnnxOpBuilder, axis: Node) -> int:
     (found,) = g.integers(axis, "axis")
     return found
 
 
-def reshape(g: Speller, x: Node, shape: Node | None = None, *, new_shape: Shape = ()) -> Node:
+def reshape(g: OnnxOpBuilder, x: Node, shape: Node | None = None, *, new_shape: Shape = ()) -> Node:
     """Early converters wrote the shape as an option, and that of a scalar as [0]."""
     older = () if new_shape == (0,) else new_shape
     # LiteRT prefers the option to any operand but a list of int32.
@@ -31,7 +31,7 @@ def reshape(g: Speller, x: Node, shape: Node | None = None, *, new_shape: Shape 
     return g.onnx("Reshape", x, shape if listed else older, allowzero=1)
 
 
-def _pairs(g: Speller, x: Node, amounts: Node, first: int = 0) -> list[tuple[int, int]]:
+def _pairs(g: OnnxOpBuilder, x: Node, amounts: Node, first: int = 0) -> list[tuple[int, int]]:
     """For every axis, from a table that starts at the axis `first`."""
     flat = (0, 0) * first + g.integers(amounts, "padding")
     require(min(flat, default=0) >= 0, "its padding is negative")
@@ -39,16 +39,16 @@ def _pairs(g: Speller, x: Node, amounts: Node, first: int = 0) -> list[tuple[int
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
-def _padded(g: Speller, x: Node, pairs: list[tuple[int, int]], fill: Node | None) -> Node:
+def _padded(g: OnnxOpBuilder, x: Node, pairs: list[tuple[int, int]], fill: Node | None) -> Node:
     before, after = zip(*pairs, strict=True)
     return g.onnx("Pad", x, before + after, fill)
 
 
-def pad(g: Speller, x: Node, amounts: Node, fill: Node | None = None) -> Node:
+def pad(g: OnnxOpBuilder, x: Node, amounts: Node, fill: Node | None = None) -> Node:
     return _padded(g, x, _pairs(g, x, amounts), fill)
 
 
-def mirror_pad(g: Speller, x: Node, amounts: Node, *, mode: int) -> Node:
+def mirror_pad(g: OnnxOpBuilder, x: Node, amounts: Node, *, mode: int) -> Node:
     for axis, pair in zip(range(x.rank), _pairs(g, x, amounts), strict=True):
         require(max(pair) <= x.shape[axis], "its padding is wider than what it mirrors")
         places = np.pad(
@@ -58,7 +58,7 @@ def mirror_pad(g: Speller, x: Node, amounts: Node, *, mode: int) -> Node:
     return x
 
 
-def slice_(g: Speller, x: Node, begin: Node, size: Node) -> Node:
+def slice_(g: OnnxOpBuilder, x: Node, begin: Node, size: Node) -> Node:
     bounds = zip(g.integers(begin, "start"), g.integers(size, "size"), x.shape, strict=True)
     ranges = [range(at, whole if count == -1 else at + count) for at, count, whole in bounds]
     inside = all(0 <= r.start <= r.stop <= n for r, n in zip(ranges, x.shape, strict=True))
@@ -67,7 +67,7 @@ def slice_(g: Speller, x: Node, begin: Node, size: Node) -> Node:
 
 
 def strided_slice(
-    g: Speller,
+    g: OnnxOpBuilder,
     x: Node,
     *bounds: Node,
     begin_mask: int,
@@ -98,22 +98,22 @@ def strided_slice(
     return g.indexed(x, [entry(at, *triple) for at, triple in enumerate(triples)])
 
 
-def split_unevenly(g: Speller, x: Node, sizes: Node, axis: Node) -> list[Node]:
+def split_unevenly(g: OnnxOpBuilder, x: Node, sizes: Node, axis: Node) -> list[Node]:
     given, along = g.integers(sizes, "sizes"), axis_of(x, _axis(g, axis))
     rest = x.shape[along] - sum(given) - 1
     return split(g, x, axis=along, split=tuple(rest if size == -1 else size for size in given))
 
 
-def unpack(g: Speller, x: Node, *, axis: int = 0) -> list[Node]:
+def unpack(g: OnnxOpBuilder, x: Node, *, axis: int = 0) -> list[Node]:
     return [g.reshape(y, replaced(x.shape, axis_of(x, axis))) for y in split(g, x, axis=axis)]
 
 
-def reverse(g: Speller, x: Node, axes: Node) -> Node:
+def reverse(g: OnnxOpBuilder, x: Node, axes: Node) -> Node:
     turned = [axis_of(x, axis) for axis in g.integers(axes, "axes")]
     return g.sliced(x, {axis: range(x.shape[axis])[::-1] for axis in turned})
 
 
-def _blocks(g: Speller, x: Node, blocks: Node) -> tuple[int, int]:
+def _blocks(g: OnnxOpBuilder, x: Node, blocks: Node) -> tuple[int, int]:
     sizes = g.integers(blocks, "block shape")
     if x.rank != len(sizes) + 2 or len(sizes) > 2:
         raise Unsupported("other than one or two axes between the batch and the channels")
@@ -122,7 +122,7 @@ def _blocks(g: Speller, x: Node, blocks: Node) -> tuple[int, int]:
 
 
 def space_to_batch(
-    g: Speller, x: Node, blocks: Node, amounts: Node, fill: Node | None = None
+    g: OnnxOpBuilder, x: Node, blocks: Node, amounts: Node, fill: Node | None = None
 ) -> Node:
     a, b = _blocks(g, x, blocks)
     x = _padded(g, x, _pairs(g, x, amounts, first=1), fill)
@@ -131,7 +131,7 @@ def space_to_batch(
     return g.reshape(y, (a * b * n, *(height // a, width // b)[: x.rank - 2], channels))
 
 
-def batch_to_space(g: Speller, x: Node, blocks: Node, crops: Node) -> Node:
+def batch_to_space(g: OnnxOpBuilder, x: Node, blocks: Node, crops: Node) -> Node:
     a, b = _blocks(g, x, blocks)
     n, height, width = x.shape[0] // (a * b), x.shape[1], math.prod(x.shape[2:-1])
     y = g.transpose(g.reshape(x, (a, b, n, height, width, x.shape[-1])), (2, 3, 0, 4, 1, 5))
@@ -139,7 +139,7 @@ def batch_to_space(g: Speller, x: Node, blocks: Node, crops: Node) -> Node:
     return _padded(g, y, [(-before, -after) for before, after in _pairs(g, y, crops, 1)], None)
 
 
-def _requantised_part(g: Speller, x: Coded, grid: Grid) -> Node:
+def _requantised_part(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
     """The codes of an operand of CONCATENATION. Only the unsigned kernel changes their grid."""
     if grid.signed or x.grid.matches(grid):
         return on_same_grid(g, x, grid)
@@ -148,13 +148,13 @@ def _requantised_part(g: Speller, x: Coded, grid: Grid) -> Node:
     return grid.nearest_codes(g, g.math("sub", scaled, float(x.grid.zero * factor)))
 
 
-def _decoded_embeddings(g: Speller, indices: Node, table: Coded) -> Node:
+def _decoded_embeddings(g: OnnxOpBuilder, indices: Node, table: Coded) -> Node:
     """LiteRT reads the table as signed and without a zero point, whatever the file says."""
     codes = g.cast(g.cast(stored(g, table), "int8"), "float32")
     return g.gather(g.math("mul", codes, g.constant(table.grid.scales)), indices, 0)
 
 
-def range_(g: Speller, start: Node, limit: Node, delta: Node) -> Node:
+def range_(g: OnnxOpBuilder, start: Node, limit: Node, delta: Node) -> Node:
     """LiteRT adds `delta` to each float to get the next, so the roundings add up."""
     if start.dtype != "float32":
         return g.onnx("Range", start, limit, delta)
@@ -167,7 +167,7 @@ def range_(g: Speller, start: Node, limit: Node, delta: Node) -> Node:
     return g.constant(np.add.accumulate(terms))
 
 
-def concatenation(g: Speller, *parts: Node, axis: int) -> Node:
+def concatenation(g: OnnxOpBuilder, *parts: Node, axis: int) -> Node:
     return g.onnx("Concat", *parts, axis=axis)
 
 
@@ -213,7 +213,7 @@ OPERATORS = {
     "PAD": Operator(pad, moves=copied, fill_operand=2),
     "PADV2": Operator(pad, moves=copied, fill_operand=2),
     "RANGE": Operator(range_),
-    "SHAPE": Operator(spelt("Shape"), ignores_scales=True, cast=Speller.cast),
+    "SHAPE": Operator(spelt("Shape"), ignores_scales=True, cast=OnnxOpBuilder.cast),
     "SPACE_TO_BATCH_ND": Operator(space_to_batch, moves=on_same_grid, fill_operand=3),
     "ZEROS_LIKE": Operator(lambda g, x: g.expand(g.number(0, x.dtype), x.shape)),
 }

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from tilewright.graph.frontends.onnx_op_builder import Speller
+from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.fixed_math import (
     ONE,
     bit_length,
@@ -15,7 +15,7 @@ from tilewright.graph.frontends.tflite.fixed_math import (
     logarithm,
     shifted_down,
 )
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Grid, rescaled
+from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Quantisation, rescaled
 from tilewright.graph.model import Node
 from tilewright.graph.ops.fixed_point import (
     FRACTION_BITS,
@@ -30,11 +30,11 @@ GAP_POINT, SUM_POINT = FRACTION_BITS - GAP_BITS, FRACTION_BITS - SUM_BITS
 LOG_POINT = 4  # bits behind the point in the result of LOG_SOFTMAX
 
 
-def softmax(g: Speller, x: Node, *, beta: float) -> Node:
+def softmax(g: OnnxOpBuilder, x: Node, *, beta: float) -> Node:
     return g.onnx("Softmax", x if beta == 1 else g.math("mul", x, beta))
 
 
-def integer_softmax(g: Speller, grid: Grid, x: Coded, *, beta: float) -> Node:
+def integer_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded, *, beta: float) -> Node:
     """The result is always in 256ths. The unsigned kernel does not check that the file agrees."""
     usual = grid.zero == 0 and math.isclose(grid.scale, 1 / 256, rel_tol=1.1e-3)
     require(usual or not grid.signed, "its result must have the scale 1/256 and zero point -128")
@@ -46,7 +46,7 @@ def integer_softmax(g: Speller, grid: Grid, x: Coded, *, beta: float) -> Node:
     return g.math("sub", y, grid.zero) if grid.zero else y
 
 
-def integer_log_softmax(g: Speller, grid: Grid, x: Coded) -> Node:
+def integer_log_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     fixed = (grid.scale, grid.zero) == (2**-LOG_POINT, HIGHEST)
     require(fixed, "its result must have the scale 1/16 and the highest code as its zero point")
     gaps, scale = _gaps(g, x), float(x.grid.scale)
@@ -62,13 +62,13 @@ def integer_log_softmax(g: Speller, grid: Grid, x: Coded) -> Node:
     return g.math("where", g.math("less", gaps, limit), y, -HIGHEST)
 
 
-def _gaps(g: Speller, x: Coded) -> Node:
+def _gaps(g: OnnxOpBuilder, x: Coded) -> Node:
     """How far each code lies below the largest of its row."""
     codes = g.cast(x.codes, "int32")
     return g.math("sub", g.reduce("max", codes, [-1]), codes)
 
 
-def _normalised_sum(g: Speller, powers: Node) -> tuple[Node, Node]:
+def _normalised_sum(g: OnnxOpBuilder, powers: Node) -> tuple[Node, Node]:
     """Each row's sum, as a fraction f from a half to one and a count n: it is f * 2**(n + 1)."""
     shares, classes = g.math("rescale", powers, ONE >> SUM_BITS, 0), powers.shape[-1]
     # The sum of a long row may not fit in int32, where LiteRT's kernel overflows.

@@ -16,7 +16,7 @@ from tilewright.codegen.llvm.emit import Launch, MachineCode, generate
 from tilewright.codegen.targets.target import Target
 from tilewright.errors import TilewrightError
 from tilewright.graph.tensor import Array
-from tilewright.measure.evaluate.lru import Recent
+from tilewright.measure.evaluate.lru import LruCache
 
 HOLD_STEPS = 768  # for each launch that is to queue up; at 24 cycles each, about 10 microseconds
 LONGEST_HOLD = 20  # steps, as a power of two
@@ -25,7 +25,7 @@ KEPT_MODULES = 2000  # enough for the leaders of all tasks, which race again ins
 
 
 @dataclass(frozen=True)
-class Step:
+class DeviceLaunch:
     """A launch that is ready to go."""
 
     function: Any
@@ -49,9 +49,11 @@ class Loaded:
     stages: Sequence[tuple[Any, Launch]]
     modules: object
 
-    def steps(self, arguments: Sequence[int], scratch: int) -> list[Step]:
+    def steps(self, arguments: Sequence[int], scratch: int) -> list[DeviceLaunch]:
         given = (*arguments, scratch)
-        return [Step(f, own, [given[at] for at in own.parameters]) for f, own in self.stages]
+        return [
+            DeviceLaunch(f, own, [given[at] for at in own.parameters]) for f, own in self.stages
+        ]
 
 
 class Device:
@@ -59,7 +61,7 @@ class Device:
         os.environ["CUDA_CACHE_DISABLE"] = "1"  # or candidates would push all else out of it
         os.environ["CUDA_LAUNCH_BLOCKING"] = "0"
         self._ordinal, self._events = ordinal, list[Any]()
-        self._modules = Recent[Any](KEPT_MODULES, lambda _: 1)
+        self._modules = LruCache[Any](KEPT_MODULES, lambda _: 1)
         try:
             from pycuda import driver
         except ImportError as error:
@@ -120,13 +122,13 @@ class Device:
     def _module(self, symbol: str, ptx: bytes) -> Any:
         return self._modules.get(symbol, lambda: self._driver.module_from_buffer(ptx + b"\0"))
 
-    def run(self, steps: Sequence[Step]) -> None:
+    def run(self, steps: Sequence[DeviceLaunch]) -> None:
         with self._blaming_the_gpu():  # a first launch may allocate
             for step in steps:
                 _launch(step)
         self._driver.Context.synchronize()
 
-    def time(self, groups: Sequence[Sequence[Step]]) -> list[float]:
+    def time(self, groups: Sequence[Sequence[DeviceLaunch]]) -> list[float]:
         """The seconds of each group of launches, between CUDA events.
 
         Python launches more slowly than a GPU runs small kernels. So a kernel that only takes time
@@ -152,7 +154,7 @@ class Device:
         return [max(b.time_since(a) * 1e-3, 1e-7) for a, b in itertools.pairwise(events)]
 
 
-def _launch(step: Step) -> None:
+def _launch(step: DeviceLaunch) -> None:
     grid, block = (step.launch.items, 1, 1), (step.launch.threads, 1, 1)
     step.function.prepared_async_call(grid, block, None, *step.parameters)
 

@@ -6,31 +6,31 @@ from contextlib import contextmanager
 
 from tilewright.compiler.assemble import Built
 from tilewright.graph.tensor import Array
-from tilewright.measure.check.test_vectors import Probe
+from tilewright.measure.check.test_vectors import TestVector
 from tilewright.measure.check.workspace import poison_for, result_problem
-from tilewright.measure.evaluate.base import CacheState, Procedure
-from tilewright.measure.evaluate.cuda.device import Device, Loaded, Step
-from tilewright.measure.evaluate.cuda.workspace import DeviceBallast, DeviceWorkspace
+from tilewright.measure.evaluate.base import CacheState, Evaluator
+from tilewright.measure.evaluate.cuda.device import Device, DeviceLaunch, Loaded
+from tilewright.measure.evaluate.cuda.workspace import DeviceRotatingWeights, DeviceWorkspace
 from tilewright.measure.timing.race import Contender
 
 SAMPLE_SECONDS, MOST_RUNS = 1e-4, 8  # between two events, which take a few microseconds themselves
 
 
-class GpuBench(Procedure[Loaded]):
+class GpuEvaluator(Evaluator[Loaded]):
     def __init__(self, device: Device) -> None:
-        super().__init__(DeviceBallast(device))
+        super().__init__(DeviceRotatingWeights(device))
         self.device, self._workspace = device, DeviceWorkspace(device)
 
     def _problem(
-        self, built: Built, kernel: Loaded, probe: Probe, weights: Array, first: bool
+        self, built: Built, kernel: Loaded, vector: TestVector, weights: Array, first: bool
     ) -> str | None:
         result = built.schedule.template.task.result
-        layout = self._workspace.lay_out([built], probe, weights, poison_for(result, first))
+        layout = self._workspace.lay_out([built], vector, weights, poison_for(result, first))
         self.device.run(kernel.steps(layout.arguments[0], layout.scratch.address))
         for name, buffer in (("output", layout.result), ("scratch", layout.scratch)):
             if buffer.was_overrun():
                 return f"it wrote outside its {name}"
-        return result_problem(probe, result, layout.result.content(), layout.result.poison)
+        return result_problem(vector, result, layout.result.content(), layout.result.poison)
 
     def _samplers(
         self, builds: Sequence[Built], kernels: Sequence[Loaded], cache: CacheState
@@ -38,7 +38,7 @@ class GpuBench(Procedure[Loaded]):
         layout = self._workspace.lay_out(builds, *self._timing_data(builds[0]))
         sources = [self._weights(built, cache) for built in builds]
 
-        def one_run(at: int) -> list[Step]:
+        def one_run(at: int) -> list[DeviceLaunch]:
             data, weights, *rest = layout.arguments[at]
             weights = source() if (source := sources[at]) else weights
             return kernels[at].steps([data, weights, *rest], layout.scratch.address)

@@ -8,17 +8,19 @@ import numpy as np
 
 from tilewright.codegen.link.gpu_plan import DeviceMemory
 from tilewright.codegen.link.program import Place
-from tilewright.measure.evaluate.cuda.device import Device, Memory, Step
-from tilewright.measure.evaluate.cuda.evaluator import GpuBench
-from tilewright.measure.evaluate.model import Performance, Rehearsal
+from tilewright.measure.evaluate.cuda.device import Device, DeviceLaunch, Memory
+from tilewright.measure.evaluate.cuda.evaluator import GpuEvaluator
+from tilewright.measure.evaluate.model import LoadedProgram, TimingProgram
 from tilewright.runtime.samples import sample_array
 
 PASSES = 4  # that are averaged, since one tick of an event is several percent of a small kernel
 
 
 @contextmanager
-def on_gpu(bench: GpuBench, variants: Sequence[Rehearsal]) -> Iterator[list[Performance]]:
-    device, first, rng = bench.device, variants[0], np.random.default_rng(0)
+def on_gpu(
+    evaluator: GpuEvaluator, variants: Sequence[TimingProgram]
+) -> Iterator[list[LoadedProgram]]:
+    device, first, rng = evaluator.device, variants[0], np.random.default_rng(0)
     codes = {call.code.hash: call.code for variant in variants for call in variant.calls}
     loaded = {key: device.load(code) for key, code in codes.items()}
     arena_bytes = max(variant.arena_bytes for variant in variants)
@@ -27,10 +29,10 @@ def on_gpu(bench: GpuBench, variants: Sequence[Rehearsal]) -> Iterator[list[Perf
     device.fill(memory.address, 0, plan.size)
     for offset, tensor in zip(plan.inputs, first.inputs, strict=True):
         device.upload(memory.address + offset, sample_array(tensor.shape, tensor.dtype, rng))
-    weights = bench.ballast.start(max(variant.weight_bytes for variant in variants))
+    weights = evaluator.rotating_weights.start(max(variant.weight_bytes for variant in variants))
     tables: list[Memory] = []
 
-    def address(place: Place, variant: Rehearsal) -> int:
+    def address(place: Place, variant: TimingProgram) -> int:
         if place.space != "weights":
             return memory.address + plan.offset(place)
         if (table := variant.tables.get(place.offset)) is None:
@@ -39,7 +41,7 @@ def on_gpu(bench: GpuBench, variants: Sequence[Rehearsal]) -> Iterator[list[Perf
         device.upload(tables[-1].address, table)
         return tables[-1].address
 
-    def performance(variant: Rehearsal) -> Performance:
+    def loaded_program(variant: TimingProgram) -> LoadedProgram:
         places = {p: address(p, variant) for p in {p for c in variant.calls for p in c.arguments}}
         scratch = memory.address + plan.scratch
         calls = [
@@ -47,10 +49,10 @@ def on_gpu(bench: GpuBench, variants: Sequence[Rehearsal]) -> Iterator[list[Perf
             for call in variant.calls
         ]
         whole = functools.partial(_seconds, device, [step for call in calls for step in call])
-        return Performance(whole, lambda: np.mean([device.time(calls) for _ in range(PASSES)], 0))
+        return LoadedProgram(whole, lambda: np.mean([device.time(calls) for _ in range(PASSES)], 0))
 
-    yield list(map(performance, variants))
+    yield list(map(loaded_program, variants))
 
 
-def _seconds(device: Device, steps: Sequence[Step]) -> float:
+def _seconds(device: Device, steps: Sequence[DeviceLaunch]) -> float:
     return device.time([steps])[0]

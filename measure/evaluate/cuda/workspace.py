@@ -13,10 +13,10 @@ from tilewright.codegen.ir.builder import aligned
 from tilewright.compiler.assemble import Built
 from tilewright.graph.tensor import Array
 from tilewright.measure.check.guarded import POISON
-from tilewright.measure.check.test_vectors import Probe
+from tilewright.measure.check.test_vectors import TestVector
 from tilewright.measure.check.workspace import input_arrays
 from tilewright.measure.evaluate.cuda.device import Device, Memory
-from tilewright.measure.timing.cold_cache import FILLING, HEADROOM, Ballast
+from tilewright.measure.timing.cold_cache import FILLING, HEADROOM, RotatingWeights
 
 MARGIN = 64 << 10
 
@@ -48,10 +48,10 @@ class DeviceWorkspace:
         self._device, self._memory = device, dict[object, Memory]()
 
     def lay_out(
-        self, builds: Sequence[Built], probe: Probe, weights: Array, poison: int = POISON
+        self, builds: Sequence[Built], vector: TestVector, weights: Array, poison: int = POISON
     ) -> DeviceLayout:
         task = builds[0].schedule.template.task
-        common = [self._holding(*pair) for pair in enumerate(input_arrays(task, probe, weights))]
+        common = [self._holding(*pair) for pair in enumerate(input_arrays(task, vector, weights))]
         result = self._poisoned("result", task.result.span * task.result.itemsize, poison)
         arguments = []
         for owner, built in enumerate(builds):
@@ -76,7 +76,7 @@ class DeviceWorkspace:
         return Buffer(self._device, start + MARGIN, size, poison)
 
 
-class DeviceBallast(Ballast):
+class DeviceRotatingWeights(RotatingWeights):
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device = device
