@@ -10,19 +10,12 @@ from tilewright.codegen.targets.host import ANY_MODEL
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.transfer import NearbyWinners
-from tilewright.compiler.workload import (
-    DIRECT,
-    VNNI,
-    Workload,
-    isa_of,
-    notices,
-    on_gpu,
-    platform_of,
-)
+from tilewright.compiler.workload import DIRECT, VNNI, Workload, isa_of, on_gpu, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import UNSOUND, Platform, Trial, Verdict, decoded
 from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.task import Task
+from tilewright.notices import notices
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule, Space
 

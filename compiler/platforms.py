@@ -11,7 +11,6 @@ from tilewright.compiler.workload import (
     Workload,
     is_extended,
     mark_of,
-    notices,
     on_gpu,
     target_of,
     unextended,
@@ -19,6 +18,7 @@ from tilewright.compiler.workload import (
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform
 from tilewright.errors import InputError, suggestion
+from tilewright.notices import notices
 
 
 def choose_target(

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,14 +16,13 @@ from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Tunable
 from tilewright.graph.rewrites import MAX_LEVEL, optimise
 from tilewright.graph.task import Task
+from tilewright.notices import notices
 from tilewright.runtime.manifest import is_for_gpu
 from tilewright.search_space.cuda.support import unsupported
 
 DIRECT = "+direct"  # ends the target in the records of --no-winograd
 # One of these follows the instruction set in those of integer tasks that may use it.
 VNNI, DOTPROD = "+vnni", "+dotprod"
-
-notices = logging.getLogger("tilewright")
 
 
 @dataclass(frozen=True)

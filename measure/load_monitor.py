@@ -2,8 +2,8 @@
 
 import time
 
-from tilewright.compiler.workload import notices
 from tilewright.measure.runner import Runner, TimingLock
+from tilewright.notices import notices
 from tilewright.tuner.budget import Budget
 
 PAUSE_SECONDS = 0.1

@@ -9,7 +9,6 @@ from typing import Literal
 
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.verify import ReferenceRun, first_problem, reference_runs
-from tilewright.compiler.workload import notices
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.model import Graph
 from tilewright.measure.evaluate.libraries import LOADS
@@ -17,6 +16,7 @@ from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure
 from tilewright.measure.timing.race import CHANCE, MARGIN, Race
 from tilewright.nightly.manifest import ManifestEntry, has_its_header
+from tilewright.notices import notices
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.environment import MeasureContext
 

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from tilewright.compiler.workload import notices
 from tilewright.errors import InputError
+from tilewright.notices import notices
 
 NAME, FORMAT = "manifest.json", 1
 

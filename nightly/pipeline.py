@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from tilewright.codegen.targets.cores import usable_cores
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.job import CompileJob, CompileResult, write_library
-from tilewright.compiler.workload import Workload, notices, platform_of
+from tilewright.compiler.workload import Workload, platform_of
 from tilewright.db.address import file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Night
@@ -21,6 +21,7 @@ from tilewright.nightly.manifest import ManifestEntry, digest
 from tilewright.nightly.release_store import ReleaseStore
 from tilewright.nightly.summary import LibrarySummary
 from tilewright.nightly.tuning import LibraryBuild, TuningPhase, by_target
+from tilewright.notices import notices
 from tilewright.tuner.environment import (
     Environment,
     LocalEnvironment,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tilewright.compiler.workload import notices
 from tilewright.files import check_replaceable
 from tilewright.nightly.job_file import Job, in_its_terms
 from tilewright.nightly.pipeline import Pipeline, timestamp
@@ -14,6 +13,7 @@ from tilewright.nightly.release_store import ReleaseStore
 from tilewright.nightly.render import REPORT_PAGE
 from tilewright.nightly.signals import InterruptGuard
 from tilewright.nightly.summary import SUMMARIES, Summary, write_summaries
+from tilewright.notices import notices
 
 REPORT = "report.html"
 

@@ -11,7 +11,7 @@ from time import monotonic
 
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.transfer import NearbyWinners
-from tilewright.compiler.workload import Workload, notices, on_gpu, platform_of
+from tilewright.compiler.workload import Workload, on_gpu, platform_of
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.run import Run
@@ -27,6 +27,7 @@ from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.runner import Runner
+from tilewright.notices import notices
 from tilewright.search_space.space import Space, Templates
 from tilewright.tuner.budget import Budget, parse_duration
 from tilewright.tuner.cost_model.features import TuneContext

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tilewright.compiler.workload import notices
 from tilewright.measure.batch import build_orders
 from tilewright.measure.cluster.runner import ClusterRunner
 from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.runner import Runner, TimingLock
+from tilewright.notices import notices
 from tilewright.tuner.budget import Budget
 from tilewright.tuner.results import Progress, TunedModel
 from tilewright.tuner.scheduling.pipeline import BatchPipeline

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.codegen.targets.target import Target
-from tilewright.compiler.workload import notices
 from tilewright.errors import TilewrightError
 from tilewright.measure.cluster import agent
 from tilewright.measure.cluster.calls import MeasureBatch, RemoteCall
 from tilewright.measure.cluster.client import Lost
 from tilewright.measure.cluster.membership import POLL_SECONDS, WorkerRegistry
 from tilewright.measure.outcome import OutOfTime
+from tilewright.notices import notices
 
 ATTEMPTS = 5  # at one errand, which may itself be what kills the workers
 ABSENCE_SECONDS = 300  # of all workers, before the run ends

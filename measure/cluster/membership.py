@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
 
-from tilewright.compiler.workload import notices
 from tilewright.errors import TilewrightError
 from tilewright.formatting import counted
 from tilewright.measure.cluster import agent
 from tilewright.measure.cluster.client import DaskClient, Lost, Pending
 from tilewright.measure.cluster.identity import Identity, release
+from tilewright.notices import notices
 
 POLL_SECONDS = 0.25
 EMPTY_SECONDS = 4  # for workers that were started together with the command

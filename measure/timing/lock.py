@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from tilewright.compiler.workload import notices
 from tilewright.errors import TilewrightError
 from tilewright.measure.outcome import OutOfTime
+from tilewright.notices import notices
 
 FOLDER = Path("/tmp")  # not TMPDIR, which differs between users and jobs
 POLL_SECONDS = 0.004

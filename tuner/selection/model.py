@@ -15,7 +15,7 @@ from functools import cached_property
 
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Assembler
-from tilewright.compiler.workload import Workload, notices
+from tilewright.compiler.workload import Workload
 from tilewright.db.records import Verdict
 from tilewright.db.run import Run
 from tilewright.graph.task import Task
@@ -25,6 +25,7 @@ from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure, OutOfTime
 from tilewright.measure.runner import Runner, TimingLock
 from tilewright.measure.timing.race import MARGIN, Race, longest_race
+from tilewright.notices import notices
 from tilewright.tuner.results import TunedModel
 from tilewright.tuner.selection.candidates import Candidate
 from tilewright.tuner.selection.task import TaskSelector
