@@ -28,10 +28,11 @@ import tilewright
 from networks import NETWORKS
 from tilewright.measure.batch import MeasureResult
 from tilewright.measure.cluster.agent import Reply
-from tilewright.measure.cluster.calls import Build, MeasureBatch
+from tilewright.measure.cluster.calls import BatchCall, BuildCall, RequestCall
 from tilewright.measure.cluster.dispatch import Dispatcher
 from tilewright.measure.cluster.identity import identify, release
 from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.requests import RaceKernels, TimeKernel
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
 
 LOCAL = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
@@ -45,14 +46,11 @@ def record(model, folder, seconds):
 
     def recording(dispatcher, call):
         start, answer = time.monotonic(), run(dispatcher, call)
-        if isinstance(call, MeasureBatch):
-            for order, got in zip(call.orders, answer, strict=True):
-                trials[order.schedules[0].template.task.id] += [
-                    (got.seconds / len(got.codes), code, result)
-                    for code, result in zip(got.codes, got.results, strict=True)
-                    if isinstance(result, Timing)
-                ]
-        elif getattr(call, "method", "") == "race":
+        if isinstance(call, BatchCall):
+            for got in (result for result in answer if isinstance(result.outcome, Timing)):
+                task = call.requests[got.request].schedules[0].template.task
+                trials[task.id].append((got.seconds, got.code, got.outcome))
+        elif _is_race(call):
             races.append(time.monotonic() - start)
         return answer
 
@@ -75,30 +73,29 @@ class Replay:
         call, start = request.call, time.monotonic()
         answer, seconds, trials = self._answer(call)
         time.sleep(max(0, start + seconds - time.monotonic()))
-        raced = getattr(call, "method", "") == "race"
+        raced = _is_race(call)
         os.write(self._diary.fileno(), f"{start} {seconds} {trials} {raced}\n".encode())
         return Reply(answer)
 
     def _answer(self, call):
-        if isinstance(call, MeasureBatch):
-            got = list(map(self._delivery, call.orders))
-            return got, sum(d.seconds for d in got), sum(len(d.codes) for d in got)
-        if isinstance(call, Build):
-            return list(map(self._code, call.schedules)), 0, 0
-        if call.method == "race":
-            times = [self._time(built.schedule) for built in call.arguments[:2]]
-            rounds = (tuple(_noisy(x) for _ in range(FEWEST_ROUNDS)) for x in times)
-            return Race(*rounds), random.choice(self._races), 0
-        if call.method in ("measure", "retime"):
-            return self._timing(call.arguments[0].schedule, call.arguments[2]), 0, 0
+        match call:
+            case BatchCall(requests):
+                got = [x for at, request in enumerate(requests) for x in self._results(at, request)]
+                return got, sum(result.seconds for result in got), len(got)
+            case BuildCall(schedules):
+                return list(map(self._code, schedules)), 0, 0
+            case RequestCall(RaceKernels(incumbent, challenger)):
+                times = [self._time(built.schedule) for built in (incumbent, challenger)]
+                rounds = (tuple(_noisy(x) for _ in range(FEWEST_ROUNDS)) for x in times)
+                return Race(*rounds), random.choice(self._races), 0
+            case RequestCall(TimeKernel(built, _, baseline)):
+                return self._timing(built.schedule, baseline), 0, 0
         return Failure("crash", "it is not simulated"), 0, 0
 
-    def _delivery(self, order):
-        return MeasureResult(
-            list(map(self._code, order.schedules)),
-            [self._timing(schedule, order.rival) for schedule in order.schedules],
-            sum(self._recorded(schedule)[0] for schedule in order.schedules),
-        )
+    def _results(self, position, request):
+        for index, schedule in enumerate(request.schedules):
+            timing, seconds = self._timing(schedule, request.baseline), self._recorded(schedule)[0]
+            yield MeasureResult(position, index, self._code(schedule), timing, seconds)
 
     def _recorded(self, schedule):
         own = self._trials.get(schedule.template.task.id) or next(iter(self._trials.values()))
@@ -114,6 +111,10 @@ class Replay:
     def _timing(self, schedule, rival):
         ratio = rival and _noisy(self._time(schedule) / self._time(rival.schedule))
         return Timing(self._recorded(schedule)[2].samples, ratio)
+
+
+def _is_race(call):
+    return isinstance(call, RequestCall) and isinstance(call.request, RaceKernels)
 
 
 def _noisy(value):

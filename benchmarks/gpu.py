@@ -16,8 +16,9 @@ from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.local.runner import LocalRunner
+from tilewright.measure.requests import TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.space import Space
 
 ROUNDS, SAMPLES = 9, 25
@@ -47,7 +48,7 @@ def kernel_times(racers, x):
 
         def turn(key):
             if key in builds:
-                return runner.retime(builds[key], CacheState()).seconds
+                return runner.call(TimeKernel(builds[key], CacheState(), check=False)).seconds
             return statistics.median(racers[key].kernel_seconds() for _ in range(SAMPLES))
 
         rounds = [list(map(turn, racers)) for _ in range(ROUNDS)]

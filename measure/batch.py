@@ -1,76 +1,48 @@
-"""A batch of candidates, and what comes of it."""
+"""A batch of candidates as it goes to a runner, and the results that come back."""
 
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.compiler.assemble import Built
-from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.outcome import Failure, OutOfTime, Timing
-from tilewright.measure.runner import Runner
+from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.schedule import Schedule
 
 
 @dataclass(frozen=True)
-class MeasureResult:
-    """For all of an order's candidates, or the first few if the time ran out."""
-
-    codes: Sequence[MachineCode | Failure]  # without their schedules, which the sender has
-    results: Sequence[Timing | Failure]
-    seconds: float  # of the machine
-
-
-@dataclass(frozen=True)
 class MeasureRequest:
-    """Candidates of one task, for another machine to time against a rival."""
+    """Candidates of one task, to be built, checked, and timed in turns with a baseline."""
 
     schedules: Sequence[Schedule]
     cache: CacheState
-    rival: Built | None
-
-    def fill(
-        self, runner: Runner, builds: Sequence[Built | Failure], building: float
-    ) -> MeasureResult:
-        start, timed = time.monotonic(), dict[str, Timing | Failure]()
-        distinct = list({b.code.hash: b for b in builds if isinstance(b, Built)}.values())
-        with suppress(OutOfTime):
-            for first in range(0, len(distinct), runner.device_count):
-                group = distinct[first : first + runner.device_count]
-                results = runner.measure_each(group, self.cache, self.rival)
-                for built, result in zip(group, results, strict=True):
-                    if isinstance(result, Timing) and result.disturbed:
-                        result = runner.retime(built, self.cache, self.rival)
-                    timed[built.code.hash] = result
-        done = list(takewhile(lambda b: isinstance(b, Failure) or b.code.hash in timed, builds))
-        return MeasureResult(
-            [b.code if isinstance(b, Built) else b for b in done],
-            [timed[b.code.hash] if isinstance(b, Built) else b for b in done],
-            building + time.monotonic() - start,
-        )
+    baseline: Built | None
+    # Whether some code needs no timing, because the log has it. Another machine cannot ask that.
+    is_known: Callable[[MachineCode], bool] | None = None
 
 
-def build_orders(
-    runner: Runner, orders: Sequence[Sequence[Schedule]]
-) -> list[tuple[list[Built | Failure], float]]:
-    """Builds all at once. Each order gets its share of the time, by the size of its code."""
-    start = time.monotonic()
-    builds = runner.build([schedule for order in orders for schedule in order])
-    sizes = [len(b.code.objects[0][1]) if isinstance(b, Built) else 1 for b in builds]
-    seconds_per_byte, first, shares = (time.monotonic() - start) / sum(sizes), 0, []
-    for order in orders:
-        own = slice(first, first + len(order))
-        shares.append((builds[own], seconds_per_byte * sum(sizes[own])))
-        first = own.stop
-    return shares
+@dataclass(frozen=True)
+class MeasureResult:
+    """What came of one candidate. It leaves out the schedule, which the sender has."""
+
+    request: int  # its position in the batch
+    candidate: int  # its position in that request
+    code: MachineCode | Failure
+    outcome: Timing | Failure | None  # None if the same code has been timed before
+    seconds: float  # that the machine spent on it
 
 
-def rejoined(
-    schedules: Sequence[Schedule], codes: Sequence[MachineCode | Failure]
-) -> list[Built | Failure]:
-    return [
-        code if isinstance(code, Failure) else Built(schedule, code)
-        for schedule, code in zip(schedules, codes, strict=True)
-    ]
+@dataclass(frozen=True)
+class Batch:
+    """Requests that are measured on one machine, and the function that takes in their results.
+
+    `receive` gets the results in groups, each as soon as it is there. If the run's time is up, the
+    last ones are missing.
+    """
+
+    requests: Sequence[MeasureRequest]
+    receive: Callable[[Iterable[Sequence[MeasureResult]]], None]
+
+
+def with_schedule(schedule: Schedule, code: MachineCode | Failure) -> Built | Failure:
+    return code if isinstance(code, Failure) else Built(schedule, code)

@@ -1,107 +1,110 @@
-"""What a search can ask of the machines that measure for it, be they this one or a cluster."""
+"""The interface through which a search has candidates built and timed, here or on a cluster."""
 
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from typing import ClassVar
 
+from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Task
-from tilewright.graph.tensor import Array
-from tilewright.measure.evaluate.base import CacheState
-from tilewright.measure.evaluate.model import TimingProgram
-from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
-from tilewright.runtime.samples import Tensors
+from tilewright.measure.batch import Batch, MeasureRequest, MeasureResult
+from tilewright.measure.outcome import Failure, OutOfTime
+from tilewright.measure.requests import Answer, IsBusy, Request, TimeKernel
 from tilewright.search_space.schedule import Schedule
 
 MOST_WORKERS = 16  # timing is serial, so more builders would only wait
-REFERENCE_SECONDS = MODEL_SECONDS = 600  # limits on work that has no unchecked code in it
-
-
-class TimingLock(Protocol):
-    """Keeps others quiet while something is timed."""
-
-    def alone(self, deadline: float = math.inf) -> AbstractContextManager[None]: ...
-
-    def pause(self, seconds: float, deadline: float) -> None: ...
 
 
 class Runner(ABC):
-    deadline: float  # on the monotonic clock; past it, calls raise OutOfTime
+    """Builds and times for one target. It also has the clock that a run's budget goes by."""
 
-    def __init__(self, timeout: float, size: int, device_count: int = 1) -> None:
-        """A machine builds `size` candidates at once, and times `device_count`."""
-        self.timeout, self.size, self.device_count, self.deadline = (
-            timeout,
-            size,
-            device_count,
-            math.inf,
-        )
+    is_remote: ClassVar[bool] = False  # whether measuring goes on while the caller computes
+    deadline: float  # on that clock; past it, calls raise OutOfTime
+
+    def __init__(self, target: Target, timeout: float, builders: int, device_count: int) -> None:
+        """One machine builds `builders` candidates at once, and times `device_count`."""
+        self.target, self.timeout = target, timeout
+        self.builders, self.device_count = builders, device_count
+        self.deadline = math.inf
 
     @abstractmethod
     def build(self, schedules: Sequence[Schedule]) -> list[Built | Failure]: ...
 
     @abstractmethod
-    def prepare(self, task: Task) -> Failure | None:
-        """Runs the reference, which can be done before the machine has to be quiet."""
+    def call(self, request: Request[Answer]) -> Answer | Failure:
+        """A worker's answer, from a machine on which no other `tune` worked meanwhile."""
 
-    @abstractmethod
-    def ask(self, task: Task | None, limit: float, method: str, *arguments: object) -> Any:
-        """Calls a method of `serve.Service`, in a worker process that is prepared for the task."""
+    def now(self) -> float:
+        return time.monotonic()
 
-    def measure(
-        self, built: Built, cache: CacheState, rival: Built | None = None
-    ) -> Timing | Failure:
-        answer = self.ask(_task(built), self.timeout, "measure", built, cache, rival)
-        return cast(Timing | Failure, answer)
+    def sleep(self, seconds: float) -> None:
+        """Waits, and lets others use the machine meanwhile."""
+        time.sleep(seconds)
 
-    def measure_each(
-        self, builds: Sequence[Built], cache: CacheState, rival: Built | None
-    ) -> list[Timing | Failure]:
-        """Up to `device_count` candidates of one task."""
-        return [self.measure(built, cache, rival) for built in builds]
-
-    def retime(
-        self, built: Built, cache: CacheState, rival: Built | None = None
-    ) -> Timing | Failure:
-        answer = self.ask(_task(built), self.timeout, "retime", built, cache, rival)
-        return cast(Timing | Failure, answer)
+    def machine_count(self) -> int:
+        return 1
 
     def is_busy(self) -> bool:
         """Whether other programs are using the cores that timing needs."""
-        return self.ask(None, REFERENCE_SECONDS, "is_busy") is True
+        return self.call(IsBusy()) is True
 
-    def peak(self) -> float | None:
-        """The float operations a second that the target's threads can do. None for a GPU."""
-        answer = self.ask(None, REFERENCE_SECONDS, "peak")
-        return answer if isinstance(answer, float) else None
+    def measure_batches(self, next_batch: Callable[[], Batch | None]) -> None:
+        """Measures batches until there is no next one, and none is in flight."""
+        while batch := next_batch():
+            with closing(self.measure_batch(batch.requests)) as results:
+                batch.receive(results)
 
-    def race(self, incumbent: Built, challenger: Built, cache: CacheState) -> Race | Failure:
-        limit = FEWEST_ROUNDS * self.timeout
-        answer = self.ask(_task(incumbent), limit, "race", incumbent, challenger, cache)
-        return cast(Race | Failure, answer)
+    def measure_batch(
+        self, requests: Sequence[MeasureRequest]
+    ) -> Generator[list[MeasureResult], None, None]:
+        """Builds all candidates side by side, then yields each device's result as it is timed."""
+        with suppress(OutOfTime):  # what is finished by then still counts
+            start = self.now()
+            builds = self.build([s for request in requests for s in request.schedules])
+            # A build's time is taken to be in proportion to the size of its code.
+            sizes = [len(b.code.objects[0][1]) if isinstance(b, Built) else 1 for b in builds]
+            seconds_per_byte = (self.now() - start) / sum(sizes)
+            remaining = zip(builds, [size * seconds_per_byte for size in sizes], strict=True)
+            for position, request in enumerate(requests):
+                own = [next(remaining) for _ in request.schedules]
+                with self._timing(request.schedules[0].template.task):
+                    yield from self._time_all(position, request, own)
 
-    def profile(
-        self, variants: Sequence[TimingProgram], seconds: float, rounds: float
-    ) -> list[Array] | Failure:
-        limit = max(seconds, 0) + MODEL_SECONDS
-        answer = self.ask(None, limit, "profile", variants, seconds, rounds)
-        return cast(list[Array] | Failure, answer)
+    def _time_all(
+        self,
+        position: int,
+        request: MeasureRequest,
+        builds: Sequence[tuple[Built | Failure, float]],
+    ) -> Iterator[list[MeasureResult]]:
+        """Times each distinct piece of code once. Each build comes with its seconds."""
+        seen: set[str] = set()
+        waiting: list[tuple[int, Built, float]] = []
+        for index, (built, seconds) in enumerate(builds):
+            if isinstance(built, Failure):
+                yield [MeasureResult(position, index, built, built, seconds)]
+            elif built.code.hash in seen or (request.is_known and request.is_known(built.code)):
+                yield [MeasureResult(position, index, built.code, None, seconds)]
+            else:
+                seen.add(built.code.hash)
+                waiting.append((index, built, seconds))
+            if len(waiting) == self.device_count or (waiting and index == len(builds) - 1):
+                start = self.now()
+                calls = [TimeKernel(b, request.cache, request.baseline) for _, b, _ in waiting]
+                outcomes = self._call_each(calls)
+                each = (self.now() - start) / len(calls)
+                yield [
+                    MeasureResult(position, at, b.code, outcome, building + each)
+                    for (at, b, building), outcome in zip(waiting, outcomes, strict=True)
+                ]
+                waiting = []
 
-    def race_models(self, incumbent: TimingProgram, challenger: TimingProgram) -> Race | Failure:
-        answer = self.ask(None, MODEL_SECONDS, "race_models", incumbent, challenger)
-        return cast(Race | Failure, answer)
+    def _timing(self, task: Task) -> AbstractContextManager[None]:
+        """A block in which several candidates of a task are timed."""
+        return nullcontext()
 
-    def run_library(self, library: bytes, inputs: Sequence[Tensors]) -> list[Tensors] | Failure:
-        answer = self.ask(None, MODEL_SECONDS, "run_library", library, inputs)
-        return cast(list[Tensors] | Failure, answer)
-
-    def race_libraries(self, incumbent: bytes, challenger: bytes) -> Race | Failure:
-        answer = self.ask(None, 6 * MODEL_SECONDS, "race_libraries", incumbent, challenger)
-        return cast(Race | Failure, answer)
-
-
-def _task(built: Built) -> Task:
-    return built.schedule.template.task
+    def _call_each(self, requests: Sequence[Request[Answer]]) -> list[Answer | Failure]:
+        """The answers to as many as `device_count` requests, which may run side by side."""
+        return [self.call(request) for request in requests]

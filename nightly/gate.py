@@ -1,7 +1,6 @@
 """Decides whether tonight's library takes the place of the published one."""
 
 import statistics
-import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +13,14 @@ from tilewright.graph.model import Graph
 from tilewright.measure.evaluate.libraries import LOADS
 from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure
+from tilewright.measure.requests import RaceLibraries, RunLibrary
+from tilewright.measure.runner import Runner
 from tilewright.measure.timing.race import CHANCE, MARGIN, Race
 from tilewright.nightly.manifest import ManifestEntry, has_its_header
 from tilewright.notices import notices
-from tilewright.tuner.budget import Budget
-from tilewright.tuner.environment import MeasureContext
 
 REGRESSION = 0.03  # the least loss that is worth an alarm
-ATTEMPTS = 3  # at a check that fails to run, or a race that other programs disturb
+ATTEMPTS = 3  # at a check that fails to run
 # Half of either is how long a busy spell is sat out: for a race, and for a mere timing.
 PATIENCE_SECONDS, TIMING_PATIENCE_SECONDS = 60, 3
 
@@ -44,7 +43,7 @@ class Library:
 
 @dataclass(frozen=True)
 class ReleaseGate:
-    measuring: MeasureContext
+    runner: Runner
     graph: Graph  # as it was imported
 
     def decide(self, fresh: Library, published: Library | None) -> Decision:
@@ -75,7 +74,7 @@ class ReleaseGate:
         """The system may stall or kill a worker, so a failure counts only if it repeats."""
         inputs = [reference.inputs for reference in self._references]
         for _ in range(ATTEMPTS):
-            results = self.measuring.runner.run_library(library.path.read_bytes(), inputs)
+            results = self.runner.call(RunLibrary(library.path.read_bytes(), inputs))
             if not isinstance(results, Failure):
                 return first_problem(self.graph, self._references, results)
             failure = results
@@ -93,24 +92,19 @@ class ReleaseGate:
         return Decision(outcome, reason, statistics.median(race.incumbent + race.challenger))
 
     def _race(self, incumbent: Library, challenger: Library, patience: float) -> Race | None:
-        runner, lock = self.measuring.runner, self.measuring.lock
-        monitor = LoadMonitor(runner, lock, Budget(time.monotonic(), patience))
-        with lock.alone():
-            for _ in range(ATTEMPTS):
-                if not monitor.wait():  # the reference's threads may still be spinning
-                    break
-                race = runner.race_libraries(
-                    incumbent.path.read_bytes(), challenger.path.read_bytes()
-                )
-                if isinstance(race, Failure):
-                    raise TilewrightError(f"The race failed: {race.text}. Please report this.")
-                if not race.disturbed:
-                    return race
-        return None
+        """An undisturbed race, or None if the machine stays busy for half of `patience`."""
+        monitor = LoadMonitor(self.runner, self.runner.now() + patience)
+        request = RaceLibraries(incumbent.path.read_bytes(), challenger.path.read_bytes())
+        if not monitor.wait():  # the reference's threads may still be spinning
+            return None
+        race = monitor.undisturbed(lambda: self.runner.call(request))
+        if isinstance(race, Failure):
+            raise TilewrightError(f"The race failed: {race.text}. Please report this.")
+        return race
 
     def _require_fair_race(self, published: Library) -> None:
         """On lesser hardware it would fail or lose, and give way to one that is slower at home."""
-        entry, target = published.entry, self.measuring.target
+        entry, target = published.entry, self.runner.target
         try:
             runs = make_target(entry.target, 1, target.machine).isa.runs_on(target.machine)
         except InputError:

@@ -15,6 +15,7 @@ from tilewright.db.log import TuningLog
 from tilewright.db.records import Night
 from tilewright.errors import TilewrightError, explained
 from tilewright.graph.frontends.load import load_model
+from tilewright.measure.runner import Runner
 from tilewright.nightly.gate import Decision, Library, ReleaseGate
 from tilewright.nightly.job_file import Job, LibrarySpec, in_its_terms
 from tilewright.nightly.manifest import ManifestEntry, digest
@@ -25,7 +26,6 @@ from tilewright.notices import notices
 from tilewright.tuner.environment import (
     Environment,
     LocalEnvironment,
-    MeasureContext,
     open_environment,
     require_extensions,
 )
@@ -81,11 +81,11 @@ class Pipeline:
                 library_specs = [build.library_spec for build in own]
                 with (
                     self.capturing_errors(*library_specs),
-                    environment.measuring(target, self._job.timeout) as measuring,
+                    environment.runner(target, self._job.timeout) as runner,
                 ):
                     for build in own:
                         with self.capturing_errors(build.library_spec):
-                            self._finish(build, measuring)
+                            self._finish(build, runner)
 
     def publish(self) -> str | None:
         """Returns the name of the new release, if there is one."""
@@ -146,7 +146,7 @@ class Pipeline:
         require_extensions(target, workload)
         return LibraryBuild(library_spec, target, workload)
 
-    def _finish(self, build: LibraryBuild, measuring: MeasureContext) -> None:
+    def _finish(self, build: LibraryBuild, runner: Runner) -> None:
         library_spec, workload, store = build.library_spec, build.workload, self._store
         self._tell(f"Compiling, checking and racing {library_spec.library}.")
         with TuningLog(self._job.log) as log:
@@ -164,8 +164,8 @@ class Pipeline:
             store.current / library_spec.library,
         )
         published = Library(before, path) if before and path.exists() else None
-        judge = ReleaseGate(measuring, workload.model.graph)
-        self._decisions[library_spec.library] = judge.decide(
+        gate = ReleaseGate(runner, workload.model.graph)
+        self._decisions[library_spec.library] = gate.decide(
             Library(entry, result.library), published
         )
 

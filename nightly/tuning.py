@@ -115,9 +115,9 @@ class TuningPhase:
             self.trials = before + sum(task.trials for task in progress.tasks)
 
         try:
-            with environment.measuring(target, self._job.timeout) as measuring:
+            with environment.runner(target, self._job.timeout) as runner:
                 weighted = [(workloads[key], weight) for key, weight in weights.items()]
-                result = tune_workloads(job, weighted, measuring, count)
+                result = tune_workloads(job, weighted, runner, count)
             if not remeasure and _was_too_busy(result):
                 with TuningLog(self._job.log, write=True) as log:
                     where = (platform_of(target), target.machine.description)

@@ -14,11 +14,15 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import standin
 import tilewright
-from support import arm, postgres
+from support import arm, postgres, processes
+from support.fake import FakeMachine, FakeRunner
 from support.load import Load
 from support.nets import small_net
 from tilewright.cli.main import main
 from tilewright.codegen.targets.gpu_discovery import visible_gpus
+from tilewright.measure.local.runner import LocalRunner
+from tilewright.search_space import cpu
+from tilewright.tuner import environment
 
 
 @dataclass(frozen=True)
@@ -116,10 +120,40 @@ def pycuda_stand_in(pycuda, stand_in):
     return stand_in
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_folders(tmp_path_factory):
+    """Tests wait neither for each other nor for a real `tune`, and leave the user's cache alone."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for name in ("TILEWRIGHT_LOCK_DIR", "XDG_CACHE_HOME"):
+            monkeypatch.setenv(name, folder := str(tmp_path_factory.mktemp(name.lower())))
+            monkeypatch.setitem(processes.ENVIRONMENT, name, folder)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def load(monkeypatch):
-    """The machine counts as quiet, unless a test says otherwise."""
+    """To real workers the machine counts as quiet, unless a test says otherwise."""
     return Load(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def machine(request, monkeypatch):
+    """The scripted machine that tunes for a CPU, unless the test is marked `real_workers`."""
+    scripted = FakeMachine()
+
+    def runner(target, timeout, devices):
+        if target.gpu or request.node.get_closest_marker("real_workers"):
+            return LocalRunner(target, timeout, devices=devices)
+        return FakeRunner(scripted, target, timeout)
+
+    monkeypatch.setattr(environment, "LocalRunner", runner)
+    return scripted
+
+
+@pytest.fixture
+def only_template(monkeypatch):
+    """A function that leaves the CPU one template, for `tune` and `compile` alike."""
+    return lambda template: monkeypatch.setattr(cpu, "TEMPLATES", (template,))
 
 
 @pytest.fixture
@@ -169,6 +203,7 @@ def library(model):
 def _tuned_once(model):
     with pytest.MonkeyPatch.context() as monkeypatch:
         Load(monkeypatch)
+        monkeypatch.setattr(environment, "LocalRunner", LocalRunner)
         return tilewright.tune(model, model.with_suffix(".db"), trials=12, threads=2).log
 
 

@@ -193,7 +193,7 @@ def test_the_finished_part_of_a_batch_outlives_the_deadline(cluster, tmp_path, s
 
 def test_a_worker_that_fails_one_target_still_serves_another(cluster, tmp_path, cli):
     gpu = "from tilewright.codegen.targets.gpu import Gpu; c.pretend(gpus=(Gpu.typical(90),))"
-    cluster.worker(gpu, "c.agent.LocalRunner.open_devices = lambda pool: 1 / (not pool._devices)")
+    cluster.worker(gpu, "c.agent.LocalRunner._open_devices = lambda own: 1 / (not own._devices)")
     write_dense(tmp_path / "a.onnx")
     job = write_job(tmp_path, {"path": "a.onnx", "targets": ["cuda", "native"], "threads": 1})
     job.write_text(f'cluster = "{cluster.address}"\n{job.read_text()}')

@@ -19,6 +19,7 @@ from tilewright.graph.frontends.load import load_model
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.measure.evaluate.model import TimingProgram
 from tilewright.measure.local.runner import LocalRunner
+from tilewright.measure.requests import ProfileModels
 
 ints = np.int64
 
@@ -149,8 +150,8 @@ def test_a_model_with_indices_and_library_calls_runs_on_sample_inputs(cli, tmp_p
     assert cli("run", tmp_path / "net.so", "--print-time").code == 0
     target = make_target()
     program = Assembler(load_model(tmp_path / "net.onnx").graph, target).without_weights({})
-    with LocalRunner(target, timeout=10) as pool:
-        (seconds,) = pool.profile([TimingProgram.of(program)], 0, 1)
+    with LocalRunner(target, timeout=10) as runner:
+        (seconds,) = runner.call(ProfileModels([TimingProgram.of(program)], 0, 1))
     assert len(seconds) == 2
 
 

@@ -24,10 +24,11 @@ from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
 from tilewright.graph.ops.basic import Transpose
 from tilewright.graph.task import Operand, Task
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.evaluate.cuda.evaluator import GpuEvaluator
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.requests import TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.cuda import TEMPLATES
 from tilewright.search_space.kernels import generic_kernel
 from tilewright.search_space.space import Space
@@ -48,7 +49,11 @@ def check_on_device(template, draws):
     schedules = list(drawn_schedules(template, target, draws))
     with LocalRunner(target, timeout=120, devices=[0]) as runner:
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):
-            result = built if isinstance(built, Failure) else runner.measure(built, CacheState())
+            result = (
+                built
+                if isinstance(built, Failure)
+                else runner.call(TimeKernel(built, CacheState()))
+            )
             assert isinstance(result, Timing), (result, schedule.template.task.key, schedule.config)
 
 

@@ -17,9 +17,10 @@ from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.evaluate.model import TimingProgram
 from tilewright.measure.local.runner import LocalRunner
+from tilewright.measure.requests import ProfileModels, RaceModels, TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.space import Space
 
 
@@ -103,7 +104,7 @@ def test_cold_weights_come_from_a_new_place_at_each_run(pycuda_stand_in, passing
     target = make_target("cuda")
     with LocalRunner(target, timeout=60, devices=[0]) as runner:
         (built,) = runner.build([Space(task_of("dense m=1 k=64 n=8"), target).fallback])
-        runner.retime(built, CacheState(passing))
+        runner.call(TimeKernel(built, CacheState(passing), check=False))
     given = [line.detail for line in pycuda_stand_in() if line.what == "PARAMETER"]
     others = 4  # the data, the result, and two for the kernel that holds the stream
     count = len(set(given)) - others
@@ -126,7 +127,7 @@ def test_a_timing_is_repeated_if_the_gpu_began_before_all_was_queued(pycuda_stan
         start, target = len(pycuda_stand_in()), make_target("cuda")
         with LocalRunner(target, timeout=60, devices=[0]) as runner:
             (built,) = runner.build([Space(task_of(DENSE), target).fallback])
-            samples = runner.retime(built, CacheState()).samples
+            samples = runner.call(TimeKernel(built, CacheState(), check=False)).samples
         calls = [line.function for line in pycuda_stand_in()[start:]]
         return calls.count("cuEventSynchronize") - len(samples)
 
@@ -142,8 +143,8 @@ def test_a_model_is_raced_whole_and_no_kernel_is_compiled_twice(pycuda_stand_in,
         builds = runner.build([Space(task, target).fallback for task in workload.tasks])
         chosen = dict(zip(workload.tasks, builds, strict=True))
         variant = TimingProgram.of(Assembler(workload.graph, target).without_weights(chosen))
-        (seconds,) = runner.profile([variant], 0, 1)
-        race = runner.race_models(variant, variant)
+        (seconds,) = runner.call(ProfileModels([variant], 0, 1))
+        race = runner.call(RaceModels(variant, variant))
     assert len(seconds) == len(variant.calls)
     assert min(*seconds, *race.incumbent) > 1e-6
     symbols = {symbol for call in variant.calls for symbol, _ in call.code.objects}

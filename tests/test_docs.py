@@ -13,10 +13,10 @@ from tilewright.codegen.view import View
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.op_spec import model_of_op
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.outcome import Timing
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.nightly.job_file import JOB_KEYS, MODEL_KEYS
 from tilewright.search_space import cuda
 from tilewright.search_space.cpu import TEMPLATES

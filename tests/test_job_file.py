@@ -24,7 +24,7 @@ def test_the_smallest_file(read, tmp_path):
     job = read(HEAD + MODEL)
     assert (job.log, job.output) == (tmp_path / "tuning.db", tmp_path / "artifacts")
     assert (job.seconds, job.trials, job.timeout, job.cluster) == (3600, None, 10, None)
-    (recipe,) = job.recipes
+    (recipe,) = job.library_specs
     assert (recipe.library, recipe.model) == ("resnet18.so", tmp_path / "nets/resnet18.onnx")
     assert (recipe.wish, recipe.weight, recipe.input_shapes) == (TargetSpec(), 1, {})
     assert read(HEAD.replace('"tuning', '"sqlite:///tuning') + MODEL) == job
@@ -34,7 +34,7 @@ def test_the_smallest_file(read, tmp_path):
 def test_as_windows_saves_it(encoding, read):
     text = f'{HEAD}{MODEL}name = "caf\xe9"\n'
     assert read(text.replace("\n", "\r\n"), encoding) == read(text)
-    assert read(text.replace("\xe9", "e\u0301")).recipes[0].library == "caf\xe9.so"
+    assert read(text.replace("\xe9", "e\u0301")).library_specs[0].library == "caf\xe9.so"
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("2h", 7200), ("90 min", 5400), ("1h30m", 5400)])
@@ -45,12 +45,12 @@ def test_times(text, seconds, read):
 def test_lists_multiply_and_name_the_libraries(read):
     lists = 'targets = ["native", "cuda:sm_90"]\nthreads = 4\nname = "../my net"\n'
     job = read(f'{HEAD}{MODEL}{lists}input_shapes = ["a:[1,3] b:[2]", {{a = [8, 3]}}]')
-    assert [recipe.library for recipe in job.recipes] == [
+    assert [recipe.library for recipe in job.library_specs] == [
         f"_._my_net-{target}-{shape}.so"
         for target in ("native", "cuda_sm_90")
         for shape in ("1x3_2", "8x3")
     ]
-    assert (job.recipes[-1].wish, job.recipes[-1].input_shapes) == (
+    assert (job.library_specs[-1].wish, job.library_specs[-1].input_shapes) == (
         TargetSpec("cuda:sm_90", 4),
         {"a": (8, 3)},
     )
@@ -101,5 +101,6 @@ def test_a_mistake_gets_one_message_and_nothing_starts(text, message, cli, tmp_p
 
 def test_the_example_is_valid():
     assert (
-        len(read_job(Path(__file__).parent.parent / "examples/nightly/nightly.toml").recipes) == 4
+        len(read_job(Path(__file__).parent.parent / "examples/nightly/nightly.toml").library_specs)
+        == 4
     )

@@ -1,12 +1,15 @@
 """The pool catches what a bad candidate can do, and races are not won by luck."""
 
+import os
 import random
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 
+from support import processes
 from support.planted import FAULTS, Planted
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
@@ -18,10 +21,11 @@ from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import TensorType
 from tilewright.measure.check.test_vectors import make_test_vectors
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.evaluate.lru import LruCache
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, OutOfTime, Timing
+from tilewright.measure.requests import TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.measure.timing.lock import MachineLock
 from tilewright.measure.timing.race import run_race
 from tilewright.search_space.schedule import Schedule
@@ -36,18 +40,22 @@ def planted(fault):
 
 def outcome(runner, fault):
     (built,) = runner.build([planted(fault)])
-    return built if isinstance(built, Failure) else runner.measure(built, CacheState())
+    return built if isinstance(built, Failure) else runner.call(TimeKernel(built, CacheState()))
 
 
 @pytest.fixture(scope="module")
 def runner():
-    with LocalRunner(TARGET, timeout=3, workers=1) as one_worker:
+    with LocalRunner(TARGET, timeout=60, workers=1) as one_worker:
         yield one_worker
 
 
 @pytest.mark.parametrize("fault", [name for name, kind in FAULTS.items() if kind])
-def test_a_planted_fault_gets_its_name_and_the_pool_goes_on(runner, fault):
-    failure = outcome(runner, fault)
+def test_a_planted_fault_gets_its_name_and_the_runner_goes_on(runner, fault, monkeypatch):
+    (built,) = [None] if FAULTS[fault].startswith("build") else runner.build([planted(fault)])
+    with monkeypatch.context() as patch:
+        if FAULTS[fault].endswith("timeout"):  # only the step that never ends has a short limit
+            patch.setattr(runner, "timeout", 0.3)
+        failure = runner.call(TimeKernel(built, CacheState())) if built else outcome(runner, fault)
     assert isinstance(failure, Failure)
     assert failure.kind == FAULTS[fault]
     words = {"wrong_result": "should be", "crash": "signal 11", "build_error": "planted in"}
@@ -58,8 +66,12 @@ def test_a_planted_fault_gets_its_name_and_the_pool_goes_on(runner, fault):
 def test_a_candidate_is_timed_against_its_rival(runner):
     fast, slow = runner.build([planted("none"), planted("dawdles_longer")])
     for cache in (CacheState(), CacheState(1 << 20)):
-        assert runner.measure(slow, cache, fast).ratio > 1 > runner.measure(fast, cache, slow).ratio
-    assert runner.measure(fast, CacheState()).ratio is None
+        assert (
+            runner.call(TimeKernel(slow, cache, fast)).ratio
+            > 1
+            > runner.call(TimeKernel(fast, cache, slow)).ratio
+        )
+    assert runner.call(TimeKernel(fast, CacheState())).ratio is None
 
 
 def test_many_workers_keep_their_results_in_order():
@@ -78,7 +90,7 @@ def test_the_end_of_the_run_is_not_the_candidates_fault():
         (built,) = short.build([planted("hangs")])
         short.deadline = time.monotonic() + 0.5
         with pytest.raises(OutOfTime):
-            short.measure(built, CacheState())
+            short.call(TimeKernel(built, CacheState()))
 
 
 TAILS = {
@@ -155,19 +167,20 @@ def test_only_a_real_gain_wins_a_race():
     assert simulated_wins(speed=1.0, noise=0.001, drift=0.03) == 0
 
 
-def test_timing_waits_for_other_work_and_other_work_for_timing(tmp_path):
+def test_timing_waits_for_other_work_and_other_work_for_timing():
     events = []
 
     def other_tune():
-        with MachineLock(tmp_path):
+        with other.shared():
             events.append("other works")
 
-    with MachineLock(tmp_path) as lock:
-        with MachineLock(tmp_path), pytest.raises(OutOfTime), lock.alone(time.monotonic() + 0.1):
+    with closing(MachineLock()) as lock, closing(MachineLock()) as other, lock.shared():
+        with other.shared(), pytest.raises(OutOfTime), lock.alone(time.monotonic() + 0.1):
             events.append("timed beside other work")
         with lock.alone():
-            thread = threading.Thread(target=other_tune)
-            thread.start()
+            with lock.alone():
+                thread = threading.Thread(target=other_tune)
+                thread.start()
             thread.join(0.3)
             events.append("timed")
         thread.join()
@@ -185,9 +198,9 @@ def test_what_was_used_last_is_kept_within_its_limit():
 
 def test_a_worker_is_replaced_before_its_leaks_add_up(monkeypatch):
     monkeypatch.setattr("tilewright.measure.local.runner.MOST_BUILDS", 2)
+    others, seen = set(processes.children(os.getpid())), []
     with LocalRunner(TARGET, timeout=60, workers=1) as runner:
-        seen = []
         for _ in range(3):
             assert isinstance(outcome(runner, "none"), Timing)
-            seen.append(runner._workers[0])
-    assert seen[0] is seen[1] is not seen[2]
+            seen += set(processes.children(os.getpid())) - others
+    assert seen[0] == seen[1] != seen[2]

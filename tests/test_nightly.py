@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,31 +13,24 @@ import pytest
 import tilewright
 from support import planted, processes
 from support.nights import outcomes, published, summary, write_dense, write_job
-from support.tuning import WINNER
+from support.tuning import WINNER, fault_of, kernels_of
 from tilewright.codegen import ir
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler import assemble
-from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure
+from tilewright.measure.requests import RunLibrary
 from tilewright.measure.timing.race import Race
 from tilewright.nightly import gate, release_store, tuning
 from tilewright.nightly.release_store import ReleaseStore
-from tilewright.search_space.space import Space
 
 A, B = {"path": "a.onnx", "threads": 1}, {"path": "b.onnx", "threads": 1}
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, only_template):
     """With two models of one task, whose fallback is far slower than one other schedule."""
-    monkeypatch.setattr(Space.__init__, "__defaults__", ([planted.SlowFallback],))
-    real = tuning.tune_workloads
-    monkeypatch.setattr(
-        tuning,
-        "tune_workloads",
-        lambda job, *rest: real(replace(job, templates=[planted.SlowFallback]), *rest),
-    )
+    only_template(planted.SlowFallback)
     write_dense(tmp_path / "a.onnx", seed=1)
     write_dense(tmp_path / "b.onnx", seed=2)
     return tmp_path
@@ -46,7 +38,7 @@ def folder(tmp_path, monkeypatch):
 
 def plant(monkeypatch, stage):
     """As a bad release might, it ends each kernel that is not tuned with one more stage."""
-    light_kernel, finish = assemble.light_kernel, KernelBuilder.finish
+    generic_kernel, finish = assemble.generic_kernel, KernelBuilder.finish
 
     def spoilt(task, target):
         def with_stage(b):
@@ -56,7 +48,7 @@ def plant(monkeypatch, stage):
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(KernelBuilder, "finish", with_stage)
-            return light_kernel(task, target)
+            return generic_kernel(task, target)
 
     monkeypatch.setattr(assemble, "generic_kernel", spoilt)
 
@@ -75,6 +67,7 @@ def crash(b, result):
     b.store(result + (1 << 45), b.load(result))
 
 
+@pytest.mark.real_workers
 def test_three_nights(folder, cli, sql, monkeypatch):
     job, log = write_job(folder, A, B, trials=50), folder / "tuning.db"
     assert cli("nightly", job).code == 0
@@ -125,6 +118,7 @@ def test_what_is_faster_is_published_and_the_rest_is_kept(folder, cli):
     assert (folder / "artifacts/releases/0001/a.so").read_bytes() == first["a.so"][0]
 
 
+@pytest.mark.real_workers
 def test_a_changed_model_is_published_though_slower_but_never_if_wrong(folder, cli, monkeypatch):
     cli("nightly", job := write_job(folder, A))
     write_dense(folder / "a.onnx", seed=3)
@@ -161,44 +155,44 @@ def test_a_library_that_cannot_be_raced_here_is_not_replaced(folder, cli):
     assert "changed its threads" in cli("nightly", write_job(job.parent, A | {"threads": 2})).out
 
 
-def test_an_incumbent_that_has_gone_wrong_loses_its_title(folder, cli, sql, monkeypatch):
+def involves_the_winner(request):
+    return "none" in map(fault_of, kernels_of(request))
+
+
+def test_an_incumbent_that_has_gone_wrong_is_replaced(folder, cli, sql, machine):
     cli("nightly", job := write_job(folder, A, trials=50))
-    measure = LocalRunner.measure
-
-    def failing(runner, built, *rest):
-        wrong = built.schedule.config["fault"] == "none"
-        return Failure("wrong_result", "planted") if wrong else measure(runner, built, *rest)
-
-    monkeypatch.setattr(LocalRunner, "measure", failing)
+    machine.failure = lambda request: involves_the_winner(request) and Failure("wrong_result", "")
     cli("nightly", job)
     assert sql(folder / "tuning.db", WINNER) == [('{"fault":"dawdles"}',)]
 
 
 @pytest.mark.parametrize("failures", [2, 100])
-def test_a_winner_outlives_a_bad_night(failures, folder, cli, sql, monkeypatch):
+def test_a_winner_outlives_a_bad_night(failures, folder, cli, sql, machine):
     cli("nightly", write_job(folder, A, trials=50))
-    measure, left, job = LocalRunner.measure, iter(range(failures)), write_job(folder, A)
+    left, job = iter(range(failures)), write_job(folder, A)
 
-    def stalling(runner, built, *rest):
-        stalls = built.schedule.config["fault"] == "none" and next(left, None) is not None
-        return Failure("run_timeout", "planted") if stalls else measure(runner, built, *rest)
+    def stall(request):
+        stalls = involves_the_winner(request) and next(left, None) is not None
+        return stalls and Failure("run_timeout", "planted")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(LocalRunner, "measure", stalling)
-        assert cli("nightly", job).code == (failures > 2)
+    machine.failure = stall
+    assert cli("nightly", job).code == (failures > 2)
+    machine.failure = lambda request: None
     assert cli("nightly", job).code == 0
     assert sql(folder / "tuning.db", WINNER) == [('{"fault":"none"}',)]
 
 
-def test_nothing_but_a_real_change_spares_a_slower_library_its_race(folder, cli, monkeypatch):
+def test_nothing_but_a_real_change_spares_a_slower_library_its_race(
+    folder, cli, machine, monkeypatch
+):
     cli("nightly", write_job(folder, {"path": "a.onnx"}))
-    first, run, calls = published(folder), LocalRunner.run_library, iter(range(100))
+    first, calls = published(folder), iter(range(100))
     plant(monkeypatch, dawdle)
 
-    def killed_once(runner, library):
-        return Failure("crash", "planted") if next(calls) == 1 else run(runner, library)
+    def killed_once(request):
+        return isinstance(request, RunLibrary) and next(calls) == 1 and Failure("crash", "planted")
 
-    monkeypatch.setattr(LocalRunner, "run_library", killed_once)
+    machine.failure = killed_once
     here = make_target()
     named = {"targets": here.name, "threads": here.threads, "machine": here.machine.name}
     cli("nightly", write_job(folder, {"path": "a.onnx", **named}))
@@ -250,8 +244,8 @@ def test_the_budget_follows_the_weights(tmp_path, cli, sql):
     heavy = B | {"weight": 1000}
     assert cli("nightly", write_job(tmp_path, A, heavy, A | {"threads": [2]}, trials=24)).code == 0
     counts = "SELECT count(*) FROM trials JOIN tasks ON task_id = tasks.id GROUP BY threads, title"
-    (light,), (weighty,), (other_target,) = sql(tmp_path / "tuning.db", counts)
-    assert weighty >= 16 and other_target == 1 and light + weighty == 26
+    (minor,), (weighty,), (other_target,) = sql(tmp_path / "tuning.db", counts)
+    assert weighty >= 16 and other_target == 1 and minor + weighty == 26
 
 
 def test_shapes_and_threads_each_get_a_library(tmp_path, cli):
@@ -285,13 +279,11 @@ def test_a_difference_must_show_in_every_load(ratios, outcome):
     assert gate.decision_of(race(*ratios)).outcome == outcome
 
 
-def test_a_busy_machine_publishes_no_rival(folder, cli, load, monkeypatch):
+def test_a_busy_machine_publishes_no_rival(folder, cli, machine, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, dawdle)
         cli("nightly", job := write_job(folder, A))
-    monkeypatch.setattr(gate, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr("tilewright.measure.load_monitor.PATIENCE_SECONDS", 0.2)
-    load.busy = lambda: True
+    machine.busy = lambda: True
     assert "too busy" in cli("nightly", job).out and outcomes(folder) == {"a.so": "unchanged"}
 
 

@@ -16,10 +16,10 @@ RELEASED = Path(__file__).parent / "fixtures/output-1"
 def publish(output, times=1):
     (entry,) = manifest.listed_entries(RELEASED)
     for _ in range(times):
-        with ReleaseStore(output) as shelf:
+        with ReleaseStore(output) as store:
             for name in ("so", "h"):
-                shutil.copy(RELEASED / f"old.{name}", shelf.draft(f"a.{name}"))
-            shelf.publish([replace(entry, library="a.so", header="a.h")])
+                shutil.copy(RELEASED / f"old.{name}", store.draft(f"a.{name}"))
+            store.publish([replace(entry, library="a.so", header="a.h")])
 
 
 def write(path, text="mine"):

@@ -185,10 +185,8 @@ def test_a_model_with_nothing_to_tune_is_published(tmp_path, cli):
     assert "no trials yet" in (tmp_path / "artifacts/report.html").read_text()
 
 
-def test_a_night_that_was_too_busy_to_tune_says_so(tmp_path, cli, load, visit, monkeypatch):
-    monkeypatch.setattr("tilewright.measure.load_monitor.LONGEST_WAIT_SECONDS", 0.1)
-    monkeypatch.setattr("tilewright.nightly.gate.GLANCE_SECONDS", 0.1)
-    load.busy = lambda: True
+def test_a_night_that_was_too_busy_to_tune_says_so(tmp_path, cli, machine, visit):
+    machine.busy = lambda: True
     write_dense(tmp_path / "a.onnx")
     assert cli("nightly", write_job(tmp_path, {"path": "a.onnx"}, trials=6)).code == 0
     page = visit(tmp_path / "artifacts/report.html")

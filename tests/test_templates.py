@@ -23,9 +23,10 @@ from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import TensorType
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.requests import TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.space import Space
@@ -53,7 +54,11 @@ def test_drawn_schedules_match_the_reference(bench, template):
         space = draw_space(rng, target, template)
         schedules = [space.fallback, space.sample(rng), space.sample(rng)]
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):
-            result = built if isinstance(built, Failure) else runner.measure(built, CacheState())
+            result = (
+                built
+                if isinstance(built, Failure)
+                else runner.call(TimeKernel(built, CacheState()))
+            )
             assert isinstance(result, Timing), (result, space.task.key, schedule.config)
 
 
@@ -74,7 +79,7 @@ def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matr
     schedules = {s.config["packing"]: s for s in (space.sample(rng) for _ in range(40))}
     assert {"panels", "plain"} <= set(schedules)
     for built in runner.build(list(schedules.values())):
-        assert isinstance(runner.measure(built, CacheState()), Timing)
+        assert isinstance(runner.call(TimeKernel(built, CacheState())), Timing)
     assert not any(schedule.extra_arguments() for schedule in schedules.values())
 
 

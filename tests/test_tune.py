@@ -4,26 +4,23 @@ import fcntl
 import json
 import os
 import signal
-from unittest.mock import patch
 
 import pytest
 
 import tilewright
 from support import planted, processes
 from support.nets import Net
-from support.tuning import DENSE, WINNER, tune_planted
+from support.tuning import DENSE, WINNER, fault_of, kernels_of, one_layer, tune_planted
 from tilewright.measure.local.runner import LocalRunner
-from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.timing.lock import FOLDER, MachineLock
-from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
-from tilewright.search_space.space import Space
+from tilewright.measure.outcome import Failure
+from tilewright.measure.requests import BuildKernel, MakeTestVectors, RaceKernels, TimeKernel
+from tilewright.measure.timing.lock import lock_folder
+from tilewright.measure.timing.race import FEWEST_ROUNDS
 from tilewright.tuner.budget import parse_duration
-from tilewright.tuner.gain import GainEstimate
-from tilewright.tuner.job import TuneJob, run_tune
 from tilewright.tuner.scheduling import task_scheduler
-from tilewright.tuner.selection import model as model_selection
 from tilewright.tuner.strategies import NAMES
-from tilewright.tuner.task_tuner import TaskTuner
+
+TRIED = "SELECT knobs FROM trials ORDER BY created_at"
 
 
 def trial_count(sql, log):
@@ -31,6 +28,7 @@ def trial_count(sql, log):
     return sql(log, "SELECT count(*) FROM trials")[0][0] if ("trials",) in tables else 0
 
 
+@pytest.mark.real_workers
 def test_failures_are_counted_kept_and_never_win(tmp_path, sql, cli):
     log = tmp_path / "log.db"
     result = tune_planted(log, planted.Planted, timeout=3)
@@ -51,8 +49,7 @@ def test_a_run_that_can_measure_nothing_fails(tmp_path, sql):
 
 def test_a_faster_candidate_wins_through_a_race(tmp_path, sql):
     log = tmp_path / "log.db"
-    for _ in range(3):  # a noisy race may be lost; resuming races the fastest again
-        result = tune_planted(log, planted.SlowFallback)
+    result = tune_planted(log, planted.SlowFallback)
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
     assert sql(log, "SELECT is_fallback FROM trials ORDER BY created_at") == [(1,), (0,), (0,)]
     ((evidence,),) = sql(log, "SELECT evidence FROM verdicts ORDER BY created_at DESC LIMIT 1")
@@ -68,24 +65,34 @@ def test_the_lowest_time_ever_seen_is_not_a_winner(tmp_path, sql):
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
 
 
+@pytest.mark.real_workers
 def test_all_timing_holds_the_machine_lock(tmp_path, monkeypatch):
-    held = []
+    timed, answer_of = set(), LocalRunner._answer
 
-    def spying(name):
-        real = getattr(LocalRunner, name)
-
-        def method(*arguments):
-            with (FOLDER / "tilewright-timing.lock").open() as file, pytest.raises(BlockingIOError):
+    def checked(runner, index, request, due):
+        if not isinstance(request, BuildKernel | MakeTestVectors):
+            lock = lock_folder() / "tilewright-timing.lock"
+            with lock.open() as file, pytest.raises(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            held.append(name)
-            return real(*arguments)
+            timed.add(type(request).__name__)
+        return answer_of(runner, index, request, due)
 
-        monkeypatch.setattr(LocalRunner, name, method)
-
-    for name in ("measure", "race", "is_busy"):
-        spying(name)
+    monkeypatch.setattr(LocalRunner, "_answer", checked)
+    tilewright.tune(one_layer(tmp_path), tmp_path / "log.db", trials=12)
     tune_planted(tmp_path / "log.db", planted.SlowFallback)
-    assert set(held) == {"measure", "race", "is_busy"}
+    assert timed >= {"MeasurePeak", "TimeKernel", "RaceKernels", "IsBusy", "ProfileModels"}
+
+
+def test_each_trial_is_committed_before_the_next_is_timed(machine, tmp_path, sql):
+    log, logged = tmp_path / "log.db", []
+
+    def count(request):
+        if isinstance(request, TimeKernel):
+            logged.append(trial_count(sql, log))
+
+    machine.failure = count
+    tilewright.tune(output=log, op=DENSE, trials=9)
+    assert logged == list(range(9))
 
 
 @pytest.mark.parametrize("tuner", NAMES)
@@ -108,7 +115,8 @@ def test_every_fallback_is_measured_and_a_repeated_layer_once(model, tmp_path):
     tilewright.compile(model, tmp_path / "m.so", tuning_log=result.log, strict=True)
 
 
-def test_the_budget_goes_where_the_time_is(tmp_path):
+def test_the_budget_goes_where_the_time_is(machine, tmp_path):
+    machine.generates_code = False
     ops = ["dense m=8 k=8 n=64", "dense m=256 k=256 n=256"]
     light, heavy = tilewright.tune(output=tmp_path / "log.db", op=ops, trials=20).tasks
     assert heavy.trials > 3 * light.trials
@@ -117,16 +125,19 @@ def test_the_budget_goes_where_the_time_is(tmp_path):
 def test_the_time_limit_ends_a_hanging_candidate_without_blaming_it(tmp_path):
     result = tune_planted(tmp_path / "log.db", planted.Hanging, time=4, timeout="1h", tuner="grid")
     assert (result.stopped, result.trials, result.failures) == ("time", 1, {})
-    assert 4 <= result.seconds < 60  # only a limit that is ignored comes near the bound
+    assert 4 <= result.seconds < 6
 
 
-def test_early_stopping_and_chosen_tasks(model, tmp_path, cli):
+def test_early_stopping_and_chosen_tasks(machine, model, tmp_path, cli):
+    machine.seconds = lambda schedule: 1e-3  # nothing ever wins
     wanted = json.loads(cli("tasks", model, "--json").out)["tasks"][1]["id"]
-    result = tilewright.tune(model, tmp_path / "log.db", early_stopping=2, tasks=wanted)
+    result = tilewright.tune(model, tmp_path / "log.db", early_stopping=5, tasks=wanted)
     assert ([task.id for task in result.tasks], result.stopped) == ([wanted], "converged")
+    assert result.trials == 1 + 5
 
 
-def test_with_no_budget_it_stops_by_itself(tmp_path):
+def test_with_no_budget_it_stops_by_itself(machine, tmp_path):
+    machine.generates_code = False
     assert tilewright.tune(output=tmp_path / "log.db", op=DENSE).stopped == "converged"
 
 
@@ -212,24 +223,20 @@ def test_a_run_ends_with_a_descent_from_its_winner(tmp_path, sql, monkeypatch):
     monkeypatch.setattr(task_scheduler, "PATIENCE", 0)  # the search proper gives up at once
     log = tmp_path / "log.db"
     assert tune_planted(log, planted.Slope).stopped == "converged"
-    tried = [
-        json.loads(k)["delay"] for (k,) in sql(log, "SELECT knobs FROM trials ORDER BY created_at")
-    ]
-    assert tried == list(range(11, 11 - len(tried), -1))
-    assert len(tried) > 3  # it goes down to 0, unless noise loses it a race
+    assert [json.loads(knobs)["delay"] for (knobs,) in sql(log, TRIED)] == list(range(11, -1, -1))
 
 
-def test_the_last_of_a_budget_goes_to_a_descent(tmp_path, monkeypatch):
-    descents, descent = [], TaskTuner.descent
-    monkeypatch.setattr(
-        TaskTuner, "descent", lambda s, n: descents.append(s.task_log.trials) or descent(s, n)
-    )
-    tilewright.tune(output=tmp_path / "log.db", op=DENSE, trials=30)
-    assert 24 <= min(descents) < 28
+def test_the_last_of_a_budget_goes_to_the_neighbours_of_the_winner(machine, tmp_path, sql):
+    machine.generates_code, machine.seconds = False, lambda schedule: 1e-3
+    tilewright.tune(output=(log := tmp_path / "log.db"), op="dense m=96 k=96 n=96", trials=60)
+    winner, *tried = (json.loads(knobs).items() for (knobs,) in sql(log, TRIED))
+    is_neighbour = [len(knobs - winner) == 1 for knobs in tried]
+    assert all(is_neighbour[-4:])
+    assert sum(is_neighbour[:40]) < 20
 
 
-def test_with_no_budget_a_layer_that_hardly_counts_is_left_early(tmp_path, cli):
-    n = Net()
+def test_with_no_budget_a_layer_that_hardly_counts_is_left_early(machine, tmp_path, cli):
+    n, machine.generates_code = Net(), False
     y = n.Gemm(n.Relu(n.Gemm(n.input(1, 2048), n.weights(2048, 1024))), n.weights(1024, 8))
     done = cli("tune", n.returning(y).save(tmp_path / "m.onnx"), "-o", tmp_path / "log.db")
     assert "more trials were unlikely to help" in done.out
@@ -238,36 +245,28 @@ def test_with_no_budget_a_layer_that_hardly_counts_is_left_early(tmp_path, cli):
     assert light < heavy > task_scheduler.PATIENCE
 
 
-def test_a_task_that_has_just_gained_is_expected_to_gain_more():
-    steady, gaining = GainEstimate(), GainEstimate()
-    gaining.add_winner(0.3)
-    assert gaining.gain(0) > 5 * steady.gain(0) > 5 * steady.gain(20)
-    assert steady.gain(0, usual=0.3) == gaining.gain(0)
-    for _ in range(200):
-        steady.add_trial()
-        gaining.add_trial()
-    assert gaining.gain(0) == pytest.approx(steady.gain(0), rel=0.02)
+def test_a_task_that_keeps_gaining_gets_more_trials_than_one_that_does_not(machine, tmp_path):
+    def seconds(schedule):
+        """Each new schedule of the first task is a little faster than the one before."""
+        gains = schedule.template.task.operands[0].shape[0] == 96
+        return 1e-3 * (0.98 ** order.setdefault(schedule, len(order)) if gains else 1)
+
+    order, machine.seconds, machine.generates_code = {}, seconds, False
+    ops = ["dense m=96 k=96 n=96", "dense m=300 k=96 n=96"]
+    gaining, steady = tilewright.tune(output=tmp_path / "log.db", op=ops, trials=50).tasks
+    assert gaining.trials > 2 * steady.trials
 
 
-def test_an_incumbent_that_crashes_does_not_take_its_rivals_with_it(tmp_path, sql, monkeypatch):
-    def crashing(real):
-        def method(runner, built, cache, rival=None):
-            bad = [b for b in (built, rival) if b and b.schedule.config["fault"] == "dawdles"]
-            checked = sql(log, "SELECT * FROM trials")
-            return (
-                Failure("crash", "planted")
-                if bad and checked
-                else real(runner, built, cache, rival)
-            )
+def test_an_incumbent_that_crashes_does_not_take_its_rivals_with_it(machine, tmp_path, sql):
+    def crash(request):
+        if "dawdles" in map(fault_of, kernels_of(request)) and trial_count(sql, log):
+            return Failure("crash", "planted")
+        return None
 
-        return method
-
-    log = tmp_path / "log.db"
-    for name in ("measure", "retime"):
-        monkeypatch.setattr(LocalRunner, name, crashing(getattr(LocalRunner, name)))
+    log, machine.failure = tmp_path / "log.db", crash
     assert tune_planted(log, planted.SlowFallback).failures == {"crash": 1}
     assert sql(log, "SELECT is_fallback FROM trials WHERE status = 'crash'") == [(1,)]
-    assert sql(log, WINNER) != [('{"fault":"dawdles"}',)]
+    assert sql(log, WINNER) == [('{"fault":"none"}',)]
 
 
 @pytest.mark.parametrize(
@@ -278,49 +277,41 @@ def test_durations(text, seconds):
     assert parse_duration(text, "--time") == seconds
 
 
-def test_a_run_does_not_bury_the_winner_of_another(tmp_path, sql, monkeypatch):
-    log, resume = tmp_path / "log.db", TaskTuner.resume
-
-    def overtaken(search, *arguments):
-        """Another run crowns a winner just after this one has read the log."""
-        schedules = resume(search, *arguments)
-        monkeypatch.undo()
-        for _ in range(3):
+def test_a_run_does_not_override_the_winner_of_another(machine, tmp_path, sql):
+    def overtaken(request):
+        """Another run finds a winner after this one has read the log."""
+        if isinstance(request, TimeKernel):
+            machine.failure = lambda _: None
             tune_planted(log, planted.SlowFallback)
-        return schedules
 
-    monkeypatch.setattr(TaskTuner, "resume", overtaken)
-    with patch.object(MachineLock, "_take"):
-        tune_planted(log, planted.SlowFallback, trials=0)
+    log, machine.failure = tmp_path / "log.db", overtaken
+    tune_planted(log, planted.SlowFallback, trials=0)
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
 
 
-def test_a_crash_in_a_race_is_counted_and_bars_the_candidate(tmp_path, sql, monkeypatch):
+def test_a_crash_in_a_race_is_counted_and_bars_the_candidate(machine, tmp_path, sql):
     log = tmp_path / "log.db"
-    monkeypatch.setattr(LocalRunner, "race", lambda *_: Failure("crash", "planted"))
+    machine.failure = lambda r: isinstance(r, RaceKernels) and Failure("crash", "planted")
     assert tune_planted(log, planted.SlowFallback).failures == {"crash": 1}
-    monkeypatch.undo()
+    machine.failure = lambda _: None
     tune_planted(log, planted.SlowFallback)
     assert sql(log, "SELECT error FROM trials WHERE status = 'crash'") == [("when raced, planted",)]
     assert sql(log, WINNER) == [('{"fault":"dawdles"}',)]
 
 
-def test_the_whole_model_overrules_a_task_and_compile_follows(tmp_path, sql, monkeypatch):
-    n = Net()
-    y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
-    model, log = n.returning(y).save(tmp_path / "m.onnx"), tmp_path / "log.db"
-    # By itself the better candidate loses, as one does that gains only from its neighbours.
-    monkeypatch.setattr(LocalRunner, "race", lambda *_: Race((1.0,) * 7, (2.0,) * 7))
-    for _ in range(3):
-        result = run_tune(TuneJob([model], log, templates=[planted.SlowFallback]))
-    assert result.models[0].best_seconds < result.models[0].fallback_seconds
+def test_the_whole_model_overrules_a_task_and_compile_follows(
+    machine, only_template, tmp_path, sql
+):
+    only_template(planted.SlowFallback)
+    model, log = one_layer(tmp_path), tmp_path / "log.db"
+    machine.seconds = lambda schedule: 1e-4  # by itself, the better candidate is only level
+    (raced,) = tilewright.tune(model, log).models
+    assert raced.best_seconds < raced.fallback_seconds
     assert sql(log, "SELECT count(*) FROM verdicts WHERE model_id IS NULL") == [(1,)]
 
-    monkeypatch.setattr(Space.__init__, "__defaults__", ([planted.SlowFallback],))
     (task,) = tilewright.compile(model, tmp_path / "m.so", tuning_log=log, strict=True).tasks
     assert task.knobs == {"fault": "none"}
-    n.graph.name = "another model with the same task"
-    other = tilewright.compile(n.save(tmp_path / "b.onnx"), tmp_path / "m.so", tuning_log=log)
+    other = tilewright.compile(one_layer(tmp_path, seed=1), tmp_path / "m.so", tuning_log=log)
     assert other.tasks[0].knobs == {"fault": "dawdles"}
 
 
@@ -342,22 +333,16 @@ def test_a_stale_verdict_for_a_model_is_renewed_whatever_the_budget(
     assert (raced_in is None) == one_by_one
 
 
-def test_a_winner_that_loses_in_the_model_gives_way_to_the_untuned_one(tmp_path, sql, monkeypatch):
-    n = Net()
-    y = n.Softmax(n.Relu(n.Gemm(n.input(9, 21), n.weights(21, 19), n.weights(19))))
-    model, log = n.returning(y).save(tmp_path / "m.onnx"), tmp_path / "log.db"
-    # Freak timings crown a slow candidate.
-    monkeypatch.setattr(LocalRunner, "race", lambda *_: Race((2.0,) * 20, (1.0,) * 20))
-    ratios = {"none": None, "dawdles": 0.5, "dawdles_longer": 2.0}
-    monkeypatch.setattr(
-        LocalRunner,
-        "measure",
-        lambda _, b, *rest: Timing((1e-4,), ratios[b.schedule.config["fault"]]),
-    )
-    monkeypatch.setattr(model_selection, "_fastest", lambda current, times: current)
-    run_tune(TuneJob([model], log, templates=[planted.FastFallback]))
-    crowned = sql(log, WINNER.replace("LIMIT 1", ""))
-    assert crowned == [(f'{{"fault":"{fault}"}}',) for fault in ("none", "dawdles", "none")]
+def test_a_winner_that_loses_in_the_model_gives_way_to_the_untuned_one(
+    machine, only_template, tmp_path, sql
+):
+    only_template(planted.FastFallback)
+    # A candidate wins by itself. In the model it is slower, though by too little for the profile.
+    machine.seconds = lambda s: {"none": 1e-4, "dawdles": 5e-5}.get(s.config["fault"], 1e-3)
+    machine.seconds_in_model = lambda s: 1e-4 if s.config["fault"] == "none" else 1.005e-4
+    tilewright.tune(one_layer(tmp_path), log := tmp_path / "log.db")
+    winners = sql(log, WINNER.replace("LIMIT 1", ""))
+    assert winners == [(f'{{"fault":"{fault}"}}',) for fault in ("none", "dawdles", "none")]
 
 
 def test_direct_arithmetic_has_records_of_its_own(model, log, tmp_path, sql):
@@ -373,12 +358,12 @@ def test_direct_arithmetic_has_records_of_its_own(model, log, tmp_path, sql):
     assert tilewright.compile(model, tmp_path / "m.so", **flags).library.read_bytes() == before
 
 
-def test_a_crash_of_the_incumbent_in_a_race_is_not_blamed_on_the_challenger(
-    tmp_path, sql, monkeypatch
-):
-    log = tmp_path / "log.db"
-    for name in ("race", "retime"):
-        monkeypatch.setattr(LocalRunner, name, lambda *_: Failure("crash", "planted"))
+def test_a_crash_of_the_incumbent_in_a_race_is_not_blamed_on_the_challenger(machine, tmp_path, sql):
+    def crash(request):
+        again = isinstance(request, TimeKernel) and not request.check
+        return (again or isinstance(request, RaceKernels)) and Failure("crash", "planted")
+
+    log, machine.failure = tmp_path / "log.db", crash
     tune_planted(log, planted.SlowFallback)
     assert sql(log, "SELECT is_fallback FROM trials WHERE status = 'crash'") == [(1,)]
     assert sql(log, WINNER) == [('{"fault":"none"}',)]

@@ -174,8 +174,7 @@ def test_a_winner_is_tried_on_the_same_layer_with_another_tail(tmp_path, sql):
     log, ops = tmp_path / "log.db", ["dense m=9 k=21 n=19", "dense m=9 k=21 n=19 tail=bias"]
     run_tune(TuneJob([], log, ops, trials=0, templates=[planted.Needle]))
     first, second = (task_of(op).id for op in ops)
-    for _ in range(3):  # a noisy race may be lost
-        run_tune(TuneJob([], log, ops, tuner="grid", tasks=[first], templates=[planted.Needle]))
+    run_tune(TuneJob([], log, ops, tuner="grid", tasks=[first], templates=[planted.Needle]))
     sql(log, "UPDATE verdicts SET fallback_seconds = seconds")  # so that the log lends nothing
     run_tune(TuneJob([], log, ops, trials=1, prior=False, templates=[planted.Needle]))
     tried = sql(log, "SELECT knobs FROM trials WHERE task_id = ? AND NOT is_fallback", second)

@@ -11,9 +11,10 @@ from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
 from tilewright.graph.task_key import task_without_epilogue
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Timing
+from tilewright.measure.requests import TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.cpu.conv_winograd import Winograd
 from tilewright.search_space.space import Space
 
@@ -114,7 +115,9 @@ def test_the_check_of_candidates_finds_a_kernel_without_its_guard():
     task = task_of("conv2d h=20 w=20 cin=16 cout=16 kernel=3 pad=1 tail=bias,relu")
     with LocalRunner(target, timeout=60) as runner:
         schedules = [Space(task, target, [kind]).fallback for kind in (Winograd, Unguarded)]
-        guarded, unguarded = (runner.measure(b, CacheState()) for b in runner.build(schedules))
+        guarded, unguarded = (
+            runner.call(TimeKernel(b, CacheState())) for b in runner.build(schedules)
+        )
     assert isinstance(guarded, Timing)
     assert unguarded.kind == "wrong_result"
 

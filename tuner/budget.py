@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from dataclasses import dataclass
 from numbers import Real
 
@@ -47,13 +46,12 @@ class Budget:
         """True if nothing was given, so that the run has to stop by itself."""
         return self.seconds is None and self.trials is None and self.early_stopping is None
 
-    def spent_share(self, done: int, end: float) -> float:
-        """Of the trials, or of the time until `end`, whichever is further on."""
-        elapsed = time.monotonic() - self.started
-        return max(done / (self.trials or math.inf), elapsed / (end - self.started))
+    def spent_share(self, done: int, now: float, end: float) -> float:
+        """The share that is spent of the trials, or of the time until `end`: whichever is more."""
+        return max(done / (self.trials or math.inf), (now - self.started) / (end - self.started))
 
-    def seconds_left(self) -> float | None:
-        return max(0, self.deadline - time.monotonic()) if self.seconds else None
+    def seconds_left(self, now: float) -> float | None:
+        return max(0, self.deadline - now) if self.seconds else None
 
     def trials_left(self, done: int) -> float:
         return math.inf if self.trials is None else self.trials - done

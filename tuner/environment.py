@@ -17,8 +17,7 @@ from tilewright.formatting import counted
 from tilewright.measure.cluster.membership import WorkerRegistry
 from tilewright.measure.cluster.runner import ClusterRunner
 from tilewright.measure.local.runner import LocalRunner
-from tilewright.measure.runner import Runner, TimingLock
-from tilewright.measure.timing.lock import MachineLock
+from tilewright.measure.runner import Runner
 from tilewright.runtime.manifest import EMULATED
 
 ELSEWHERE = "Tune on a machine that can, or make that a worker and pass --cluster."
@@ -32,13 +31,6 @@ class TargetSpec:
     threads: int | None = None
     winograd: bool = True
     machine: str | None = None
-
-
-@dataclass(frozen=True)
-class MeasureContext:
-    target: Target
-    runner: Runner
-    lock: TimingLock
 
 
 class LocalEnvironment:
@@ -63,13 +55,12 @@ class LocalEnvironment:
         return target
 
     @contextmanager
-    def measuring(self, target: Target, timeout: float) -> Iterator[MeasureContext]:
-        """It has all the visible GPUs that are like the target's."""
+    def runner(self, target: Target, timeout: float) -> Iterator[Runner]:
+        """A runner for the target. It uses all the visible GPUs that are like the target's."""
         gpus = visible_gpus() if target.gpu else []
         devices = [ordinal for ordinal, gpu in enumerate(gpus) if gpu == target.machine]
-        with MachineLock() as lock, LocalRunner(target, timeout, devices=devices) as runner:
-            runner.start(runner.size)  # the workers load while the models do
-            yield MeasureContext(target, runner, lock)
+        with LocalRunner(target, timeout, devices=devices) as runner, runner.working():
+            yield runner
 
 
 @dataclass(frozen=True)
@@ -95,13 +86,13 @@ class ClusterEnvironment:
         return target
 
     @contextmanager
-    def measuring(self, target: Target, timeout: float) -> Iterator[MeasureContext]:
+    def runner(self, target: Target, timeout: float) -> Iterator[Runner]:
         runner = ClusterRunner(self.registry, target, timeout)
-        if not runner.dispatcher.machines():
+        if not runner.machine_count():
             raise TilewrightError(
                 f"The cluster has no worker left for {target.machine.name}. Start one."
             )
-        yield MeasureContext(target, runner, runner.coordinator_lock)
+        yield runner
 
 
 Environment = LocalEnvironment | ClusterEnvironment

@@ -22,18 +22,17 @@ from tilewright.graph.frontends.common.input_shapes import Shapes
 from tilewright.graph.frontends.load import load_models
 from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.graph.task import Task
-from tilewright.measure.cluster.runner import ClusterRunner
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.load_monitor import LoadMonitor
-from tilewright.measure.local.runner import LocalRunner
+from tilewright.measure.outcome import Failure
+from tilewright.measure.requests import MeasurePeak
 from tilewright.measure.runner import Runner
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.notices import notices
 from tilewright.search_space.space import Space, Templates
 from tilewright.tuner.budget import Budget, parse_duration
 from tilewright.tuner.cost_model.features import TuneContext
 from tilewright.tuner.cost_model.overhead import COORDINATORS_SHARE, SHARE, OverheadBudget
 from tilewright.tuner.environment import (
-    MeasureContext,
     TargetSpec,
     open_environment,
     require_extensions,
@@ -80,78 +79,69 @@ def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResu
     _check(job)
     with open_environment(job.cluster) as environment:
         target = environment.target(TargetSpec(job.target, job.threads, job.winograd, job.machine))
-        with environment.measuring(target, parse_duration(job.timeout, "--timeout")) as measuring:
-            if isinstance(measuring.runner, ClusterRunner):
-                machines = counted(len(measuring.runner.dispatcher.machines()), "machine")
+        with environment.runner(target, parse_duration(job.timeout, "--timeout")) as runner:
+            if runner.is_remote:
+                machines = counted(runner.machine_count(), "machine")
                 notices.warning(f"Measuring on {machines} of the kind {target.machine.name}.")
             models = [*load_models(job.models, job.input_shapes), *map(model_of_op, job.ops)]
             rewritten = (Workload.of(model, target=target) for model in models)
             workloads = {workload.record.id: workload for workload in rewritten}.values()
             for workload in workloads:
                 require_extensions(target, workload)
-            return tune_workloads(job, [(w, 1) for w in workloads], measuring, on_progress)
+            return tune_workloads(job, [(w, 1) for w in workloads], runner, on_progress)
 
 
 def tune_workloads(
     job: TuneJob,
     weighted: Sequence[tuple[Workload, float]],
-    measuring: MeasureContext,
+    runner: Runner,
     on_progress: OnProgress,
 ) -> TuneResult:
-    """Each workload comes with how much its time matters. The job's models are not read."""
-    workloads, budget = [workload for workload, _ in weighted], _budget(job)
-    target, runner, lock = measuring.target, measuring.runner, measuring.lock
+    """Tunes workloads in place of the job's models. Each comes with how much its time matters."""
+    workloads, budget, target = [workload for workload, _ in weighted], _budget(job), runner.target
     counts = _chosen_tasks(workloads, job.tasks)
-    if isinstance(runner, LocalRunner):
-        runner.open_devices()
     with TuningLog(job.output, write=True) as log:
-        run = _start_run(job, workloads, measuring, log)
+        run = _start_run(job, workloads, runner, log)
         run = replace(run, by_task={task.id: platform_of(target, task) for task in counts})
         contexts = {_context(job, t, workloads, target): n for t, n in counts.items()}
-        monitor = LoadMonitor(runner, lock, budget)
-        searches = _searches(job, contexts, log, run, runner, monitor)
-        for search in searches:
-            search.weight = sum(w.tasks[search.space.task] * weight for w, weight in weighted)
-        selectors = {search.space.task: search.selector for search in searches}
-        model_selectors = [
-            ModelSelector(w, selectors, target, run, runner, lock, monitor) for w in workloads
-        ]
-        session = Session(
-            searches, model_selectors, budget, runner, lock, monitor, on_progress, job.remeasure
-        )
+        monitor = LoadMonitor(runner, budget.deadline)
+        tuners = _task_tuners(job, contexts, log, run, runner, monitor)
+        for tuner in tuners:
+            tuner.weight = sum(w.tasks[tuner.space.task] * weight for w, weight in weighted)
+        selectors = {tuner.space.task: tuner.selector for tuner in tuners}
+        models = [ModelSelector(w, selectors, run, runner, monitor) for w in workloads]
+        session = Session(tuners, models, budget, runner, monitor, run, on_progress, job.remeasure)
         try:
             stopped, raced = session.run()
         finally:
             runner.deadline = math.inf
-    _judge(searches, job.output)
+    _report_failures(tuners, job.output)
     return TuneResult(
         log=file_of(job.output) or str(job.output),
         machine=target.machine.name,
         target=target.isa.name,
         threads=target.threads,
-        trials=sum(search.task_log.trials for search in searches),
-        failures=dict(sum((search.task_log.failures for search in searches), Counter())),
-        seconds=monotonic() - job.started,
-        stopped=stopped,
-        tasks=tuple(search.report() for search in searches),
+        trials=sum(tuner.task_log.trials for tuner in tuners),
+        failures=dict(sum((tuner.task_log.failures for tuner in tuners), Counter())),
+        seconds=runner.now() - job.started,
+        stopped=stopped.value,
+        tasks=tuple(tuner.report() for tuner in tuners),
         models=tuple(raced),
         busy_seconds=monitor.busy_seconds,
     )
 
 
-def _start_run(
-    job: TuneJob, workloads: Sequence[Workload], measuring: MeasureContext, log: TuningLog
-) -> Run:
-    settings = {"tuner": job.tuner, "seed": job.seed, "timeout": measuring.runner.timeout}
+def _start_run(job: TuneJob, workloads: Sequence[Workload], runner: Runner, log: TuningLog) -> Run:
+    settings = {"tuner": job.tuner, "seed": job.seed, "timeout": runner.timeout}
     settings |= {"time": _budget(job).seconds, "trials": job.trials}
-    if not measuring.target.gpu and any(workload.tasks for workload in workloads):
-        with measuring.lock.alone():
-            settings["peak_flops"] = measuring.runner.peak()
-    records, machine = [workload.record for workload in workloads], measuring.target.machine
-    return log.start_run(platform_of(measuring.target), machine.description, records, settings)
+    if not runner.target.gpu and any(workload.tasks for workload in workloads):
+        peak = runner.call(MeasurePeak())
+        settings["peak_flops"] = None if isinstance(peak, Failure) else peak
+    records, machine = [workload.record for workload in workloads], runner.target.machine
+    return log.start_run(platform_of(runner.target), machine.description, records, settings)
 
 
-def _searches(
+def _task_tuners(
     job: TuneJob,
     counts: Mapping[TuneContext, int],
     log: TuningLog,
@@ -160,33 +150,25 @@ def _searches(
     monitor: LoadMonitor,
 ) -> list[TaskTuner]:
     # Importing XGBoost takes a while, so a run that will propose nothing does without.
-    tuner, prior = job.tuner if counts and job.trials != 0 else "random", None
-    if job.prior and tuner in LEARNERS and not on_gpu(run.platform):  # it knows only CPUs
+    strategy, prior = job.tuner if counts and job.trials != 0 else "random", None
+    if job.prior and strategy in LEARNERS and not on_gpu(run.platform):  # it knows only CPUs
         from tilewright.tuner.cost_model.prior import Prior
 
         prior = Prior.load()
     earlier = transfer_records(log, run.platform, [context.space.task.id for context in counts])
-    overhead = OverheadBudget(SHARE if isinstance(runner, LocalRunner) else COORDINATORS_SHARE)
-    make_strategy = strategy_maker(tuner, job.seed, prior, earlier, overhead)
-    searches = [
-        TaskTuner(
-            context, count, make_strategy(context), runner, TaskLog(context, log, run), monitor
-        )
-        for context, count in counts.items()
+    overhead = OverheadBudget(COORDINATORS_SHARE if runner.is_remote else SHARE)
+    make_strategy = strategy_maker(strategy, job.seed, prior, earlier, overhead)
+    tuners = [
+        TaskTuner(c, count, make_strategy(c), runner, TaskLog(c, log, run), monitor)
+        for c, count in counts.items()
     ]
     nearby = functools.cache(functools.partial(NearbyWinners, log))
-    for search in searches:
-        bare, transfers = (
-            search.space.task.without_epilogue,
-            nearby(search.task_log.platform).transfers(search.space),
-        )
-        search.siblings = [
-            s for s in searches if s is not search and s.space.task.without_epilogue == bare
-        ]
-        search.hints = [
-            transferred.schedule for transferred in itertools.islice(transfers, MOST_HINTS)
-        ]
-    return searches
+    for tuner in tuners:
+        layer, others = tuner.space.task.without_epilogue, (t for t in tuners if t is not tuner)
+        tuner.siblings = [other for other in others if other.space.task.without_epilogue == layer]
+        transfers = nearby(tuner.task_log.platform).transfers(tuner.space)
+        tuner.hints = [transfer.schedule for transfer in itertools.islice(transfers, MOST_HINTS)]
+    return tuners
 
 
 def _check(job: TuneJob) -> None:
@@ -236,15 +218,16 @@ def _context(
     return TuneContext(Space(task, target, job.templates), cache)
 
 
-def _judge(searches: Sequence[TaskTuner], log: Address) -> None:
-    if not searches:
+def _report_failures(tuners: Sequence[TaskTuner], log: Address) -> None:
+    """Names the tasks for which no candidate worked, and raises if that is all of them."""
+    if not tuners:
         notices.warning("There is nothing to tune: no convolution and no dense layer.")
     lost = [
         (s.space.task.id, s.task_log.last_failure)
-        for s in searches
+        for s in tuners
         if s.task_log.last_failure and not s.selector.verdict
     ]
-    if lost and len(lost) == len(searches):
+    if lost and len(lost) == len(tuners):
         failure = lost[0][1]
         raise TilewrightError(
             f"No candidate could be measured. The last failed with {failure.kind}: {failure.text}. "

@@ -1,7 +1,18 @@
 """What a run says about itself, while it goes on and when it is over."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
+
+
+class StopReason(StrEnum):
+    """Why a search ended."""
+
+    TIME = "time"
+    TRIALS = "trials"
+    CONVERGED = "converged"  # more trials were unlikely to help
+    EXHAUSTED = "exhausted"  # every schedule has been tried
+    BUSY = "busy"  # with no budget, other programs wasted too many trials
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class TuneResult:
     trials: int
     failures: dict[str, int]
     seconds: float
-    stopped: str  # "time", "trials", "converged", "exhausted" or "busy"
+    stopped: str  # the value of a StopReason
     tasks: tuple[TunedTask, ...]
     models: tuple[TunedModel, ...]
     busy_seconds: float = 0.0  # for which other programs had the cores

@@ -1,171 +1,144 @@
-"""The loop of a run: every fallback first, then batches, then whole models."""
+"""The stages of a run: every fallback first, then the search, then a race inside each model."""
 
-import functools
 import itertools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tilewright.measure.batch import build_orders
-from tilewright.measure.cluster.runner import ClusterRunner
+from tilewright.db.run import Run
+from tilewright.measure.batch import Batch
 from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import OutOfTime
-from tilewright.measure.runner import Runner, TimingLock
+from tilewright.measure.runner import Runner
 from tilewright.notices import notices
 from tilewright.tuner.budget import Budget
-from tilewright.tuner.results import Progress, TunedModel
+from tilewright.tuner.results import Progress, StopReason, TunedModel
 from tilewright.tuner.scheduling.pipeline import BatchPipeline
-from tilewright.tuner.scheduling.task_scheduler import Batch, TaskScheduler
+from tilewright.tuner.scheduling.task_scheduler import TaskScheduler
 from tilewright.tuner.selection.model import LEAST_RUNS, WANTED_RUNS, ModelSelector
 from tilewright.tuner.task_tuner import TaskTuner
 from tilewright.tuner.warm_start import MOST_OF_ONE_TASK, OWN_RESULTS
 
 LEAST_MODEL_RACE_SHARE, MOST_MODEL_RACE_SHARE = 0.04, 0.2  # of the time
-BUSY_PERIODS, MOST_SPARE_SHARE = 2, 0.2  # of busy spells that the last races have time to sit out
+# The models' races get time to wait out so many busy periods, up to a share of the time.
+BUSY_PERIODS, MOST_SPARE_SHARE = 2, 0.2
 GRACE_SECONDS = 0.7  # past the deadline, for the batch in hand and its race
 
 
 @dataclass(frozen=True)
 class Session:
-    searches: Sequence[TaskTuner]
+    """One run of the tuner over some tasks, and the models that they belong to."""
+
+    tuners: Sequence[TaskTuner]
     model_selectors: Sequence[ModelSelector]
     budget: Budget
     runner: Runner
-    lock: TimingLock
     monitor: LoadMonitor
+    log_run: Run
     on_progress: Callable[[Progress], None]
     remeasure: bool = False  # the fallbacks and winners that the log already has
 
     @property
     def trials(self) -> int:
-        return sum(search.task_log.trials for search in self.searches)
+        return sum(tuner.task_log.trials for tuner in self.tuners)
 
-    def run(self) -> tuple[str, list[TunedModel]]:
+    def run(self) -> tuple[StopReason, list[TunedModel]]:
         """Returns why the search stopped, and what came of the whole models."""
-        self._open()
-        self.runner.deadline, stopped = self.budget.deadline + GRACE_SECONDS, "time"
-        left = self.budget.seconds_left()
+        self._measure_fallbacks()
+        self.runner.deadline, stopped = self.budget.deadline + GRACE_SECONDS, StopReason.TIME
+        total = self.budget.seconds_left(self.runner.now())
         with suppress(OutOfTime):
-            stopped = self._search(left)
-            self._hold_postponed_races()
-        fill = stopped == "time" and not self._spare(left)
-        return stopped, list(self._race_models(left, fill))
+            stopped = self._search(total)
+            for tuner in self.tuners:
+                if tuner.selector.unraced:
+                    tuner.race()
+        fill = stopped == StopReason.TIME and not self._spare_seconds(total)
+        return stopped, list(self._race_models(total, fill))
 
-    def _open(self) -> None:
-        self._show()
-        model_ids = [model_selector.workload.record.id for model_selector in self.model_selectors]
-        recalled = min(MOST_OF_ONE_TASK, OWN_RESULTS // max(1, len(self.searches)) + 1)
-        firsts = [search.resume(model_ids, recalled) for search in self.searches]
+    def _measure_fallbacks(self) -> None:
+        """Gives each task an incumbent: its fallback, or a winner from the log."""
+        self._show_progress()
+        model_ids = [selector.workload.record.id for selector in self.model_selectors]
+        sample_size = min(MOST_OF_ONE_TASK, OWN_RESULTS // max(1, len(self.tuners)) + 1)
+        schedules = {tuner: tuner.resume(model_ids, sample_size) for tuner in self.tuners}
         if self.remeasure:
-            pairs = zip(self.searches, firsts, strict=True)
-            firsts = [
-                list(dict.fromkeys([*own, *search.failed_winners()])) for search, own in pairs
-            ]
-        builds = iter(self.runner.build([schedule for own in firsts for schedule in own]))
-        for search, own in zip(self.searches, firsts, strict=True):
-            self.runner.prepare(search.space.task)
-            with self.lock.alone():
-                search.open(
-                    own, list(itertools.islice(builds, len(own))), model_ids, self.remeasure
-                )
-            self._show()
+            for tuner, own in schedules.items():
+                own += [s for s in dict.fromkeys(tuner.failed_winners()) if s not in own]
+        builds = iter(self.runner.build([s for own in schedules.values() for s in own]))
+        for tuner, own in schedules.items():
+            tuner.start(own, list(itertools.islice(builds, len(own))), model_ids, self.remeasure)
+            self._show_progress()
 
-    def _share(self, model_selector: ModelSelector, total: float | None) -> float:
+    def _search(self, total: float | None) -> StopReason:
+        """Measures batches until the budget or the tasks give a reason to stop."""
+        model_seconds = {tuner: self._smallest_model_seconds(tuner) for tuner in self.tuners}
+        scheduler = TaskScheduler(model_seconds, self.budget, self.runner.builders)
+        pipeline, stopped = BatchPipeline(self.log_run), StopReason.TIME
+
+        def next_batch() -> Batch | None:
+            nonlocal stopped
+            self._show_progress()
+            # Models get faster as the search goes on, and with them their races.
+            racing = sum(self._race_seconds(selector, total) for selector in self.model_selectors)
+            now, end = self.runner.now(), self.budget.deadline - racing - self._spare_seconds(total)
+            begun = self.trials + sum(tuner.gain_estimate.pending for tuner in self.tuners)
+            if now >= end:
+                stopped = StopReason.TIME
+            elif (trials := self.budget.trials_left(begun)) <= 0:
+                stopped = StopReason.TRIALS
+            elif scheduler.has_wasted_enough and self.monitor.busy:
+                stopped = StopReason.BUSY
+            else:
+                spent, machines = (
+                    self.budget.spent_share(begun, now, end),
+                    self.runner.machine_count(),
+                )
+                if proposals := scheduler.next_proposals(trials, end - now, spent, machines):
+                    return pipeline.batch(proposals)
+                stopped = StopReason.EXHAUSTED if scheduler.exhausted else StopReason.CONVERGED
+            return None
+
+        self.runner.measure_batches(next_batch)
+        return stopped
+
+    def _race_models(self, total: float | None, fill: bool) -> Iterator[TunedModel]:
+        shares = [self._race_seconds(selector, total) for selector in self.model_selectors]
+        for at, selector in enumerate(self.model_selectors):
+            # Like a fallback, a winner whose code has changed is measured whatever the budget.
+            if (stale := selector.possible and selector.has_stale_verdict()) or shares[at]:
+                self.runner.deadline = math.inf if stale else self.budget.deadline + GRACE_SECONDS
+                if result := selector.run(self.budget.deadline - sum(shares[at + 1 :]), fill):
+                    yield result
+            elif selector.possible and self.budget.trials != 0:
+                name = selector.workload.model.name
+                notices.warning(f"There is too little time to race {name} whole. Give more --time.")
+
+    def _race_seconds(self, selector: ModelSelector, total: float | None) -> float:
         """The seconds out of `total` for racing a model whole; none if it will not be raced."""
         each = (total or 0) / max(1, sum(other.possible for other in self.model_selectors))
         most = math.inf if total is None else each * MOST_MODEL_RACE_SHARE
-        wanted = self.budget.trials != 0 and most >= model_selector.seconds_for(LEAST_RUNS)
-        if not model_selector.possible or not (wanted or model_selector.has_stale_verdict()):
+        wanted = self.budget.trials != 0 and most >= selector.seconds_for(LEAST_RUNS)
+        if not selector.possible or not (wanted or selector.has_stale_verdict()):
             return 0
-        return min(
-            most, max(each * LEAST_MODEL_RACE_SHARE, model_selector.seconds_for(WANTED_RUNS))
-        )
+        return min(most, max(each * LEAST_MODEL_RACE_SHARE, selector.seconds_for(WANTED_RUNS)))
 
-    def _spare(self, total: float | None) -> float:
-        """On a machine that is busy now and then, the models' races begin so much earlier."""
-        if total is None or not any(
-            self._share(model_selector, total) for model_selector in self.model_selectors
-        ):
+    def _spare_seconds(self, total: float | None) -> float:
+        """How much earlier the models' races begin, on a machine that is busy now and then."""
+        if total is None or not any(self._race_seconds(s, total) for s in self.model_selectors):
             return 0
         return min(BUSY_PERIODS * self.monitor.longest_busy_period, MOST_SPARE_SHARE * total)
 
-    def _race_models(self, total: float | None, fill: bool) -> Iterator[TunedModel]:
-        shares = [self._share(model_selector, total) for model_selector in self.model_selectors]
-        for at, model_selector in enumerate(self.model_selectors):
-            # Like a fallback, a winner whose code has changed is measured whatever the budget.
-            if (owed := model_selector.possible and model_selector.has_stale_verdict()) or shares[
-                at
-            ]:
-                self.runner.deadline = math.inf if owed else self.budget.deadline + GRACE_SECONDS
-                if result := model_selector.run(self.budget.deadline - sum(shares[at + 1 :]), fill):
-                    yield result
-            elif model_selector.possible and self.budget.trials != 0:
-                name = model_selector.workload.model.name
-                notices.warning(f"There is too little time to race {name} whole. Give more --time.")
+    def _smallest_model_seconds(self, tuner: TaskTuner) -> float:
+        """The time of the fastest model that runs a tuner's task."""
+        task = tuner.space.task
+        return min(s.model_seconds for s in self.model_selectors if task in s.workload.tasks)
 
-    def _search(self, total: float | None) -> str:
-        scheduler = TaskScheduler(
-            {search: self._model_seconds(search) for search in self.searches},
-            self.budget,
-            self.runner.size,
-        )
-        next_batch = functools.partial(self._next_batch, scheduler, total)
-        if isinstance(self.runner, ClusterRunner):
-            return BatchPipeline(self.runner, self._show).run(next_batch)
-        while not isinstance(batch := next_batch(), str):
-            self._try_out(batch)
-            self._show()
-        return batch
-
-    def _next_batch(
-        self, scheduler: TaskScheduler, total: float | None, machines: int = 1
-    ) -> Batch | str:
-        """Text says why there is none."""
-        # Models get faster as the search goes on, and with them their races.
-        kept = self._spare(total) + sum(self._share(f, total) for f in self.model_selectors)
-        end = self.budget.deadline - kept
-        begun = self.trials + sum(search.gain_estimate.pending for search in self.searches)
-        if (seconds := end - time.monotonic()) <= 0:
-            return "time"
-        if (trials := self.budget.trials_left(begun)) <= 0:
-            return "trials"
-        if scheduler.in_vain and self.monitor.busy:
-            return "busy"
-        batch = scheduler.batch(trials, seconds, self.budget.spent_share(begun, end), machines)
-        # The slow builds go first, so that the workers finish together.
-        batch = {
-            search: batch[search] for search in sorted(batch, key=lambda s: -s.gain_estimate.cost)
-        }
-        return batch or ("exhausted" if scheduler.exhausted else "converged")
-
-    def _model_seconds(self, search: TaskTuner) -> float:
-        return min(
-            f.model_seconds for f in self.model_selectors if search.space.task in f.workload.tasks
-        )
-
-    def _try_out(self, batch: Batch) -> None:
-        built = build_orders(self.runner, [[p.schedule for p in own] for own in batch.values()])
-        for (search, proposals), (builds, building) in zip(batch.items(), built, strict=True):
-            self.runner.prepare(search.space.task)
-            with self.lock.alone(self.runner.deadline):
-                start, waited = time.monotonic(), self.monitor.busy_seconds
-                search.try_out(proposals, builds)
-                timing = max(0, time.monotonic() - start - (self.monitor.busy_seconds - waited))
-            search.gain_estimate.add_cost((building + timing) / len(proposals))
-
-    def _hold_postponed_races(self) -> None:
-        for search in self.searches:
-            if search.selector.postponed:
-                with self.lock.alone(self.runner.deadline):
-                    if not self.monitor.wait():
-                        return
-                    search.hold_races()
-
-    def _show(self) -> None:
-        """Called only between timings, and from this thread, so a display never disturbs one."""
-        budget, tasks = self.budget, tuple(search.report() for search in self.searches)
+    def _show_progress(self) -> None:
+        """Reports progress. That happens only between timings, so a display never disturbs one."""
+        budget, tasks = self.budget, tuple(tuner.report() for tuner in self.tuners)
         trials_left = None if budget.trials is None else max(0, budget.trials - self.trials)
-        elapsed = time.monotonic() - budget.started
-        self.on_progress(Progress(tasks, elapsed, budget.seconds_left(), trials_left))
+        now = self.runner.now()
+        self.on_progress(
+            Progress(tasks, now - budget.started, budget.seconds_left(now), trials_left)
+        )

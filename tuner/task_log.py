@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.compiler.assemble import Built
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Outcome, Trial, Verdict, decoded, duration
@@ -48,12 +49,12 @@ class TaskLog:
             filter(None, (self._log.latest_trial(task_id, self.platform, c) for c in codes))
         )
 
-    def same_code(self, built: Built | Failure) -> Trial | None:
+    def same_code(self, code: MachineCode) -> Trial | None:
         """The latest trial of the very same machine code. It has no seconds if it failed."""
-        if isinstance(built, Failure) or hash(built.code.hash) not in self._codes:
+        if hash(code.hash) not in self._codes:
             return None
         self.run.flush()
-        trial = self._log.latest_trial(self._space.task.id, self.platform, built.code.hash)
+        trial = self._log.latest_trial(self._space.task.id, self.platform, code.hash)
         if trial is None or not self._is_sound(trial):
             return None
         if trial.status != "ok":

@@ -1,20 +1,20 @@
-"""The search for one task: what to try, and what comes of it."""
+"""Tunes one task: proposes its candidates, logs what comes of them, and learns from that."""
 
 import heapq
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.choose import restore
 from tilewright.db.records import Outcome, Trial, decoded, duration
 from tilewright.measure.batch import MeasureRequest
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.requests import TimeKernel
 from tilewright.measure.runner import Runner
-from tilewright.measure.timing.race import MARGIN
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule
 from tilewright.tuner.cost_model.features import TuneContext
@@ -27,24 +27,24 @@ from tilewright.tuner.task_log import TaskLog
 from tilewright.tuner.warm_start import sample_history
 
 RETRIED = 8  # of the candidates that looked fastest on a busy machine
-ATTEMPTS = 3
+ATTEMPTS = 3  # at timing an earlier winner that crashes or hangs
 
 
 @dataclass(frozen=True)
 class RelativeTiming:
-    """On a cluster, the incumbent may have changed by the time that a result is back."""
+    """A result with the baseline that it was timed against, which may since have been replaced."""
 
-    result: Timing | Failure
-    rival: Built | None = None
-    scale: float = 1  # the rival's slowdown
+    outcome: Timing | Failure
+    baseline: Built | None = None
+    baseline_slowdown: float = 1
 
-
-Prefetched = dict[str, RelativeTiming]  # by the hash of the code
-Timer = Callable[[Built, CacheState, Built | None], Timing | Failure]
+    @property
+    def disturbed(self) -> bool:
+        return self.outcome.disturbed
 
 
 class TaskTuner:
-    """`open` and `try_out` are called with the machine's lock held."""
+    """The search for one task. A slowdown is a schedule's time over the fallback's."""
 
     def __init__(
         self,
@@ -55,17 +55,16 @@ class TaskTuner:
         task_log: TaskLog,
         monitor: LoadMonitor,
     ) -> None:
+        """`count` is the number of layers that run the task."""
         self.space, self.count, self.task_log = context.space, count, task_log
         self.weight = float(count)  # how much its time matters
-        self.selector, self.gain_estimate = (
-            TaskSelector(context, runner, task_log, monitor),
-            GainEstimate(),
-        )
-        self.siblings: list[TaskTuner] = []  # they differ from it only in their tails
+        self.selector = TaskSelector(context, runner, task_log, monitor)
+        self.gain_estimate = GainEstimate()
+        self.siblings: list[TaskTuner] = []  # their tasks differ from this one only in the epilogue
         self.hints: list[Schedule] = []  # from the log, to be tried first
         self._cache, self._strategy = context.cache, strategy
         self._runner, self._monitor = runner, monitor
-        self._seconds = 0.0  # of the fallback, lately
+        self._fallback_seconds = 0.0  # a moving average
 
     def expected_gain(self, more: int = 0, usual: float = 0) -> float:
         """The seconds of model time that one trial should save, after `more` others.
@@ -76,35 +75,32 @@ class TaskTuner:
         waiting = [t for s, t in self._siblings_winners() if self._strategy.is_untried(s)]
         known = self.selector.slowdown - min(waiting) if waiting and not more else 0
         hoped = self.selector.slowdown * self.gain_estimate.gain(more + shared, usual)
-        return self.weight * self._seconds * max(known, hoped)
+        return self.weight * self._fallback_seconds * max(known, hoped)
 
     def report(self) -> TunedTask:
-        task, verdict, task_log = self.space.task, self.selector.verdict, self.task_log
+        task, verdict, log = self.space.task, self.selector.verdict, self.task_log
         times = (verdict.seconds, verdict.fallback_seconds) if verdict else (None, None)
-        return TunedTask(
-            task.id, task.title, self.count, task_log.trials, dict(task_log.failures), *times
-        )
+        return TunedTask(task.id, task.title, self.count, log.trials, dict(log.failures), *times)
 
-    def resume(self, model_ids: Sequence[str], recalled: int) -> list[Schedule]:
-        """Learns from the log. Returns what `open` needs: the fallback, then earlier leaders."""
+    def resume(self, model_ids: Sequence[str], sample_size: int) -> list[Schedule]:
+        """Learns from the log. Returns what `start` needs: the fallback, then earlier winners."""
         versions = {name: template.version for name, template in self.space.templates.items()}
-        current = [
-            o for o in self.task_log.history() if versions.get(o.template) == o.template_version
-        ]
+        history = self.task_log.history()
+        current = [o for o in history if versions.get(o.template) == o.template_version]
         outcomes = list(filter(is_informative, current))
         self.hints += self._fastest(o for o in current if not is_informative(o))
-        results = sample_history(self.space, outcomes, recalled)
+        results = sample_history(self.space, outcomes, sample_size)
         self._strategy.resume(((o.template, o.knobs) for o in outcomes), results)
         self.gain_estimate.earlier = len(outcomes)
-        leaders = [self.space.fallback]
+        schedules = [self.space.fallback]
         for scope in ([], *([model_id] for model_id in model_ids)):
             for verdict in self.task_log.verdicts(scope):
                 with suppress(NoSuchSchedule):
-                    leaders.append(restore(self.space, verdict.trial))
+                    schedules.append(restore(self.space, verdict.trial))
                     break
-        # A run that was killed may have timed a fast candidate and never raced it.
-        leaders += [schedule for schedule, slowdown in results.items() if slowdown][:1]
-        return list(dict.fromkeys(leaders))
+        # A run that was killed, or met a busy machine, may have left its fastest trial unraced.
+        schedules += [schedule for schedule, slowdown in results.items() if slowdown][:1]
+        return list(dict.fromkeys(schedules))
 
     def failed_winners(self) -> list[Schedule]:
         """Recent winners that have since crashed or hung, which may have been bad luck."""
@@ -115,29 +111,27 @@ class TaskTuner:
                     schedules.append(self.space.restore(trial.template, decoded(trial.knobs)))
         return schedules
 
-    def open(
+    def start(
         self,
         schedules: Sequence[Schedule],
         builds: Sequence[Built | Failure],
         model_ids: Sequence[str],
-        again: bool = False,
+        remeasure: bool,
     ) -> None:
-        """Measures what `resume` gave, if it is new or `again`, and settles the incumbent."""
+        """Measures what `resume` gave, unless the log has its code, and settles the incumbent."""
         for schedule, built in zip(schedules, builds, strict=True):
-            trial = self.task_log.same_code(built)
-            if again or trial is None or not trial.seconds:
-                early = (
-                    self._measure_with_retries(built) if again and isinstance(built, Built) else {}
-                )
-                trial, _ = self._measure(Proposal(schedule), built, early)
+            trial = self.task_log.same_code(built.code) if isinstance(built, Built) else None
+            if remeasure or trial is None or not trial.seconds:
+                timing = self._measure_with_retries(built, ATTEMPTS if remeasure else 1)
+                trial, _ = self._log_trial(Proposal(schedule), built, timing)
             self._strategy.mark(schedule)
             if isinstance(built, Built) and trial.seconds:
-                self._seconds = self._seconds or trial.seconds
-                self.selector.enter(Candidate(built, trial))
-        self.selector.open(model_ids)
+                self._fallback_seconds = self._fallback_seconds or trial.seconds
+                self.selector.add_earlier(Candidate(built, trial))
+        self.selector.start(model_ids)
 
     def propose(self, count: int, descend: bool) -> list[Proposal]:
-        """What won elsewhere comes first. With `descend`, the incumbent's neighbours come next."""
+        """The next schedules: hints, then with `descend` the descent, then the strategy's own."""
         proposals = self._strategy.follow([*dict(self._siblings_winners()), *self.hints], count)
         if descend:
             proposals += self.descent(count - len(proposals))
@@ -149,126 +143,112 @@ class TaskTuner:
         steps = self.space.steps(centre.built.schedule) if centre and count else ()
         return self._strategy.follow(steps, count)
 
-    def order(self, proposals: Sequence[Proposal]) -> MeasureRequest:
-        return MeasureRequest(
-            [proposal.schedule for proposal in proposals], self._cache, self._rival
-        )
-
-    def try_out(self, proposals: Sequence[Proposal], builds: Sequence[Built | Failure]) -> None:
-        """Measures a batch, and races its fastest if that may win."""
-        self.selector.sync_from_log()
-        self.hold_races(self.record(proposals, builds, {}))
+    def request(self, proposals: Sequence[Proposal]) -> MeasureRequest:
+        schedules = [proposal.schedule for proposal in proposals]
+        return MeasureRequest(schedules, self._cache, self._baseline, self._is_known)
 
     def record(
-        self, proposals: Sequence[Proposal], builds: Sequence[Built | Failure], early: Prefetched
-    ) -> Candidate | None:
-        """Measures those that `early` lacks, and logs all. Returns the fastest, if it may win."""
-        leader, to_beat = None, math.inf
-        for at, (proposal, built) in enumerate(zip(proposals, builds, strict=True)):
-            if same_code := self._settled(built):
-                self._learn(proposal.schedule, same_code)
-                continue
-            self._measure_ahead(builds[at:], early)
-            trial, ratio = self._measure(proposal, built, early)
-            self.gain_estimate.add_trial(wasted=not is_informative(trial))
-            if isinstance(built, Built) and trial.seconds:
-                if trial.slowdown:
-                    self.selector.leaders.add(Candidate(built, trial), trial.slowdown)
-                if ratio is None or ratio < min(to_beat, 1 - MARGIN):
-                    leader, to_beat = Candidate(built, trial), ratio or to_beat
-        return leader
+        self, proposal: Proposal, built: Built | Failure, timing: RelativeTiming | None
+    ) -> tuple[Candidate, float] | None:
+        """Logs a result. Returns a right candidate, with its time over the incumbent's.
 
-    def hold_races(self, leader: Candidate | None = None) -> None:
+        Code that the log already has is no trial, and `timing` may then be None.
+        """
+        if isinstance(built, Built) and (known := self._informative_trial(built.code)):
+            self._strategy.tell(proposal.schedule, known.slowdown)
+            return None
+        if timing is None:
+            return None
+        trial, ratio = self._log_trial(proposal, built, timing)
+        self.gain_estimate.add_trial(wasted=not is_informative(trial))
+        if isinstance(built, Failure) or not trial.seconds:
+            return None
+        candidate = Candidate(built, trial)
+        if trial.slowdown:
+            self.selector.fastest.add(candidate, trial.slowdown)
+        if ratio is None:  # there was no incumbent to time it against, so it becomes that
+            self.selector.challenge(candidate)
+            return None
+        return candidate, ratio
+
+    def race(self, challenger: Candidate | None = None) -> None:
+        """Races the earlier winners that a busy machine has kept waiting, and then a challenger."""
         selector = self.selector
         selector.sync_from_log()
         incumbent, before = selector.incumbent, selector.slowdown
-        selector.hold_postponed()
-        if leader and (slowdown := selector.challenge(leader)):
+        ready = selector.race_earlier()
+        if ready and challenger and (slowdown := selector.challenge(challenger)):
             # The fastest of a batch was probably lucky, and a race's figure is not.
-            self._strategy.tell(leader.built.schedule, slowdown)
-            selector.leaders.add(leader, slowdown)
+            self._strategy.tell(challenger.built.schedule, slowdown)
+            selector.fastest.add(challenger, slowdown)
         if selector.incumbent != incumbent:
             self.gain_estimate.add_winner(1 - selector.slowdown / before)
 
-    def _settled(self, built: Built | Failure) -> Trial | None:
-        """The trial of the same code, if that makes another needless."""
-        same_code = self.task_log.same_code(built)
-        return same_code if same_code and is_informative(same_code) else None
+    def _is_known(self, code: MachineCode) -> bool:
+        return self._informative_trial(code) is not None
 
-    def _measure(
-        self, proposal: Proposal, built: Built | Failure, early: Prefetched
+    def _informative_trial(self, code: MachineCode) -> Trial | None:
+        trial = self.task_log.same_code(code)
+        return trial if trial and is_informative(trial) else None
+
+    def _log_trial(
+        self, proposal: Proposal, built: Built | Failure, timing: RelativeTiming
     ) -> tuple[Trial, float | None]:
-        """Also gives its time over the incumbent's, however rough that is."""
-        reading = self._timed(built, early) if isinstance(built, Built) else RelativeTiming(built)
-        predicted = (proposal.predicted_slowdown or 0) * self._seconds or None
-        result, ratio, slowdown = reading.result, None, None
-        if isinstance(result, Timing):
-            ratio = result.ratio and result.ratio * (reading.scale / self.selector.slowdown)
-            if ratio is None or not (result.disturbed or self._monitor.busy):
-                slowdown = (result.ratio or 1) * reading.scale
-                self._seconds += (result.seconds / slowdown - self._seconds) / (4 if ratio else 1)
-        trial = self.task_log.add_trial(proposal.schedule, built, result, slowdown, predicted)
-        self._learn(proposal.schedule, trial)
+        """Returns the trial, and its time over the incumbent's, however rough that is."""
+        if isinstance(built, Built):
+            timing = self._repeated_if_doubtful(built, timing)
+        predicted = (proposal.predicted_slowdown or 0) * self._fallback_seconds or None
+        outcome, ratio, slowdown = timing.outcome, None, None
+        if isinstance(outcome, Timing):
+            relative = (outcome.ratio or 1) * timing.baseline_slowdown
+            ratio = outcome.ratio and relative / self.selector.slowdown
+            if ratio is None or not (outcome.disturbed or self._monitor.busy):
+                slowdown = relative
+                drift = outcome.seconds / slowdown - self._fallback_seconds
+                self._fallback_seconds += drift / (4 if ratio else 1)
+        trial = self.task_log.add_trial(proposal.schedule, built, outcome, slowdown, predicted)
+        if is_informative(trial):
+            self._strategy.tell(proposal.schedule, trial.slowdown)
         return trial, ratio
 
-    def _measure_with_retries(self, built: Built) -> Prefetched:
-        """A winner must not lose its title because the system once stalled or killed a worker."""
-        for _ in range(ATTEMPTS):
-            reading = self._read(self._runner.measure, built)
-            if not _is_unclear(reading.result):
+    def _repeated_if_doubtful(self, built: Built, timing: RelativeTiming) -> RelativeTiming:
+        """Measures again if a baseline was missing or may have failed, or the machine was busy."""
+        if _may_be_bad_luck(timing.outcome):
+            incumbent_failed = self.selector.recheck(self.selector.incumbent)
+            if incumbent_failed or timing.baseline is not self._baseline:
+                timing = self._time(built)
+        elif isinstance(timing.outcome, Timing) and self._baseline and not timing.baseline:
+            timing = self._time(built, check=False)
+        if isinstance(timing.outcome, Failure):
+            return timing
+        return self._monitor.undisturbed(lambda: self._time(built, check=False), timing) or timing
+
+    def _measure_with_retries(self, built: Built | Failure, attempts: int) -> RelativeTiming:
+        """Times a kernel, and again after a crash or a hang, which may be the system's fault."""
+        if isinstance(built, Failure):
+            return RelativeTiming(built)
+        for _ in range(attempts):
+            timing = self._time(built)
+            if not _may_be_bad_luck(timing.outcome):
                 break
-        return {built.code.hash: reading}
+        return timing
 
-    def _measure_ahead(self, builds: Sequence[Built | Failure], early: Prefetched) -> None:
-        """With several GPUs, the candidates after the next are measured along with it."""
-        if self._runner.device_count == 1 or early:
-            return
-        fresh = {
-            built.code.hash: built
-            for built in builds
-            if isinstance(built, Built) and not self._settled(built)
-        }
-        if group := list(fresh.values())[: self._runner.device_count]:
-            results = self._runner.measure_each(group, self._cache, self._rival)
-            for code, result in zip(fresh, results, strict=False):
-                early[code] = RelativeTiming(result, self._rival, self.selector.slowdown)
-
-    def _timed(self, built: Built, early: Prefetched) -> RelativeTiming:
-        reading = early.pop(built.code.hash, None) or self._read(self._runner.measure, built)
-        unclear = _is_unclear(reading.result)
-        if unclear and (
-            self.selector.recheck(self.selector.incumbent) or reading.rival is not self._rival
-        ):
-            early.clear()  # they were timed beside it
-            reading = self._read(self._runner.measure, built)
-        unsteady = isinstance(reading.result, Timing) and (
-            reading.result.disturbed or self._monitor.busy
-        )
-        return (
-            self._read(self._runner.retime, built) if unsteady and self._monitor.wait() else reading
-        )
-
-    def _read(self, timer: Timer, built: Built) -> RelativeTiming:
-        rival, scale = self._rival, self.selector.slowdown
-        return RelativeTiming(timer(built, self._cache, rival), rival, scale)
+    def _time(self, built: Built, check: bool = True) -> RelativeTiming:
+        baseline, slowdown = self._baseline, self.selector.slowdown
+        outcome = self._runner.call(TimeKernel(built, self._cache, baseline, check))
+        return RelativeTiming(outcome, baseline, slowdown)
 
     @property
-    def _rival(self) -> Built | None:
+    def _baseline(self) -> Built | None:
         return self.selector.incumbent.built if self.selector.incumbent else None
 
-    def _learn(self, schedule: Schedule, trial: Trial) -> None:
-        if is_informative(trial):
-            self._strategy.tell(schedule, trial.slowdown)
-
     def _siblings_winners(self) -> Iterator[tuple[Schedule, float]]:
-        """Each with its slowdown there."""
+        """Each sibling's incumbent as a schedule of this task, with its slowdown there."""
         for selector in (sibling.selector for sibling in self.siblings):
             if selector.incumbent and self._strategy.learns:
                 won = selector.incumbent.built.schedule
-                yield (
-                    Schedule(self.space.templates[won.template.name], won.config),
-                    selector.slowdown,
-                )
+                template = self.space.templates[won.template.name]
+                yield Schedule(template, won.config), selector.slowdown
 
     def _fastest(self, rough: Iterable[Outcome]) -> Iterator[Schedule]:
         for outcome in heapq.nsmallest(RETRIED, rough, lambda o: duration(o.seconds) or math.inf):
@@ -276,11 +256,11 @@ class TaskTuner:
                 yield self.space.restore(outcome.template, decoded(outcome.knobs))
 
 
-def _is_unclear(result: Timing | Failure) -> bool:
-    """A crash or a hang may be the rival's fault, or the machine's."""
-    return isinstance(result, Failure) and result.kind != "wrong_result"
+def _may_be_bad_luck(outcome: Timing | Failure) -> bool:
+    """Whether it is a crash or a hang, which may be the fault of the baseline or the machine."""
+    return isinstance(outcome, Failure) and outcome.kind != "wrong_result"
 
 
 def is_informative(trial: Trial | Outcome) -> bool:
-    """False if it was timed on a busy machine, which is as good as not tried."""
+    """Whether a trial says anything. One that was timed on a busy machine is as good as untried."""
     return trial.status != "ok" or duration(trial.slowdown) is not None

@@ -10,7 +10,7 @@ from tilewright.compiler.workload import on_gpu, target_of, unextended
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Outcome, Platform, decoded, duration
 from tilewright.graph.task_key import task_without_epilogue
-from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule, Space
 from tilewright.tuner.cost_model.features import TuneContext

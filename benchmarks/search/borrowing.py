@@ -12,9 +12,9 @@ from dataclasses import replace
 from recording import FOLDER, load_all
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.transfer import LEAST_GAIN
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.local.runner import LocalRunner
-from tilewright.measure.timing.lock import MachineLock
+from tilewright.measure.requests import TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.space import NoSuchSchedule, Space
 
 REPEATS = 5
@@ -43,7 +43,10 @@ def ratios_of(recording, runner, target):
 
     def ratio(schedule, space):
         builds = runner.build([schedule, space.fallback])
-        timings = [runner.retime(builds[0], cache, builds[1]) for _ in range(REPEATS)]
+        timings = [
+            runner.call(TimeKernel(builds[0], cache, builds[1], check=False))
+            for _ in range(REPEATS)
+        ]
         return statistics.median(timing.ratio for timing in timings)
 
     # The lowest recorded time may be luck, or another machine's; a winner has to show its gain.
@@ -65,7 +68,7 @@ def main():
     recordings = load_all(FOLDER / "held_out") + load_all(FOLDER / "prior")
     for where in sorted({(r.target, r.operator.threads) for r in recordings}):
         target = make_target(*where)
-        with MachineLock() as lock, lock.alone(), LocalRunner(target, timeout=10) as runner:
+        with LocalRunner(target, timeout=10) as runner, runner.working():
             for recording in (r for r in recordings if (r.target, r.operator.threads) == where):
                 for kind, ratio in ratios_of(recording, runner, target):
                     found[kind].append(ratio)

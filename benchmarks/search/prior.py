@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from recording import FOLDER, load_all
-from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.tuner.cost_model.features import TuneContext
 from tilewright.tuner.cost_model.prior import SHIPPED, Prior
 from tilewright.tuner.cost_model.replay_buffer import ReplayBuffer

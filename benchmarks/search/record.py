@@ -12,10 +12,10 @@ from pathlib import Path
 from operators import HELD_OUT, for_the_prior
 from recording import FOLDER, SUFFIX, Recording
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
-from tilewright.measure.evaluate.base import CacheState
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure
-from tilewright.measure.timing.lock import MachineLock
+from tilewright.measure.requests import TimeKernel
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import Space
 
@@ -47,7 +47,7 @@ class Recorder:
                 elif built.code.hash not in self.codes:
                     self.codes.add(built.code.hash)
                     self.builds[schedule] = built
-                    self.times[schedule] = self._ratio(self.runner.measure, built)
+                    self.times[schedule] = self._ratio(built, check=True)
         return list(self.times)[before:]
 
     def leaders(self, count):
@@ -64,7 +64,7 @@ class Recorder:
             again = {s: [] for s in leaders if self.times[s] < best * NEAR and s not in settled}
             for _ in range(passes):
                 for schedule, ratios in again.items():
-                    ratios.append(self._ratio(self.runner.retime, self.builds[schedule]))
+                    ratios.append(self._ratio(self.builds[schedule], check=False))
             self.times |= {s: all(own) and statistics.median(own) for s, own in again.items()}
             settled |= set(again)
 
@@ -74,8 +74,9 @@ class Recorder:
             for s in schedules
         ]
 
-    def _ratio(self, timer, built):
-        while not isinstance(timing := timer(built, self.cache, self.anchor), Failure):
+    def _ratio(self, built, check):
+        request = TimeKernel(built, self.cache, self.anchor, check)
+        while not isinstance(timing := self.runner.call(request), Failure):
             if not timing.disturbed:
                 return timing.ratio
             time.sleep(0.05)
@@ -112,7 +113,7 @@ def main():
         narrower = not held_out and index % NARROWER_EVERY == 0
         isa = INSTRUCTION_SETS[min(native + narrower, len(INSTRUCTION_SETS) - 1)]
         target, start = make_target(isa.name, operator.threads), time.monotonic()
-        with MachineLock() as lock, lock.alone(), LocalRunner(target, timeout=10) as runner:
+        with LocalRunner(target, timeout=10) as runner, runner.working():
             recording = record(name, operator, target, runner, *sizes)
         recording.save(folder)
         parts = (recording.drawn, recording.climbed)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.space import Space
 from tilewright.tuner.cost_model.features import TuneContext
 from tilewright.tuner.cost_model.overhead import OverheadBudget

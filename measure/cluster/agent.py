@@ -3,7 +3,7 @@
 import pickle
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,7 +14,6 @@ from tilewright.measure.cluster.calls import RemoteCall, was_disturbed
 from tilewright.measure.cluster.identity import identify, release
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import OutOfTime
-from tilewright.measure.timing.lock import MachineLock
 
 IDLE_SECONDS = 60  # after which its processes end, since a coordinator may have been killed
 MOST_RUNNERS = 2
@@ -26,7 +25,7 @@ class RemoteRequest:
     target: Target
     timeout: float
     seconds: float  # that the run has left; the machines' clocks have nothing in common
-    call: RemoteCall
+    call: RemoteCall[object]
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,11 @@ class Agent:
         with self._turn:
             self._timer.cancel()
             try:
-                with MachineLock() as lock:
-                    runner = self._runner(request.target, request.timeout)
-                    runner.deadline = deadline
-                    answer = request.call(runner, lock)
-                    return Reply(answer, was_disturbed(answer) and _is_busy(runner, lock))
+                runner = self._runner(request.target, request.timeout)
+                runner.deadline = deadline
+                with runner.working():
+                    answer = request.call.run(runner)
+                    return Reply(answer, was_disturbed(answer) and _is_busy(runner))
             except OutOfTime:
                 return Reply(late=True)
             except (TilewrightError, OSError) as error:
@@ -79,17 +78,12 @@ class Agent:
             if len(self._runners) == MOST_RUNNERS:
                 self._runners.pop(next(iter(self._runners))).close()
             devices = [at for at, gpu in enumerate(self.identity.gpus) if gpu == target.gpu]
-            with ExitStack() as unless_opened:
-                runner = unless_opened.enter_context(LocalRunner(target, timeout, devices=devices))
-                runner.start(runner.size)
-                runner.open_devices()
-                unless_opened.pop_all()
-            self._runners[target, timeout] = runner
+            self._runners[target, timeout] = LocalRunner(target, timeout, devices=devices)
         return self._runners[target, timeout]
 
 
-def _is_busy(runner: LocalRunner, lock: MachineLock) -> bool:
-    with suppress(OutOfTime), lock.alone(runner.deadline):
+def _is_busy(runner: LocalRunner) -> bool:
+    with suppress(OutOfTime):
         return runner.is_busy()
     return False
 

@@ -9,15 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from tilewright.codegen.targets.target import Target
 from tilewright.errors import TilewrightError
 from tilewright.measure.cluster import agent
-from tilewright.measure.cluster.calls import MeasureBatch, RemoteCall
+from tilewright.measure.cluster.calls import BatchCall, RemoteCall
 from tilewright.measure.cluster.client import Lost
 from tilewright.measure.cluster.membership import POLL_SECONDS, WorkerRegistry
 from tilewright.measure.outcome import OutOfTime
+from tilewright.measure.requests import Answer
 from tilewright.notices import notices
 
 ATTEMPTS = 5  # at one errand, which may itself be what kills the workers
@@ -56,10 +57,11 @@ class Dispatcher:
         with self._changed:
             return all(self._hosts[name].busy for name in self.machines())
 
-    def run(self, call: RemoteCall) -> Any:
+    def run(self, call: RemoteCall[Answer]) -> Answer:
+        """The answer to a call, which is repeated elsewhere if its worker is lost."""
         losses = 0
         while losses < ATTEMPTS:
-            with self._taken(urgent=not isinstance(call, MeasureBatch)) as (host, worker):
+            with self._taken(urgent=not isinstance(call, BatchCall)) as (host, worker):
                 try:
                     reply = self._reply(worker, call)
                 except Lost:
@@ -71,7 +73,7 @@ class Dispatcher:
                 if reply.late:
                     raise OutOfTime
                 if reply.refusal is None:
-                    return reply.answer
+                    return cast(Answer, reply.answer)
                 self._refused[worker] = text = (
                     f"The worker {worker} cannot be used. {reply.refusal}"
                 )
@@ -82,8 +84,8 @@ class Dispatcher:
             "they have enough memory; the same command resumes."
         )
 
-    def _reply(self, worker: str, call: RemoteCall) -> agent.Reply:
-        left = self.deadline - time.monotonic() - RETURN_SECONDS * isinstance(call, MeasureBatch)
+    def _reply(self, worker: str, call: RemoteCall[object]) -> agent.Reply:
+        left = self.deadline - time.monotonic() - RETURN_SECONDS * isinstance(call, BatchCall)
         request = agent.RemoteRequest(
             self._registry.release, self._target, self._timeout, left, call
         )

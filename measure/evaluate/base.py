@@ -7,7 +7,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from tilewright.compiler.assemble import Built
@@ -16,7 +16,7 @@ from tilewright.graph.tensor import Array
 from tilewright.measure.check.test_vectors import TestVector, make_test_vectors
 from tilewright.measure.evaluate.lru import LruCache
 from tilewright.measure.outcome import Failure, Timing
-from tilewright.measure.timing.cold_cache import RotatingWeights
+from tilewright.measure.timing.cold_cache import CacheState, RotatingWeights
 from tilewright.measure.timing.race import Contender, Race, compare, run_race
 
 FEWEST_SAMPLES, MOST_SAMPLES = 5, 25  # of a kernel that has no rival
@@ -26,21 +26,6 @@ VECTOR_BYTES = 512 << 20  # kept for the tasks that were measured last
 PACKED_BYTES = 192 << 20
 
 Kernel = TypeVar("Kernel")
-
-
-@dataclass(frozen=True)
-class CacheState:
-    """Between two runs of a layer, the rest of its model's weights pass through the caches."""
-
-    eviction_bytes: int = 0
-
-    @staticmethod
-    def parse(text: str) -> "CacheState":
-        count = str(text).removeprefix("weights:")
-        return CacheState(int(count) if count.isdecimal() else 0)
-
-    def __str__(self) -> str:
-        return f"weights:{self.eviction_bytes}" if self.eviction_bytes else "warm"
 
 
 class Evaluator(ABC, Generic[Kernel]):
@@ -54,28 +39,28 @@ class Evaluator(ABC, Generic[Kernel]):
         return self._vectors.get(task, lambda: make_test_vectors(task))
 
     def check(self, built: Built) -> Failure | None:
+        """Runs a kernel on its task's test vectors, and returns what is wrong."""
         with self._loaded([built]) as (kernel,):
             return self._check(built, kernel)
 
-    def measure(self, built: Built, cache: CacheState, rival: Built | None) -> Timing | Failure:
-        """Checks a kernel, then times it: in turns with its rival, if it has one."""
-        builds = [built, rival] if rival else [built]
+    def measure(
+        self, built: Built, cache: CacheState, baseline: Built | None, check: bool
+    ) -> Timing | Failure:
+        """Checks a kernel if asked to, then times it: in turns with the baseline, if it has one."""
+        builds = [built, baseline] if baseline else [built]
         with self._loaded(builds) as kernels:
-            return self._check(built, kernels[0]) or self._time(builds, kernels, cache)
-
-    def retime(self, built: Built, cache: CacheState, rival: Built | None) -> Timing:
-        """For a kernel that was checked before."""
-        builds = [built, rival] if rival else [built]
-        with self._loaded(builds) as kernels:
-            return self._time(builds, kernels, cache)
+            failure = self._check(built, kernels[0]) if check else None
+            return failure or self._time(builds, kernels, cache)
 
     def race(self, incumbent: Built, challenger: Built, cache: CacheState) -> Race:
         with self._loaded([incumbent, challenger]) as kernels:
             return self.race_between(*self._samplers([incumbent, challenger], kernels, cache))
 
     def race_between(self, incumbent: Contender, challenger: Contender) -> Race:
+        """Races two contenders. A win counts as disturbed unless the machine is idle after it."""
         disturbed = self.watching()
-        return replace(run_race(self.turn(incumbent), self.turn(challenger)), disturbed=disturbed())
+        race = run_race(self.turn(incumbent), self.turn(challenger))
+        return replace(race, disturbed=disturbed() or (race.won and self.is_busy()))
 
     def is_busy(self) -> bool:
         """Whether other programs are using the hardware, as far as that can be told."""

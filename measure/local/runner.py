@@ -1,27 +1,33 @@
-"""The measurement pool. All workers build. The first also checks and times, or one for each GPU."""
+"""Builds and times in worker processes on this machine."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import wait
-from typing import Any, Self, cast
+from typing import Self
 
 from tilewright.codegen.targets.cores import usable_cores
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.errors import TilewrightError
 from tilewright.graph.task import Task
-from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.batch import with_schedule
 from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.local.worker import Died, Raised, Worker
-from tilewright.measure.outcome import Failure, OutOfTime, Timing
-from tilewright.measure.runner import MOST_WORKERS, REFERENCE_SECONDS, Runner
+from tilewright.measure.outcome import Failure, OutOfTime
+from tilewright.measure.requests import Answer, BuildKernel, IsBusy, MakeTestVectors, Request
+from tilewright.measure.runner import MOST_WORKERS, Runner
+from tilewright.measure.timing.lock import MachineLock
 from tilewright.search_space.schedule import Schedule
 
 MOST_BUILDS = 2500  # of one worker, since llvmlite leaks about 2 KB with each
 
 
 class LocalRunner(Runner):
-    """Each call returns with every worker idle, so nothing builds while something is timed."""
+    """A pool of workers. All of them build. The first also checks and times, or one for each GPU.
+
+    Each call returns with every worker idle, so nothing builds while something is timed.
+    """
 
     def __init__(
         self,
@@ -32,11 +38,12 @@ class LocalRunner(Runner):
     ) -> None:
         """`devices` has the driver's numbers of the GPUs to use, which are all of one kind."""
         device_count = max(1, len(devices))
-        size = max(device_count, workers or min(usable_cores(), MOST_WORKERS))
-        super().__init__(timeout, size, device_count)
-        self._target, self._devices = target, dict(enumerate(devices))
+        builders = max(device_count, workers or min(usable_cores(), MOST_WORKERS))
+        super().__init__(target, timeout, builders, device_count)
+        self._devices = dict(enumerate(devices))
         self._harness = b"" if devices else link_harness()
         self._workers: dict[int, Worker] = {}
+        self._lock = MachineLock()
 
     def __enter__(self) -> Self:
         return self
@@ -47,90 +54,101 @@ class LocalRunner(Runner):
     def close(self) -> None:
         for index in list(self._workers):
             self._retire(index)
+        self._lock.close()
 
-    def start(self, count: int) -> None:
-        """Workers start side by side, and without holding up the caller."""
-        for index in range(min(count, self.size)):
-            self._worker(index)
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """A block of work, during which no other `tune` times anything. It starts the workers."""
+        with self._lock.shared():
+            self._start(self.builders)
+            self._open_devices()
+            yield
+
+    def sleep(self, seconds: float) -> None:
+        self._lock.pause(seconds, self.deadline)
 
     def build(self, schedules: Sequence[Schedule]) -> list[Built | Failure]:
+        requests = list(map(BuildKernel, schedules))
         results: dict[int, Built | Failure] = {}
         waiting = list(range(len(schedules)))
         busy: dict[int, tuple[int, float]] = {}  # by worker: the job, and when its time is up
         for index in [i for i, worker in self._workers.items() if worker.builds >= MOST_BUILDS]:
             self._retire(index)
-        self.start(len(schedules))
+        self._start(len(schedules))
         while waiting or busy:
-            for index in range(self.size):
+            for index in range(self.builders):
                 if waiting and index not in busy:
-                    self._worker(index).request("build", schedules[waiting[0]])
+                    job = waiting.pop(0)
+                    self._worker(index).send(requests[job])
                     self._workers[index].builds += 1
-                    busy[index] = waiting.pop(0), time.monotonic() + self.timeout
+                    busy[index] = job, time.monotonic() + requests[job].time_limit(self.timeout)
             soonest = min(self.deadline, *(due for _, due in busy.values()))
             wait([self._workers[i].link for i in busy], max(0, soonest - time.monotonic()))
             for index, (job, due) in list(busy.items()):
                 if self._workers[index].link.poll() or time.monotonic() >= min(due, self.deadline):
                     del busy[index]
-                    answer = self._answer(index, due, building=True)
-                    failed = isinstance(answer, Failure)
-                    results[job] = answer if failed else Built(schedules[job], answer)
+                    code = self._answer(index, requests[job], due)
+                    results[job] = with_schedule(schedules[job], code)
         return [results[job] for job in range(len(schedules))]
 
-    def prepare(self, task: Task) -> Failure | None:
-        return cast(Failure | None, self._ask(REFERENCE_SECONDS, "prepare", task))
+    def call(self, request: Request[Answer]) -> Answer | Failure:
+        return self._call_each([request])[0]
 
-    def ask(self, task: Task | None, limit: float, method: str, *arguments: object) -> Any:
-        # A worker that replaces a crashed one has to run the reference again.
-        return (task and self.prepare(task)) or self._ask(limit, method, *arguments)
+    def _call_each(self, requests: Sequence[Request[Answer]]) -> list[Answer | Failure]:
+        # This is asked each time, since a worker that replaces a crashed one has no test vectors.
+        if (task := requests[0].needs_vectors_of) and (
+            failure := self._prepare(task, len(requests))
+        ):
+            return [failure] * len(requests)
+        with self._lock.alone(self.deadline):
+            return self._exchange(requests)
 
-    def measure_each(
-        self, builds: Sequence[Built], cache: CacheState, rival: Built | None
-    ) -> list[Timing | Failure]:
-        """Up to `device_count` candidates of one task at once, each on a GPU of its own."""
-        if self.device_count == 1:
-            return super().measure_each(builds, cache, rival)
-        task = builds[0].schedule.template.task
-        if any(failures := self._ask_each(REFERENCE_SECONDS, "prepare", [(task,)] * len(builds))):
-            return [next(filter(None, failures))] * len(builds)
-        return self._ask_each(self.timeout, "measure", [(b, cache, rival) for b in builds])
+    @contextmanager
+    def _timing(self, task: Task) -> Iterator[None]:
+        """Takes the lock once for all the candidates, after the slow reference has run."""
+        self._prepare(task, self.device_count)
+        with self._lock.alone(self.deadline):
+            yield
 
-    def open_devices(self) -> None:
-        """So that a GPU which cannot be used gives one message, and no failed trials."""
+    def _prepare(self, task: Task, workers: int) -> Failure | None:
+        return next(filter(None, self._exchange([MakeTestVectors(task)] * workers)), None)
+
+    def _open_devices(self) -> None:
+        """Tries each GPU, so that one which cannot be used gives a message and no failed trials."""
         if not self._devices:
             return
-        answers = self._ask_each(REFERENCE_SECONDS, "is_busy", [()] * len(self._devices))
+        answers = self._exchange([IsBusy()] * len(self._devices))
         for device, answer in zip(self._devices.values(), answers, strict=True):
             if isinstance(answer, Failure):
                 raise TilewrightError(
                     f"Cannot open GPU {device}: {answer.text}. Install pycuda again."
                 )
 
-    def _ask(self, limit: float, method: str, *arguments: object) -> Any:
-        return self._ask_each(limit, method, [arguments])[0]
-
-    def _ask_each(
-        self, limit: float, method: str, requests: Sequence[Sequence[object]]
-    ) -> list[Any]:
-        self.start(len(requests))
+    def _exchange(self, requests: Sequence[Request[Answer]]) -> list[Answer | Failure]:
+        """Sends a request to each of the first workers, and returns their answers."""
+        self._start(len(requests))
         for worker in self._workers.values():  # one that is still starting would disturb a timing
             worker.wait_until_ready()
-        for index, arguments in enumerate(requests):
-            self._workers[index].request(method, *arguments)
-        due, answers = time.monotonic() + limit, list[Any]()
+        for index, request in enumerate(requests):
+            self._workers[index].send(request)
+        due = time.monotonic() + requests[0].time_limit(self.timeout)
+        answers: list[Answer | Failure] = []
         try:
-            for index in range(len(requests)):
-                answers.append(self._answer(index, due, building=False))
+            for index, request in enumerate(requests):
+                answers.append(self._answer(index, request, due))
         except OutOfTime:
             for index in range(len(answers) + 1, len(requests)):  # their answers would come late
                 self._retire(index)
             raise
         return answers
 
-    def _answer(self, index: int, due: float, building: bool) -> Any:
-        worker = self._workers[index]
+    def _answer(self, index: int, request: Request[Answer], due: float) -> Answer | Failure:
+        """Waits for a worker's answer. A worker that has died or is late is replaced."""
+        worker, building = self._workers[index], isinstance(request, BuildKernel)
         try:
             if worker.link.poll(max(0, min(due, self.deadline) - time.monotonic())):
-                return worker.receive()
+                answer: Answer = worker.receive()
+                return answer
         except Raised as error:
             if self._devices and not building:  # after a fault, a CUDA context fails every call
                 self._retire(index)
@@ -144,11 +162,16 @@ class LocalRunner(Runner):
         text = f"it took longer than the limit of {self.timeout:g} s, which --timeout sets"
         return Failure("build_timeout" if building else "run_timeout", text)
 
+    def _start(self, count: int) -> None:
+        """Starts workers side by side, without waiting for them."""
+        for index in range(min(count, self.builders)):
+            self._worker(index)
+
     def _worker(self, index: int) -> Worker:
         if index in self._workers and not self._workers[index].alive:
             self._retire(index)
         if index not in self._workers:
-            self._workers[index] = Worker(self._harness, self._target, self._devices.get(index))
+            self._workers[index] = Worker(self._harness, self.target, self._devices.get(index))
         return self._workers[index]
 
     def _retire(self, index: int) -> None:

@@ -1,4 +1,4 @@
-"""One long-lived worker process, as the pool sees it."""
+"""One long-lived worker process, as the runner sees it."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 from tilewright.codegen.targets.target import Target
 from tilewright.errors import TilewrightError
+from tilewright.measure.requests import Request
 
 START_SECONDS = 120
 
@@ -24,7 +25,7 @@ class Raised(Exception):
 
 
 class Worker:
-    """It is a fresh interpreter, not a fork, so the caller needs no `__main__` guard."""
+    """A fresh interpreter, not a fork, so the caller needs no `__main__` guard."""
 
     def __init__(self, harness: bytes, target: Target, device: int | None = None) -> None:
         self.link, theirs = Pipe()
@@ -66,15 +67,15 @@ class Worker:
             ) from None
         self._ready = True
 
-    def request(self, method: str, *arguments: object) -> None:
+    def send(self, request: Request[object]) -> None:
         self.wait_until_ready()
-        self._send((method, arguments))
+        self._send(request)
 
     def receive(self) -> Any:
         try:
             fine, answer = self.link.recv()
         except (EOFError, OSError):
-            raise Died(self._last_words()) from None
+            raise Died(self._cause_of_death()) from None
         if not fine:
             # A TilewrightError is no candidate's fault, so it ends the run.
             raise answer if isinstance(answer, TilewrightError) else Raised(answer)
@@ -91,7 +92,7 @@ class Worker:
         with contextlib.suppress(ConnectionError):
             self.link.send(message)
 
-    def _last_words(self) -> str:
+    def _cause_of_death(self) -> str:
         code = self._process.wait()
         how = f"{signal.strsignal(-code)} (signal {-code})" if code < 0 else f"exit status {code}"
         self._output.seek(0)

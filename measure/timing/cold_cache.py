@@ -1,4 +1,6 @@
-"""Memory that stands in for weights while a kernel is timed."""
+"""Times a kernel with its weights out of the caches, as they are inside a large model."""
+
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -7,6 +9,21 @@ from tilewright.graph.tensor import Array
 
 HEADROOM = 1.5  # so that slightly larger weights do not allocate it all again
 FILLING = 2.0**-10
+
+
+@dataclass(frozen=True)
+class CacheState:
+    """The bytes of other layers' weights that cross the caches between two runs of a layer."""
+
+    eviction_bytes: int = 0
+
+    @staticmethod
+    def parse(text: str) -> "CacheState":
+        count = str(text).removeprefix("weights:")
+        return CacheState(int(count) if count.isdecimal() else 0)
+
+    def __str__(self) -> str:
+        return f"weights:{self.eviction_bytes}" if self.eviction_bytes else "warm"
 
 
 class RotatingWeights:

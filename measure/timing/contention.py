@@ -9,7 +9,7 @@ from tilewright.codegen.targets.cores import usable_cores
 
 DISTURBED = 0.2  # threads that were waiting for a core, on average
 STOLEN = 0.2  # the share of a virtual machine's cores that its host gave to others
-STATISTICS = Path("/proc/stat")
+STATISTICS, THREADS = Path("/proc/stat"), Path("/proc/self/task")
 TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
 
 
@@ -32,7 +32,7 @@ class ContentionMeter:
 def _waited_seconds() -> float:
     """The second figure in `schedstat` is the nanoseconds that a thread spent on a run queue."""
     total = 0
-    for thread in Path("/proc/self/task").iterdir():
+    for thread in THREADS.iterdir():
         with suppress(OSError, IndexError, ValueError):
             total += int((thread / "schedstat").read_text().split()[1])
     return total * 1e-9

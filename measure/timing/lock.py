@@ -5,55 +5,73 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Self
 
 from tilewright.errors import TilewrightError
 from tilewright.measure.outcome import OutOfTime
 from tilewright.notices import notices
 
-FOLDER = Path("/tmp")  # not TMPDIR, which differs between users and jobs
+DEFAULT_FOLDER = "/tmp"  # not TMPDIR, which differs between users and jobs
 POLL_SECONDS = 0.004
 PATIENCE_SECONDS = 5
 
 
+def lock_folder() -> Path:
+    return Path(os.environ.get("TILEWRIGHT_LOCK_DIR") or DEFAULT_FOLDER)
+
+
 class MachineLock:
-    """A process holds the lock shared while it works, and alone while it times.
+    """A lock that a process holds shared while it works, and alone while it times.
 
     Whoever waits for it holds a second lock, the gate, so that nobody can overtake for ever.
     The system releases both when a process dies.
     """
 
-    def __init__(self, folder: Path = FOLDER) -> None:
-        self._main = _open(folder / "tilewright-timing.lock")
-        self._gate = _open(folder / "tilewright-gate.lock")
+    def __init__(self) -> None:
+        self._main = _open(lock_folder() / "tilewright-timing.lock")
+        self._gate = _open(lock_folder() / "tilewright-gate.lock")
+        self._mode = fcntl.LOCK_UN
 
-    def __enter__(self) -> Self:
-        self._take(fcntl.LOCK_SH, math.inf)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         os.close(self._main)
         os.close(self._gate)
 
-    @contextmanager
-    def alone(self, deadline: float = math.inf) -> Iterator[None]:
-        self._take(fcntl.LOCK_EX, deadline)
-        yield
-        self._take(fcntl.LOCK_SH, deadline)
+    def shared(self) -> AbstractContextManager[None]:
+        return self._holding(fcntl.LOCK_SH, math.inf)
+
+    def alone(self, deadline: float = math.inf) -> AbstractContextManager[None]:
+        return self._holding(fcntl.LOCK_EX, deadline)
 
     def pause(self, seconds: float, deadline: float) -> None:
-        """For one who is alone: lets the others have their turn meanwhile."""
-        self._take(fcntl.LOCK_SH, deadline)
-        time.sleep(seconds)
-        self._take(fcntl.LOCK_EX, deadline)
+        """Sleeps without the lock, so that others can have their turn."""
+        with self._holding(fcntl.LOCK_UN, deadline):
+            time.sleep(seconds)
+
+    @contextmanager
+    def _holding(self, mode: int, deadline: float) -> Iterator[None]:
+        """Changes to a mode, and back. After an error it lets go, rather than wait for others."""
+        before = self._mode
+        if mode == before:
+            yield
+            return
+        self._take(mode, deadline)
+        try:
+            yield
+        except BaseException:
+            self._take(fcntl.LOCK_UN, deadline)
+            raise
+        self._take(before, deadline)
 
     def _take(self, mode: int, deadline: float) -> None:
         fcntl.flock(self._main, fcntl.LOCK_UN)
+        self._mode = fcntl.LOCK_UN
+        if mode == fcntl.LOCK_UN:
+            return
         _wait_for(self._gate, fcntl.LOCK_EX, deadline)
         try:
             _wait_for(self._main, mode, deadline)
+            self._mode = mode
         finally:
             fcntl.flock(self._gate, fcntl.LOCK_UN)
 
@@ -72,7 +90,7 @@ def _wait_for(file: int, mode: int, deadline: float) -> None:
 
 
 def _open(path: Path) -> int:
-    """Read-only, so that the file works for every user, whoever made it."""
+    """Opens a lock file read-only, so that it works for every user, whoever made it."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     try:
         with suppress(FileExistsError):
@@ -83,5 +101,5 @@ def _open(path: Path) -> int:
     except OSError as error:
         raise TilewrightError(
             f"Cannot open the lock file {path}: {error.strerror}. "
-            f"Remove it, and make sure that {path.parent} can be written."
+            f"Remove it and see that {path.parent} can be written, or set TILEWRIGHT_LOCK_DIR."
         ) from None

@@ -18,7 +18,8 @@ from support.load import Load
 from tilewright import TilewrightError
 from tilewright.measure.cluster import agent
 from tilewright.measure.local.runner import LocalRunner
-from tilewright.measure.timing.lock import FOLDER
+from tilewright.measure.requests import BuildKernel, MakeTestVectors
+from tilewright.measure.timing.lock import lock_folder
 
 LOCAL = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -71,8 +72,8 @@ def trace(path):
     perform = agent.Agent.perform
 
     def traced(own, request):
-        orders = getattr(request.call, "orders", ())
-        tried = [[s.template.name, s.knobs_json] for order in orders for s in order.schedules]
+        requests = getattr(request.call, "requests", ())
+        tried = [[s.template.name, s.knobs_json] for r in requests for s in r.schedules]
 
         def note(event):
             with Path(path).open("a") as file:
@@ -88,13 +89,13 @@ def trace(path):
 
 def insist_on_the_lock():
     """Whatever is timed while another `tune` could be at work fails."""
-    ask = LocalRunner._ask
+    answer_of = LocalRunner._answer
 
-    def checked(runner, limit, method, *arguments):
-        with (FOLDER / "tilewright-timing.lock").open() as lock, suppress(BlockingIOError):
-            if method != "prepare":
+    def checked(runner, index, request, due):
+        with (lock_folder() / "tilewright-timing.lock").open() as lock, suppress(BlockingIOError):
+            if not isinstance(request, BuildKernel | MakeTestVectors):
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                raise TilewrightError(f"{method} ran without the machine's lock.")
-        return ask(runner, limit, method, *arguments)
+                raise TilewrightError(f"{type(request).__name__} ran without the machine's lock.")
+        return answer_of(runner, index, request, due)
 
-    LocalRunner._ask = checked
+    LocalRunner._answer = checked

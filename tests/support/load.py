@@ -1,4 +1,4 @@
-"""Decides for the tests whether the machine is busy, so that its real load does not."""
+"""Tells real workers whether the machine is busy, so that its real load decides no test."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import pytest
 from tilewright.cli.main import main
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Timing
+from tilewright.measure.requests import IsBusy
 from tilewright.measure.timing.race import Race
 
 
@@ -14,17 +15,17 @@ class Load:
     """`busy` is a function that says so, or None for the truth."""
 
     def __init__(self, monkeypatch):
-        self.busy, ask = (lambda: False), LocalRunner._ask
+        self.busy, answer_of = (lambda: False), LocalRunner._answer
 
-        def loaded(runner, limit, method, *arguments):
-            if self.busy and method == "is_busy":
+        def under_load(runner, index, request, due):
+            answer = answer_of(runner, index, request, due)
+            if self.busy and isinstance(request, IsBusy) and isinstance(answer, bool):
                 return self.busy()
-            answer = ask(runner, limit, method, *arguments)
             if self.busy and isinstance(answer, Timing | Race):
                 return replace(answer, disturbed=self.busy())
             return answer
 
-        monkeypatch.setattr(LocalRunner, "_ask", loaded)
+        monkeypatch.setattr(LocalRunner, "_answer", under_load)
 
 
 if __name__ == "__main__":  # the command line, for a test that needs it in a process of its own

@@ -20,6 +20,7 @@ FAULTS = {
     "raises": "build_error",
     "never_builds": "build_timeout",
 }
+DELAYS = {"hangs": 2**62, "dawdles": 20_000, "dawdles_longer": 200_000}
 
 
 class Planted(TiledDense):
@@ -45,6 +46,13 @@ class Planted(TiledDense):
 
     def unrolled_size(self, config):
         return 0
+
+    def delay(self, config):
+        """The turns of a loop that only takes time."""
+        return DELAYS.get(config["fault"], 0)
+
+    def failure_kind(self, config):
+        return FAULTS.get(config.get("fault"))
 
     def _real(self):
         return TiledDense(self.task, self.target).fallback()
@@ -75,8 +83,8 @@ class Planted(TiledDense):
                 b.store(result + self.task.result.size, b.load(first))
             elif fault == "writes_to_its_input":
                 b.store(first, b.load(result))
-            elif fault in ("hangs", "dawdles", "dawdles_longer"):
-                with b.loop({"hangs": 2**62, "dawdles": 20_000, "dawdles_longer": 200_000}[fault]):
+            elif fault in DELAYS:
+                with b.loop(DELAYS[fault]):
                     b.store(scratch, ir.unary("sqrt", b.load(scratch)))
 
 
@@ -146,12 +154,12 @@ class Slope(Planted):
     def fallback(self):
         return {"delay": 11}
 
-    def turns(self, delay):
-        return round(4000 * 1.25**delay)
+    def delay(self, config):
+        return round(4000 * 1.25 ** config["delay"])
 
     def emit(self, b, config, data, weights, output):
         super().emit(b, {"fault": "none"}, data, weights, output)
-        with b.parallel(1), b.loop(self.turns(config["delay"])):
+        with b.parallel(1), b.loop(self.delay(config)):
             scratch = b.shared("float32", 1)
             b.store(scratch, ir.unary("sqrt", b.load(scratch)))
 
@@ -159,5 +167,5 @@ class Slope(Planted):
 class Needle(Slope):
     """One value is fast, and nothing about the others points to it."""
 
-    def turns(self, delay):
-        return 20_000 + delay if delay else 2
+    def delay(self, config):
+        return 20_000 + config["delay"] if config["delay"] else 2

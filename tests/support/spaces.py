@@ -4,7 +4,7 @@ from tilewright.codegen.targets.host import Machine
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.op_spec import model_of_op
-from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.space import Space
 from tilewright.tuner.cost_model.features import TuneContext

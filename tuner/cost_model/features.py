@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilewright.measure.evaluate.base import CacheState
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import Space
 

@@ -1,116 +1,84 @@
-"""Keeps the machines of a cluster busy: each batch in flight has a thread that waits for it."""
+"""Turns proposals into a batch, logs its results, and races the fastest of each task."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from tilewright.compiler.assemble import Built
-from tilewright.measure.batch import MeasureRequest, MeasureResult, rejoined
-from tilewright.measure.cluster.runner import ClusterRunner
+from tilewright.db.run import Run
+from tilewright.measure.batch import Batch, MeasureRequest, MeasureResult, with_schedule
 from tilewright.measure.timing.race import MARGIN
-from tilewright.tuner.scheduling.task_scheduler import Batch
 from tilewright.tuner.selection.candidates import Candidate
 from tilewright.tuner.strategies.base import Proposal
 from tilewright.tuner.task_tuner import RelativeTiming, TaskTuner
 
-MOST_LANES = 1024
-SPARE_SHARE = 0.25  # of batches that are ready for the next free machine
-LOOK_SECONDS = 0.5  # for machines that have joined
+
+@dataclass
+class _InFlight:
+    """One task's part of a batch, and what has come back of it so far."""
+
+    tuner: TaskTuner
+    proposals: Sequence[Proposal]
+    request: MeasureRequest
+    baseline_slowdown: float
+    received: int = 0
+    seconds: float = 0.0
+    challenger: Candidate | None = None  # the fastest, if it may beat the incumbent
+    ratio: float = 1 - MARGIN  # the challenger's time over the incumbent's
+
+    def receive(self, result: MeasureResult) -> None:
+        self.received, self.seconds = self.received + 1, self.seconds + result.seconds
+        proposal, baseline = self.proposals[result.candidate], self.request.baseline
+        outcome = result.outcome
+        timing = RelativeTiming(outcome, baseline, self.baseline_slowdown) if outcome else None
+        timed = self.tuner.record(proposal, with_schedule(proposal.schedule, result.code), timing)
+        if timed and timed[1] < self.ratio:
+            self.challenger, self.ratio = timed
 
 
 class BatchPipeline:
-    def __init__(self, runner: ClusterRunner, show: Callable[[], None]) -> None:
-        self._runner, self._show = runner, show
-        self._racing: dict[TaskTuner, Candidate | None] = {}  # each with the leader that is next
+    """Makes the batches of a run. On a cluster, several are in flight at once."""
 
-    def run(self, next_batch: Callable[[int], Batch | str]) -> str:
-        """Until `next_batch` says why to stop, with nothing in flight that could change that."""
-        running: set[Future[None]] = set()
-        threads, deadline = ThreadPoolExecutor(MOST_LANES), self._runner.deadline
-        try:
-            while True:
-                machines = max(1, len(self._runner.dispatcher.machines()))
-                room = len(running) < int(machines * (1 + SPARE_SHARE))
-                batch = next_batch(machines) if room else None
-                if isinstance(batch, dict):
-                    running.add(self._send(batch, threads))
-                    continue
-                if batch and not running:
-                    return batch
-                with self._runner.coordinator_lock.passed():
-                    done, running = wait(running, LOOK_SECONDS, FIRST_COMPLETED)
-                for lane in done:
-                    lane.result()
-                self._show()
-        finally:
-            # The lanes stop waiting, and log what has already arrived.
-            self._runner.deadline = -math.inf
-            with self._runner.coordinator_lock.passed():
-                _join(threads)
-            self._runner.deadline = deadline
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._racing: dict[TaskTuner, Candidate | None] = {}  # each with its next challenger
 
-    def _send(self, batch: Batch, threads: ThreadPoolExecutor) -> Future[None]:
-        for search, proposals in batch.items():
-            search.gain_estimate.pending += len(proposals)
-        orders = [search.order(proposals) for search, proposals in batch.items()]
-        return threads.submit(self._lane, batch, orders, [s.selector.slowdown for s in batch])
+    def batch(self, proposals: Mapping[TaskTuner, Sequence[Proposal]]) -> Batch:
+        parts = [
+            _InFlight(tuner, own, tuner.request(own), tuner.selector.slowdown)
+            for tuner, own in proposals.items()
+        ]
+        for part in parts:
+            part.tuner.gain_estimate.pending += len(part.proposals)
+        return Batch([part.request for part in parts], functools.partial(self._receive, parts))
 
-    def _lane(
-        self, batch: Batch, orders: Sequence[MeasureRequest], scales: Sequence[float]
+    def _receive(
+        self, parts: Sequence[_InFlight], groups: Iterable[Sequence[MeasureResult]]
     ) -> None:
-        deliveries = self._runner.try_out(orders)
-        with self._runner.coordinator_lock.held():
-            with next(iter(batch)).task_log.run.together():
-                leaders = {
-                    search: _take_in(search, batch[search], orders[at], delivery, scales[at])
-                    for at, (search, delivery) in enumerate(zip(batch, deliveries, strict=False))
-                    if delivery.codes
-                }
-            for search, proposals in batch.items():
-                search.gain_estimate.pending -= len(proposals)
-            for search, leader in leaders.items():
-                if leader or search.selector.postponed:
-                    self._race(search, leader)
+        for group in groups:
+            with self._run.together():
+                for result in group:
+                    parts[result.request].receive(result)
+        for part in parts:
+            part.tuner.gain_estimate.pending -= len(part.proposals)
+            if part.received:
+                part.tuner.gain_estimate.add_cost(part.seconds / part.received)
+        for part in parts:
+            if part.challenger or part.tuner.selector.unraced:
+                self._race(part.tuner, part.challenger)
 
-    def _race(self, search: TaskTuner, leader: Candidate | None) -> None:
-        """A task has one race at a time. Of the leaders that turn up meanwhile, the best waits."""
-        if search in self._racing:
-            rivals = filter(None, (self._racing[search], leader))
-            self._racing[search] = min(rivals, key=_slowdown, default=None)
+    def _race(self, tuner: TaskTuner, challenger: Candidate | None) -> None:
+        """Races a challenger. If its task is already in a race, only the fastest one waits."""
+        if tuner in self._racing:
+            waiting = filter(None, (self._racing[tuner], challenger))
+            self._racing[tuner] = min(waiting, key=_slowdown, default=None)
             return
         while True:
-            self._racing[search] = None
-            search.hold_races(leader)
-            leader = self._racing.pop(search)
-            if leader is None or _slowdown(leader) > search.selector.slowdown * (1 - MARGIN):
+            self._racing[tuner] = None
+            tuner.race(challenger)
+            challenger = self._racing.pop(tuner)
+            if challenger is None or _slowdown(challenger) > tuner.selector.slowdown * (1 - MARGIN):
                 return
-
-
-def _join(threads: ThreadPoolExecutor) -> None:
-    """A second Ctrl-C must not leave a lane behind, to write to a log that is being closed."""
-    try:
-        threads.shutdown()
-    except KeyboardInterrupt:
-        _join(threads)
-        raise
-
-
-def _take_in(
-    search: TaskTuner,
-    proposals: Sequence[Proposal],
-    order: MeasureRequest,
-    delivery: MeasureResult,
-    scale: float,
-) -> Candidate | None:
-    builds = rejoined(order.schedules[: len(delivery.codes)], delivery.codes)
-    early = {
-        built.code.hash: RelativeTiming(result, order.rival, scale)
-        for built, result in zip(builds, delivery.results, strict=True)
-        if isinstance(built, Built)
-    }
-    leader = search.record(proposals[: len(builds)], builds, early)
-    search.gain_estimate.add_cost(delivery.seconds / len(builds))
-    return leader
 
 
 def _slowdown(candidate: Candidate) -> float:

@@ -19,7 +19,7 @@ DESCENT_SHARE = 0.2  # of a budget, at its end
 PATIENCE = 48  # trials without a new winner
 WORTHWHILE, FEWEST_TRIALS = 1e-4, 8  # the share of its model's time that a trial should save
 
-Batch = dict[TaskTuner, list[Proposal]]
+Proposals = dict[TaskTuner, list[Proposal]]
 
 
 class TaskScheduler:
@@ -36,13 +36,15 @@ class TaskScheduler:
         return len(self._exhausted) == len(self._model_seconds)
 
     @property
-    def in_vain(self) -> bool:
+    def has_wasted_enough(self) -> bool:
         """True once a run that has to stop by itself has wasted enough trials on a busy machine."""
-        wasted = sum(search.gain_estimate.wasted for search in self._model_seconds)
+        wasted = sum(tuner.gain_estimate.wasted for tuner in self._model_seconds)
         return self._budget.seconds is None and self._budget.trials is None and wasted >= PATIENCE
 
-    def batch(self, trials: float, seconds: float, spent_share: float, machines: int = 1) -> Batch:
-        """Within the trials and the seconds that are left. Empty once no task wants any."""
+    def next_proposals(
+        self, trials: float, seconds: float, spent_share: float, machines: int
+    ) -> Proposals:
+        """One batch, within the trials and seconds that are left. Empty if no task wants any."""
         # Each batch costs a coordinator a message and a commit, so many machines get larger ones.
         trials = min(trials, max(BATCH, min(machines, MOST_BATCH), 2 * self._workers))
         while wanting := list(filter(self._wants_more, self._model_seconds)):
@@ -50,7 +52,8 @@ class TaskScheduler:
             counts = self._counts(wanting, trials, seconds)
             batch = {s: own for s, n in counts.items() if (own := self._ask(s, n, descend))}
             if batch:
-                return batch
+                # The slow builds go first, so that the workers finish together.
+                return {t: batch[t] for t in sorted(batch, key=lambda t: -t.gain_estimate.cost)}
         return {}
 
     def _counts(
@@ -60,49 +63,49 @@ class TaskScheduler:
         saved = [1 - s.selector.slowdown for s in self._model_seconds if s.gain_estimate.trials]
         usual = statistics.median(saved or [0])
 
-        def priority(search: TaskTuner) -> float:
-            cost = search.gain_estimate.cost if self._budget.trials is None else 1
-            return search.expected_gain(counts[search] + search.gain_estimate.pending, usual) / cost
+        def priority(tuner: TaskTuner) -> float:
+            cost = tuner.gain_estimate.cost if self._budget.trials is None else 1
+            return tuner.expected_gain(counts[tuner] + tuner.gain_estimate.pending, usual) / cost
 
         open_, least = list(wanting), 0.0
         while open_ and trials > 0 and (seconds > 0 or not counts):
-            search = max(open_, key=priority)
-            if priority(search) < least:
+            tuner = max(open_, key=priority)
+            if priority(tuner) < least:
                 break
-            affordable = max(1, seconds / search.gain_estimate.cost)
+            affordable = max(1, seconds / tuner.gain_estimate.cost)
             count = int(
-                min(TRIALS_PER_ROUND, trials, affordable, self._room(search) - counts[search])
+                min(TRIALS_PER_ROUND, trials, affordable, self._room(tuner) - counts[tuner])
             )
             if count <= 0:  # it has to learn from these before it gets more
-                open_.remove(search)
-                least = max(least, MIN_PRIORITY_RATIO * priority(search))
+                open_.remove(tuner)
+                least = max(least, MIN_PRIORITY_RATIO * priority(tuner))
                 continue
-            counts[search] += count
-            trials, seconds = trials - count, seconds - count * search.gain_estimate.cost
+            counts[tuner] += count
+            trials, seconds = trials - count, seconds - count * tuner.gain_estimate.cost
         return counts
 
-    def _room(self, search: TaskTuner) -> float:
-        since_winner = search.gain_estimate.since_winner + search.gain_estimate.pending
+    def _room(self, tuner: TaskTuner) -> float:
+        since_winner = tuner.gain_estimate.since_winner + tuner.gain_estimate.pending
         patience = (self._budget.early_stopping or math.inf) - since_winner
-        return min(patience, max(TRIALS_PER_ROUND, self._workers, search.gain_estimate.effort // 8))
+        return min(patience, max(TRIALS_PER_ROUND, self._workers, tuner.gain_estimate.effort // 8))
 
-    def _ask(self, search: TaskTuner, count: int, descend: bool) -> list[Proposal]:
-        if self._is_settled(search):
-            if not (proposals := search.descent(count)):
-                self._descended[search] = search.selector.incumbent
-        elif not (proposals := search.propose(count, descend)):
-            self._exhausted.add(search)
+    def _ask(self, tuner: TaskTuner, count: int, descend: bool) -> list[Proposal]:
+        if self._is_settled(tuner):
+            if not (proposals := tuner.descent(count)):
+                self._descended[tuner] = tuner.selector.incumbent
+        elif not (proposals := tuner.propose(count, descend)):
+            self._exhausted.add(tuner)
         return proposals
 
-    def _wants_more(self, search: TaskTuner) -> bool:
-        if search in self._descended and self._descended[search] == search.selector.incumbent:
+    def _wants_more(self, tuner: TaskTuner) -> bool:
+        if tuner in self._descended and self._descended[tuner] == tuner.selector.incumbent:
             return False
-        return search not in self._exhausted and self._room(search) > 0
+        return tuner not in self._exhausted and self._room(tuner) > 0
 
-    def _is_settled(self, search: TaskTuner) -> bool:
+    def _is_settled(self, tuner: TaskTuner) -> bool:
         """Whether only a last descent is worth its while. Never, if there is a budget to spend."""
-        gain_estimate = search.gain_estimate
-        slight = search.expected_gain() < WORTHWHILE * self._model_seconds[search]
+        gain_estimate = tuner.gain_estimate
+        slight = tuner.expected_gain() < WORTHWHILE * self._model_seconds[tuner]
         hopeless = gain_estimate.since_winner >= PATIENCE or (
             slight and gain_estimate.trials >= FEWEST_TRIALS
         )

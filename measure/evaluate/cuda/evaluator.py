@@ -8,9 +8,10 @@ from tilewright.compiler.assemble import Built
 from tilewright.graph.tensor import Array
 from tilewright.measure.check.test_vectors import TestVector
 from tilewright.measure.check.workspace import poison_for, result_problem
-from tilewright.measure.evaluate.base import CacheState, Evaluator
+from tilewright.measure.evaluate.base import Evaluator
 from tilewright.measure.evaluate.cuda.device import Device, DeviceLaunch, Loaded
 from tilewright.measure.evaluate.cuda.workspace import DeviceRotatingWeights, DeviceWorkspace
+from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.measure.timing.race import Contender
 
 SAMPLE_SECONDS, MOST_RUNS = 1e-4, 8  # between two events, which take a few microseconds themselves

@@ -1,0 +1,173 @@
+"""All that a worker process can be asked to do. A request is pickled, and runs itself there."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tilewright.codegen.llvm.emit import MachineCode
+from tilewright.compiler.assemble import Built
+from tilewright.graph.task import Task
+from tilewright.graph.tensor import Array
+from tilewright.measure.evaluate.libraries import race_libraries, run_library
+from tilewright.measure.evaluate.model import TimingProgram, profile
+from tilewright.measure.evaluate.roofline import measure_peak
+from tilewright.measure.evaluate.worker_state import WorkerState
+from tilewright.measure.outcome import Failure, Timing
+from tilewright.measure.timing.cold_cache import CacheState
+from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
+from tilewright.runtime.samples import Tensors
+from tilewright.search_space.schedule import Schedule
+
+TRUSTED_SECONDS = 600  # the time limit of work that runs no unchecked code
+
+Answer = TypeVar("Answer", covariant=True)
+
+
+class Request(ABC, Generic[Answer]):
+    """One piece of work for a worker process."""
+
+    @abstractmethod
+    def run(self, worker: WorkerState) -> Answer: ...
+
+    def time_limit(self, timeout: float) -> float:
+        """The seconds after which the worker is killed, given the user's --timeout."""
+        return TRUSTED_SECONDS
+
+    @property
+    def needs_vectors_of(self) -> Task | None:
+        """The task whose test vectors it uses. Making those counts against no time limit."""
+        return None
+
+
+@dataclass(frozen=True)
+class BuildKernel(Request[MachineCode]):
+    """Generates a schedule's machine code."""
+
+    schedule: Schedule
+
+    def run(self, worker: WorkerState) -> MachineCode:
+        return self.schedule.build(worker.emit)
+
+    def time_limit(self, timeout: float) -> float:
+        return timeout
+
+
+@dataclass(frozen=True)
+class MakeTestVectors(Request[None]):
+    """Runs a task's NumPy reference, and keeps the results in the worker."""
+
+    task: Task
+
+    def run(self, worker: WorkerState) -> None:
+        worker.evaluator.prepare(self.task)
+
+
+@dataclass(frozen=True)
+class TimeKernel(Request[Timing | Failure]):
+    """Checks a kernel, and then times it: in turns with the baseline, if there is one."""
+
+    built: Built
+    cache: CacheState
+    baseline: Built | None = None
+    check: bool = True  # False for a kernel that has passed before
+
+    def run(self, worker: WorkerState) -> Timing | Failure:
+        return worker.evaluator.measure(self.built, self.cache, self.baseline, self.check)
+
+    def time_limit(self, timeout: float) -> float:
+        return timeout
+
+    @property
+    def needs_vectors_of(self) -> Task:
+        return self.built.schedule.template.task
+
+
+@dataclass(frozen=True)
+class RaceKernels(Request[Race]):
+    """Races two kernels of one task, both of which have passed their check."""
+
+    incumbent: Built
+    challenger: Built
+    cache: CacheState
+
+    def run(self, worker: WorkerState) -> Race:
+        return worker.evaluator.race(self.incumbent, self.challenger, self.cache)
+
+    def time_limit(self, timeout: float) -> float:
+        return FEWEST_ROUNDS * timeout
+
+    @property
+    def needs_vectors_of(self) -> Task:
+        return self.incumbent.schedule.template.task
+
+
+@dataclass(frozen=True)
+class ProfileModels(Request[list[Array]]):
+    """Times each call of several variants of a model, for so many seconds or rounds at most."""
+
+    variants: Sequence[TimingProgram]
+    seconds: float
+    rounds: float
+
+    def run(self, worker: WorkerState) -> list[Array]:
+        end = time.monotonic() + self.seconds
+        with worker.loaded(self.variants) as programs:
+            return profile(programs, end - time.monotonic(), self.rounds)
+
+    def time_limit(self, timeout: float) -> float:
+        return max(self.seconds, 0) + TRUSTED_SECONDS
+
+
+@dataclass(frozen=True)
+class RaceModels(Request[Race]):
+    """Races two variants of a whole model."""
+
+    incumbent: TimingProgram
+    challenger: TimingProgram
+
+    def run(self, worker: WorkerState) -> Race:
+        with worker.loaded([self.incumbent, self.challenger]) as (first, second):
+            return worker.evaluator.race_between(first.run, second.run)
+
+
+@dataclass(frozen=True)
+class RunLibrary(Request[list[Tensors]]):
+    """Returns a finished library's outputs for each of some inputs."""
+
+    library: bytes
+    inputs: Sequence[Tensors]
+
+    def run(self, worker: WorkerState) -> list[Tensors]:
+        return run_library(self.library, self.inputs)
+
+
+@dataclass(frozen=True)
+class RaceLibraries(Request[Race]):
+    """Races two finished libraries of one model."""
+
+    incumbent: bytes
+    challenger: bytes
+
+    def run(self, worker: WorkerState) -> Race:
+        return race_libraries(self.incumbent, self.challenger)
+
+    def time_limit(self, timeout: float) -> float:
+        return 6 * TRUSTED_SECONDS
+
+
+@dataclass(frozen=True)
+class IsBusy(Request[bool]):
+    """Finds out whether other programs are using the cores that timing needs."""
+
+    def run(self, worker: WorkerState) -> bool:
+        return worker.evaluator.is_busy()
+
+
+@dataclass(frozen=True)
+class MeasurePeak(Request[float]):
+    """Measures the float operations a second that the threads of a CPU target can do."""
+
+    def run(self, worker: WorkerState) -> float:
+        return measure_peak(worker.target)
