@@ -46,7 +46,7 @@ operators: $(READY)
 	$(BIN)/python docs/operators.py > docs/operators.md
 
 snapshot: $(READY)
-	PYTHONPATH=tests:benchmarks $(BIN)/python tests/test_snapshot.py
+	PYTHONPATH=tests:benchmarks $(BIN)/python tests/compiler/test_snapshot.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -5,16 +5,16 @@ import sqlite3
 import tarfile
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 import psycopg
 import pytest
 
+from support.paths import FIXTURES
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import standin
 import tilewright
-from support import arm, postgres, processes
+from support import arm, postgres, processes, standin
 from support.fake import FakeMachine, FakeRunner
 from support.load import Load
 from support.nets import small_net
@@ -189,7 +189,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def keras_files(tmp_path_factory):
-    with tarfile.open(Path(__file__).parent / "fixtures/keras/models.tar.xz") as archive:
+    with tarfile.open(FIXTURES / "keras/models.tar.xz") as archive:
         archive.extractall(folder := tmp_path_factory.mktemp("keras"), filter="data")
     return folder
 

@@ -1,0 +1,67 @@
+"""The manual names all that there is, and its example kernel is right."""
+
+import re
+import runpy
+
+import typer
+
+from support.paths import REPOSITORY
+from tilewright.cli.main import make_app
+from tilewright.codegen import ir
+from tilewright.codegen.targets.target import make_target
+from tilewright.codegen.view import View
+from tilewright.compiler.assemble import Built
+from tilewright.compiler.workload import Workload
+from tilewright.graph.frontends.op_spec import model_of_op
+from tilewright.measure.evaluate.cpu import CpuEvaluator
+from tilewright.measure.evaluate.jit import link_harness
+from tilewright.measure.outcome import Timing
+from tilewright.measure.timing.cold_cache import CacheState
+from tilewright.nightly.job_file import JOB_KEYS, MODEL_KEYS
+from tilewright.search_space import cuda
+from tilewright.search_space.cpu import TEMPLATES
+from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.schedule import Schedule
+
+DOCS = REPOSITORY / "docs"
+
+
+def page(name):
+    return (DOCS / name).read_text(encoding="utf-8")
+
+
+def test_the_operator_table_is_the_importers():
+    generated = runpy.run_path(DOCS / "operators.py")["page"]()
+    assert page("operators.md") == generated, "Run `make operators`."
+
+
+def test_every_flag_and_template_is_described():
+    top = typer.main.get_command(make_app()).commands
+    commands = [*top.values(), *top["log"].commands.values()]
+    flags = {flag for c in commands for p in c.params for flag in p.opts if flag.startswith("-")}
+    assert "--tuning-records" in flags
+    assert [flag for flag in flags if f"`{flag}`" not in page("commands.md")] == []
+    assert [
+        key for key in (*JOB_KEYS[:-1], *MODEL_KEYS) if f"`{key}`" not in page("nightly.md")
+    ] == []
+    assert [t.name for t in TEMPLATES if f"`{t.name}`" not in page("templates.md")] == []
+    assert [t.name for t in cuda.TEMPLATES if f"`{t.name}`" not in page("gpu.md")] == []
+
+
+def test_the_example_key_is_a_real_one():
+    op = "conv2d h=56 w=56 cin=64 cout=64 kernel=3 pad=1 tail=bias,relu"
+    (task,) = Workload.of(model_of_op(op)).tasks
+    assert re.sub(r"\s", "", page("log-format.md").split("```json")[1].split("```")[0]) == task.key
+
+
+def test_the_example_kernel_is_right():
+    names = {"ir": ir, "View": View}
+    exec(page("templates.md").split("```python")[1].split("```")[0], names)
+    example = type("Example", (TiledDense,), {"emit": names["emit"], "pack": lambda s, c, w: w})
+    (task,) = Workload.of(model_of_op("dense m=5 k=7 n=19 tail=bias")).tasks
+    target = make_target(threads=1)
+    schedule = Schedule(example(task, target), {"threads": 1})
+    result = CpuEvaluator(link_harness(), target).measure(
+        Built(schedule, schedule.build()), CacheState(), None
+    )
+    assert isinstance(result, Timing)

@@ -1,0 +1,29 @@
+"""Shapes and patterns that model compilers are known to get wrong."""
+
+import pytest
+
+import tilewright
+from support.cases.hard import NAMES, REAL, case, check_real_model
+from support.nets import assert_same
+
+
+@pytest.fixture(scope="module")
+def shared_log(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hard")
+    models = [case(name)[0].save(folder / f"{name}.onnx") for name in NAMES]
+    result = tilewright.tune(models, folder / "log.db", early_stopping=3, tuner="random")
+    assert result.failures == {}
+    return result.log
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_untuned_and_tuned(name, shared_log, tmp_path):
+    net, expected = case(name)
+    for flags in ({"opt_level": 0}, {"opt_level": 3}, {"tuning_log": shared_log, "strict": True}):
+        assert_same(net.compiled(tmp_path, **flags), expected)
+
+
+@pytest.mark.parametrize("level", [0, 3])
+@pytest.mark.parametrize("model", REAL, ids=lambda model: model.parent.name)
+def test_other_peoples_models(model, level, tmp_path):
+    check_real_model(model, tmp_path, opt_level=level)

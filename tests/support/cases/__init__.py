@@ -1,0 +1,1 @@
+"""Models that the tests of several targets share."""

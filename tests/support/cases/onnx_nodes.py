@@ -1,0 +1,36 @@
+"""The node tests that ship with the onnx package."""
+
+import warnings
+
+import numpy as np
+from onnx.backend.test.loader import load_node_model_tests
+
+from support.backend import TilewrightBackend, as_array
+from tilewright.errors import InputError
+
+
+def outcome(case, **flags):
+    for inputs, expected in case.data_sets:
+        try:
+            results = TilewrightBackend.run_model(case.model, inputs, **flags)
+        except InputError as error:
+            return "refused", str(error)
+        for got, want in zip(results, map(as_array, expected), strict=True):
+            if (got.dtype, got.shape) != (want.dtype, want.shape):
+                return "wrong", f"{got.dtype}{got.shape} in place of {want.dtype}{want.shape}"
+            if want.dtype.kind != "f":
+                right = np.array_equal(got, want)
+            else:
+                # The expected values of float16 were rounded after each operation, and ours once.
+                share = 2e-3 if want.dtype == np.float16 else 1e-5
+                floor = share * float(np.abs(want[np.isfinite(want)]).max(initial=0))
+                right = np.allclose(got, want, case.rtol, max(case.atol, floor), equal_nan=True)
+            if not right:
+                return "wrong", f"{got.ravel()[:8]} in place of {want.ravel()[:8]}"
+    return "passed", ""
+
+
+def node_cases():
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        return load_node_model_tests()
