@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/python -m pytest -q --numprocesses logical --maxprocesses 8 --dist worksteal
 READY := .venv/.installed
 CONDA ?= micromamba
 VERSION = $(shell $(BIN)/python -c 'import sys; print(*sys.version_info[:2], sep=".")')
 PACKAGES = lib/python$(VERSION)/site-packages
 
-.PHONY: demo test lint benchmark benchmark-gpu pycuda replay prior operators snapshot
+.PHONY: demo test test-all lint benchmark benchmark-gpu pycuda replay prior operators snapshot
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py build/demo
 
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(PYTEST) -m 'not slow'
+
+# With the tests that start servers, a browser or an emulator, or take long.
+test-all: test
+	$(PYTEST) -m slow
 
 benchmark: $(READY)
 	$(INSTALL) -e '.[benchmark]'
@@ -47,6 +52,7 @@ operators: $(READY)
 
 snapshot: $(READY)
 	PYTHONPATH=tests:benchmarks $(BIN)/python tests/compiler/test_snapshot.py
+	PYTHONPATH=tests $(BIN)/python -m support.cases.onnx_nodes
 
 lint: $(READY)
 	$(BIN)/ruff check .

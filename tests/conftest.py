@@ -24,6 +24,9 @@ from tilewright.measure.local.runner import LocalRunner
 from tilewright.search_space import cpu
 from tilewright.tuner import environment
 
+# A test that uses one of these starts a server, a browser, an emulator or a stand-in for a driver.
+SLOW_FIXTURES = {"server", "cluster", "browser", "arm_linux", "arm_board", "stand_in"}
+
 
 @dataclass(frozen=True)
 class Finished:
@@ -38,6 +41,14 @@ def _why_no_gpu():
         visible_gpus()
     except tilewright.InputError as error:
         return str(error).split(". ")[0]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if SLOW_FIXTURES & {*item.fixturenames} or parameters.get("new_log") == "postgresql":
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

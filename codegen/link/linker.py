@@ -14,12 +14,13 @@ from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
+from tilewright.codegen.link.object_cache import cached
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.ops.elementwise import FROM_LIBM
 from tilewright.runtime.manifest import architecture_of
 
-FLAGS = ("-shared", "-fPIC", "-O2", "-std=c11", "-fvisibility=hidden", "-pthread")
-LINK_FLAGS = ("-Wl,-z,noexecstack", "-Wl,-z,defs", "-Wl,-Bsymbolic", "-Wl,--as-needed")
+FLAGS = ("-fPIC", "-O2", "-std=c11", "-fvisibility=hidden", "-pthread")
+LINK_FLAGS = ("-shared", "-Wl,-z,noexecstack", "-Wl,-z,defs", "-Wl,-Bsymbolic", "-Wl,--as-needed")
 # Linked against a new glibc, these functions would need versions that an old one lacks: 2.34 moved
 # the first two groups into libc, and later releases have replaced functions of libm. So the link
 # finds them in stubs that have no versions, under the names of the libraries that had them first.
@@ -28,6 +29,7 @@ STUBS: Mapping[str, Sequence[str]] = {
     "libdl.so.2": ("dlopen", "dlsym"),
     "libm.so.6": [f"{name}f" for name in FROM_LIBM],
 }
+SAME_IN_EVERY_LIBRARY = {"pool.c": ("pool.h",)}  # sources with their headers, compiled once
 OLDEST_GLIBC = "2.17"  # that a library from zig runs with
 INSTALL = "Install one (`apt install gcc` or `dnf install gcc`), or name yours in CC."
 CROSS = "Run `pip install '.[cross]'` in Tilewright's folder, or name one with --cross-compiler."
@@ -64,7 +66,11 @@ def find_compiler(architecture: str | None = None, named: str | None = None) -> 
             problems.append(
                 f"Linking for {architecture} needs a C compiler, and there is no {program!r}"
             )
-        elif problem := _problem(command := [str(Path(found).absolute()), *flags], architecture):
+            continue
+        command = [str(Path(found).absolute()), *flags]
+        try:
+            _probe(tuple(command), architecture)
+        except InputError as problem:
             problems.append(f"The C compiler {found} {problem}")
         else:
             return command
@@ -80,14 +86,16 @@ def _words(command: str) -> list[str]:
         return [command]
 
 
-def _problem(command: list[str], architecture: str) -> str | None:
-    """It is tried once, since a `cc` may come without its linker, or be for another machine."""
+@functools.cache
+def _probe(command: tuple[str, ...], architecture: str) -> None:
+    """Raises unless the command links: a `cc` may lack its linker, or be for another machine."""
     with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
         Path(folder, "probe.c").write_text("#include <pthread.h>\nint probe;\n")
-        if complaint := _run(command, Path(folder), ["probe.c"]):
-            return f"cannot link: {complaint}"
+        if complaint := _link(command, Path(folder), ["probe.c"]):
+            raise InputError(f"cannot link: {complaint}")
         made = architecture_of(Path(folder, "library.so").read_bytes())
-    return None if made == architecture else f"links for {made}, not for {architecture}"
+    if made != architecture:
+        raise InputError(f"links for {made}, not for {architecture}")
 
 
 @contextmanager
@@ -97,13 +105,16 @@ def linked(compiler: list[str], files: Mapping[str, Content]) -> Iterator[Path]:
         folder = Path(temporary)
         try:
             files = {**files, **_stubs(tuple(compiler))}
+            for source in SAME_IN_EVERY_LIBRARY.keys() & files.keys():
+                del files[source]
+                files[f"{source}.o"] = _object_file(tuple(compiler), source)
             for name, content in files.items():
                 with (folder / name).open("wb") as file:
                     file.writelines([content] if isinstance(content, bytes) else content)
         except OSError as error:
             raise _failure(str(error.strerror)) from None
         sources = [name for name in files if name.endswith((".c", ".s", ".o", ".so"))]
-        if complaint := _run(compiler, folder, sources):
+        if complaint := _link(compiler, folder, sources):
             raise _failure(complaint)
         yield folder / "library.so"
 
@@ -118,10 +129,28 @@ def _stubs(compiler: tuple[str, ...]) -> dict[str, bytes]:
             text = "".join(f".globl {f}\n.type {f}, %function\n{f}: nop\n" for f in functions)
             (folder / "stub.s").write_text(text)
             command = [*compiler, "-nostdlib", f"-Wl,-soname,{soname}"]
-            if complaint := _run(command, folder, ["stub.s"]):
+            if complaint := _link(command, folder, ["stub.s"]):
                 raise _failure(complaint)
             made[f"stub{len(made)}.so"] = (folder / "library.so").read_bytes()
     return made
+
+
+@functools.cache
+def _object_file(compiler: tuple[str, ...], source: str) -> bytes:
+    """One of SAME_IN_EVERY_LIBRARY, compiled or from the cache on disk."""
+    with tempfile.TemporaryDirectory(prefix="tilewright-") as temporary:
+        folder = Path(temporary)
+        for name, content in c_files(source, *SAME_IN_EVERY_LIBRARY[source]).items():
+            (folder / name).write_bytes(content)
+
+        def output(*flags: str) -> bytes:
+            if complaint := _run([*compiler, *FLAGS, *flags, source], folder, "output"):
+                raise _failure(complaint)
+            return (folder / "output").read_bytes()
+
+        # Preprocessed with its macros, a source shows the compiler's version, headers and CPU.
+        key = ascii([*compiler, *FLAGS]).encode() + output("-E", "-dD")
+        return cached(key, lambda: output("-c"))
 
 
 def _failure(complaint: str) -> TilewrightError:
@@ -130,10 +159,15 @@ def _failure(complaint: str) -> TilewrightError:
     )
 
 
-def _run(compiler: list[str], folder: Path, sources: list[str]) -> str | None:
-    """Returns what went wrong. Names are relative, so that no path gets into the library."""
+def _link(compiler: Sequence[str], folder: Path, sources: list[str]) -> str | None:
+    """Links library.so. Returns what went wrong, if anything did."""
     (folder / "sources").write_text("\n".join(sources))
-    command = [*compiler, *FLAGS, *LINK_FLAGS, "-o", "library.so", "@sources"]
+    return _run([*compiler, *FLAGS, *LINK_FLAGS, "@sources"], folder, "library.so")
+
+
+def _run(command: list[str], folder: Path, output: str) -> str | None:
+    """Returns what went wrong. Names are relative, so that no path gets into the library."""
+    command = [*command, "-o", output]
     # zig's cache does not see the files that assembly includes, and would give an older model's.
     settings = {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
     try:
@@ -142,7 +176,7 @@ def _run(compiler: list[str], folder: Path, sources: list[str]) -> str | None:
         )
     except OSError as error:
         return str(error.strerror)
-    if done.returncode == 0 and (folder / "library.so").exists():
+    if done.returncode == 0 and (folder / output).exists():
         return None
     lines = [line for line in done.stderr.strip().splitlines() if "argument unused" not in line]
     return " ".join(lines[:3]).rstrip(".") or "it gave no reason"

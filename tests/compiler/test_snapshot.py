@@ -39,6 +39,7 @@ def int8(batch):
 
 
 MODELS = {**NETWORKS, "int8": int8}
+QUICK = ("dqn", "int8")
 
 
 def describe(name, folder):
@@ -60,7 +61,9 @@ def describe(name, folder):
     return lines
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in MODELS]
+)
 def test_tasks_fallbacks_and_code_are_unchanged(name, tmp_path):
     assert describe(name, tmp_path) == (SNAPSHOT / f"{name}.txt").read_text().splitlines()
 

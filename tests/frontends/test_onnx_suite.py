@@ -1,7 +1,6 @@
 """ONNX's own node tests and networks. Each gives the right answer, or is refused."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,20 +11,32 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.loader import DATA_DIR
 
 from support.backend import TilewrightBackend
-from support.cases.onnx_nodes import node_cases, outcome
+from support.cases.onnx_nodes import node_cases, outcome, passing_names
 from support.nets import assert_same
-from tilewright.codegen.targets.cores import usable_cores
 
-LEAST_PASSED = 1300
+PARTS = 4  # so that several test processes can share the work
 LIGHT = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
 
 
-def test_no_node_test_is_wrong_and_most_pass():
-    cases = node_cases()
-    with ThreadPoolExecutor(usable_cores()) as threads:  # most of the time is the C compiler's
-        outcomes = {c.name: o for c, o in zip(cases, threads.map(outcome, cases), strict=True)}
+def check_node_tests(cases, **flags):
+    outcomes = {case.name: outcome(case, **flags) for case in cases}
     assert {name: why for name, (kind, why) in outcomes.items() if kind == "wrong"} == {}
-    assert sum(kind == "passed" for kind, _ in outcomes.values()) >= LEAST_PASSED
+    passed = {name for name, (kind, _) in outcomes.items() if kind == "passed"}
+    assert passed == passing_names() & outcomes.keys(), "if more pass, run `make snapshot`"
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_no_node_test_is_wrong_and_the_listed_ones_pass(part):
+    check_node_tests(node_cases()[part::PARTS])
+
+
+@pytest.mark.slow
+def test_so_it_is_for_a_sample_of_them_in_linked_libraries():
+    check_node_tests(node_cases()[::12], link=True)
+
+
+def test_every_listed_node_test_exists():
+    assert passing_names() <= {case.name for case in node_cases()}
 
 
 def with_weights(model, rng):
@@ -56,6 +67,7 @@ def with_weights(model, rng):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", LIGHT, ids=lambda path: path.stem)
 def test_a_light_network_has_the_logits_of_onnx_runtime(path):
     rng = np.random.default_rng(0)

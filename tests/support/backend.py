@@ -8,7 +8,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.backend.base import Backend, BackendRep
 
-import tilewright
+from support import in_process
 from tilewright.errors import InputError
 
 SHAPE_SIZED = 16  # elements; a larger input is data, and is never bound
@@ -49,9 +49,7 @@ class TilewrightRep(BackendRep):
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(model, path := Path(folder, "model.onnx"))
             flags = {"input_shapes": shapes, **self._flags}
-            library = tilewright.compile(path, path.with_suffix(".so"), **flags).library
-            with tilewright.load(library) as loaded:
-                return list(loaded.run(feeds).values())
+            return in_process.outputs(path, feeds, **flags)
 
 
 class TilewrightBackend(Backend):

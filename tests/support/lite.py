@@ -8,7 +8,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-import tilewright
+from support import in_process
 from support.nets import assert_same
 from tilewright.errors import InputError
 from tilewright.graph.frontends.load import load_model
@@ -153,10 +153,8 @@ class Lite:
         interpreter.invoke()
         return [interpreter.get_tensor(spec["index"]) for spec in interpreter.get_output_details()]
 
-    def compiled(self, folder, **flags):
-        result = tilewright.compile(self.save(folder / "net.tflite"), folder / "net.so", **flags)
-        with tilewright.load(result.library) as loaded:
-            return list(loaded.run(self.feeds).values())
+    def compiled(self, folder, link=True, **flags):
+        return in_process.outputs(self.save(folder / "net.tflite"), self.feeds, link, **flags)
 
     def evaluated(self, folder):
         """The outputs of the imported graph in NumPy, which is much quicker than compiling it."""
@@ -178,4 +176,6 @@ class Lite:
         """Codes may be off by `steps`."""
         expected = self.expected()
         for level in levels:
-            assert_same(self.compiled(folder, opt_level=level, **flags), expected, steps)
+            assert_same(
+                self.compiled(folder, link=False, opt_level=level, **flags), expected, steps
+            )

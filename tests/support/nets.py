@@ -6,7 +6,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-import tilewright
+from support import in_process
 
 
 class Net:
@@ -71,15 +71,13 @@ class Net:
         return onnxruntime_outputs(self.proto().SerializeToString(), self.feeds)
 
     def compiled(self, folder, **flags):
-        """The outputs of the compiled model."""
-        result = tilewright.compile(self.save(folder / "net.onnx"), folder / "net.so", **flags)
-        with tilewright.load(result.library) as loaded:
-            return list(loaded.run(self.feeds).values())
+        """The outputs of the model, compiled into `folder`/net.so."""
+        return in_process.outputs(self.save(folder / "net.onnx"), self.feeds, link=True, **flags)
 
     def check(self, folder, levels=(0, 3), onnx_reference=False, **flags):
-        expected = self.expected(onnx_reference)
+        expected, path = self.expected(onnx_reference), self.save(folder / "net.onnx")
         for level in levels:
-            assert_same(self.compiled(folder, opt_level=level, **flags), expected)
+            assert_same(in_process.outputs(path, self.feeds, opt_level=level, **flags), expected)
 
 
 def onnxruntime_outputs(model, feeds):

@@ -1,12 +1,16 @@
 """The node tests that ship with the onnx package."""
 
+import functools
 import warnings
 
 import numpy as np
 from onnx.backend.test.loader import load_node_model_tests
 
 from support.backend import TilewrightBackend, as_array
+from support.paths import FIXTURES
 from tilewright.errors import InputError
+
+PASSING = FIXTURES / "snapshot/onnx-node-tests.txt"
 
 
 def outcome(case, **flags):
@@ -30,7 +34,17 @@ def outcome(case, **flags):
     return "passed", ""
 
 
+@functools.cache
 def node_cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         return load_node_model_tests()
+
+
+def passing_names():
+    return set(PASSING.read_text().split())
+
+
+if __name__ == "__main__":
+    names = sorted(case.name for case in node_cases() if outcome(case)[0] == "passed")
+    PASSING.write_text("".join(f"{name}\n" for name in names))

@@ -53,6 +53,7 @@ def test_a_random_graph(seed, target, tmp_path):
         assert_same(net.compiled(tmp_path, target=target, opt_level=level), expected)
 
 
+@pytest.mark.slow
 def test_no_node_test_of_a_sample_is_wrong(target):
     cases = node_cases()[::9]
     with ThreadPoolExecutor(usable_cores()) as threads:

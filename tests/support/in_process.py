@@ -1,0 +1,80 @@
+"""Runs a model's compiled kernels in this process, on the real thread pool, without linking."""
+
+import functools
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+import tilewright
+from tilewright.codegen.ir.builder import aligned
+from tilewright.codegen.link.library import weight_bytes
+from tilewright.codegen.targets.target import make_target
+from tilewright.compiler.assemble import Assembler
+from tilewright.compiler.choose import choose_all
+from tilewright.compiler.workload import Workload
+from tilewright.graph.frontends.load import load_model
+from tilewright.measure.evaluate.jit import Harness, LaunchList, LoadedKernel, link_harness
+
+FLAGS = {"opt_level", "input_shapes", "threads"}  # any other needs the real `compile`
+
+
+def outputs(path, feeds, link=False, **flags):
+    """A model's outputs. It is linked beside `path` if that is asked for, or the flags need it."""
+    if not link and flags.keys() <= FLAGS:
+        return _run(_program(path, **flags), feeds)
+    library = tilewright.compile(path, path.with_suffix(".so"), **flags).library
+    with tilewright.load(library) as loaded:
+        return list(loaded.run(feeds).values())
+
+
+def _program(path, opt_level=3, input_shapes=None, threads=None):
+    target = make_target(None, threads)
+    workload = Workload.of(load_model(path, input_shapes), opt_level, target)
+    choices = choose_all(None, workload, target, opt_level)
+    return Assembler(workload.graph, target).program({t: c.built for t, c in choices.items()})
+
+
+@functools.cache
+def _harness(threads):
+    return Harness(link_harness(), threads)
+
+
+def _memory(size):
+    """Aligned bytes, which are NaN when read as floats before they are written."""
+    raw = np.full(size + 4096, 0xFF, np.uint8)
+    return raw[-raw.ctypes.data % 4096 :]
+
+
+def _run(program, feeds):
+    target, codes = program.target, {call.code.hash: call.code for call in program.calls}
+    shared = aligned(max(code.shared_bytes for code in codes.values()))
+    local = aligned(max(code.local_bytes for code in codes.values()))
+    packed = np.frombuffer(b"".join(weight_bytes(program.weights, target.granule)), np.uint8)
+    weights, arena = _memory(packed.size), _memory(program.arena_bytes)
+    weights[: packed.size] = packed
+    scratch = _memory(shared + target.threads * local)
+    spaces = {
+        "arena": [arena],
+        "weights": [weights],
+        "input": [np.array(feeds[name], t.dtype, order="C") for name, t in program.inputs.items()],
+        "output": [np.empty(t.shape, t.dtype) for t in program.outputs.values()],
+    }
+    fault = arena[program.fault.offset :][:4] if program.fault else np.zeros(4)
+    fault[:] = 0
+    with ExitStack() as stack:
+        kernels = {
+            key: stack.enter_context(closing(LoadedKernel(code, target)))
+            for key, code in codes.items()
+        }
+        calls = [
+            (
+                kernels[call.code.hash],
+                [spaces[p.space][p.index].ctypes.data + p.offset for p in call.arguments],
+            )
+            for call in program.calls
+        ]
+        start, harness = scratch.ctypes.data, _harness(target.threads)
+        harness.run(LaunchList(calls, (start, start + shared, local)))
+        harness.rest()
+    assert not fault.any(), "an index is out of range"
+    return spaces["output"]
