@@ -73,6 +73,8 @@ def compile_model(
         ]
         print_table(table(["task", "operator", ">layers", "schedule"], rows))
         say(f"Tasks: {by_kind(Counter(task.schedule for task in result.tasks))}.")
+    for region in result.regions:
+        say(f"{region.title} runs {region.alternative} ({counted(len(region.layers), 'layer')}).")
     if result.verified:
         say("Verified against the NumPy reference.")
     files = ", ".join(map(str, (result.library, result.header, *result.dumps)))

@@ -50,6 +50,9 @@ def show(
         print_table(
             table(["task", "operator", ">trials", "winner", ">best", ">gain", "raced in"], rows)
         )
+        for region in summary.regions:
+            if (region.machine, region.target, region.threads) == (machine, target, threads):
+                say(f"In {region.model}, {region.title} runs {region.alternative}.")
         for task in tasks:
             for failure in task.failures:
                 say_lines(f"{task.id}: {failure.count} {failure.kind}, such as: {failure.example}")

@@ -32,7 +32,7 @@ def tasks(
     chosen = make_target(target, threads, winograd=not no_winograd)
     workload = Workload.of(load_model(model, joined(input_shapes, " ")), target=chosen)
     listed: list[dict[str, Any]] = []
-    for task in workload.tasks:
+    for task in workload.all_tasks:
         space = Space(task, chosen)
         templates = [
             {"name": name, "size": space.size(name), "knobs": knobs}

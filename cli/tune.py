@@ -87,6 +87,8 @@ def tune(
             ahead = gain(model.best_seconds, model.fallback_seconds)
             best = seconds(model.best_seconds)
             say(f"Raced whole, {model.name} takes {best}, {ahead} over untuned.")
+            for region in model.regions:
+                say(f"In {model.name}, {region.title} runs {region.alternative}.")
         ending = ENDINGS[result.stopped]
         say(f"Stopped after {result.seconds:.0f} s: {ending}. The log is {result.log}.")
     if result.busy_seconds >= 1:

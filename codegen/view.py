@@ -10,7 +10,8 @@ from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.task import Literal, Operand, Step, Task
+from tilewright.graph.ops.steps import ElementwiseSteps, Literal, Step
+from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Shape
 
 Run = tuple[int, int]  # size and stride
@@ -168,20 +169,17 @@ class View:
 
 
 @dataclass(frozen=True)
-class Decoded(View):
-    """Codes that are read as what the steps of a `Decoding` make of them."""
+class PrologueView(View):
+    """A view that applies the steps of a prologue to each value that it loads."""
 
-    steps: tuple[Step, ...]
+    steps: ElementwiseSteps
 
     @property
     def dtype(self) -> str:
         return self.steps[-1].op.dtype
 
     def load(self, index: Sequence[Index], lanes: int = 1, along: int = -1, step: int = 1) -> Value:
-        value = super().load(index, lanes, along, step)
-        for operation in self.steps:
-            value = _applied(operation, [value])
-        return value
+        return primitives.apply_steps(self.steps, [super().load(index, lanes, along, step)])
 
 
 def moved(index: Sequence[Index], axis: int, amount: Index) -> list[Index]:
@@ -196,7 +194,7 @@ class Output:
 
     result: View
     operands: tuple[View, ...] = ()
-    epilogue: tuple[Step, ...] = ()
+    epilogue: ElementwiseSteps = ()
 
     @staticmethod
     def of(builder: KernelBuilder, task: Task) -> "Output":
@@ -283,14 +281,4 @@ class Output:
             values.append(
                 loaded[at] if at in loaded else view.load(index, value.lanes, along, step)
             )
-        for operation in self.epilogue:
-            values.append(_applied(operation, values))
-        return values[-1]
-
-
-def _applied(step: Step, values: Sequence[Value]) -> Value:
-    arguments = [
-        values[a] if isinstance(a, int) else ir.constant(a.value, ir.Type(a.dtype))
-        for a in step.arguments
-    ]
-    return primitives.apply(step.op, arguments)
+        return primitives.apply_steps(self.epilogue, values)

@@ -9,47 +9,45 @@ import numpy as np
 from tilewright.codegen import ir
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.program import Call, Place, Program
-from tilewright.codegen.llvm.emit import MachineCode, generate
+from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.codegen.targets.target import Target
-from tilewright.compiler.memory import plan_memory, unreshaped
+from tilewright.compiler.memory import unreshaped
+from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError
-from tilewright.graph.model import Graph, Node
-from tilewright.graph.ops.layers import Tunable
+from tilewright.graph.model import Node
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import MAX_WEIGHT_BYTES, Array, TensorType
-from tilewright.search_space.kernels import generic_kernel
 from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.space import Space
 
 
 @dataclass(frozen=True)
 class Built:
+    """A schedule with its machine code."""
+
     schedule: Schedule
     code: MachineCode
 
 
 class Assembler:
-    """Plans a graph's memory and builds its light kernels, which no choice of schedule changes."""
+    """Plans a workload's memory and builds its generic kernels, which no schedule changes."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target, self._plan = (
-            graph,
-            target,
-            plan_memory(graph, target.granule, tight=target.bare),
-        )
+    def __init__(self, workload: Workload, target: Target) -> None:
+        self._graph, self._target = workload.graph, target
+        self._plan = workload.backend.plan_memory(workload.graph)
         self.steps = self._plan.steps
-        generic = dict.fromkeys(s.task for s in self.steps if not isinstance(s.op, Tunable))
-        self._generic = {
-            task: generate(generic_kernel(task, target), target.isa) for task in generic
-        }
+        tasks = dict.fromkeys(step.task for step in self.steps if step.task not in workload.tasks)
+        schedules = {task: Space(task, target, workload.registry).fallback for task in tasks}
+        self._generic = {task: Built(own, own.build()) for task, own in schedules.items()}
 
     def program(self, chosen: Mapping[Task, Built]) -> Program:
         return self._assemble(chosen, Schedule.packed)
 
     def without_weights(self, chosen: Mapping[Task, Built]) -> Program:
-        """For timing only: packed weights have their size, but are zeros that take no memory."""
+        """A program for timing: its packed weights have their size, but take no memory."""
 
-        def zeros(schedule: Schedule, weights: Array) -> Array:
-            return np.broadcast_to(np.zeros((), weights.dtype), schedule.packed_size)
+        def zeros(schedule: Schedule, position: int, stored: Array) -> Array:
+            return np.broadcast_to(np.uint8(0), schedule.packed_bytes[position])
 
         return self._assemble(chosen, zeros)
 
@@ -58,37 +56,35 @@ class Assembler:
         first: dict[Task, Node] = {}
         for step in self.steps:
             first.setdefault(step.task, step)
+        builds = {**self._generic, **chosen}
         return {
-            f"{index}: {type(task.op).__name__} {step.name!a}": (
-                chosen[task].schedule.kernel()
-                if task in chosen
-                else generic_kernel(task, self._target)
-            )
+            f"{index}: {type(task.op).__name__} {step.name!a}": builds[task].schedule.kernel()
             for index, (task, step) in enumerate(first.items())
         }
 
     def _assemble(
-        self, chosen: Mapping[Task, Built], pack: Callable[[Schedule, Array], Array]
+        self, chosen: Mapping[Task, Built], pack: Callable[[Schedule, int, Array], Array]
     ) -> Program:
         plan, weights, calls = self._plan, _Weights(self._target.granule), []
+        builds = {**self._generic, **chosen}
 
-        def place(x: Node, packing: Schedule | None = None) -> Place:
-            if packing and x.value is not None:
-                return weights.add((x, packing), partial(pack, packing, x.value))
+        def place(schedule: Schedule, position: int, x: Node) -> Place:
+            if x.value is not None and position in schedule.packed_constants:
+                packed = partial(pack, schedule, position, x.value)
+                return weights.add((x, schedule, position), packed)
             value = unreshaped(x).value
             return plan.places[x] if value is None else weights.add(unreshaped(x), lambda: value)
 
         for step in self.steps:
-            built = chosen.get(step.task)
-            schedule = built.schedule if built else None
-            arguments = [place(x, schedule if i == 1 else None) for i, x in enumerate(step.inputs)]
+            built = builds[step.task]
+            schedule = built.schedule
+            arguments = [place(schedule, position, x) for position, x in enumerate(step.inputs)]
             arguments.append(plan.places[step])
+            for position, table in schedule.packing_tables().items():
+                arguments.append(weights.add((schedule, position), table.view))
             if plan.fault and step.task.can_fault:
                 arguments.append(plan.fault)
-            if schedule:
-                tables = schedule.extra_arguments()
-                arguments += [weights.add(schedule, table.view) for table in tables]
-            calls.append(Call(built.code if built else self._generic[step.task], tuple(arguments)))
+            calls.append(Call(built.code, tuple(arguments)))
         inputs, outputs = _types(self._graph.inputs), _types(self._graph.outputs)
         return Program(
             self._target, inputs, outputs, calls, weights.arrays, plan.arena_bytes, plan.fault
@@ -100,6 +96,8 @@ def _types(values: Mapping[str, Node]) -> dict[str, TensorType]:
 
 
 class _Weights:
+    """The constants of a program, one after another."""
+
     def __init__(self, granule: int) -> None:
         self._granule = granule
         self.arrays: list[Array] = []
@@ -107,7 +105,7 @@ class _Weights:
         self._size = 0
 
     def add(self, identity: object, make: Callable[[], Array]) -> Place:
-        """Each is made once, though every step of a recurrent layer asks for it."""
+        """The place of a constant. It is made once, though each step of an RNN asks for it."""
         if identity not in self._places:
             array = make()
             self._places[identity] = Place("weights", self._size)

@@ -9,10 +9,11 @@ from typing import Literal
 from tilewright.codegen.targets.host import ANY_MODEL
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
+from tilewright.compiler.platforms import on_gpu, platform_of
 from tilewright.compiler.transfer import NearbyWinners
-from tilewright.compiler.workload import DIRECT, VNNI, Workload, isa_of, on_gpu, platform_of
+from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
-from tilewright.db.records import UNSOUND, Platform, Trial, Verdict, decoded
+from tilewright.db.records import DOTPROD, UNSOUND, VNNI, Platform, Trial, Verdict, decoded
 from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.task import Task
 from tilewright.notices import notices
@@ -24,6 +25,8 @@ Status = Literal["tuned", "stale", "borrowed", "fallback"]
 
 @dataclass(frozen=True)
 class Choice:
+    """The kernel that a task is compiled with, and why it is not a tuned one, if it is not."""
+
     built: Built
     status: Status
     reason: str | None = None
@@ -39,29 +42,37 @@ def fall_back(space: Space, reason: str) -> Choice:
     return Choice(Built(space.fallback, space.fallback.build()), "fallback", reason)
 
 
-def choose_all(
-    log: TuningLog | None, workload: Workload, target: Target, level: int = MAX_LEVEL
-) -> dict[Task, Choice]:
+def choose_graph(log: TuningLog | None, workload: Workload, target: Target) -> Workload:
+    """The workload with the alternatives that the log has for its regions."""
+    if log is None or not workload.regions:
+        return workload
+    return workload.with_alternatives(log.alternatives(workload.model_id, platform_of(target)))
+
+
+def choose_all(log: TuningLog | None, workload: Workload, target: Target) -> dict[Task, Choice]:
+    """A schedule for each task: its winner, else that of a near shape, else its fallback."""
     nearby = functools.cache(NearbyWinners)
 
     def choice(space: Space) -> Choice:
-        if target.bare:
+        if not workload.backend.is_tuned:
             return fall_back(space, "a microcontroller is not tuned")
         if log is None:
             return fall_back(space, "no tuning log was given")
-        if level < MAX_LEVEL and not log.platforms([space.task.id]):
+        if workload.level < MAX_LEVEL and not log.platforms([space.task.id]):
             return fall_back(space, f"`tune` tunes the tasks of -O {MAX_LEVEL}; use that level")
-        own = choose(space, log, workload.record.id)
+        own = choose(space, log, workload.model_id)
         if own.status != "fallback":
             return own
-        return borrow(space, nearby(log, platform_of(target, space.task))) or own
+        return borrow(space, nearby(log, platform_of(target, space.task), space.registry)) or own
 
-    return {task: choice(Space(task, target)) for task in workload.tasks}
+    return {task: choice(Space(task, target, workload.registry)) for task in workload.tasks}
 
 
 def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
-    """The newest winner that still builds. Earlier winners are the next best: each beat the
-    fallback in a race, which a trial that merely has a low time did not.
+    """The newest winner that still builds, or else the fallback.
+
+    Earlier winners are the next best: each beat the fallback in a race, which a trial that merely
+    has a low time did not.
     """
     platform, lost = platform_of(space.target, space.task), None
     for verdict in _newest_first(log, space.task.id, platform, model_id):
@@ -92,7 +103,7 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
 def _newest_first(
     log: TuningLog, task_id: str, platform: Platform, model_id: str
 ) -> Iterator[Verdict]:
-    """The newest nearly always serves, so the others are read only on demand."""
+    """A task's verdicts. The newest nearly always serves, so the others are read on demand."""
     if newest := log.winner(task_id, platform, [model_id]):
         yield newest
         yield from log.verdicts(task_id, platform, [model_id])
@@ -119,20 +130,21 @@ def _why_untuned(space: Space, log: TuningLog, here: Platform) -> str:
         return "the log has no record of it; tune this model with the same --input-shapes"
     alike = [p for p in elsewhere if on_gpu(p) == on_gpu(here)]
     if not alike:
-        flag = f"--target {isa_of(elsewhere[0])}"
+        flag = f"--target {elsewhere[0].isa}"
         return f"it was tuned only for {flag}; compile likewise, or tune for this target"
     other = min(alike, key=lambda p: (p.machine_id != here.machine_id, p.target != here.target))
     # A named GPU target stands for no machine in particular.
     if other.machine_id != here.machine_id and space.target.machine.model != ANY_MODEL:
         return f"it was tuned on another machine; tune here, or pass --machine {other.machine_id}"
     differences = []
-    if VNNI in other.target and VNNI not in here.target:
+    if other.extension == VNNI != here.extension:
         differences.append("for VNNI, with no --target or with the name of its CPU")
-    elif (spelt := other.target.removesuffix(DIRECT)) != here.target.removesuffix(DIRECT):
-        differences.append(f"for --target {spelt.removesuffix(VNNI)}")
+    elif (other.isa, other.extension) != (here.isa, here.extension):
+        name = f"{other.isa}+{DOTPROD}" if other.extension == DOTPROD else other.isa
+        differences.append(f"for --target {name}")
     if other.threads != here.threads:
         differences.append(f"for --threads {other.threads}")
-    if other.target.endswith(DIRECT) == space.target.winograd:
+    if other.is_direct == space.target.winograd:
         differences.append(f"{'with' if space.target.winograd else 'without'} --no-winograd")
     differences = differences or [f"on --machine {other.machine_id}"]
     return f"it was tuned {' and '.join(differences)}; compile likewise, or tune again"

@@ -1,7 +1,6 @@
-"""The whole of `compile`."""
+"""Runs `compile`: plans a model against a log, and writes its library and header."""
 
 import hashlib
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,22 +9,21 @@ from pathlib import Path
 from tilewright.codegen.ir import Kernel
 from tilewright.codegen.ir.printer import to_text
 from tilewright.codegen.link.header import ModuleName, header
-from tilewright.codegen.link.library import check_module_name, library_files
-from tilewright.codegen.link.linker import find_compiler, linked
+from tilewright.codegen.link.library import check_module_name
 from tilewright.codegen.link.program import Call
-from tilewright.codegen.link.static import Footprint, static_library
+from tilewright.codegen.link.static import Footprint
 from tilewright.codegen.llvm.emit import assembly, llvm_text
-from tilewright.codegen.targets.isa import X86
 from tilewright.codegen.targets.parse import read_target
 from tilewright.codegen.targets.target import Target, make_target, require_runnable
 from tilewright.compiler.assemble import Assembler
-from tilewright.compiler.choose import Choice, Status, choose_all
-from tilewright.compiler.outputs import DUMPS, HEADER, SHARED_LIBRARY, STATIC_LIBRARY
+from tilewright.compiler.backend import Backend, LinkRequest
+from tilewright.compiler.choose import Choice, Status, choose_all, choose_graph
+from tilewright.compiler.outputs import DUMPS, HEADER
 from tilewright.compiler.platforms import choose_target, logged_machine
-from tilewright.compiler.verify import verify_library
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
+from tilewright.db.records import RegionChoice
 from tilewright.errors import InputError, TilewrightError
 from tilewright.files import check_destination, check_replaceable, replace_texts, replacing
 from tilewright.graph.frontends.common.input_shapes import Shapes
@@ -41,6 +39,8 @@ DUMP_SUFFIXES = {"ir": ".ir", "ll": ".ll", "asm": ".s"}
 
 @dataclass(frozen=True)
 class CompileJob:
+    """The settings of one `compile`."""
+
     model: Path
     output: Path
     tuning_log: Address | None = None
@@ -64,6 +64,8 @@ class CompileJob:
 
 @dataclass(frozen=True)
 class CompiledTask:
+    """A task, and the schedule that it was compiled with."""
+
     id: str
     title: str
     layers: tuple[str, ...]
@@ -75,6 +77,8 @@ class CompiledTask:
 
 @dataclass(frozen=True)
 class CompileResult:
+    """The files that `compile` wrote, and what went into them."""
+
     library: Path
     header: Path
     dumps: tuple[Path, ...]
@@ -85,6 +89,7 @@ class CompileResult:
     tasks: tuple[CompiledTask, ...]
     extensions: tuple[str, ...] = ()  # of the instruction set, that the library also needs
     memory: Footprint | None = None  # for a microcontroller
+    regions: tuple[RegionChoice, ...] = ()
 
 
 def run_compile(job: CompileJob) -> CompileResult:
@@ -95,51 +100,44 @@ def run_compile(job: CompileJob) -> CompileResult:
 def write_library(
     job: CompileJob, workload: Workload, target: Target, choices: Mapping[Task, Choice]
 ) -> CompileResult:
+    """Links a workload with the chosen schedules, and writes all of the job's files."""
     header_path, dump_paths = _companions(job)
     tasks = tuple(_reported(task, choice, workload) for task, choice in choices.items())
     if job.strict:
-        _require_tuned(tasks)
-    architecture = target.host_isa.architecture if target.host_isa else None
-    compiler = [] if target.bare else find_compiler(architecture, job.cross_compiler)
-    library_kind = STATIC_LIBRARY if target.bare else SHARED_LIBRARY
+        # What has a generic kernel needs no record, so a log stays whole when that gains knobs.
+        needed = {t.id for t in choices if not workload.registry.has_generic(t.op, target.kind)}
+        _require_tuned([task for task in tasks if task.id in needed])
+    backend = Backend.of(target)
+    compiler = backend.find_compiler(job.cross_compiler)
     check_replaceable(header_path, HEADER)
-    check_replaceable(job.output, library_kind)
+    check_replaceable(job.output, backend.library)
     for kind, path in dump_paths.items():
         check_replaceable(path, DUMPS[kind])
     chosen = {task: choice.built for task, choice in choices.items()}
-    assembler = Assembler(workload.graph, target)
+    assembler = Assembler(workload, target)
     program = assembler.program(chosen)
     extensions = tuple(sorted({name for call in program.calls for name in call.code.features}))
     if job.verify:
-        remedy = "Leave it out." if target.bare else "Leave it out, or compile on such a machine."
-        require_runnable(target, "--verify", remedy, extensions)
+        require_runnable(target, "--verify", backend.verify_remedy, extensions)
     texts = {
-        path: (DUMPS[kind], _dump(kind, assembler.kernels(chosen), target))
+        path: (DUMPS[kind], _dump(kind, assembler.kernels(chosen), backend))
         for kind, path in dump_paths.items()
     }
     library_id = _library_id(job, workload, target)
+    steps = zip(assembler.steps, program.calls, strict=True)
+    listed = [_listed(step, call, choices.get(step.task)) for step, call in steps]
+    reference = workload.model.graph if job.verify else None
 
-    with ExitStack() as drafts:  # no file is replaced until all are written
-        memory, library = None, drafts.enter_context(replacing(job.output, library_kind))
-        if target.bare:
-            content, memory = static_library(program, job.module.name)
-            library.write(content)
-        else:
-            steps = zip(assembler.steps, program.calls, strict=True)
-            listed = [_listed(step, call, choices.get(step.task)) for step, call in steps]
-            with linked(compiler, library_files(program, job.module, listed)) as built:
-                if job.verify:
-                    verify_library(built, workload.model.graph)
-                with built.open("rb") as file:
-                    shutil.copyfileobj(file, library)
-                shutil.copymode(built, library.name)
+    with replacing(job.output, backend.library) as library:  # nothing is replaced until all is done
+        request = LinkRequest(program, job.module, listed, compiler, reference)
+        memory = backend.link(request, library)
         library.flush()
         arena_bytes = memory.arena if memory else None
         texts[header_path] = HEADER, header(program, job.module, library_id, arena_bytes)
         replace_texts(texts)
     files = (job.output, header_path, (*dump_paths.values(),))
     where = (target.machine.name, target.name, target.threads)
-    return CompileResult(*files, *where, job.verify, tasks, extensions, memory)
+    return CompileResult(*files, *where, job.verify, tasks, extensions, memory, workload.choices)
 
 
 def _check(job: CompileJob) -> None:
@@ -175,7 +173,7 @@ def _companions(job: CompileJob) -> tuple[Path, dict[str, Path]]:
 
 def _library_id(job: CompileJob, workload: Workload, target: Target) -> str:
     """What tells this library's header from another's. Tuning again does not change it."""
-    parts = (job.output.name, job.module.name, workload.record.id, target.name, target.threads)
+    parts = (job.output.name, job.module.name, workload.model_id, target.name, target.threads)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
@@ -187,7 +185,8 @@ def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:
         workload = Workload.of(load_model(job.model, job.input_shapes), job.opt_level, target)
         if log:
             target = choose_target(log, workload, target, job.target, job.threads, job.machine)
-        return workload, target, choose_all(log, workload, target, job.opt_level)
+        workload = choose_graph(log, workload, target)
+        return workload, target, choose_all(log, workload, target)
 
 
 def _reported(task: Task, choice: Choice, workload: Workload) -> CompiledTask:
@@ -203,8 +202,8 @@ def _listed(step: Node, call: Call, choice: Choice | None) -> KernelInfo:
         moved -= max(0, task.operands[0].size - task.result.size) * task.operands[0].itemsize
     if choice is None:
         return KernelInfo(step.name, task.title, stages, 0, moved, None, None)
-    schedule, weights = choice.built.schedule, task.operands[1]
-    moved += (schedule.packed_size - weights.size) * weights.itemsize
+    schedule = choice.built.schedule
+    moved += sum(size - task.operands[at].nbytes for at, size in schedule.packed_bytes.items())
     how = (choice.status, schedule.template.name)
     return KernelInfo(step.name, task.title, stages, 2 * task.multiplies, moved, *how)
 
@@ -216,8 +215,8 @@ def _require_tuned(tasks: Sequence[CompiledTask]) -> None:
         raise TilewrightError("\n".join([*lines, "Tune them, or compile without --strict."]))
 
 
-def _dump(kind: str, kernels: Mapping[str, Kernel], target: Target) -> str:
-    parts, comment = [], "@" if target.bare else "#" if target.isa.architecture == X86 else "//"
+def _dump(kind: str, kernels: Mapping[str, Kernel], backend: Backend) -> str:
+    parts, target, comment = [], backend.target, backend.assembly_comment
     for title, kernel in kernels.items():
         if kind == "ll":
             parts.append(f"; {title}\n{llvm_text(kernel, target.isa)}\n")

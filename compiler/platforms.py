@@ -1,4 +1,4 @@
-"""Decides whose records a compile follows."""
+"""Converts between targets and a log's platforms, and decides whose records a compile follows."""
 
 from dataclasses import replace
 
@@ -6,19 +6,36 @@ from tilewright.codegen.targets.gpu import PRESENT, Architecture
 from tilewright.codegen.targets.host import ANY_MODEL, Machine, this_machine
 from tilewright.codegen.targets.parse import NATIVE, read_target
 from tilewright.codegen.targets.target import Target, make_target, parse_machine
-from tilewright.compiler.workload import (
-    DIRECT,
-    Workload,
-    is_extended,
-    mark_of,
-    on_gpu,
-    target_of,
-    unextended,
-)
+from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
-from tilewright.db.records import Platform
+from tilewright.db.records import DOTPROD, VNNI, Platform
 from tilewright.errors import InputError, suggestion
+from tilewright.graph.task import Task
 from tilewright.notices import notices
+from tilewright.runtime.manifest import is_for_gpu
+
+
+def platform_of(target: Target, task: Task | None = None) -> Platform:
+    """The platform that a target's records have, or those of one task on it.
+
+    Direct arithmetic and extensions have winners of their own, so that no run undoes another's.
+    """
+    extension = _extension_of(target) if task and task.is_integer else ""
+    name = target.machine.name
+    return Platform.of(name, target.isa.name, extension, not target.winograd, target.threads)
+
+
+def target_of(platform: Platform, machine: Machine) -> Target:
+    target = make_target(platform.isa, platform.threads, machine, not platform.is_direct)
+    return replace(target, portable=not platform.extension)
+
+
+def on_gpu(platform: Platform) -> bool:
+    return is_for_gpu(platform.target)
+
+
+def _extension_of(target: Target) -> str:
+    return VNNI if target.vnni else DOTPROD if target.dot_product else ""
 
 
 def choose_target(
@@ -29,7 +46,7 @@ def choose_target(
     threads: int | None,
     machine: str | None,
 ) -> Target:
-    """This machine, unless another is named, or is the only one that fits an explicit target."""
+    """The target to compile for: `here`, unless another machine is named or alone fits `name`."""
     wanted = read_target(name)
     explicit = wanted.name not in (NATIVE, PRESENT)
     threads = None if here.gpu else threads or wanted.cores
@@ -37,13 +54,13 @@ def choose_target(
     def fits(platform: Platform) -> bool:
         if here.emulated:  # it tries out the kernels of whatever GPU
             return on_gpu(platform)
-        spellings = (here.isa.name, here.isa.name + mark_of(here))
-        return not explicit or platform.target.removesuffix(DIRECT) in spellings
+        same = platform.isa == here.isa.name and platform.extension in ("", _extension_of(here))
+        return same or not explicit
 
     fitting = [
         platform
         for platform in log.platforms([task.id for task in workload.tasks])
-        if platform.target.endswith(DIRECT) != here.winograd
+        if platform.is_direct != here.winograd
         and fits(platform)
         and threads in (None, platform.threads)
     ]
@@ -63,8 +80,8 @@ def choose_target(
     target = make_target(name, threads, described, here.winograd)
     if own := [platform for platform in fitting if platform.machine_id == machine]:
         # The float tasks of a model that was tuned with an extension do not say so.
-        twins = [p for p in own if unextended(p) == unextended(own[0])]
-        target = target_of(max(twins, key=is_extended), described)
+        alike = [p for p in own if p.without_extension == own[0].without_extension]
+        target = target_of(max(alike, key=lambda p: bool(p.extension)), described)
         if explicit and not here.gpu:
             target = replace(target, portable=True, promised=here.promised)
         if here.emulated and isinstance(target.isa, Architecture):
@@ -75,7 +92,7 @@ def choose_target(
 
 
 def _likeliest(log: TuningLog, target: Target, names: list[str]) -> list[str]:
-    """For a CPU that is not this one: machines of that design, or this one, or any other.
+    """The machines that best stand for a named CPU: of its design, or this one, or any other.
 
     Those without its extensions come last, since only their float tasks are of use.
     """

@@ -9,16 +9,18 @@ from functools import cached_property
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, TaskUse, decoded, duration
 from tilewright.graph.task import Task
-from tilewright.graph.task_key import task_without_epilogue
+from tilewright.search_space.registry import BUILT_IN, Registry
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule, Space
 
 NEAR = 2.0  # times as many outputs, or as few
-LEAST_GAIN = 1.03  # over the lender's own fallback; a smaller one does not carry over
+LEAST_GAIN = 1.03  # over the source's own fallback; a smaller one does not carry over
 
 
 @dataclass(frozen=True)
 class Transferred:
+    """A schedule whose knobs won for another task."""
+
     schedule: Schedule
     source: TaskUse
 
@@ -29,11 +31,12 @@ class NearbyWinners:
 
     log: TuningLog
     platform: Platform
+    registry: Registry = BUILT_IN
 
     def transfers(self, space: Space) -> Iterator[Transferred]:
-        """The winners of the same layer at other sizes or with other tails, the nearest first."""
+        """The same layer's winners at other sizes or with other epilogues, the nearest first."""
         task = space.task.without_epilogue
-        near = [(_distance(task, bare), source) for source, bare in self._tasks]
+        near = [(_distance(task, layer), source) for source, layer in self._tasks]
         for distance, source in sorted(near, key=lambda pair: pair[0]):
             if distance > NEAR:
                 return
@@ -43,9 +46,9 @@ class NearbyWinners:
     @cached_property
     def _tasks(self) -> list[tuple[TaskUse, Task]]:
         found = [
-            (task, task_without_epilogue(task.key)) for task, _ in self.log.tuned(self.platform)
+            (task, self.registry.read_task(task.key)) for task, _ in self.log.tuned(self.platform)
         ]
-        return [(task, bare) for task, bare in found if bare]
+        return [(task, layer) for task, layer in found if layer]
 
     def _winner(self, source: TaskUse, space: Space) -> Schedule | None:
         if not (verdict := self.log.winner(source.id, self.platform, None)):
@@ -62,11 +65,11 @@ class NearbyWinners:
 
 
 def _distance(task: Task, other: Task) -> float:
-    """The ratio of their sizes, if they do the same thing with weights of the same shape."""
+    """The ratio of their sizes, if they do the same thing and differ only in the first operand."""
 
     def kind(t: Task) -> object:
-        data, weights = t.operands
-        return t.op, replace(data, shape=(), within=()), weights, t.result.layout
+        data, *others = t.operands
+        return t.op, replace(data, shape=(), within=()), others, t.result.layout
 
     ratio = task.result.size / other.result.size
     return max(ratio, 1 / ratio) if kind(task) == kind(other) else math.inf

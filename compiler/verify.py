@@ -13,7 +13,7 @@ from tilewright.graph.compare import allowed_error, differs, first_of, largest
 from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
-from tilewright.graph.ops.layers import Pool, Tunable
+from tilewright.graph.ops.layers import Layer, Pool
 from tilewright.graph.tensor import Array, ShapeError
 from tilewright.runtime.model import Model
 from tilewright.runtime.samples import Tensors, other_inputs, usual_inputs
@@ -63,7 +63,7 @@ def reference_runs(graph: Graph) -> list[ReferenceRun]:
         with suppress(ShapeError):  # an index is out of range
             for node, value in graph.trace(feeds):
                 if node in best:
-                    scores[node] = _coverage(value, node in outputs or isinstance(node.op, Tunable))
+                    scores[node] = _coverage(value, node in outputs or isinstance(node.op, Layer))
                 if node in outputs:
                     values[node] = value
             if always_keep or any(scores[node] > best[node] for node in best):
@@ -165,7 +165,7 @@ def _moved_by_rounding(
         function = getattr(node.op, "function", None)
         if node.dtype != "float32" or not node.inputs:
             return value
-        if isinstance(node.op, Tunable | Reduce | Pool) and function not in ("min", "max"):
+        if isinstance(node.op, Layer | Reduce | Pool) and function not in ("min", "max"):
             finite = np.where(np.isfinite(value), value, 0)
             scale = np.sqrt(np.mean(np.square(finite, dtype=float))) * (value != 0)
         elif function in APPROXIMATED:

@@ -2,132 +2,136 @@
 
 import hashlib
 import json
-from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tilewright.codegen.targets.host import Machine
 from tilewright.codegen.targets.target import Target, make_target
-from tilewright.db.records import ModelRecord, Platform, TaskUse
-from tilewright.errors import InputError
+from tilewright.compiler.backend import Backend
+from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph
-from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.layers import Tunable
-from tilewright.graph.rewrites import MAX_LEVEL, optimise
+from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
+from tilewright.graph.rewrites.regions import Region, apply_alternatives
 from tilewright.graph.task import Task
 from tilewright.notices import notices
-from tilewright.runtime.manifest import is_for_gpu
-from tilewright.search_space.cuda.support import unsupported
-
-DIRECT = "+direct"  # ends the target in the records of --no-winograd
-# One of these follows the instruction set in those of integer tasks that may use it.
-VNNI, DOTPROD = "+vnni", "+dotprod"
+from tilewright.search_space.registry import BUILT_IN, Registry
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Workload:
+    """A model as it is compiled for one kind of target, with one alternative for each region."""
+
     model: LoadedModel
-    graph: Graph
+    backend: Backend
+    registry: Registry
+    level: int
+    unfused: Graph  # in which regions are found and rebuilt
+    regions: tuple[Region, ...]
+    alternatives: Mapping[str, str] = field(default_factory=dict)  # by region, unless the default
 
     @staticmethod
-    def of(model: LoadedModel, level: int = MAX_LEVEL, target: Target | None = None) -> "Workload":
-        """Without a target, it is for any CPU."""
+    def of(
+        model: LoadedModel,
+        level: int = MAX_LEVEL,
+        target: Target | None = None,
+        registry: Registry = BUILT_IN,
+    ) -> "Workload":
+        """The workload with every region's default. Without a target, it is for any CPU."""
         for notice in model.notices:
             notices.warning(notice)
-        alignment, bare = (target.alignment, target.bare) if target else (1, False)
-        graph = optimise(model.graph, level, alignment, bare)
-        if bare:
-            _mention_floats(graph if level == MAX_LEVEL else optimise(model.graph, bare=True))
-        if target and target.gpu:
-            _require_gpu_kernels(graph)
-        return Workload(model, graph)
+        backend = Backend.of(target or make_target())
+        unfused = simplify(model.graph, level, backend.avoids_floats)
+        regions = find_regions(unfused) if level == MAX_LEVEL and backend.is_tuned else ()
+        workload = Workload(model, backend, registry, level, unfused, regions)
+        backend.check(model.graph, workload.graph)
+        return workload
+
+    def with_alternatives(self, wanted: Mapping[str, str]) -> "Workload":
+        """The same model with these alternatives, by region id. Any other region has its default.
+
+        So has one whose alternative is unknown, as in a log from a later release.
+        """
+        known = {r.id: wanted[r.id] for r in self.regions if wanted.get(r.id) in r.rebuilds}
+        return self if known == self.alternatives else replace(self, alternatives=known)
+
+    @cached_property
+    def graph(self) -> Graph:
+        graph = apply_alternatives(self.unfused, self.regions, self.alternatives)
+        return fuse(graph, self.level, self.backend.target.alignment, self.backend.avoids_floats)
 
     @cached_property
     def tasks(self) -> Counter[Task]:
-        """The distinct tunable tasks in the order that they run, and how often each does."""
-        return Counter(node.task for node in self.graph.nodes if isinstance(node.op, Tunable))
+        """The distinct tasks to tune in the order that they run, and how often each does."""
+        kind, nodes = self.backend.target.kind, self.graph.nodes
+        return Counter(node.task for node in nodes if self.registry.is_tuned(node.op, kind))
+
+    @cached_property
+    def variants(self) -> tuple["Workload", ...]:
+        """The graphs that a race chooses from, starting with this one.
+
+        Then comes each change of one region, and last that of all regions at once.
+        """
+        changes = [{**self.alternatives, r.id: name} for r, name in self._other_alternatives()]
+        if len(changes) > 1:
+            changes.append({r.id: name for r, name in self._other_alternatives()})
+        return self, *map(self.with_alternatives, changes)
+
+    @cached_property
+    def all_tasks(self) -> Counter[Task]:
+        """The tasks of all variants, each with the most times that one of them runs it."""
+        tasks = Counter[Task]()
+        for variant in self.variants:
+            tasks |= variant.tasks
+        return tasks
+
+    @property
+    def choices(self) -> tuple[RegionChoice, ...]:
+        """The alternative that each distinct region has here."""
+        return tuple(
+            RegionChoice(r.id, r.title, self._layers_of(r), self.alternatives.get(r.id, r.default))
+            for r in self._distinct_regions
+        )
 
     def layers(self, task: Task) -> tuple[str, ...]:
-        return tuple(node.name for node in self.graph.nodes if node.task == task)
+        """The names of the layers that run a task: here, or else in a variant that has it."""
+        owner = self if task in self.tasks else next(v for v in self.variants if task in v.tasks)
+        return tuple(node.name for node in owner.graph.nodes if node.task == task)
 
     @property
     def weight_bytes(self) -> int:
         return sum(node.value.nbytes for node in self.graph.nodes if node.value is not None)
 
     @cached_property
+    def model_id(self) -> str:
+        """What a log knows the model by: a hash of its content and its input shapes."""
+        return hashlib.sha256((self.model.content_hash + self._inputs).encode()).hexdigest()[:32]
+
+    @cached_property
     def record(self) -> ModelRecord:
-        inputs = json.dumps({name: node.shape for name, node in self.graph.inputs.items()})
-        content_hash = self.model.content_hash
-        identity = hashlib.sha256((content_hash + inputs).encode()).hexdigest()[:32]
+        """The model as a log describes it."""
         uses = tuple(
-            TaskUse(task.id, task.key, task.title, n, self.layers(task))
-            for task, n in self.tasks.items()
+            TaskUse(task.id, task.key, task.title, self.tasks[task], self.layers(task))
+            for task in self.all_tasks
         )
         name = self.model.name.encode(errors="replace").decode()  # a file name may be any bytes
-        return ModelRecord(identity, content_hash, name, inputs, uses)
+        return ModelRecord(self.model_id, self.model.content_hash, name, self._inputs, uses)
 
+    @property
+    def _inputs(self) -> str:
+        return json.dumps({name: node.shape for name, node in self.unfused.inputs.items()})
 
-def _require_gpu_kernels(graph: Graph) -> None:
-    layers = defaultdict(list)
-    for node in graph.nodes:
-        if missing := unsupported(node.task):
-            layers[missing].append(node.name)
-    if layers:
-        lines = [f"  - {what}, in {', '.join(map(repr, own[:3]))}" for what, own in layers.items()]
-        head, remedy = "The GPU target has no kernel for:", "Compile this model for the CPU."
-        raise InputError("\n".join([head, *lines, remedy]))
+    @property
+    def _distinct_regions(self) -> list[Region]:
+        return list({region.id: region for region in self.regions}.values())
 
+    def _other_alternatives(self) -> Iterator[tuple[Region, str]]:
+        for region in self._distinct_regions:
+            own = self.alternatives.get(region.id, region.default)
+            yield from ((region, name) for name in region.alternatives if name != own)
 
-def _mention_floats(graph: Graph) -> None:
-    """Of integer layers whose sums become floats."""
-    to_float = Elementwise("cast", "float32")
-    names = [
-        node.name
-        for node in graph.nodes
-        if isinstance(node.op, Tunable) and is_integer(node.task)
-        if any(step.op == to_float for step in node.task.epilogue)
-    ]
-    if names:
-        notices.warning(
-            f"Floats are used to scale the sums of {', '.join(map(repr, names[:3]))}"
-            f"{' and more' * (len(names) > 3)}. To avoid that, a layer needs under 16,000 terms "
-            "in a sum, and an output quantised in fixed steps, over twice those of its sums."
-        )
-
-
-def is_integer(task: Task) -> bool:
-    return task.operands[0].dtype != "float32"
-
-
-def platform_of(target: Target, task: Task | None = None) -> Platform:
-    """Direct arithmetic and extensions have winners of their own, so no run undoes another's."""
-    integer = bool(task and is_integer(task))
-    name = target.isa.name + mark_of(target) * integer + DIRECT * (not target.winograd)
-    return Platform(target.machine.name, name, target.threads)
-
-
-def mark_of(target: Target) -> str:
-    return VNNI if target.vnni else DOTPROD if target.dot_product else ""
-
-
-def is_extended(platform: Platform) -> bool:
-    return platform != unextended(platform)
-
-
-def unextended(platform: Platform) -> Platform:
-    return replace(platform, target=platform.target.replace(VNNI, "").replace(DOTPROD, ""))
-
-
-def isa_of(platform: Platform) -> str:
-    return platform.target.partition("+")[0]
-
-
-def on_gpu(platform: Platform) -> bool:
-    return is_for_gpu(platform.target)
-
-
-def target_of(platform: Platform, machine: Machine) -> Target:
-    winograd = not platform.target.endswith(DIRECT)
-    target = make_target(isa_of(platform), platform.threads, machine, winograd)
-    return replace(target, portable=not is_extended(platform))
+    def _layers_of(self, region: Region) -> tuple[str, ...]:
+        """The names of the layers in all regions with the same key."""
+        nodes = (node for r in self.regions if r.id == region.id for node in r.results)
+        return tuple(dict.fromkeys(node.name for node in nodes))

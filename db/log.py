@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from tilewright.db import schema
 from tilewright.db.address import Address
+from tilewright.db.choices import LoggedChoice, choices_in_force
 from tilewright.db.connection import Database
 from tilewright.db.records import ModelRecord, Night, Outcome, Platform, TaskUse, Trial, Verdict
 from tilewright.db.rows import Row, add_rows
@@ -17,6 +18,8 @@ from tilewright.version import VERSION
 
 
 class TuningLog:
+    """An open log: a SQLite file, a PostgreSQL database or an export."""
+
     def __init__(self, address: Address, *, write: bool = False) -> None:
         self.database = Database(address, "write" if write else "read")
         columns = self.database.columns(schema.trials)
@@ -62,7 +65,7 @@ class TuningLog:
         return [(TaskUse(*row[:3]), Platform(*row[3:])) for row in self.rows(query.limit(most))]
 
     def outcomes(self, task_id: str, platform: Platform, most: int | None = None) -> list[Outcome]:
-        """Newest first."""
+        """The outcomes of a task's trials, the newest first."""
         query = sa.select(*self._outcome).where(*at(schema.trials, task_id, platform))
         query = query.order_by(schema.trials.c.created_at.desc()).limit(most)
         return list(map(Outcome._make, self.rows(query)))
@@ -93,7 +96,7 @@ class TuningLog:
         model_ids: Sequence[str] | None = (),
         most: int | None = None,
     ) -> list[Verdict]:
-        """Newest first: those for the task by itself, and those from inside the given models.
+        """A task's verdicts, newest first: from races by itself, and inside the given models.
 
         None stands for all models.
         """
@@ -112,6 +115,16 @@ class TuningLog:
         self, task_id: str, platform: Platform, model_ids: Sequence[str] | None = ()
     ) -> Verdict | None:
         return next(iter(self.verdicts(task_id, platform, model_ids, most=1)), None)
+
+    def choices(self, **where: object) -> list[LoggedChoice]:
+        """The choices in force, of all regions or of those with some values in their columns."""
+        with self.database.transaction() as connection:
+            return list(choices_in_force(self.database, connection, where))
+
+    def alternatives(self, model_id: str, platform: Platform) -> dict[str, str]:
+        """The alternative that was chosen last for each region of a model, by the region's id."""
+        found = self.choices(model_id=model_id, **asdict(platform))
+        return {row.choice.region: row.choice.alternative for row in found}
 
     def start_run(
         self,
@@ -153,5 +166,6 @@ def _described(platform: Platform, machine: str, models: Sequence[ModelRecord]) 
         yield schema.models, {"id": model.id, **about}
         for task in model.tasks:
             yield schema.tasks, {"id": task.id, "key": task.key, "title": task.title}
-            use = {"count": task.count, "layers": json.dumps(task.layers)}
-            yield schema.model_tasks, {"model_id": model.id, "task_id": task.id, **use}
+            if task.count:
+                use = {"count": task.count, "layers": json.dumps(task.layers)}
+                yield schema.model_tasks, {"model_id": model.id, "task_id": task.id, **use}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 UNSOUND = ("wrong_result", "crash")  # code whose last trial ended so is never compiled
+VNNI, DOTPROD, DIRECT = "vnni", "dotprod", "direct"  # in the target of a platform
 
 
 def decoded(text: str) -> object:
@@ -26,12 +27,37 @@ class Platform:
     """Where a time was measured. It counts as tuned there and nowhere else."""
 
     machine_id: str
-    target: str
+    target: str  # the instruction set, then any extension and `direct`, each after a plus
     threads: int
+
+    @staticmethod
+    def of(machine_id: str, isa: str, extension: str, direct: bool, threads: int) -> "Platform":
+        parts = (isa, extension, DIRECT * direct)
+        return Platform(machine_id, "+".join(filter(None, parts)), threads)
+
+    @property
+    def isa(self) -> str:
+        return self.target.partition("+")[0]
+
+    @property
+    def extension(self) -> str:
+        """The instructions that an integer task could use besides: VNNI, DOTPROD or none."""
+        return next((part for part in self.target.split("+")[1:] if part != DIRECT), "")
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether Winograd was switched off."""
+        return DIRECT in self.target.split("+")[1:]
+
+    @property
+    def without_extension(self) -> "Platform":
+        return Platform.of(self.machine_id, self.isa, "", self.is_direct, self.threads)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One schedule of a task, as it was built, checked and timed."""
+
     id: str
     task_id: str
     template: str
@@ -72,16 +98,30 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class RegionChoice:
+    """The alternative that a region of a model's graph is compiled with."""
+
+    region: str  # its id
+    title: str
+    layers: tuple[str, ...]
+    alternative: str
+
+
+@dataclass(frozen=True)
 class TaskUse:
+    """A task, and the layers of a model that run it."""
+
     id: str
     key: str
     title: str
-    count: int = 1
+    count: int = 1  # 0 if only another alternative of a region runs it
     layers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelRecord:
+    """A model with fixed input shapes, and its tasks."""
+
     id: str
     content_hash: str
     name: str

@@ -8,6 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from tilewright.db import schema
+from tilewright.db.choices import choices_in_force
+from tilewright.db.connection import Database
 from tilewright.db.records import UNSOUND, Platform
 from tilewright.db.rows import AT_ONCE
 
@@ -17,7 +19,7 @@ Ids = Mapping[str, Set[str]]  # by table
 
 
 def is_last_failure() -> sa.ColumnElement[bool]:
-    """Of a trial that failed, and is the latest of its code. It bars that code from winning."""
+    """Whether a trial failed and is the latest of its code, which bars that code from winning."""
     t, later = schema.trials.c, schema.trials.alias("later").c
     same = [later[name] == t[name] for name in ("code_hash", *PLACE)]
     retried = sa.exists().where(*same, later.created_at > t.created_at)
@@ -32,8 +34,8 @@ def ranked_trials(time: sa.ColumnElement[Any], *where: sa.ColumnElement[bool]) -
     return sa.select(t.id, rank.label("rank")).where(*where).subquery()
 
 
-def best_ids(connection: sa.Connection) -> Ids:
-    """Those of the winners in force and of all that they refer to."""
+def best_ids(database: Database, connection: sa.Connection) -> Ids:
+    """The ids of the winners and choices in force, and of all that they refer to."""
     t, v = schema.trials.c, schema.verdicts.c
     place = [t[name] for name in PLACE]
     failures = connection.execute(
@@ -51,6 +53,7 @@ def best_ids(connection: sa.Connection) -> Ids:
 
     ids: dict[str, set[str]] = defaultdict(set)
     ids["verdicts"], ids["trials"] = {row.id for row in winners}, trials
+    ids["choices"] = {row.id for row in choices_in_force(database, connection, {})}
     for table in reversed(schema.TABLES):
         links = list(table.foreign_keys)
         for chosen in among(table, ids) if links else ():

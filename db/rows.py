@@ -17,6 +17,7 @@ BLANKS = {
     "model_tasks": ("layers", None),
     "trials": ("samples", "[]"),
     "verdicts": ("evidence", "{}"),
+    "choices": ("evidence", "{}"),
 }
 
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from tilewright.db import schema
 from tilewright.db.connection import Database
-from tilewright.db.records import Platform, Trial, Verdict
+from tilewright.db.records import Platform, RegionChoice, Trial, Verdict
 from tilewright.db.rows import Row, add_rows
 
 
@@ -31,6 +31,8 @@ def at(table: sa.Table, task_id: str, platform: Platform) -> list[sa.ColumnEleme
 
 @dataclass(frozen=True)
 class Run:
+    """Appends the trials, verdicts and choices of one run to a log."""
+
     id: str
     platform: Platform
     database: Database
@@ -48,7 +50,7 @@ class Run:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Trials that arrive at once share a commit, which costs more than many rows."""
+        """A block whose trials share one commit, since a commit costs more than many rows."""
         self._gathering.append(None)
         try:
             yield
@@ -62,30 +64,49 @@ class Run:
                 add_rows(connection, self._unwritten)
             self._unwritten.clear()
 
-    def add_verdicts(self, verdicts: Sequence[Verdict], evidence: Mapping[str, object]) -> None:
-        """The results of one race: for a task, or for all the tasks of a model at once."""
+    def add_verdicts(
+        self,
+        verdicts: Sequence[Verdict],
+        evidence: Mapping[str, object],
+        choices: Mapping[str, Sequence[RegionChoice]] | None = None,
+    ) -> None:
+        """Writes what a race decided for a task or a model, all or nothing.
+
+        `choices` has the alternatives of a model's regions, under the model's id.
+        """
         self.flush()
         shared = {"run_id": self.id, "evidence": json.dumps(evidence)}
-        newest = sa.select(sa.func.max(schema.verdicts.c.created_at))
         with self.database.transaction(write=True) as connection:
             for verdict in verdicts:
-                platform = self.platform_of(task_id := verdict.trial.task_id)
-                last = connection.scalar(newest.where(*at(schema.verdicts, task_id, platform)))
+                task_id = verdict.trial.task_id
+                place = {"task_id": task_id, **vars(self.platform_of(task_id))}
                 row = {
-                    "id": new_id(),
-                    "task_id": task_id,
+                    **_newest_row(connection, schema.verdicts, place),
                     "model_id": verdict.model_id,
                     "trial_id": verdict.trial.id,
-                    # The newest verdict wins, so a clock that was set back must not bury this one.
-                    "created_at": max(now(), last + 1 if isinstance(last, int) else 0),
                     "seconds": verdict.seconds,
                     "fallback_seconds": verdict.fallback_seconds,
                     **shared,
-                    **vars(platform),
                 }
                 # The trial is added again, in case `log prune` has taken it meanwhile.
                 add_rows(connection, [self._row(verdict.trial), (schema.verdicts, row)])
+            for model_id, own in (choices or {}).items():
+                for choice in own:
+                    place = {"model_id": model_id, "region": choice.region, **vars(self.platform)}
+                    row = {**_newest_row(connection, schema.choices, place), **vars(choice)}
+                    row |= {"layers": json.dumps(choice.layers), **shared}
+                    add_rows(connection, [(schema.choices, row)])
 
     def _row(self, trial: Trial) -> Row:
         where = vars(self.platform_of(trial.task_id))
         return schema.trials, {**vars(trial), **where, "run_id": self.id, "created_at": now()}
+
+
+def _newest_row(
+    connection: sa.Connection, table: sa.Table, place: Mapping[str, object]
+) -> dict[str, object]:
+    """The start of a row that overrides all others of its place, even if a clock was set back."""
+    newest = sa.select(sa.func.max(table.c.created_at))
+    last = connection.scalar(newest.where(*(table.c[name] == x for name, x in place.items())))
+    created_at = max(now(), last + 1 if isinstance(last, int) else 0)
+    return {"id": new_id(), "created_at": created_at, **place}

@@ -17,8 +17,13 @@ from sqlalchemy import (
 )
 
 VERSION_TABLE = "tilewright_version"
-REVISIONS = ("0001", "0002", "0003")  # oldest first
-ADDED_IN = {"trials.slowdown": "0002", "model_tasks.layers": "0003", "nights": "0003"}
+REVISIONS = ("0001", "0002", "0003", "0004")  # oldest first
+ADDED_IN = {
+    "trials.slowdown": "0002",
+    "model_tasks.layers": "0003",
+    "nights": "0003",
+    "choices": "0004",
+}
 
 metadata = MetaData()
 _PLACE = ("task_id", "machine_id", "target", "threads", "created_at")
@@ -108,6 +113,20 @@ nights = Table(
     Column("seconds", Double, nullable=False),
     Column("previous_seconds", Double),
 )
+choices = Table(
+    "choices",
+    metadata,
+    _id(),
+    _link("run"),
+    _link("model"),
+    *_platform(),
+    _text("region"),
+    _text("title"),
+    _text("layers"),
+    _text("alternative"),
+    _text("evidence"),
+    Index("choices_by_model", "model_id", "machine_id", "target", "threads"),
+)
 
 # Each comes after those that it refers to.
-TABLES = (machines, tasks, models, model_tasks, runs, run_models, trials, verdicts, nights)
+TABLES = (machines, tasks, models, model_tasks, runs, run_models, trials, verdicts, nights, choices)

@@ -1,6 +1,7 @@
 """What a log holds, for `log show`."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -12,6 +13,8 @@ from tilewright.db.records import Platform, decoded, duration
 
 @dataclass(frozen=True)
 class Failures:
+    """The failed trials of one kind, with the text of one."""
+
     kind: str
     count: int
     example: str
@@ -19,6 +22,8 @@ class Failures:
 
 @dataclass(frozen=True)
 class TaskSummary:
+    """The trials and the winner of one task on one platform."""
+
     id: str
     title: str
     machine: str
@@ -34,11 +39,28 @@ class TaskSummary:
 
 
 @dataclass(frozen=True)
+class RegionSummary:
+    """The alternative in force for a region of one model on one platform."""
+
+    id: str
+    title: str
+    model: str
+    machine: str
+    target: str
+    threads: int
+    layers: tuple[str, ...]
+    alternative: str
+
+
+@dataclass(frozen=True)
 class LogSummary:
+    """All that `log show` prints."""
+
     runs: int
     machines: dict[str, object]
     models: tuple[dict[str, object], ...]
     tasks: tuple[TaskSummary, ...]
+    regions: tuple[RegionSummary, ...]
 
 
 def summarise(log: TuningLog) -> LogSummary:
@@ -57,7 +79,17 @@ def summarise(log: TuningLog) -> LogSummary:
     )
     machines = {name: decoded(description) for name, description in log.machines().items()}
     ((runs,),) = log.rows(sa.select(sa.func.count()).select_from(schema.runs))
-    return LogSummary(runs, machines, models, tuple(_tasks(log)))
+    return LogSummary(runs, machines, models, tuple(_tasks(log)), tuple(_regions(log)))
+
+
+def _regions(log: TuningLog) -> Iterator[RegionSummary]:
+    names = {row.id: row.name for row in log.rows(sa.select(schema.models))}
+    for row in log.choices():
+        choice, model = row.choice, names.get(row.model_id, "")
+        where = (row.platform.machine_id, row.platform.target, row.platform.threads)
+        yield RegionSummary(
+            choice.region, choice.title, model, *where, choice.layers, choice.alternative
+        )
 
 
 def _tasks(log: TuningLog) -> list[TaskSummary]:

@@ -78,7 +78,7 @@ def _all_rows(database: Database, connection: sa.Connection) -> Iterator[Row]:
 
 
 def _best_rows(database: Database, connection: sa.Connection) -> Iterator[Row]:
-    ids = best_ids(connection)
+    ids = best_ids(database, connection)
     for table in filter(database.has, schema.TABLES):
         query = sa.select(*database.columns(table).values())
         rows = [r for c in among(table, ids) for _, r in _read(connection, table, query.where(c))]

@@ -11,7 +11,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Pad
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.layers import Conv, Convolution, Tunable
+from tilewright.graph.ops.layers import Conv, Convolution, Layer
 from tilewright.graph.tensor import Array
 
 BYTES = ("int8", "uint8")
@@ -36,7 +36,7 @@ def _is_flip(x: Node) -> bool:
     return x.op == Elementwise("xor", "uint8") and bool(np.all(x.inputs[1].value == SIGN))
 
 
-def channel_scales(op: Tunable, scales: Array) -> Array | None:
+def channel_scales(op: Layer, scales: Array) -> Array | None:
     """Of the results, from those of the weights. None if the terms of one sum differ in theirs."""
     if isinstance(op, Convolution):
         scales = op.by_group(scales)
@@ -46,7 +46,7 @@ def channel_scales(op: Tunable, scales: Array) -> Array | None:
 
 
 def integer_layer(
-    g: Builder, op: Tunable, codes: Node, zero: Node, weights: Array, bias: Array | None = None
+    g: Builder, op: Layer, codes: Node, zero: Node, weights: Array, bias: Array | None = None
 ) -> Node:
     """op(codes - zero, weights) + bias, in int32. The weights are less their zero point already.
 
@@ -74,7 +74,7 @@ def _padded_first(g: Builder, op: Conv, codes: Node, zero: int) -> tuple[Conv, N
     return replace(op, window=window), g.apply(Pad(before, after, zero), codes)
 
 
-def _from_ones(op: Tunable, codes: Node, weights: Array) -> Array:
+def _from_ones(op: Layer, codes: Node, weights: Array) -> Array:
     """What the layer makes of data that is all ones, in as small a shape as broadcasts to that."""
     if not isinstance(op, Convolution):
         return np.asarray(weights.sum(axis=-2, keepdims=True, dtype=np.int32))

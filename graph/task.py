@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.graph.ops.basic import Gather
-from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.layers import Convolution, Pool, Tunable
+from tilewright.graph.ops.layers import Convolution, Layer, Pool
+from tilewright.graph.ops.steps import ElementwiseSteps, evaluate_steps
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
-TITLE_STEPS = 8  # of a tail, beyond which a title leaves some out
+TITLE_STEPS = 8  # of an epilogue, beyond which a title leaves some out
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Operand(TensorType):
 
     @property
     def strides(self) -> Shape:
-        """Of the stored axes, in elements."""
+        """The strides of the stored axes, in elements."""
         whole = self.within or self.stored_shape
         return tuple(math.prod(whole[axis + 1 :]) for axis in range(self.rank))
 
@@ -58,46 +58,25 @@ class Operand(TensorType):
 
 
 @dataclass(frozen=True)
-class Literal:
-    """A threshold that is written into the code, such as the zero of a ReLU."""
+class Task:
+    """An operator on typed operands, and the elementwise steps that are fused after it.
 
-    value: float
-    dtype: str
-
-
-@dataclass(frozen=True)
-class Step:
-    """One operation of a fused tail.
-
-    An argument is a literal or a position in the list of values, which holds the operator's
-    result, then the tail's operands, then the result of each step so far.
+    The epilogue's values are the operator's result, then `epilogue_operands`.
     """
 
-    op: Elementwise
-    arguments: tuple[int | Literal, ...]
-
-    def arguments_from(self, values: Sequence[Array]) -> list[Array]:
-        return [
-            values[a] if isinstance(a, int) else np.asarray(a.value, a.dtype)
-            for a in self.arguments
-        ]
-
-    def describe(self) -> list[object]:
-        name = f"cast_{self.op.dtype}" if self.op.function == "cast" else self.op.function
-        return [name, *(a if isinstance(a, int) else repr(a.value) for a in self.arguments)]
-
-
-@dataclass(frozen=True)
-class Task:
     op: Op
     operands: tuple[Operand, ...]
     result: Operand
-    epilogue: tuple[Step, ...] = ()
+    epilogue: ElementwiseSteps = ()
     epilogue_operands: tuple[Operand, ...] = ()
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
         return self.operands + self.epilogue_operands
+
+    @property
+    def is_integer(self) -> bool:
+        return self.operands[0].dtype != "float32"
 
     @property
     def can_fault(self) -> bool:
@@ -106,24 +85,19 @@ class Task:
             return False
         return self.operands[1].dtype != "uint8" or self.operands[0].shape[self.op.axis] < 256
 
-    @property
-    def tunable(self) -> Tunable:
-        assert isinstance(self.op, Tunable)
-        return self.op
-
     @cached_property
     def key(self) -> str:
         """Canonical JSON. Logs are indexed by it, so what it gives for a task must never change."""
         fields = {
-            "op": self.tunable.name,
-            **self.tunable.attributes(),
+            "op": self.op.name,
+            **self.op.attributes(),
             "operands": [operand.describe() for operand in self.operands],
             "result": self.result.describe(),
             "tail": [step.describe() for step in self.epilogue],
             "tail_operands": [operand.describe() for operand in self.epilogue_operands],
         }
         present = {name: value for name, value in fields.items() if value}
-        return json.dumps(present, sort_keys=True, separators=(",", ":"))
+        return json.dumps(present, sort_keys=True, separators=(",", ":"), default=np.generic.item)
 
     @cached_property
     def id(self) -> str:
@@ -131,7 +105,7 @@ class Task:
 
     @cached_property
     def without_epilogue(self) -> "Task":
-        """Without its tail. Tasks that are the same bare have the same knobs, and like times."""
+        """The operator alone. Tasks that agree in this have the same knobs, and similar times."""
         plain = self.op.infer(*self.operands)
         return Task(
             self.op, self.operands, Operand(plain.shape, plain.dtype, layout=self.result.layout)
@@ -139,7 +113,7 @@ class Task:
 
     @cached_property
     def multiplies(self) -> int:
-        return self.tunable.multiplies(*self.operands)
+        return self.op.multiplies(*self.operands)
 
     @property
     def title(self) -> str:
@@ -148,23 +122,20 @@ class Task:
         def crossed(sizes: Sequence[int]) -> str:
             return "x".join(map(str, sizes))
 
-        name = getattr(self.op, "function", type(self.op).__name__.lower())
-        words = [
-            self.op.name if isinstance(self.op, Tunable) else name,
-            crossed(self.operands[0].shape) or "1",
-        ]
+        name = getattr(self.op, "function", self.op.name)
+        words = [name, crossed(self.operands[0].shape) or "1"]
         if isinstance(self.op, Convolution | Pool):
-            words.append("k" + crossed([slide.kernel for slide in self.op.window]))
+            words.append("k" + crossed([axis.kernel for axis in self.op.window]))
             for field in ("stride", "dilation"):
-                if max(values := [getattr(slide, field) for slide in self.op.window]) > 1:
+                if max(values := [getattr(axis, field) for axis in self.op.window]) > 1:
                     words.append(field[0] + crossed(values))
         if isinstance(self.op, Convolution) and self.op.groups > 1:
             words.append(f"g{self.op.groups}")
         if isinstance(self.op, Convolution) and self.op.plain:
             words.append("plain")
-        if isinstance(self.op, Tunable):
+        if isinstance(self.op, Layer):
             words += ["->", str(self.result.shape[-1])]
-        if isinstance(self.op, Tunable) and self.operands[0].dtype != "float32":
+        if isinstance(self.op, Layer) and self.operands[0].dtype != "float32":
             words.append(self.operands[0].dtype)
         if self.epilogue:
             steps = [f"+{step.op.function}" for step in self.epilogue]
@@ -183,8 +154,5 @@ class Task:
         return self.result.to_stored(self.finish(self.op.evaluate(*arrays[:count]), arrays[count:]))
 
     def finish(self, result: Array, epilogue_operands: Sequence[Array]) -> Array:
-        """Applies the tail to the operator's result."""
-        values = [result, *epilogue_operands]
-        for step in self.epilogue:
-            values.append(step.op.evaluate(*step.arguments_from(values)))
-        return values[-1]
+        """Applies the epilogue to the operator's result."""
+        return evaluate_steps(self.epilogue, [result, *epilogue_operands])

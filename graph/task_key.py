@@ -1,23 +1,25 @@
 """Reads a task's key back, for learning from records of operators that are not at hand."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Tunable, WindowAxis
 from tilewright.graph.task import Operand, Task
-from tilewright.graph.tensor import ShapeError
+from tilewright.graph.tensor import Op, ShapeError
 
-_CONVOLUTIONS = {kind.name: kind for kind in (Conv, ConvTranspose)}
 _SIZES = ("shape", "layout", "within")
-_PER_AXIS = ("stride", "dilation", "before", "after")
 
 
-def task_without_epilogue(key: str) -> Task | None:
-    """What `Task.without_epilogue` gives for a key. None if that is damaged or too new."""
+def task_without_epilogue(key: str, operators: Mapping[str, type[Op]]) -> Task | None:
+    """The task of a key without its epilogue, or None if the key is damaged or too new.
+
+    `operators` has the classes of operator that it may name.
+    """
     try:
         fields = json.loads(key)
         operands = tuple(map(_operand, fields["operands"]))
-        task = Task(_op(fields, operands[1]), operands, _operand(fields["result"])).without_epilogue
+        op = operators[fields["op"]].from_attributes(fields, operands)
+        task = Task(op, operands, _operand(fields["result"])).without_epilogue
         known = {"tail", "tail_operands", *json.loads(task.key)}
     except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError, ShapeError):
         return None
@@ -27,17 +29,5 @@ def task_without_epilogue(key: str) -> Task | None:
 
 def _operand(fields: dict[str, Any]) -> Operand:
     sizes = {name: tuple(map(int, fields[name])) for name in _SIZES if name in fields}
-    given: dict[str, Any] = {"dtype": "float32", **fields, **sizes}
+    given: dict[str, Any] = {"shape": (), "dtype": "float32", **fields, **sizes}
     return Operand(**given)
-
-
-def _op(fields: dict[str, Any], weights: Operand) -> Tunable:
-    if fields["op"] == Dense.name:
-        return Dense()
-    window = tuple(
-        WindowAxis(
-            kernel, **{name: int(fields[name][axis]) for name in _PER_AXIS if name in fields}
-        )
-        for axis, kernel in enumerate(weights.shape[2:])
-    )
-    return _CONVOLUTIONS[fields["op"]](window, int(fields.get("groups", 1)), "plain" in fields)

@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,8 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class TensorType:
+    """A shape and an element type."""
+
     shape: Shape
     dtype: str
 
@@ -54,6 +57,11 @@ class TensorType:
 class Op(ABC):
     """An operator with one result. Subclasses are frozen dataclasses of its attributes."""
 
+    name: ClassVar[str]  # in a task's key; by default, that of the class in lower case
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__.lower())
+
     @abstractmethod
     def infer(self, *operands: TensorType) -> TensorType:
         """The type of the result, or a ShapeError."""
@@ -61,6 +69,24 @@ class Op(ABC):
     @abstractmethod
     def evaluate(self, *operands: Array) -> Array:
         """The NumPy reference that generated code is checked against."""
+
+    def attributes(self) -> dict[str, object]:
+        """The fields that the operator adds to a task's key."""
+        return {"attributes": asdict(self)} if is_dataclass(self) else {}
+
+    @classmethod
+    def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
+        """The operator that gave a key's fields. This serves for numbers, words and tuples."""
+        stored = fields.get("attributes", {}).items()
+        return cls(**{name: tuple(x) if isinstance(x, list) else x for name, x in stored})
+
+    def multiplies(self, *operands: TensorType) -> int:
+        """The multiply-adds of the plain algorithm. By default, one for each result."""
+        return self.infer(*operands).size
+
+    def test_input(self, position: int, sample: Array) -> Array:
+        """An operand to check kernels on, from a random sample that may be outside its domain."""
+        return sample
 
 
 def require(condition: bool, problem: str) -> None:

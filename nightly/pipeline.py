@@ -7,9 +7,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from tilewright.codegen.targets.cores import usable_cores
-from tilewright.compiler.choose import choose_all
+from tilewright.compiler.choose import choose_all, choose_graph
 from tilewright.compiler.job import CompileJob, CompileResult, write_library
-from tilewright.compiler.workload import Workload, platform_of
+from tilewright.compiler.platforms import platform_of
+from tilewright.compiler.workload import Workload
 from tilewright.db.address import file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Night
@@ -116,8 +117,9 @@ class Pipeline:
         before, fresh = self._store.published.get(name), self._entries.get(name)
         changed = [
             task.title
-            for task in (build.workload.tasks if build else ())
-            if before and fresh and before.schedules.get(task.id) != fresh.schedules[task.id]
+            for task in (build.workload.all_tasks if build else ())
+            if before and fresh and task.id in fresh.schedules
+            if before.schedules.get(task.id) != fresh.schedules[task.id]
         ]
         return LibrarySummary(
             library=name,
@@ -150,6 +152,7 @@ class Pipeline:
         library_spec, workload, store = build.library_spec, build.workload, self._store
         self._tell(f"Compiling, checking and racing {library_spec.library}.")
         with TuningLog(self._job.log) as log:
+            workload = choose_graph(log, workload, build.target)
             choices = choose_all(log, workload, build.target)
         job = CompileJob(
             library_spec.model,

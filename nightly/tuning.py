@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.targets.target import Target
-from tilewright.compiler.workload import Workload, platform_of
+from tilewright.compiler.platforms import platform_of
+from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.errors import explained
 from tilewright.formatting import platform_name
@@ -107,8 +108,8 @@ class TuningPhase:
         job = TuneJob([], self._job.log, time=seconds, trials=trials, remeasure=remeasure)
         weights: dict[str, float] = defaultdict(float)
         for build in builds:
-            weights[build.workload.record.id] += build.library_spec.weight
-        workloads = {p.workload.record.id: p.workload for p in builds}
+            weights[build.workload.model_id] += build.library_spec.weight
+        workloads = {p.workload.model_id: p.workload for p in builds}
         before = self.trials
 
         def count(progress: Progress) -> None:

@@ -9,6 +9,7 @@ from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.ops.steps import infer_steps
 from tilewright.graph.task import Task
 
 
@@ -18,22 +19,22 @@ def as_rows(inputs: list[View], output: Output) -> tuple[list[View], Output]:
 
 
 class Row:
-    """Values are known by their position, as in a step's arguments."""
+    """One row of a row-wise operator. A value is known by its position, as in a step."""
 
     def __init__(self, task: Task, inputs: list[View], row: Index) -> None:
         assert isinstance(task.op, Rowwise)
         self.steps = dict(enumerate(task.op.steps, start=len(inputs)))
-        self.types = task.op.types(*task.operands)
+        self.types = infer_steps(task.op.steps, task.operands)
         self.length, self.last = task.result.shape[-1], max(self.steps)
         self.totals: dict[int, Value] = {}  # of the reductions so far
         self.kept: dict[int, Value] = {}  # pointers to rows that an earlier pass computed
         self._inputs, self._row = inputs, row
 
     def reductions(self) -> Iterator[tuple[int, Reduce, int]]:
-        """Each with its own position before it, and that of its operand after it."""
+        """Each reduction as (its position, its operator, the position of its operand)."""
         for position, step in self.steps.items():
-            if isinstance(step.op, Reduce):
-                yield position, step.op, step.arguments[0]
+            if isinstance(step.op, Reduce) and isinstance(source := step.arguments[0], int):
+                yield position, step.op, source
 
     def value(self, position: int, column: Index, lanes: int) -> Value:
         return self._value(position, column, lanes, {})
@@ -54,5 +55,7 @@ class Row:
             return self._inputs[position].load((self._row, 0 if same else column), lanes)
         step = self.steps[position]
         assert isinstance(step.op, Elementwise)
-        arguments = [self._value(a, column, lanes, known) for a in step.arguments]
+        arguments = step.arguments_from(
+            lambda at: self._value(at, column, lanes, known), primitives.literal
+        )
         return primitives.apply(step.op, [ir.splat(x, lanes) for x in arguments])

@@ -1,23 +1,32 @@
 """A schedule: a template with a value for each knob."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.llvm.emit import Emitter, MachineCode, generate, object_file
+from tilewright.codegen.targets.target import Target, TargetKind
 from tilewright.codegen.view import Output, View
 from tilewright.graph.tensor import Array
-from tilewright.search_space.kernels import argument_bytes, builder_for, each_element
+from tilewright.search_space.cpu.tiling import sweep
+from tilewright.search_space.cuda.threads import each
 from tilewright.search_space.template import Config, Template
+
+FAULT_BYTES = 4  # of the flag for an index out of range
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Its kernel takes the task's inputs, then the result, then `extra_arguments`."""
+    """One point of a task's space.
+
+    Its kernel takes the task's inputs, the result, any `packing_tables`, and any fault flag.
+    """
 
     template: Template
     config: Config
@@ -28,7 +37,7 @@ class Schedule:
 
     @cached_property
     def canonical_form(self) -> tuple[object, ...]:
-        """Schedules of one task that agree in this are the same kernel, or as good as."""
+        """The template and canonical knobs. Schedules that agree in this give the same kernel."""
         settings = self.template.canonical(self.config)
         return self.template.name, *(settings[knob] for knob in sorted(settings))
 
@@ -43,51 +52,80 @@ class Schedule:
         return self.template.task.id, self.template.name, self.knobs_json
 
     def kernel(self) -> ir.Kernel:
-        task, tables = self.template.task, self.extra_arguments()
-        b = builder_for(self.template.target)
-        weights = b.argument(1, task.operands[1].dtype)
-        for table in tables:
-            weights = self._pack_at_run_time(b, weights, table.size)
-        data = View.of(b, 0, task.operands[0])
-        self.template.emit(b, self.config, data, weights, Output.of(b, task))
-        kernel = replace(b.finish(), features=self.template.extra_features)
-        if not self.template.target.gpu:  # only a GPU needs the sizes, and `packed_size` is slow
+        template, task, target = self.template, self.template.task, self.template.target
+        is_cpu = target.kind == TargetKind.CPU
+        b = KernelBuilder(ir.INDEX if is_cpu else ir.SHORT_INDEX, target.isa.by_lane)
+        inputs = [View.of(b, position, operand) for position, operand in enumerate(task.operands)]
+        tables = self.packing_tables()
+        for argument, (position, table) in enumerate(tables.items(), len(task.inputs) + 1):
+            inputs[position] = self._pack_at_run_time(b, inputs[position], argument, table.size)
+        template.emit(b, self.config, inputs, Output.of(b, task))
+        kernel = replace(b.finish(), features=template.extra_features)
+        if not target.gpu:  # only a GPU needs the sizes, and `packed_bytes` is slow
             return kernel
-        sizes = argument_bytes(task, [table.nbytes for table in tables])
-        sizes[1] = self.packed_size * task.operands[1].itemsize
+        sizes = [x.span * x.itemsize for x in (*task.inputs, task.result)]
+        sizes = [self.packed_bytes.get(position, size) for position, size in enumerate(sizes)]
+        sizes += [table.nbytes for table in tables.values()] + [FAULT_BYTES] * task.can_fault
         return replace(kernel, argument_bytes=tuple(sizes))
 
     def build(self, emit: Emitter = object_file) -> MachineCode:
         return generate(self.kernel(), self.template.target.isa, emit)
 
-    def packed(self, weights: Array) -> Array:
-        """What the kernel takes in place of the weights as the model stores them."""
-        operand = self.template.task.operands[1]
-        if not operand.constant:
-            return weights
-        return self.template.pack(self.config, operand.from_stored(weights))
+    @cached_property
+    def packed_constants(self) -> list[int]:
+        """The positions of the operands that are packed when compiling."""
+        return self._packed_positions(constant=True)
+
+    def packed(self, position: int, stored: Array) -> Array:
+        """What the kernel takes in place of one of `packed_constants` as the model stores it."""
+        operand = self.template.task.operands[position]
+        return self.template.pack(self.config, position, operand.from_stored(stored))
 
     @cached_property
-    def packed_size(self) -> int:
-        """The elements of what `packed` gives."""
-        operand = self.template.task.operands[1]
-        return self.template.packed_size(self.config) if operand.constant else operand.size
+    def packed_bytes(self) -> dict[int, int]:
+        """The size of what `packed` gives, by position."""
+        operands = self.template.task.operands
+        return {
+            position: self.template.packed_size(self.config, position) * operands[position].itemsize
+            for position in self.packed_constants
+        }
 
-    def extra_arguments(self) -> list[Array]:
-        """Weights that arrive at run time are packed through a table, which is what `pack` makes
-        of their positions, counted from 1. A zero in it is padding.
+    def packing_tables(self) -> dict[int, Array]:
+        """The tables through which operands that arrive at run time are packed, by position.
+
+        A table is what `pack` makes of the elements' offsets, counted from 1. A zero is padding.
         """
-        operand = self.template.task.operands[1]
-        if operand.constant or not self.template.packs(self.config):
-            return []
-        positions = np.arange(1, operand.size + 1, dtype=np.int32).reshape(operand.stored_shape)
-        return [self.template.pack(self.config, operand.from_stored(positions))]
+        tables = {}
+        for position in self._packed_positions(constant=False):
+            operand = self.template.task.operands[position]
+            offsets = np.arange(1, operand.span + 1, dtype=np.int32)
+            strides = [stride * offsets.itemsize for stride in operand.strides]
+            tables[position] = self.packed(
+                position, as_strided(offsets, operand.stored_shape, strides)
+            )
+        return tables
 
-    def _pack_at_run_time(self, b: KernelBuilder, weights: ir.Value, size: int) -> ir.Value:
-        table = b.argument(len(self.template.task.inputs) + 1, "int32")
-        packed = b.shared(weights.dtype, size)
-        for index in each_element(b, self.template.target, size):
-            position = ir.cast(b.load(table + index), "int64")
-            value = b.load(weights + ir.larger(position - 1, 0))
-            b.store(packed + index, ir.select(position > 0, value, 0))
-        return packed
+    def _packed_positions(self, constant: bool) -> list[int]:
+        return [
+            position
+            for position, operand in enumerate(self.template.task.operands)
+            if operand.constant == constant and self.template.packs(self.config, position)
+        ]
+
+    def _pack_at_run_time(self, b: KernelBuilder, source: View, argument: int, size: int) -> View:
+        """Emits a stage that copies an operand into scratch, by the table in an argument."""
+        table, packed = b.argument(argument, "int32"), b.shared(source.dtype, size)
+        for index in _each_element(b, self.template.target, size):
+            offset = ir.cast(b.load(table + index), "int64")
+            value = b.load(source.pointer + ir.larger(offset - 1, 0))
+            b.store(packed + index, ir.select(offset > 0, value, 0))
+        return View.dense(b, packed, (size,))
+
+
+def _each_element(b: KernelBuilder, target: Target, count: int) -> Iterator[ir.Index]:
+    """A stage over a range, on either a GPU or a CPU."""
+    if target.gpu:
+        with each(b, (count,)) as (index,):
+            yield index
+    else:
+        yield from (index for _, index, _ in sweep(b, rows=1, length=count, width=1))

@@ -3,32 +3,33 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tilewright.codegen.targets.target import Target
+from tilewright.errors import InputError
 from tilewright.graph.task import Task
-from tilewright.search_space import cpu, cuda
-from tilewright.search_space.cpu import cortex_m
+from tilewright.search_space.registry import BUILT_IN, Registry
 from tilewright.search_space.schedule import Schedule
-from tilewright.search_space.template import Config, Template, at_most
-
-Templates = Sequence[type[Template]]
+from tilewright.search_space.template import Config, at_most
 
 
 class NoSuchSchedule(Exception):
     """A record from a log does not describe a schedule of this release."""
 
 
-def _templates_for(target: Target) -> Templates:
-    return cuda.TEMPLATES if target.gpu else cortex_m.TEMPLATES if target.bare else cpu.TEMPLATES
-
-
 class Space:
-    def __init__(self, task: Task, target: Target, templates: Templates = ()) -> None:
-        self.task, self.target = task, target
-        candidates = [kind(task, target) for kind in templates or _templates_for(target)]
+    """The templates that apply to a task, their knobs, and the fallback."""
+
+    def __init__(self, task: Task, target: Target, registry: Registry = BUILT_IN) -> None:
+        self.task, self.target, self.registry = task, target, registry
+        candidates = [kind(task, target) for kind in registry.templates_for(task.op, target.kind)]
         applying = [template for template in candidates if template.applies()]
+        if not applying:
+            raise InputError(
+                f"No template computes {task.title} on a {target.kind.value}. "
+                "Compile for another target, or add a template for it."
+            )
         applying.sort(key=lambda template: -template.estimated_efficiency())
         self.templates = {template.name: template for template in applying}
         self.knobs = {template.name: template.knobs() for template in applying}
@@ -53,7 +54,7 @@ class Space:
         return None if template.rejects(config) else Schedule(template, config)
 
     def sample(self, rng: random.Random) -> Schedule:
-        """Each template is as likely as any other, whatever the size of its space."""
+        """A random schedule. Each template is as likely, whatever the size of its space."""
         name = rng.choice(list(self.templates))
         for _ in range(100):
             config = {knob: rng.choice(values) for knob, values in self.knobs[name].items()}
@@ -90,7 +91,7 @@ class Space:
         return Schedule(self.templates[name], config)
 
     def nearest(self, name: str, knobs: object) -> Schedule:
-        """For a record of another shape: a number that a knob lacks becomes the next lower one."""
+        """The schedule nearest to a record of another shape. A missing value is rounded down."""
         config = self._config(name, knobs)
         for knob, values in self.knobs[name].items():
             if type(config[knob]) is int and isinstance(values[0], int):
@@ -100,6 +101,6 @@ class Space:
     def _config(self, name: str, knobs: object) -> dict[str, Any]:
         if name not in self.templates:
             raise NoSuchSchedule(f"its template {name!r} does not apply")
-        if not isinstance(knobs, dict) or not knobs:
+        if not isinstance(knobs, dict) or (self.knobs[name] and not knobs):
             raise NoSuchSchedule("its knobs are damaged")
         return {knob: knobs.get(knob, usual) for knob, usual in self.fallbacks[name].config.items()}

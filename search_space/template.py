@@ -1,18 +1,18 @@
 """What a template must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from tilewright.codegen.ir import Value
 from tilewright.codegen.ir.builder import KernelBuilder
-from tilewright.codegen.targets.target import Target
+from tilewright.codegen.targets.target import Target, TargetKind
 from tilewright.codegen.view import Output, View
 from tilewright.graph.task import Task
-from tilewright.graph.tensor import Array, ceil_div
+from tilewright.graph.tensor import Array, Op, ceil_div
 
 Knobs = Mapping[str, tuple[int, ...] | tuple[str, ...]]
 Config = Mapping[str, Any]  # one value for each knob
@@ -22,82 +22,95 @@ SMALL_JOB = 40_000  # multiply-adds, below which waking a second thread costs mo
 
 @dataclass(frozen=True)
 class Template(ABC):
-    """One algorithm, for one task on one target."""
+    """One algorithm, for one task on one target. The task may have any number of operands."""
 
     task: Task
     target: Target
 
     name: ClassVar[str]  # logs refer to it, and to the knobs' names, for good
     version: ClassVar[int] = 1
-
-    @abstractmethod
-    def applies(self) -> bool: ...
-
-    @abstractmethod
-    def estimated_efficiency(self) -> float:
-        """A guess at its speed as a share of peak. The best rated gives the task's fallback."""
+    operators: ClassVar[tuple[type[Op], ...]]  # that it computes
+    target_kinds: ClassVar[tuple[TargetKind, ...]] = (TargetKind.CPU,)
 
     @abstractmethod
     def knobs(self) -> Knobs:
         """Each knob's values, in an order that puts similar ones side by side."""
 
+    @abstractmethod
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        """Writes the kernel. `output.store` applies the epilogue.
+
+        `inputs` has a view of each operand. Of a packed one, only the pointer is of use.
+        """
+
+    def applies(self) -> bool:
+        """Whether it can compute this task, whose operator is one of its `operators`."""
+        return True
+
+    def estimated_efficiency(self) -> float:
+        """A guess at its speed as a share of the peak. The highest gives the task's fallback."""
+        return 1
+
     def rejects(self, config: Config) -> str | None:
         """Why a combination of values cannot work, if it cannot."""
         return None
 
-    @abstractmethod
     def fallback(self) -> Config:
         """A good configuration, from the shape and the hardware alone."""
+        return {knob: values[0] for knob, values in self.knobs().items()}
 
     def canonical(self, config: Config) -> Config:
         """What each knob comes to for this shape, where several of its values do the same."""
         return config
 
-    def packs(self, config: Config) -> bool:
-        """False if the kernel takes weights that arrive at run time as they lie."""
-        return True
+    def packs(self, config: Config, position: int) -> bool:
+        """Whether the kernel reads an operand as `pack` lays it out, and not as it is stored.
 
-    @abstractmethod
-    def pack(self, config: Config, weights: Array) -> Array:
-        """The weights as the kernel reads them. Unless the template applies only to constant
-        weights, this may move values and add zeros, and nothing else.
+        Timing replaces a packed constant by other values, so it must not decide addresses.
         """
+        return False
+
+    def pack(self, config: Config, position: int, array: Array) -> Array:
+        """An operand as the kernel reads it.
+
+        One that arrives at run time is packed by applying this to its elements' positions. So
+        unless the operand is constant, this may move values and add zeros, and nothing else.
+        """
+        return array
 
     def packing(self, config: Config) -> Hashable:
         """All that `pack` takes from a configuration. Worth overriding if packing is slow."""
         return tuple(config.items())
 
-    def packed_size(self, config: Config) -> int:
+    def packed_size(self, config: Config, position: int) -> int:
         """The elements that `pack` gives. Worth overriding if packing is slow."""
-        operand = self.task.operands[1]
-        return self.pack(config, np.broadcast_to(np.zeros((), operand.dtype), operand.shape)).size
+        operand = self.task.operands[position]
+        zeros = np.broadcast_to(np.zeros((), operand.dtype), operand.shape)
+        return self.pack(config, position, zeros).size
 
-    @abstractmethod
-    def emit(
-        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
-    ) -> None:
-        """Writes the kernel. `output.store` applies the fused tail."""
-
-    @abstractmethod
     def features(self, config: Config) -> dict[str, float]:
-        """What the cost model should know, in terms that mean the same for every shape."""
+        """What the cost model should know besides the knobs, in terms that suit every shape."""
+        return {}
 
     def unrolled_size(self, config: Config) -> int:
         """The multiply-adds in its unrolled loop. Worth overriding if that makes builds slow."""
         return 0
+
+    @cached_property
+    def op(self) -> Op:
+        """The task's operator. A subclass may declare its narrower type."""
+        return self.task.op
 
     @property
     def lanes(self) -> int:
         return self.target.lanes
 
     @property
-    def sum_dtype(self) -> str:
-        return self.task.op.infer(*self.task.operands).dtype
-
-    @property
     def extra_features(self) -> tuple[str, ...]:
-        """Of the CPU. Float kernels keep to their instruction set, so that they run on more."""
-        return self.target.extensions if self.sum_dtype == "int32" else ()
+        """The CPU features that the kernel uses beyond the target's instruction set."""
+        return ()
 
     def thread_counts(self) -> tuple[int, ...]:
         return doublings(self.target.threads)
@@ -113,6 +126,13 @@ class Template(ABC):
         """Features of how the work spreads over the threads."""
         turns = ceil_div(items, config["threads"])
         return {"turns": turns, "balance": items / (turns * self.target.threads)}
+
+
+class GenericTemplate(Template):
+    """A template without knobs. Its kernel is neither tuned nor logged."""
+
+    def knobs(self) -> Knobs:
+        return {}
 
 
 def doublings(limit: int) -> tuple[int, ...]:

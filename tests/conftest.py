@@ -21,7 +21,7 @@ from support.nets import small_net
 from tilewright.cli.main import main
 from tilewright.codegen.targets.gpu_discovery import visible_gpus
 from tilewright.measure.local.runner import LocalRunner
-from tilewright.search_space import cpu
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.tuner import environment
 
 # A test that uses one of these starts a server, a browser, an emulator or a stand-in for a driver.
@@ -164,7 +164,9 @@ def machine(request, monkeypatch):
 @pytest.fixture
 def only_template(monkeypatch):
     """A function that leaves the CPU one template, for `tune` and `compile` alike."""
-    return lambda template: monkeypatch.setattr(cpu, "TEMPLATES", (template,))
+    return lambda template: monkeypatch.setitem(
+        vars(BUILT_IN), "templates", BUILT_IN.with_only(template).templates
+    )
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tilewright.codegen.targets.gpu_discovery import visible_gpus
 from tilewright.codegen.targets.host import Machine, require_hardware, this_machine
 from tilewright.codegen.targets.parse import read_target
 from tilewright.codegen.targets.target import Target, is_gpu_target, make_target, require_runnable
-from tilewright.compiler.workload import Workload, is_integer
+from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.formatting import counted
 from tilewright.measure.cluster.membership import WorkerRegistry
@@ -34,6 +34,8 @@ class TargetSpec:
 
 
 class LocalEnvironment:
+    """Measures on this machine."""
+
     def target(self, spec: TargetSpec, usual: str | None = None) -> Target:
         _refuse_untimeable(spec)
         gpu = visible_gpus()[0] if is_gpu_target(spec.name) else None
@@ -65,10 +67,12 @@ class LocalEnvironment:
 
 @dataclass(frozen=True)
 class ClusterEnvironment:
+    """Measures on the workers of a Dask cluster."""
+
     registry: WorkerRegistry
 
     def target(self, spec: TargetSpec, usual: str | None = None) -> Target:
-        """Of several kinds of machine that would do, it takes the `usual` one, or this one's."""
+        """The target on a worker. Of several kinds of machine, it prefers `usual`, then ours."""
         _refuse_untimeable(spec)
         workers = list(self.registry.workers.values())
         gpu = is_gpu_target(spec.name)
@@ -108,8 +112,9 @@ def open_environment(cluster: str | None) -> Iterator[Environment]:
 
 
 def require_extensions(target: Target, workload: Workload) -> None:
-    """Only integer kernels use them, so a float model can be tuned on a machine without."""
-    if any(map(is_integer, workload.tasks)) and not (target.gpu or target.runs_on(target.machine)):
+    """Refuses an integer model if the machine lacks extensions that the target promises."""
+    integer = any(task.is_integer for task in workload.tasks)
+    if integer and not (target.gpu or target.runs_on(target.machine)):
         raise InputError(
             f"The integer layers of {workload.model.name} would use {target.extensions[0]}, which "
             f"{target.machine.name} cannot run. {ELSEWHERE} Or use --target {target.isa.name}."

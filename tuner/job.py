@@ -1,4 +1,4 @@
-"""The whole of `tune`."""
+"""Runs `tune`: checks its settings, sets up a tuner for each task, and reports what came of it."""
 
 import functools
 import itertools
@@ -10,8 +10,9 @@ from pathlib import Path
 from time import monotonic
 
 from tilewright.codegen.targets.target import Target
+from tilewright.compiler.platforms import on_gpu, platform_of
 from tilewright.compiler.transfer import NearbyWinners
-from tilewright.compiler.workload import Workload, on_gpu, platform_of
+from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.run import Run
@@ -28,7 +29,8 @@ from tilewright.measure.requests import MeasurePeak
 from tilewright.measure.runner import Runner
 from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.notices import notices
-from tilewright.search_space.space import Space, Templates
+from tilewright.search_space.registry import BUILT_IN, Registry
+from tilewright.search_space.space import Space
 from tilewright.tuner.budget import Budget, parse_duration
 from tilewright.tuner.cost_model.features import TuneContext
 from tilewright.tuner.cost_model.overhead import COORDINATORS_SHARE, SHARE, OverheadBudget
@@ -53,6 +55,8 @@ OnProgress = Callable[[Progress], None]
 
 @dataclass(frozen=True)
 class TuneJob:
+    """The settings of one `tune`."""
+
     models: Sequence[Path]
     output: Address
     ops: Sequence[str] = ()
@@ -68,7 +72,7 @@ class TuneJob:
     input_shapes: str | Shapes | None = None
     winograd: bool = True
     started: float = field(default_factory=monotonic)
-    templates: Templates = ()  # by default, those of the target
+    registry: Registry = BUILT_IN
     prior: bool = True
     cluster: str | None = None
     machine: str | None = None
@@ -84,8 +88,10 @@ def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResu
                 machines = counted(runner.machine_count(), "machine")
                 notices.warning(f"Measuring on {machines} of the kind {target.machine.name}.")
             models = [*load_models(job.models, job.input_shapes), *map(model_of_op, job.ops)]
-            rewritten = (Workload.of(model, target=target) for model in models)
-            workloads = {workload.record.id: workload for workload in rewritten}.values()
+            rewritten = (
+                Workload.of(model, target=target, registry=job.registry) for model in models
+            )
+            workloads = {workload.model_id: workload for workload in rewritten}.values()
             for workload in workloads:
                 require_extensions(target, workload)
             return tune_workloads(job, [(w, 1) for w in workloads], runner, on_progress)
@@ -103,13 +109,13 @@ def tune_workloads(
     with TuningLog(job.output, write=True) as log:
         run = _start_run(job, workloads, runner, log)
         run = replace(run, by_task={task.id: platform_of(target, task) for task in counts})
-        contexts = {_context(job, t, workloads, target): n for t, n in counts.items()}
+        contexts = {_context(t, workloads, target): n for t, n in counts.items()}
         monitor = LoadMonitor(runner, budget.deadline)
         tuners = _task_tuners(job, contexts, log, run, runner, monitor)
         for tuner in tuners:
-            tuner.weight = sum(w.tasks[tuner.space.task] * weight for w, weight in weighted)
+            tuner.weight = sum(w.all_tasks[tuner.space.task] * weight for w, weight in weighted)
         selectors = {tuner.space.task: tuner.selector for tuner in tuners}
-        models = [ModelSelector(w, selectors, run, runner, monitor) for w in workloads]
+        models = [ModelSelector(w, selectors, log, run, runner, monitor) for w in workloads]
         session = Session(tuners, models, budget, runner, monitor, run, on_progress, job.remeasure)
         try:
             stopped, raced = session.run()
@@ -155,14 +161,15 @@ def _task_tuners(
         from tilewright.tuner.cost_model.prior import Prior
 
         prior = Prior.load()
-    earlier = transfer_records(log, run.platform, [context.space.task.id for context in counts])
+    task_ids = [context.space.task.id for context in counts]
+    earlier = transfer_records(log, run.platform, task_ids, job.registry)
     overhead = OverheadBudget(COORDINATORS_SHARE if runner.is_remote else SHARE)
     make_strategy = strategy_maker(strategy, job.seed, prior, earlier, overhead)
     tuners = [
         TaskTuner(c, count, make_strategy(c), runner, TaskLog(c, log, run), monitor)
         for c, count in counts.items()
     ]
-    nearby = functools.cache(functools.partial(NearbyWinners, log))
+    nearby = functools.cache(functools.partial(NearbyWinners, log, registry=job.registry))
     for tuner in tuners:
         layer, others = tuner.space.task.without_epilogue, (t for t in tuners if t is not tuner)
         tuner.siblings = [other for other in others if other.space.task.without_epilogue == layer]
@@ -195,7 +202,7 @@ def _budget(job: TuneJob) -> Budget:
 
 
 def _chosen_tasks(workloads: Sequence[Workload], ids: Sequence[str]) -> dict[Task, int]:
-    counts = sum((workload.tasks for workload in workloads), Counter())
+    counts = sum((workload.all_tasks for workload in workloads), Counter())
     known = [task.id for task in counts]
     for wanted in ids:
         if wanted not in known:
@@ -206,16 +213,14 @@ def _chosen_tasks(workloads: Sequence[Workload], ids: Sequence[str]) -> dict[Tas
     return {task: count for task, count in counts.items() if not ids or task.id in ids}
 
 
-def _context(
-    job: TuneJob, task: Task, workloads: Sequence[Workload], target: Target
-) -> TuneContext:
-    """The caches are as in the largest model that runs the task."""
-    passing = max(workload.weight_bytes for workload in workloads if task in workload.tasks)
-    cold = task.operands[1].constant and passing > max(
-        target.machine.l2, 2 * task.operands[1].nbytes
-    )
-    cache = CacheState(min(passing, MOST_EVICTION_BYTES) if cold else 0)
-    return TuneContext(Space(task, target, job.templates), cache)
+def _context(task: Task, workloads: Sequence[Workload], target: Target) -> TuneContext:
+    """A task's space, with the caches as they are in the largest model that runs it."""
+    owners = [workload for workload in workloads if task in workload.all_tasks]
+    space = Space(task, target, owners[0].registry)
+    passing = max(workload.weight_bytes for workload in owners)
+    own = sum(task.operands[position].nbytes for position in space.fallback.packed_constants)
+    cold = own and passing > max(target.machine.l2, 2 * own)
+    return TuneContext(space, CacheState(min(passing, MOST_EVICTION_BYTES) if cold else 0))
 
 
 def _report_failures(tuners: Sequence[TaskTuner], log: Address) -> None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from tilewright.db.records import RegionChoice
+
 
 class StopReason(StrEnum):
     """Why a search ended."""
@@ -17,6 +19,8 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True)
 class TunedTask:
+    """What a run has done for one task."""
+
     id: str
     title: str
     count: int  # of layers that run it
@@ -33,10 +37,13 @@ class TunedModel:
     name: str
     best_seconds: float
     fallback_seconds: float
+    regions: tuple[RegionChoice, ...] = ()
 
 
 @dataclass(frozen=True)
 class Progress:
+    """The state of a run that is under way."""
+
     tasks: tuple[TunedTask, ...]
     seconds: float
     seconds_left: float | None
@@ -45,6 +52,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class TuneResult:
+    """The outcome of a run."""
+
     log: Path | str  # a URL is text, without its password
     machine: str
     target: str

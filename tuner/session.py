@@ -59,7 +59,7 @@ class Session:
     def _measure_fallbacks(self) -> None:
         """Gives each task an incumbent: its fallback, or a winner from the log."""
         self._show_progress()
-        model_ids = [selector.workload.record.id for selector in self.model_selectors]
+        model_ids = [selector.workload.model_id for selector in self.model_selectors]
         sample_size = min(MOST_OF_ONE_TASK, OWN_RESULTS // max(1, len(self.tuners)) + 1)
         schedules = {tuner: tuner.resume(model_ids, sample_size) for tuner in self.tuners}
         if self.remeasure:
@@ -72,7 +72,9 @@ class Session:
 
     def _search(self, total: float | None) -> StopReason:
         """Measures batches until the budget or the tasks give a reason to stop."""
-        model_seconds = {tuner: self._smallest_model_seconds(tuner) for tuner in self.tuners}
+        wanted = {task for selector in self.model_selectors for task in selector.promising_tasks()}
+        tuners = [tuner for tuner in self.tuners if tuner.space.task in wanted]
+        model_seconds = {tuner: self._smallest_model_seconds(tuner) for tuner in tuners}
         scheduler = TaskScheduler(model_seconds, self.budget, self.runner.builders)
         pipeline, stopped = BatchPipeline(self.log_run), StopReason.TIME
 
@@ -121,7 +123,8 @@ class Session:
         wanted = self.budget.trials != 0 and most >= selector.seconds_for(LEAST_RUNS)
         if not selector.possible or not (wanted or selector.has_stale_verdict()):
             return 0
-        return min(most, max(each * LEAST_MODEL_RACE_SHARE, selector.seconds_for(WANTED_RUNS)))
+        seconds = selector.seconds_for(WANTED_RUNS) + selector.graph_race_seconds
+        return min(most, max(each * LEAST_MODEL_RACE_SHARE, seconds))
 
     def _spare_seconds(self, total: float | None) -> float:
         """How much earlier the models' races begin, on a machine that is busy now and then."""
@@ -132,7 +135,7 @@ class Session:
     def _smallest_model_seconds(self, tuner: TaskTuner) -> float:
         """The time of the fastest model that runs a tuner's task."""
         task = tuner.space.task
-        return min(s.model_seconds for s in self.model_selectors if task in s.workload.tasks)
+        return min(s.model_seconds for s in self.model_selectors if task in s.workload.all_tasks)
 
     def _show_progress(self) -> None:
         """Reports progress. That happens only between timings, so a display never disturbs one."""

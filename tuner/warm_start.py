@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from tilewright.codegen.targets.target import parse_machine
-from tilewright.compiler.workload import on_gpu, target_of, unextended
+from tilewright.compiler.platforms import on_gpu, target_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Outcome, Platform, decoded, duration
-from tilewright.graph.task_key import task_without_epilogue
 from tilewright.measure.timing.cold_cache import CacheState
+from tilewright.search_space.registry import BUILT_IN, Registry
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule, Space
 from tilewright.tuner.cost_model.features import TuneContext
@@ -42,12 +42,12 @@ def sample_history(space: Space, outcomes: Sequence[Outcome], most: int) -> Resu
 
 
 def transfer_records(
-    log: TuningLog, here: Platform, task_ids: Sequence[str]
+    log: TuningLog, here: Platform, task_ids: Sequence[str], registry: Registry = BUILT_IN
 ) -> Iterator[tuple[TuneContext, Results]]:
     """Results for other shapes, and from other CPUs or GPUs. The likest and newest come first."""
-    others = [(t, p) for t, p in log.tuned() if unextended(p) != here or t.id not in task_ids]
+    others = [(t, p) for t, p in log.tuned() if p.without_extension != here or t.id not in task_ids]
     others = [(task, platform) for task, platform in others if on_gpu(platform) == on_gpu(here)]
-    others.sort(key=lambda pair: (pair[0].id not in task_ids, unextended(pair[1]) != here))
+    others.sort(key=lambda pair: (pair[0].id not in task_ids, pair[1].without_extension != here))
     machines = log.machines()
     for task, platform in others[:OTHER_TASKS]:
         by_cache = defaultdict(list)
@@ -56,7 +56,7 @@ def transfer_records(
         found = None
         with suppress(Exception):  # whatever a record holds, it must not stop the run
             cache, outcomes = max(by_cache.items(), key=lambda item: len(item[1]))
-            space = _space(task.key, platform, machines[platform.machine_id])
+            space = _space(task.key, platform, machines[platform.machine_id], registry)
             context = TuneContext(space, CacheState.parse(cache))
             context.features(space.fallback)
             found = context, sample_history(space, outcomes, OTHER_RESULTS)
@@ -64,7 +64,7 @@ def transfer_records(
             yield found
 
 
-def _space(key: str, platform: Platform, machine: str) -> Space:
-    if (task := task_without_epilogue(key)) is None:
+def _space(key: str, platform: Platform, machine: str, registry: Registry) -> Space:
+    if (task := registry.read_task(key)) is None:
         raise ValueError(f"cannot read the key {key}")
-    return Space(task, target_of(platform, parse_machine(machine)))
+    return Space(task, target_of(platform, parse_machine(machine)), registry)

@@ -18,6 +18,7 @@ import numpy as np
 
 import poor
 import tilewright
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.tuner.job import TuneJob, run_tune
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -25,7 +26,7 @@ from networks import NETWORKS
 
 RUNS = {
     "minute": {"time": 60},
-    "poor": {"time": 60, "prior": False, "templates": poor.TEMPLATES},
+    "poor": {"time": 60, "prior": False, "registry": BUILT_IN.with_only(*poor.TEMPLATES)},
     "busy": {"time": 60},
     "long": {"time": 600},
 }

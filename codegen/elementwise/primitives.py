@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from tilewright.codegen import ir
 from tilewright.codegen.elementwise.casts import convert
 from tilewright.codegen.elementwise.quantised import (
     dequantise,
@@ -29,6 +30,7 @@ from tilewright.codegen.ir import (
     vector,
 )
 from tilewright.graph.ops.elementwise import FROM_LIBM, Elementwise
+from tilewright.graph.ops.steps import ElementwiseSteps, Literal
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -116,6 +118,18 @@ def apply(op: Elementwise, arguments: Sequence[Value]) -> Value:
     if op.function == "cast":
         return convert(arguments[0], op.dtype)
     return FUNCTIONS[op.function](*arguments)
+
+
+def apply_steps(steps: ElementwiseSteps, inputs: Sequence[Value]) -> Value:
+    """The last value of some steps."""
+    values = list(inputs)
+    for step in steps:
+        values.append(apply(step.op, step.arguments_from(values.__getitem__, literal)))
+    return values[-1]
+
+
+def literal(number: Literal) -> Value:
+    return ir.constant(number.value, ir.Type(number.dtype))
 
 
 def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:

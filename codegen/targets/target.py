@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from enum import Enum
 
 from tilewright.codegen.ir.builder import ALIGNMENT
 from tilewright.codegen.targets.cores import usable_cores
@@ -36,6 +37,14 @@ INSTRUCTION_SETS = (  # of x86-64, widest first
 USUAL_L3 = 32 << 20
 
 
+class TargetKind(Enum):
+    """A family of targets that share templates and a backend."""
+
+    CPU = "CPU"
+    GPU = "GPU"
+    MICROCONTROLLER = "microcontroller"
+
+
 @dataclass(frozen=True)
 class Target:
     isa: InstructionSet
@@ -48,6 +57,12 @@ class Target:
     @property
     def name(self) -> str:
         return EMULATED if self.emulated else self.isa.name
+
+    @property
+    def kind(self) -> TargetKind:
+        if self.gpu:
+            return TargetKind.GPU
+        return TargetKind.MICROCONTROLLER if self.bare else TargetKind.CPU
 
     @property
     def gpu(self) -> Gpu | None:

@@ -2,9 +2,9 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,14 +42,15 @@ class WindowAxis:
 
 
 Window = tuple[WindowAxis, ...]
+_PER_AXIS = ("stride", "dilation", "before", "after")  # the fields of a window in a key
 
 
 def _taps(window: Window, counts: Shape) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
     """Each kernel position, with the part of the padded image that it touches."""
-    for tap in itertools.product(*(range(slide.kernel) for slide in window)):
+    for tap in itertools.product(*(range(axis.kernel) for axis in window)):
         parts = [
-            slice(t * slide.dilation, t * slide.dilation + (n - 1) * slide.stride + 1, slide.stride)
-            for t, slide, n in zip(tap, window, counts, strict=True)
+            slice(t * axis.dilation, t * axis.dilation + (n - 1) * axis.stride + 1, axis.stride)
+            for t, axis, n in zip(tap, window, counts, strict=True)
         ]
         yield tap, (slice(None), *parts)
 
@@ -73,18 +74,11 @@ def _sum_dtype(data: str, weights: str) -> str:
     return "float32" if data == "float32" else "int32"
 
 
-class Tunable(Op):
-    """An operator on data and weights whose schedule is searched for."""
+class Layer(Op):
+    """A convolution or a matrix product: an operator that is linear in its data and its weights.
 
-    name: ClassVar[str]
-
-    @abstractmethod
-    def attributes(self) -> dict[str, object]:
-        """What goes into a task's key. Defaults are left out, so a new field changes no key."""
-
-    @abstractmethod
-    def multiplies(self, data: TensorType, weights: TensorType) -> int:
-        """How many multiply-adds the plain algorithm does."""
+    Its `attributes` leave defaults out, so that a new field changes no key.
+    """
 
     @abstractmethod
     def exact(self, data: Array, weights: Array) -> Array:
@@ -98,7 +92,7 @@ class Tunable(Op):
 
 
 @dataclass(frozen=True)
-class Convolution(Tunable):
+class Convolution(Layer):
     """What an ordinary and a transposed convolution have in common."""
 
     window: Window
@@ -109,11 +103,19 @@ class Convolution(Tunable):
         found: dict[str, object] = {} if self.groups == 1 else {"groups": self.groups}
         if self.plain:
             found["plain"] = True
-        for field in ("stride", "dilation", "before", "after"):
-            values = [getattr(slide, field) for slide in self.window]
+        for field in _PER_AXIS:
+            values = [getattr(axis, field) for axis in self.window]
             if set(values) != {getattr(WindowAxis(), field)}:
                 found[field] = values
         return found
+
+    @classmethod
+    def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
+        window = tuple(
+            WindowAxis(kernel, **{x: int(fields[x][axis]) for x in _PER_AXIS if x in fields})
+            for axis, kernel in enumerate(operands[1].shape[2:])
+        )
+        return cls(window, int(fields.get("groups", 1)), "plain" in fields)
 
     def _result(self, x: TensorType, w: TensorType, cin: int, cout: int, size: Shape) -> TensorType:
         require(w.shape[0] % self.groups == 0, f"its weights {w} do not form {self.groups} groups")
@@ -142,7 +144,8 @@ class Conv(Convolution):
     def _size(self, shape: Shape) -> Shape:
         return tuple(map(WindowAxis.positions, self.window, shape[1:-1]))
 
-    def multiplies(self, data: TensorType, weights: TensorType) -> int:
+    def multiplies(self, *operands: TensorType) -> int:
+        data, weights = operands
         return self.infer(data, weights).size * (weights.size // weights.shape[0])
 
     def by_group(self, weights: Array) -> Array:
@@ -168,7 +171,8 @@ class ConvTranspose(Convolution):
         size = tuple(map(WindowAxis.spread, self.window, x.shape[1:-1]))
         return self._result(x, w, w.shape[0], w.shape[1] * self.groups, size)
 
-    def multiplies(self, data: TensorType, weights: TensorType) -> int:
+    def multiplies(self, *operands: TensorType) -> int:
+        data, weights = operands
         return data.size * (weights.size // weights.shape[0])
 
     def by_group(self, weights: Array) -> Array:
@@ -186,7 +190,7 @@ class ConvTranspose(Convolution):
 
 
 @dataclass(frozen=True)
-class Dense(Tunable):
+class Dense(Layer):
     """[..., m, k] times [..., k, n], of equal rank, with the leading axes broadcast."""
 
     name = "dense"
@@ -203,7 +207,8 @@ class Dense(Tunable):
     def attributes(self) -> dict[str, object]:
         return {}
 
-    def multiplies(self, data: TensorType, weights: TensorType) -> int:
+    def multiplies(self, *operands: TensorType) -> int:
+        data, weights = operands
         return self.infer(data, weights).size * data.shape[-1]
 
     def exact(self, data: Array, weights: Array) -> Array:
@@ -212,6 +217,8 @@ class Dense(Tunable):
 
 @dataclass(frozen=True)
 class Pool(Op):
+    """The maximum or the mean of each window."""
+
     function: str  # "max" or "mean"
     window: Window
     ceil_mode: bool = False
@@ -235,11 +242,11 @@ class Pool(Op):
 
     def _size(self, shape: Shape) -> Shape:
         sizes = zip(self.window, shape[1:-1], strict=True)
-        return tuple(slide.positions(size, self.ceil_mode) for slide, size in sizes)
+        return tuple(axis.positions(size, self.ceil_mode) for axis, size in sizes)
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands
-        overhang = tuple(WindowAxis(after=slide.stride) for slide in self.window)  # for ceil_mode
+        overhang = tuple(WindowAxis(after=axis.stride) for axis in self.window)  # for ceil_mode
 
         def gather(image: Array, inner: float, outer: float) -> list[Array]:
             padded = _padded(_padded(image, self.window, inner), overhang, outer)

@@ -2,35 +2,18 @@
 
 from dataclasses import dataclass
 
-from tilewright.graph.ops.basic import Reduce
-from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.steps import Steps, evaluate_steps, infer_steps
 from tilewright.graph.tensor import Array, Op, TensorType
 
 
 @dataclass(frozen=True)
-class RowStep:
-    """Its arguments are positions in a list of the operands and then the results so far."""
-
-    op: Elementwise | Reduce  # of the last axis
-    arguments: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Rowwise(Op):
-    steps: tuple[RowStep, ...]
+    """Reductions of the last axis and the arithmetic between them, as steps on its operands."""
 
-    def types(self, *operands: TensorType) -> list[TensorType]:
-        """Of the operands, and then of each step."""
-        types = list(operands)
-        for step in self.steps:
-            types.append(step.op.infer(*(types[a] for a in step.arguments)))
-        return types
+    steps: Steps
 
     def infer(self, *operands: TensorType) -> TensorType:
-        return self.types(*operands)[-1]
+        return infer_steps(self.steps, operands)[-1]
 
     def evaluate(self, *operands: Array) -> Array:
-        values = list(operands)
-        for step in self.steps:
-            values.append(step.op.evaluate(*(values[a] for a in step.arguments)))
-        return values[-1]
+        return evaluate_steps(self.steps, operands)

@@ -1,5 +1,6 @@
 """The rewrites that each optimisation level switches on."""
 
+from collections import Counter
 from functools import partial
 
 from tilewright.graph.model import Graph
@@ -10,16 +11,21 @@ from tilewright.graph.rewrites.fusion import fuse_epilogues
 from tilewright.graph.rewrites.integer_requantise import requantise_in_integers
 from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
 from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
+from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.rewrites.rows import fuse_rows
+from tilewright.graph.rewrites.shared_input import shared_input_regions
 
 MAX_LEVEL = 3
+MOST_REGIONS = 16  # distinct ones, since each costs a race of the whole model
 
 
 def optimise(graph: Graph, level: int = MAX_LEVEL, alignment: int = 1, bare: bool = False) -> Graph:
-    """Every tensor will start at a multiple of `alignment` bytes.
+    """The graph after all rewrites, with the default for every region."""
+    return fuse(simplify(graph, level, bare), level, alignment, bare)
 
-    For `bare` metal, quantised layers are kept free of floats, and their results narrow.
-    """
+
+def simplify(graph: Graph, level: int, bare: bool) -> Graph:
+    """The rewrites that come before regions are found. For `bare` metal, they avoid floats."""
     if bare:
         graph = graph.rewrite(requantise_in_integers)
     if level >= 1:
@@ -27,9 +33,26 @@ def optimise(graph: Graph, level: int = MAX_LEVEL, alignment: int = 1, bare: boo
     exact = ExactLayers(graph)
     if level >= 2:
         graph = graph.rewrite(partial(fold_scale, exact))
-    graph = graph.rewrite(partial(require_plain_sums, exact))
-    if level >= 3:
-        graph = graph.rewrite(fuse_dequantise) if bare else graph
-        graph = fuse_epilogues(fuse_rows(graph), bare).rewrite(absorb_transposes)
-        graph = concatenate_in_place(graph, alignment)
-    return graph
+    return graph.rewrite(partial(require_plain_sums, exact))
+
+
+def find_regions(graph: Graph) -> tuple[Region, ...]:
+    """The regions of a simplified graph. Of many distinct ones, those with the most work."""
+    regions, work = tuple(shared_input_regions(graph)), Counter[str]()
+    for region in regions:
+        work[region.id] += sum(node.task.multiplies for node in region.results)
+    kept = dict(work.most_common(MOST_REGIONS))
+    return tuple(region for region in regions if region.id in kept)
+
+
+def fuse(graph: Graph, level: int, alignment: int, bare: bool) -> Graph:
+    """The rewrites that join operators into kernels.
+
+    Every tensor will start at a multiple of `alignment` bytes. For `bare` metal, the results of
+    quantised layers stay narrow.
+    """
+    if level < MAX_LEVEL:
+        return graph
+    graph = graph.rewrite(fuse_dequantise) if bare else graph
+    graph = fuse_epilogues(fuse_rows(graph), bare).rewrite(absorb_transposes)
+    return concatenate_in_place(graph, alignment)

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Concat, Reshape
-from tilewright.graph.ops.layers import Tunable
+from tilewright.graph.ops.layers import Layer
 from tilewright.graph.tensor import Shape
 
 
 def concatenate_in_place(graph: Graph, alignment: int = 1) -> Graph:
     # A reshape and the packing of weights both take their operand to be without gaps.
     gapless = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Reshape)}
-    gapless |= {node.inputs[1] for node in graph.nodes if isinstance(node.op, Tunable)}
+    gapless |= {node.inputs[1] for node in graph.nodes if isinstance(node.op, Layer)}
     outputs = set(graph.outputs.values())
     within: dict[Node, Shape] = {}
     in_place: dict[Node, list[bool]] = {}

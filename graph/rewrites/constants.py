@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.graph.builder import Builder
 from tilewright.graph.model import Node
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Tunable
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Layer
 from tilewright.graph.rewrites.plain_sums import ExactLayers
 from tilewright.graph.tensor import Array
 
@@ -34,7 +34,7 @@ def fold_scale(exact: ExactLayers, node: Node, sole: Callable[[Node], bool]) -> 
         return node
     x, amount = found
     layer, bias = _per_channel(x, "add") or (x, None)
-    if not (sole(x) and sole(layer) and isinstance(layer.op, Tunable)):
+    if not (sole(x) and sole(layer) and isinstance(layer.op, Layer)):
         return node
     if (function == "add" and bias is None) or layer in exact:
         return node

@@ -7,8 +7,8 @@ from tilewright.graph.integer_layers import BYTES
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Reshape
 from tilewright.graph.ops.elementwise import COMPARISONS, FROM_LIBM, Elementwise
-from tilewright.graph.ops.layers import Tunable
-from tilewright.graph.task import Literal, Step
+from tilewright.graph.ops.layers import Layer
+from tilewright.graph.ops.steps import Literal, Step
 
 MAX_EPILOGUE = 32  # a tail is repeated for each register of a tile, so long ones bloat the code
 DECODER = Elementwise("dequantise", "float32")
@@ -50,7 +50,7 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
                 break
             if reader.op.function in FROM_LIBM:  # a call would empty the registers of a tile
                 break
-            if integers and isinstance(head.op, Tunable) and _decodes(reader, members[-1]):
+            if integers and isinstance(head.op, Layer) and _decodes(reader, members[-1]):
                 break
             members += [*decoding(reader, members), reader]
             if graph.shows_only_last(members):
@@ -58,7 +58,7 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
         return members[:closed]
 
     groups = {}
-    for head in sorted(graph.nodes, key=lambda node: not isinstance(node.op, Tunable)):
+    for head in sorted(graph.nodes, key=lambda node: not isinstance(node.op, Layer)):
         if head in free:
             members = [head] if isinstance(head.op, Reshape) else grow(head)
             free.difference_update(members)

@@ -13,7 +13,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Reshape, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.fixed_point import as_fraction
-from tilewright.graph.ops.layers import Tunable
+from tilewright.graph.ops.layers import Layer
 from tilewright.graph.tensor import Array
 
 NEAR = 0.01  # of a step: how far a bias may move in becoming a whole number
@@ -77,7 +77,7 @@ def _line(g: Builder, x: Node, steps: int) -> _Line | None:
 
 
 def _reach(sums: Node) -> int | None:
-    if isinstance(sums.op, Tunable):
+    if isinstance(sums.op, Layer):
         return LARGEST_TERM * sums.task.multiplies // sums.size if sums.dtype == "int32" else None
     if sums.op == Elementwise("add", "int32") and (bias := sums.inputs[1].value) is not None:
         reach = _reach(sums.inputs[0])

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from tilewright.graph.model import Graph, Node, apply
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.rowwise import RowStep, Rowwise
+from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.ops.steps import Step
 
 LONGEST_ROW = 1 << 14  # a longer one leaves the cache, and its plain sum loses precision
 MOST_STEPS = 24
@@ -60,7 +61,7 @@ def _fused(members: list[Node], new: Mapping[Node, Node]) -> Node:
     operands = list(dict.fromkeys(x for node in members for x in node.inputs if x not in members))
     values = [*operands, *members]
     steps = tuple(
-        RowStep(node.op, tuple(map(values.index, node.inputs)))
+        Step(node.op, tuple(map(values.index, node.inputs)))
         for node in members
         if isinstance(node.op, Elementwise | Reduce)
     )

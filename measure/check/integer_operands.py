@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.graph.ops.elementwise import APPROXIMATED
-from tilewright.graph.task import Literal, Operand, Step, Task
+from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
+from tilewright.graph.ops.steps import Literal, Step
+from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
 from tilewright.runtime.samples import sample_array
 
@@ -34,20 +35,20 @@ def integer_operands(task: Task, sums: Array, rng: np.random.Generator) -> list[
         for position, argument in enumerate(step.arguments):
             if isinstance(argument, int) and argument in open_:
                 open_.remove(argument)
-                other = step.arguments_from(values)[0 if position else -1].astype(np.float64)
+                other = step.arrays_from(values)[0 if position else -1].astype(np.float64)
                 where = (step, position, _window(task.epilogue[at + 1 :]))
                 own = _fitting(operands[argument - 1], other[np.isfinite(other)], *where, rng)
                 if own is not None:
                     chosen[argument - 1] = own
                     values[argument] = np.broadcast_to(own, sums.shape)[some]
-        values.append(step.op.evaluate(*step.arguments_from(values)))
+        values.append(step.op.evaluate(*step.arrays_from(values)))
     return chosen
 
 
 def _fitting(
     operand: Operand,
     other: Array,
-    step: Step,
+    step: Step[Elementwise],
     position: int,
     window: tuple[float, float],
     rng: np.random.Generator,
@@ -82,7 +83,7 @@ def _fitting(
         return np.asarray(found).astype(operand.dtype)
 
 
-def _window(later: Sequence[Step]) -> tuple[float, float]:
+def _window(later: Sequence[Step[Elementwise]]) -> tuple[float, float]:
     """The range in which the steps up to the next change of scale respond to a value."""
     bounds: dict[str, float] = {}
     for step in later:

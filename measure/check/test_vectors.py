@@ -1,27 +1,28 @@
 """The data that a candidate is checked on, chosen so that no error can hide.
 
-A ReLU turns half of all sums into zero, and a wrong sum with them. So the first probe is searched
+A ReLU turns half of all sums into zero, and a wrong sum with them. So the first vector is searched
 for: of several scales and shifts, it takes the one under which most outputs respond to their sum.
-The second has the opposite data and plain operands, and so also exercises the tail itself. For
-floats, a third has a few huge and non-finite values, which must reach only their own outputs.
+The second has other data and plain operands, and so also exercises the epilogue itself. For a
+float layer, a third has a few huge and non-finite values, which must reach only their own outputs.
 """
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.graph.compare import allowed_error, differs, first_of
 from tilewright.graph.ops.elementwise import APPROXIMATED
-from tilewright.graph.ops.layers import Conv
+from tilewright.graph.ops.layers import Conv, Layer
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
 from tilewright.measure.check.integer_operands import integer_operands
 from tilewright.runtime.samples import sample_array
 
 SCALES = (1.0, 2.0**-1, 2.0**-3, 2.0**3, 2.0**-7, 2.0**7)
-SHIFTS = (0.0, 6.0, -6.0)  # of the tail's operands, in standard deviations
+SHIFTS = (0.0, 6.0, -6.0)  # of the epilogue's operands, in standard deviations
 ROUNDING = 3e-5  # how far a right sum may be off, as a share of the largest
 NUDGE = 1e-2  # the same, for an error that has to show
 SEARCHED = 20_000  # outputs that are enough to judge a scale and a shift by
@@ -30,6 +31,8 @@ OUTLIERS = np.array([2.0**16, -(2.0**40), np.inf, np.nan])  # times the largest 
 
 @dataclass(frozen=True)
 class TestVector:
+    """Inputs for a kernel, with the result that it must give."""
+
     inputs: tuple[Array, ...]  # as they lie in memory
     expected: Array
     allowed: float
@@ -42,18 +45,41 @@ class TestVector:
 
 
 def make_test_vectors(task: Task) -> tuple[TestVector, ...]:
-    """All have the same weights. The second has ordinary values, and so serves for timing."""
-    rng = np.random.default_rng(0)
+    """A task's vectors, which share their constants. The second is ordinary, and so is timed."""
+    make = _layer_vectors if isinstance(task.op, Layer) else _drawn_vectors
+    return make(task, np.random.default_rng(0))
 
+
+def _drawn_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ...]:
+    """Vectors for any operator. Its result need not scale with an operand, so none is scaled."""
+
+    def operand(position: int) -> Array:
+        own = task.operands[position]
+        sample = task.op.test_input(position, sample_array(own.shape, own.dtype, rng))
+        return np.asarray(sample, own.dtype)
+
+    first = [operand(position) for position in range(len(task.operands))]
+    second = [x if task.operands[at].constant else operand(at) for at, x in enumerate(first)]
+    vectors = []
+    for operands in (first, second):
+        result = task.op.evaluate(*operands)
+        extras = [sample_array(x.shape, x.dtype, rng) for x in task.epilogue_operands]
+        if operands is first and extras and result.dtype == np.float32:
+            extras = _moved(extras, *_most_responsive(task, result, extras, scales=(1.0,)))
+        vectors.append(_test_vector(task, [*operands, *extras], result))
+    return tuple(vectors)
+
+
+def _layer_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ...]:
     def draw(*operands: Operand) -> list[Array]:
         return [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
 
     data, weights = draw(*task.operands)
     if data.dtype != np.float32:
 
-        def of_integers(codes: Array) -> TestVector:
-            sums = task.op.evaluate(codes, weights)
-            return _test_vector(task, [codes, weights, *integer_operands(task, sums, rng)], sums)
+        def of_integers(values: Array) -> TestVector:
+            sums = task.op.evaluate(values, weights)
+            return _test_vector(task, [values, weights, *integer_operands(task, sums, rng)], sums)
 
         return of_integers(data), of_integers(*draw(task.operands[0]))
 
@@ -73,9 +99,9 @@ def make_test_vectors(task: Task) -> tuple[TestVector, ...]:
 def _with_outliers(
     task: Task, clean: TestVector, arrays: list[Array], clean_sums: Array, rng: np.random.Generator
 ) -> TestVector:
-    """The clean probe with OUTLIERS in its data.
+    """The clean vector with OUTLIERS in its data.
 
-    An output whose sum they leave alone is held to the clean probe's tolerance. Of the others,
+    An output whose sum they leave alone is held to the clean vector's tolerance. Of the others,
     those that should be infinite or NaN must be so.
     """
     data, weights, *extras = arrays
@@ -93,7 +119,10 @@ def _moved(extras: list[Array], scale: float, shift: float) -> list[Array]:
     return [(x + shift) * scale if x.dtype == np.float32 else x for x in extras]
 
 
-def _most_responsive(task: Task, sums: Array, extras: list[Array]) -> tuple[float, float]:
+def _most_responsive(
+    task: Task, sums: Array, extras: list[Array], scales: Sequence[float] = SCALES
+) -> tuple[float, float]:
+    """The scale and the shift under which most outputs would show an error in their sum."""
     chosen = np.unravel_index(np.arange(0, sums.size, sums.size // SEARCHED + 1), sums.shape)
     sums, extras = sums[chosen], [np.broadcast_to(x, sums.shape)[chosen] for x in extras]
 
@@ -103,11 +132,11 @@ def _most_responsive(task: Task, sums: Array, extras: list[Array]) -> tuple[floa
         nudged = task.finish(scaled + NUDGE * np.abs(scaled).max(), operands)
         return float(np.mean(differs(nudged, result, allowed_error(result)) & np.isfinite(result)))
 
-    return max(itertools.product(SCALES, SHIFTS), key=responding)
+    return max(itertools.product(scales, SHIFTS), key=responding)
 
 
 def _test_vector(task: Task, arrays: list[Array], sums: Array) -> TestVector:
-    extras = arrays[2:]
+    extras = arrays[len(task.operands) :]
     expected = task.finish(sums, extras)
     allowed, compare_mask = allowed_error(expected), np.ones(expected.shape, bool)
     if task.epilogue and sums.dtype == np.float32:

@@ -1,6 +1,6 @@
 """A kernel's arguments and scratch, poisoned and between guard pages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,10 +26,13 @@ def poison_for(result: Operand, first: bool) -> int:
     return POISON if first or result.dtype == "float32" else OTHER_POISON
 
 
-def input_arrays(task: Task, vector: TestVector, weights: Array) -> list[Array]:
-    """As they lie in memory, with poison in any gaps."""
-    data, _, *rest = map(_with_gaps, vector.inputs, task.inputs)
-    return [data, weights, *rest]
+def input_arrays(task: Task, vector: TestVector, packed: Mapping[int, Array]) -> list[Array]:
+    """A kernel's inputs as they lie in memory, with poison in any gaps.
+
+    `packed` has, by position, the arrays that take the place of the vector's own.
+    """
+    pairs = enumerate(zip(vector.inputs, task.inputs, strict=True))
+    return [packed[at] if at in packed else _with_gaps(*pair) for at, pair in pairs]
 
 
 def result_problem(vector: TestVector, result: Operand, raw: Array, poison: int) -> str | None:
@@ -64,18 +67,18 @@ class Workspace:
         self._buffers: dict[object, Guarded] = {}
 
     def lay_out(
-        self, builds: Sequence[Built], vector: TestVector, weights: Array, at_end: bool
+        self, builds: Sequence[Built], vector: TestVector, packed: Mapping[int, Array], at_end: bool
     ) -> Layout:
         """Kernels that are compared use the same memory, since where it lies affects the time."""
         task = builds[0].schedule.template.task
-        arrays = input_arrays(task, vector, weights)
+        arrays = input_arrays(task, vector, packed)
         common = [self._holding(i, x, at_end) for i, x in enumerate(arrays)]
         poison = poison_for(task.result, at_end)
         count = task.result.span * task.result.itemsize
         result = self._buffer("result", count).poisoned(count, at_end, poison)
         arguments = []
         for owner, built in enumerate(builds):
-            tables = enumerate(built.schedule.extra_arguments())
+            tables = built.schedule.packing_tables().items()
             own = [self._holding((owner, i), table, at_end) for i, table in tables]
             arguments.append([*common, result.ctypes.data, *own])
         shared_bytes = max(built.code.shared_bytes for built in builds)

@@ -5,11 +5,12 @@ This runs inside a worker, where a crash costs only that process.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from tilewright.codegen.ir.builder import aligned
 from tilewright.compiler.assemble import Built
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
@@ -29,13 +30,15 @@ Kernel = TypeVar("Kernel")
 
 
 class Evaluator(ABC, Generic[Kernel]):
+    """Checks, times and races kernels. A subclass loads and runs them on its hardware."""
+
     def __init__(self, rotating_weights: RotatingWeights) -> None:
         self.rotating_weights = rotating_weights
         self._vectors = LruCache[tuple[TestVector, ...]](VECTOR_BYTES, _vector_bytes)
         self._packed = LruCache[Array](PACKED_BYTES, lambda array: max(array.nbytes, 1 << 20))
 
     def prepare(self, task: Task) -> tuple[TestVector, ...]:
-        """Runs the reference, which should count against no candidate's time limit."""
+        """A task's test vectors. Making them should count against no candidate's time limit."""
         return self._vectors.get(task, lambda: make_test_vectors(task))
 
     def check(self, built: Built) -> Failure | None:
@@ -67,7 +70,7 @@ class Evaluator(ABC, Generic[Kernel]):
         return False
 
     def watching(self) -> Callable[[], bool]:
-        """What it gives says whether they have done so since now."""
+        """A function that says whether other programs have used the hardware since now."""
         return lambda: False
 
     def turn(self, sampler: Contender) -> Contender:
@@ -79,9 +82,14 @@ class Evaluator(ABC, Generic[Kernel]):
 
     @abstractmethod
     def _problem(
-        self, built: Built, kernel: Kernel, vector: TestVector, weights: Array, first: bool
+        self,
+        built: Built,
+        kernel: Kernel,
+        vector: TestVector,
+        packed: Mapping[int, Array],
+        first: bool,
     ) -> str | None:
-        """Runs a kernel on a probe, and says what is wrong. The first is laid out differently."""
+        """Runs a kernel on a vector, and says what is wrong. The first is laid out differently."""
 
     @abstractmethod
     def _samplers(
@@ -92,9 +100,14 @@ class Evaluator(ABC, Generic[Kernel]):
         schedule, template = built.schedule, built.schedule.template
         vectors = self.prepare(template.task)
         packing = (template.task, template.name, template.packing(schedule.config))
-        weights = self._packed.get(packing, lambda: schedule.packed(vectors[0].inputs[1]))
+        packed = {
+            at: self._packed.get(
+                (*packing, at), functools.partial(schedule.packed, at, vectors[0].inputs[at])
+            )
+            for at in schedule.packed_constants
+        }
         for vector in vectors:
-            if problem := self._problem(built, kernel, vector, weights, vector is vectors[0]):
+            if problem := self._problem(built, kernel, vector, packed, vector is vectors[0]):
                 return Failure("wrong_result", problem)
         return None
 
@@ -107,21 +120,30 @@ class Evaluator(ABC, Generic[Kernel]):
         race = compare(self.turn(rivals[0]), self.turn(sampler))
         return Timing(race.challenger, race.ratio, disturbed())
 
-    def _timing_data(self, built: Built) -> tuple[TestVector, Array]:
-        """With the weights, of which constant ones will be replaced."""
-        task = built.schedule.template.task
-        vector = self.prepare(task)[1]
-        return vector, vector.inputs[1].flat[:1] if task.operands[1].constant else vector.inputs[1]
+    def _timing_data(self, builds: Sequence[Built]) -> tuple[TestVector, Mapping[int, Array]]:
+        """The vector to time on, and one-element stand-ins for constants that all builds pack."""
+        vector = self.prepare(builds[0].schedule.template.task)[1]
+        packed = set.intersection(*(set(built.schedule.packed_constants) for built in builds))
+        return vector, {at: vector.inputs[at].flat[:1] for at in packed}
 
-    def _weights(self, built: Built, cache: CacheState) -> Callable[[], int] | None:
-        """Constant weights come from the ballast: for cold ones, its next stretch at each run."""
-        operand = built.schedule.template.task.operands[1]
-        if not operand.constant:
-            return None
-        count = built.schedule.packed_size * operand.itemsize
-        cycle = cache.eviction_bytes and cache.eviction_bytes + count - operand.nbytes
+    def _weight_addresses(self, built: Built, cache: CacheState) -> Callable[[], dict[int, int]]:
+        """A function that gives a run the addresses of its packed constants, by position.
+
+        They lie side by side in the rotating weights: if they are cold, at a new place each time.
+        """
+        offsets, count = {}, 0
+        for position, size in built.schedule.packed_bytes.items():
+            offsets[position] = aligned(count)
+            count = aligned(count) + size
+        unpacked = sum(built.schedule.template.task.operands[at].nbytes for at in offsets)
+        cycle = cache.eviction_bytes and cache.eviction_bytes + count - unpacked
         self.rotating_weights.start(max(count, cycle))
-        return functools.partial(self.rotating_weights.next_address, count, cycle)
+
+        def addresses() -> dict[int, int]:
+            start = self.rotating_weights.next_address(count, cycle) if offsets else 0
+            return {position: start + offset for position, offset in offsets.items()}
+
+        return addresses
 
 
 def _vector_bytes(vectors: tuple[TestVector, ...]) -> int:

@@ -1,8 +1,8 @@
-"""The bench of a worker that runs kernels on the CPU."""
+"""The evaluator of a worker that runs kernels on the CPU."""
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tilewright.codegen.targets.target import Target
@@ -22,6 +22,8 @@ LOADED_KERNELS = 48
 
 
 class CpuEvaluator(Evaluator[LoadedKernel]):
+    """Runs kernels in this process, on the thread pool of a compiled library."""
+
     def __init__(self, harness: bytes, target: Target) -> None:
         super().__init__(RotatingWeights())
         self.harness, self.target = Harness(harness, target.threads), target
@@ -48,9 +50,14 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
         return turn(sampler)
 
     def _problem(
-        self, built: Built, kernel: LoadedKernel, vector: TestVector, weights: Array, first: bool
+        self,
+        built: Built,
+        kernel: LoadedKernel,
+        vector: TestVector,
+        packed: Mapping[int, Array],
+        first: bool,
     ) -> str | None:
-        layout = self._workspace.lay_out([built], vector, weights, at_end=first)
+        layout = self._workspace.lay_out([built], vector, packed, at_end=first)
         self.harness.run(LaunchList([(kernel, layout.arguments[0])], layout.scratch))
         result = built.schedule.template.task.result
         return result_problem(vector, result, layout.result, poison_for(result, first))
@@ -58,18 +65,18 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
     def _samplers(
         self, builds: Sequence[Built], kernels: Sequence[LoadedKernel], cache: CacheState
     ) -> list[Contender]:
-        layout = self._workspace.lay_out(builds, *self._timing_data(builds[0]), at_end=False)
+        layout = self._workspace.lay_out(builds, *self._timing_data(builds), at_end=False)
         return [
             self._sampler(built, LaunchList([(kernel, arguments)], layout.scratch), cache)
             for built, kernel, arguments in zip(builds, kernels, layout.arguments, strict=True)
         ]
 
     def _sampler(self, built: Built, launches: LaunchList, cache: CacheState) -> Contender:
-        weights = self._weights(built, cache)
+        weights = self._weight_addresses(built, cache)
 
         def sample() -> float:
-            if weights:
-                launches.arguments[1] = weights()
+            for position, address in weights().items():
+                launches.arguments[position] = address
             return self.harness.run(launches)
 
         return sample

@@ -7,17 +7,20 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tilewright.compiler.workload import DOTPROD, VNNI, is_extended, unextended
 from tilewright.db import schema
 from tilewright.db.log import TuningLog
-from tilewright.db.records import Platform, decoded, duration
+from tilewright.db.records import DOTPROD, VNNI, Platform, RegionChoice, decoded, duration
 from tilewright.db.run import at
 from tilewright.db.summary import LogSummary, TaskSummary
-from tilewright.graph.task_key import task_without_epilogue
+from tilewright.search_space.registry import BUILT_IN
+
+_EXTENSIONS = {VNNI: " (VNNI)", DOTPROD: " (dotprod)"}  # after a task's title
 
 
 @dataclass(frozen=True)
 class TaskRow:
+    """A task with its winner, on one platform."""
+
     id: str
     title: str
     platform: Platform
@@ -34,6 +37,8 @@ class TaskRow:
 
 @dataclass(frozen=True)
 class ModelRow:
+    """A model with the sum of its layers' times, on one platform."""
+
     name: str
     inputs: str
     tasks: dict[str, int]
@@ -42,10 +47,13 @@ class ModelRow:
     seconds: float | None
     fallback_seconds: float | None
     tuned: bool  # whether any of its layers is
+    regions: tuple[RegionChoice, ...]
 
 
 @dataclass(frozen=True)
 class Failed:
+    """The failures of one kind that a task had."""
+
     title: str
     count: int
     example: str
@@ -53,6 +61,8 @@ class Failed:
 
 @dataclass(frozen=True)
 class Section:
+    """All that the report says about one platform."""
+
     platform: Platform  # its integer tasks may add an extension
     machine: str
     peak: float | None
@@ -68,6 +78,8 @@ class Section:
 
 
 class ReportTables:
+    """Reads the report's tables from a log."""
+
     def __init__(self, log: TuningLog, summary: LogSummary) -> None:
         self._log, self._summary = log, summary
         # A trial that was timed on a busy machine has no slowdown. The first format has none.
@@ -80,10 +92,10 @@ class ReportTables:
             self._uses[model_id][task_id] = (count, layers)
 
     def sections(self) -> list[Section]:
-        """The platform that was tuned last comes first."""
+        """A section for each platform. The one that was tuned last comes first."""
         tasks = defaultdict(list)
         for task in self._summary.tasks:
-            tasks[unextended(_platform(task))].append(task)
+            tasks[_platform(task).without_extension].append(task)
         r, peaks = schema.runs.c, dict[Platform, float]()
         query = sa.select(r.machine_id, r.target, r.threads, r.settings)
         for *where, text in self._log.rows(query.order_by(r.created_at.desc())):
@@ -98,7 +110,7 @@ class ReportTables:
     ) -> Section:
         # Of a task that was tuned both with and without an extension, a model has the former.
         places = {
-            t.id: _platform(t) for t in sorted(tasks, key=lambda t: is_extended(_platform(t)))
+            t.id: _platform(t) for t in sorted(tasks, key=lambda t: bool(_platform(t).extension))
         }
         rows = list(self._latest_models(platform))
         counts, layers = Counter[str](), defaultdict[str, list[str]](list)
@@ -121,7 +133,7 @@ class ReportTables:
             str(described.get("model")) if isinstance(described, dict) else "Unknown",
             peak,
             sum(task.trials for task in tasks),
-            tuple(self._model(row, places, tuned_ids) for row in rows),
+            tuple(self._model(row, platform, places, tuned_ids) for row in rows),
             tuple(operators),
             {kind: sorted(own, key=lambda f: -f.count) for kind, own in failures.items()},
             self._was_too_busy(platform, tasks),
@@ -153,7 +165,7 @@ class ReportTables:
         return sum(busy) > len(busy) / 2
 
     def _latest_models(self, platform: Platform) -> Iterator[Any]:
-        """A model that is trained again each day keeps its name and its tasks, and is one model."""
+        """The newest version of each model. One that was trained again keeps name and tasks."""
         m, r = schema.models.c, schema.runs.c
         query = (
             sa.select(m.id, m.name, m.inputs)
@@ -165,7 +177,9 @@ class ReportTables:
         rows = {(x.name, x.inputs, frozenset(self._uses[x.id])): x for x in self._log.rows(query)}
         yield from sorted(rows.values(), key=lambda row: row.name)
 
-    def _model(self, row: Any, places: dict[str, Platform], tuned_ids: set[str]) -> ModelRow:
+    def _model(
+        self, row: Any, platform: Platform, places: dict[str, Platform], tuned_ids: set[str]
+    ) -> ModelRow:
         counts = {task_id: count for task_id, (count, _) in self._uses[row.id].items()}
         timed, tuned, untuned = 0, 0.0, 0.0
         for task_id in counts.keys() & places.keys():
@@ -176,17 +190,16 @@ class ReportTables:
         inputs = _spelt(decoded(row.inputs), ":")
         layers = sum(counts.values())
         times = (tuned or None, untuned or None)
+        regions = tuple(x.choice for x in self._log.choices(model_id=row.id, **vars(platform)))
         return ModelRow(
-            row.name, inputs, counts, layers, timed, *times, bool(tuned_ids & {*counts})
+            row.name, inputs, counts, layers, timed, *times, bool(tuned_ids & {*counts}), regions
         )
 
     def _operator(self, task: TaskSummary, count: int, layers: Sequence[str]) -> TaskRow:
-        bare, seconds = task_without_epilogue(self._keys.get(task.id, "")), task.best_seconds
+        layer, seconds = BUILT_IN.read_task(self._keys.get(task.id, "")), task.best_seconds
         return TaskRow(
             task.id,
-            task.title
-            + " (VNNI)" * (VNNI in task.target)
-            + " (dotprod)" * (DOTPROD in task.target),
+            task.title + _EXTENSIONS.get(_platform(task).extension, ""),
             _platform(task),
             tuple(dict.fromkeys(layers)),
             count,
@@ -195,7 +208,7 @@ class ReportTables:
             _spelt(task.knobs, "="),
             seconds,
             task.fallback_seconds,
-            2 * bare.multiplies / seconds if bare and seconds else None,
+            2 * layer.multiplies / seconds if layer and seconds else None,
             self._is_tuned(task),
         )
 

@@ -12,10 +12,10 @@ from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.copying import copy_tensor
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, tile_features, widths
 from tilewright.search_space.geometry import Geometry, taps_inside
+from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.template import (
     Config,
     Knobs,
-    Template,
     at_most,
     doublings,
     filled,
@@ -25,7 +25,7 @@ from tilewright.search_space.template import (
 WIDEST = 15  # taps across, or padding: each is unrolled
 
 
-class Depthwise(Template):
+class Depthwise(LayerTemplate):
     name = "conv.depthwise"
 
     @cached_property
@@ -70,10 +70,10 @@ class Depthwise(Template):
             )
         return {**config, "threads": self.default_threads()}
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         return self.geometry.op.by_group(weights)
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, channels, blocks = self.geometry, self._channels(config), config["channel_blocks"]

@@ -46,11 +46,11 @@ class Direct(GemmTemplate):
         copy = self.geometry.inputs < THIN or bool(self.task.operands[0].layout)
         return {**super().fallback(), "source": self._sources()[-1 if copy else 0]}
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         p, by_phase = self.product, self.geometry.by_phase(weights)
         return self.blocking(config).pack(by_phase.reshape(p.batch, p.taps, p.depth, p.columns))
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, blocking, threads = self.geometry, self.blocking(config), self.parallel(config)

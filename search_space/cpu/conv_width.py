@@ -21,10 +21,11 @@ from tilewright.search_space.cpu.tiling import (
     too_many_registers,
 )
 from tilewright.search_space.geometry import Geometry
-from tilewright.search_space.template import Config, Knobs, Template, filled, up_to
+from tilewright.search_space.layer_template import LayerTemplate
+from tilewright.search_space.template import Config, Knobs, filled, up_to
 
 
-class AlongWidth(Template):
+class AlongWidth(LayerTemplate):
     name = "conv.width"
 
     @cached_property
@@ -59,10 +60,10 @@ class AlongWidth(Template):
         config = {"channels": channels, "vectors": across.lengths[0][0], "unroll": 2}
         return {**config, "threads": self.default_threads()}
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         return self.geometry.by_phase(weights)
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, threads = self.geometry, self.parallel(config)

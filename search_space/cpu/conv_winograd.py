@@ -33,10 +33,10 @@ from tilewright.search_space.cpu.winograd_guard import GuardTables
 from tilewright.search_space.cpu.winograd_kernel import emit_winograd
 from tilewright.search_space.cpu.winograd_plan import Plan, folded_taps
 from tilewright.search_space.geometry import Geometry, Sweep
+from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.template import (
     Config,
     Knobs,
-    Template,
     at_most,
     doublings,
     filled,
@@ -53,7 +53,7 @@ def _tile_sizes(sweep: Sweep) -> tuple[int, ...]:
     return up_to(min(sweep.positions, MOST_PRODUCTS - taps + 1) if taps > 1 else 1)
 
 
-class Winograd(Template):
+class Winograd(LayerTemplate):
     name = "conv.winograd"
 
     @cached_property
@@ -145,18 +145,18 @@ class Winograd(Template):
             "column_parts": plan.column_parts,
         }
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         tables = GuardTables.pack(self.geometry, self.lanes, weights)
         return np.concatenate([tables, self.plan(config).pack(weights).ravel()])
 
     def packing(self, config: Config) -> Hashable:
         return config["tile_height"], config["tile_width"], self.plan(config).packed_shape
 
-    def packed_size(self, config: Config) -> int:
+    def packed_size(self, config: Config, position: int) -> int:
         tables = GuardTables.size(self.geometry, self.lanes)
         return tables + math.prod(self.plan(config).packed_shape)
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, plan, threads = self.geometry, self.plan(config), self.parallel(config)

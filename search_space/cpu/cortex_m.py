@@ -4,6 +4,7 @@ Nothing is unrolled, prefetched or copied if that can be helped, and weights are
 """
 
 from tilewright.codegen.targets.isa import CortexM
+from tilewright.codegen.targets.target import TargetKind
 from tilewright.graph.ops.elementwise import APPROXIMATED
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
@@ -12,12 +13,13 @@ from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense, PackedInt8
 from tilewright.search_space.cpu.tiling import tile_heights
-from tilewright.search_space.template import Config, Template, at_most
+from tilewright.search_space.layer_template import LayerTemplate
+from tilewright.search_space.template import Config, at_most
 
 FLOAT_SUMS, INTEGER_SUMS = 8, 4  # that stay in registers, beside their operands and addresses
 
 
-def _sums(template: Template) -> int:
+def _sums(template: LayerTemplate) -> int:
     """Each sum has its own copy of the tail, and a function such as tanh is a long one."""
     isa = template.target.isa
     assert isinstance(isa, CortexM)
@@ -34,6 +36,8 @@ def _dividing(count: int, most: int) -> int:
 
 
 class _SmallGemm(GemmTemplate):
+    target_kinds = (TargetKind.MICROCONTROLLER,)
+
     def fallback(self) -> Config:
         p, sums, knobs = self.product, _sums(self), self.knobs()
         rows = at_most(tile_heights(p.rows), min(2, sums // 2))
@@ -79,6 +83,8 @@ class SmallIntegerDense(_SmallInt8, IntegerDense):
 
 
 class SmallDepthwise(Depthwise):
+    target_kinds = (TargetKind.MICROCONTROLLER,)
+
     def estimated_efficiency(self) -> float:
         return 1 + super().estimated_efficiency()
 
@@ -88,9 +94,8 @@ class SmallDepthwise(Depthwise):
 
 
 class SmallDot(Dot):
+    target_kinds = (TargetKind.MICROCONTROLLER,)
+
     def fallback(self) -> Config:
         columns = _dividing(self.product.columns, min(4, _sums(self)))
         return {**super().fallback(), "rows": 1, "columns": columns}
-
-
-TEMPLATES = (SmallDirect, SmallDepthwise, SmallIntegerConv, SmallDense, SmallDot, SmallIntegerDense)

@@ -18,11 +18,12 @@ from tilewright.search_space.cpu.tiling import (
     tile_features,
     too_many_registers,
 )
+from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.matrices import Product, as_matrices, dense_product
-from tilewright.search_space.template import Config, Knobs, Template, filled, up_to
+from tilewright.search_space.template import Config, Knobs, filled, up_to
 
 
-class Dot(Template):
+class Dot(LayerTemplate):
     name = "dense.dot"
 
     @cached_property
@@ -66,18 +67,18 @@ class Dot(Template):
             "threads": self.default_threads(),
         }
 
-    def packs(self, config: Config) -> bool:
+    def packs_weights(self, config: Config) -> bool:
         return self.task.operands[1].constant
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         return weights.swapaxes(-1, -2)
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         p, operand = self.product, self.task.operands[1]
         matrix = View.of(b, 1, operand)
-        if self.packs(config):
+        if self.packs_weights(config):
             swap = (*range(operand.rank - 2), operand.rank - 1, operand.rank - 2)
             matrix = View.dense(b, weights, matrix.transposed(swap).shape).transposed(swap)
         data, matrix, output = as_matrices(self.task, data, matrix, output)

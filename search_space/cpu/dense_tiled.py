@@ -36,23 +36,23 @@ class TiledDense(GemmTemplate):
         whole = {"split": "columns"} if self.product.batch >= max(2, self.target.threads) else {}
         return {**super().fallback(), **in_place, **whole}
 
-    def packs(self, config: Config) -> bool:
+    def packs_weights(self, config: Config) -> bool:
         return self.task.operands[1].constant
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         return self.blocking(config).pack(weights.reshape(-1, 1, *weights.shape[-2:]))
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         blocking, operand = self.blocking(config), self.task.operands[1]
-        if self.packs(config):
+        if self.packs_weights(config):
             matrix = blocking.packed(b, weights, operand.shape[:-2])
         else:
             matrix = View.of(b, 1, operand)
         data, matrix, output = as_matrices(self.task, data, matrix, output)
         in_place = self._can_read_in_place and config["packing"] == "plain"
-        if not self.packs(config) and not in_place:
+        if not self.packs_weights(config) and not in_place:
             matrix = self._copy_to_panels(b, config, matrix)
 
         for tile in blocking.tiles(b, matrix, self.parallel(config)):

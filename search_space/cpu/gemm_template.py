@@ -16,11 +16,11 @@ from tilewright.search_space.cpu.tiling import (
     tile_heights,
     too_many_registers,
 )
+from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import (
     Config,
     Knobs,
-    Template,
     at_most,
     doublings,
     filled,
@@ -34,7 +34,7 @@ WAYS = 8  # lines in one such set, and so rows that never push each other out
 HAND_OVER = 3  # reading what another core has just written, over reading a weight
 
 
-class GemmTemplate(Template):
+class GemmTemplate(LayerTemplate):
     @property
     @abstractmethod
     def product(self) -> Product: ...

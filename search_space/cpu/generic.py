@@ -1,63 +1,161 @@
-"""CPU kernels for the operators that only move or reduce data. They have no knobs."""
+"""CPU templates for the operators that only move or reduce data. They have no knobs."""
 
 import itertools
 import math
-from dataclasses import replace
+from collections.abc import Sequence
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Condition, Value
 from tilewright.codegen.ir.builder import KernelBuilder
-from tilewright.codegen.view import Decoded, Output, View
+from tilewright.codegen.targets.target import TargetKind
+from tilewright.codegen.view import Output, PrologueView, View
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Pool
+from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
-from tilewright.graph.prologue import Prologue
-from tilewright.graph.task import Task
 from tilewright.search_space.cpu.copying import copy_tensor, map_tensors
 from tilewright.search_space.cpu.reducing import emit_pool, emit_reduce
 from tilewright.search_space.cpu.rows import emit_rowwise
 from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.elements import picked
+from tilewright.search_space.template import Config, GenericTemplate
 
 
-def emit_generic(
-    b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int
+class _CpuGeneric(GenericTemplate):
+    target_kinds = (TargetKind.CPU, TargetKind.MICROCONTROLLER)
+
+
+class CpuElementwise(_CpuGeneric):
+    """Applies a function to broadcast operands."""
+
+    name, operators = "generic.elementwise", (Elementwise,)
+    op: Elementwise
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        sources = [view.broadcast(output.shape) for view in inputs]
+        map_tensors(b, sources, output, self.lanes, lambda *x: primitives.apply(self.op, x))
+
+
+class CpuTranspose(_CpuGeneric):
+    """Copies a tensor into another order of its axes."""
+
+    name, operators = "generic.transpose", (Transpose,)
+    op: Transpose
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        copy_tensor(b, inputs[0].transposed(self.op.order), output, self.lanes)
+
+
+class CpuReshape(_CpuGeneric):
+    """Copies a tensor as it lies, where a view of it will not do."""
+
+    name, operators = "generic.reshape", (Reshape,)
+    op: Reshape
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        copy_tensor(b, View.dense(b, inputs[0].pointer, self.op.shape), output, self.lanes)
+
+
+class CpuSlice(_CpuGeneric):
+    """Copies evenly spaced elements."""
+
+    name, operators = "generic.slice", (Slice,)
+    op: Slice
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        source = inputs[0].sliced(self.op.starts, self.op.steps, self.op.shape)
+        map_tensors(b, [source], output, self.lanes, lambda x: x)
+
+
+class CpuGather(_CpuGeneric):
+    """Checks the indices if any can be out of range, and copies what they pick."""
+
+    name, operators = "generic.gather", (Gather,)
+    op: Gather
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        source, indices = inputs
+        if self.task.can_fault:
+            fault = b.argument(len(self.task.inputs) + 1, "int32")
+            _check_indices(b, indices, source.shape[self.op.axis], fault)
+        _gather(b, source, indices, output, self.lanes, self.op.axis)
+
+
+class CpuConcat(_CpuGeneric):
+    """Copies those parts of a concatenation that were not written in place."""
+
+    name, operators = "generic.concat", (Concat,)
+    op: Concat
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _concat(b, inputs, output, self.lanes, self.op)
+
+
+class CpuPad(_CpuGeneric):
+    """Copies a tensor and fills its margins."""
+
+    name, operators = "generic.pad", (Pad,)
+    op: Pad
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _pad(b, inputs[0], output, self.lanes, self.op)
+
+
+class CpuReduction(_CpuGeneric):
+    """Reduces over axes or over windows, after any prologue."""
+
+    name, operators = (
+        "generic.reduction",
+        (
+            Reduce,
+            Pool,
+            Prologue,
+        ),
+    )
+    op: Reduce | Pool | Prologue
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        op, (source,) = self.op, inputs
+        if isinstance(op, Prologue):
+            source, op = PrologueView(b, source.pointer, source.axes, op.steps), op.then
+        if isinstance(op, Pool):
+            emit_pool(b, source, output, self.lanes, op)
+        else:
+            emit_reduce(b, source, output, self.lanes, op)
+
+
+class CpuRowwise(_CpuGeneric):
+    """Makes a pass over each row for each reduction, and one to store."""
+
+    name, operators = "generic.rowwise", (Rowwise,)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        emit_rowwise(b, self.task, list(inputs), output, self.lanes)
+
+
+def _concat(
+    b: KernelBuilder, inputs: Sequence[View], output: Output, lanes: int, op: Concat
 ) -> None:
-    match op := task.op:
-        case Elementwise():
-            sources = [view.broadcast(output.shape) for view in inputs]
-            map_tensors(b, sources, output, lanes, lambda *values: primitives.apply(op, values))
-        case Transpose(order):
-            copy_tensor(b, inputs[0].transposed(order), output, lanes)
-        case Reshape(shape):
-            copy_tensor(b, View.dense(b, inputs[0].pointer, shape), output, lanes)
-        case Slice(starts, steps, shape):
-            map_tensors(b, [inputs[0].sliced(starts, steps, shape)], output, lanes, lambda x: x)
-        case Gather(axis):
-            if task.can_fault:
-                fault = b.argument(len(task.inputs) + 1, "int32")
-                _check_indices(b, inputs[1], inputs[0].shape[axis], fault)
-            _gather(b, inputs[0], inputs[1], output, lanes, axis)
-        case Concat():
-            _concat(b, inputs, output, lanes, op)
-        case Pad():
-            _pad(b, inputs[0], output, lanes, op)
-        case Reduce():
-            emit_reduce(b, inputs[0], output, lanes, op)
-        case Rowwise():
-            emit_rowwise(b, task, inputs, output, lanes)
-        case Pool():
-            emit_pool(b, inputs[0], output, lanes, op)
-        case Prologue(steps, then):
-            decoded = Decoded(b, inputs[0].pointer, inputs[0].axes, steps)
-            emit_generic(b, replace(task, op=then), [decoded], output, lanes)
-        case _:
-            raise NotImplementedError(f"{op} has no kernel")
-
-
-def _concat(b: KernelBuilder, inputs: list[View], output: Output, lanes: int, op: Concat) -> None:
     split, offset = (op.axis, len(output.shape) - op.axis), 0
     for view, in_place in itertools.zip_longest(inputs, op.in_place):
         part = view.grouped(*split)

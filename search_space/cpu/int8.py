@@ -127,13 +127,13 @@ class IntegerConv(PackedInt8, Direct):
         """A copy of bytes is small, and a tap so short that testing it for padding would show."""
         return {**super().fallback(), "source": self._sources()[-1]}
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         p = self.product
         return self._packed(
             config, self.geometry.by_phase(weights).reshape(p.batch, p.taps, -1, p.columns)
         )
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         if self._signed:
@@ -143,7 +143,7 @@ class IntegerConv(PackedInt8, Direct):
             amounts = self._compensation(b, config, weights, shape).broadcast(spread)
             axes = (1, 2, 2, 1) if len(output.shape) == 4 else (1, 4, 1)
             output = output.after_adding(amounts.grouped(*axes))
-        super().emit(b, config, data, weights, output)
+        super().emit_layer(b, config, data, weights, output)
 
     @cached_property
     def _within_lines(self) -> list[int]:
@@ -196,10 +196,10 @@ class IntegerDense(PackedInt8, TiledDense):
     def product(self) -> Product:
         return self._in_words(dense_product(self.task))
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         return self._packed(config, weights.reshape(-1, 1, *weights.shape[-2:]))
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         if self._has_words(data.shape[-1]):
@@ -211,4 +211,4 @@ class IntegerDense(PackedInt8, TiledDense):
             shape = (*self.task.operands[1].shape[:-2], 1, self.product.columns)
             amounts = self._compensation(b, config, weights, shape)
             output = output.after_adding(amounts.broadcast(output.shape))
-        super().emit(b, config, words, weights, output)
+        super().emit_layer(b, config, words, weights, output)

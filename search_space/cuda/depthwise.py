@@ -49,10 +49,10 @@ class GpuDepthwise(GpuTemplate):
     def shortlist(self) -> Knobs:
         return {**self.knobs(), "vector": self.knobs()["vector"][-1:]}
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         return self.geometry.op.by_group(weights)
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g = self.geometry

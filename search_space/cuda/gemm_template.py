@@ -48,10 +48,10 @@ class GpuGemmTemplate(GpuTemplate):
         matrices = self._matrices(View.of(b, 0, data), pointer, Output.of(b, self.task))
         return matrices.data, matrices.weights
 
-    def packs(self, config: Config) -> bool:
+    def packs_weights(self, config: Config) -> bool:
         return self.task.operands[1].constant or self.kind is not DenseLayer
 
-    def pack(self, config: Config, weights: Array) -> Array:
+    def pack_weights(self, config: Config, weights: Array) -> Array:
         arranged = self.layer.arranged(weights)
         if self.weights_along_depth:
             return np.ascontiguousarray(arranged.swapaxes(-1, -2))
@@ -62,10 +62,10 @@ class GpuGemmTemplate(GpuTemplate):
     def packing(self, config: Config) -> tuple[()]:
         return ()
 
-    def packed_size(self, config: Config) -> int:
+    def packed_size(self, config: Config, position: int) -> int:
         return math.prod(self._packed_shape)
 
-    def emit(
+    def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         self.multiply(b, config, self._matrices(data, weights, output))
@@ -79,7 +79,7 @@ class GpuGemmTemplate(GpuTemplate):
 
     def _matrices(self, data: View, pointer: Value, output: Output) -> Matrices:
         weights = View.dense(data.builder, pointer, self._packed_shape)
-        if not self.packs({}):
+        if not self.packs_weights({}):
             weights = View.of(data.builder, 1, self.task.operands[1])
         elif self.weights_along_depth:
             rank = len(weights.axes)

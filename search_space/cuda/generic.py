@@ -1,57 +1,156 @@
-"""GPU kernels for the operators that only move or reduce data. They have no knobs."""
+"""GPU templates for the operators that only move or reduce data. They have no knobs."""
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import primitives
 from tilewright.codegen.ir import Condition, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.gpu import WARP
+from tilewright.codegen.targets.target import TargetKind
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Pool
 from tilewright.graph.ops.rowwise import Rowwise
-from tilewright.graph.task import Task
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cuda.guards import inside, masked
 from tilewright.search_space.cuda.reducing import emit_reduce, emit_rowwise
 from tilewright.search_space.cuda.threads import each, widest
 from tilewright.search_space.elements import as_images, as_lines, as_planes, picked, pooled
+from tilewright.search_space.template import Config, GenericTemplate
 
 TILE_ROWS = 8  # that a block moves at a time, of a square that it transposes
 
 
-def emit_generic(b: KernelBuilder, task: Task, inputs: list[View], output: Output) -> None:
-    match op := task.op:
-        case Elementwise():
-            sources = [view.broadcast(output.shape) for view in inputs]
-            _map(b, sources, output, lambda *values: primitives.apply(op, values))
-        case Transpose(order):
-            _copy(b, inputs[0].transposed(order), output)
-        case Reshape(shape):
-            _copy(b, View.dense(b, inputs[0].pointer, shape), output)
-        case Slice(starts, steps, shape):
-            _map(b, [inputs[0].sliced(starts, steps, shape)], output, lambda x: x)
-        case Gather(axis):
-            fault = b.argument(len(task.inputs) + 1, "int32") if task.can_fault else None
-            _gather(b, inputs[0], inputs[1], output, axis, fault)
-        case Concat():
-            _concat(b, inputs, output, op)
-        case Pad():
-            _pad(b, inputs[0], output, op)
-        case Reduce():
-            emit_reduce(b, inputs[0], output, op)
-        case Rowwise():
-            emit_rowwise(b, task, inputs, output)
-        case Pool():
-            image, output = as_images(inputs[0], output, op)
-            with each(b, output.shape, lanes := widest(*output.views, image)) as index:
-                output.store(index, pooled(image, op, index, lanes))
-        case _:
-            raise NotImplementedError(f"{op} has no kernel")
+class _GpuGeneric(GenericTemplate):
+    target_kinds = (TargetKind.GPU,)
+
+
+class GpuElementwise(_GpuGeneric):
+    """Applies a function to broadcast operands."""
+
+    name, operators = "cuda.generic.elementwise", (Elementwise,)
+    op: Elementwise
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        sources = [view.broadcast(output.shape) for view in inputs]
+        _map(b, sources, output, lambda *values: primitives.apply(self.op, values))
+
+
+class GpuTranspose(_GpuGeneric):
+    """Copies a tensor into another order of its axes."""
+
+    name, operators = "cuda.generic.transpose", (Transpose,)
+    op: Transpose
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _copy(b, inputs[0].transposed(self.op.order), output)
+
+
+class GpuReshape(_GpuGeneric):
+    """Copies a tensor as it lies, where a view of it will not do."""
+
+    name, operators = "cuda.generic.reshape", (Reshape,)
+    op: Reshape
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _copy(b, View.dense(b, inputs[0].pointer, self.op.shape), output)
+
+
+class GpuSlice(_GpuGeneric):
+    """Copies evenly spaced elements."""
+
+    name, operators = "cuda.generic.slice", (Slice,)
+    op: Slice
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        source = inputs[0].sliced(self.op.starts, self.op.steps, self.op.shape)
+        _map(b, [source], output, lambda x: x)
+
+
+class GpuGather(_GpuGeneric):
+    """Copies what the indices pick, and flags any that is out of range."""
+
+    name, operators = "cuda.generic.gather", (Gather,)
+    op: Gather
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        fault = b.argument(len(self.task.inputs) + 1, "int32") if self.task.can_fault else None
+        _gather(b, inputs[0], inputs[1], output, self.op.axis, fault)
+
+
+class GpuConcat(_GpuGeneric):
+    """Copies those parts of a concatenation that were not written in place."""
+
+    name, operators = "cuda.generic.concat", (Concat,)
+    op: Concat
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _concat(b, inputs, output, self.op)
+
+
+class GpuPad(_GpuGeneric):
+    """Copies a tensor and fills its margins."""
+
+    name, operators = "cuda.generic.pad", (Pad,)
+    op: Pad
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _pad(b, inputs[0], output, self.op)
+
+
+class GpuReduce(_GpuGeneric):
+    """Reduces over some axes."""
+
+    name, operators = "cuda.generic.reduce", (Reduce,)
+    op: Reduce
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        emit_reduce(b, inputs[0], output, self.op)
+
+
+class GpuRowwise(_GpuGeneric):
+    """Gives each row to a group of threads."""
+
+    name, operators = "cuda.generic.rowwise", (Rowwise,)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        emit_rowwise(b, self.task, list(inputs), output)
+
+
+class GpuPool(_GpuGeneric):
+    """Gives each vector of results to a thread."""
+
+    name, operators = "cuda.generic.pool", (Pool,)
+    op: Pool
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        image, output = as_images(inputs[0], output, self.op)
+        with each(b, output.shape, lanes := widest(*output.views, image)) as index:
+            output.store(index, pooled(image, self.op, index, lanes))
 
 
 def _map(
@@ -88,7 +187,7 @@ def _copy(b: KernelBuilder, source: View, output: Output) -> None:
                 output.store((plane, y, x), square.load((lane, other)))
 
 
-def _concat(b: KernelBuilder, inputs: list[View], output: Output, op: Concat) -> None:
+def _concat(b: KernelBuilder, inputs: Sequence[View], output: Output, op: Concat) -> None:
     split, offset = (op.axis, len(output.shape) - op.axis), 0
     output = output.grouped(*split)
     for view, in_place in itertools.zip_longest(inputs, op.in_place):

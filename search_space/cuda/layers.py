@@ -10,7 +10,7 @@ from typing import ClassVar
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.layers import Convolution, Dense, Tunable
+from tilewright.graph.ops.layers import Convolution, Dense, Layer
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, Shape
 from tilewright.search_space.cuda.guards import inside
@@ -32,7 +32,7 @@ class Matrices:
 class GemmLayer(ABC):
     task: Task
 
-    op: ClassVar[type[Tunable]]
+    op: ClassVar[type[Layer]]
 
     @property
     @abstractmethod

@@ -5,13 +5,19 @@ from abc import abstractmethod
 from functools import cached_property
 
 from tilewright.codegen.targets.gpu import WARP, Gpu
+from tilewright.codegen.targets.target import TargetKind
 from tilewright.search_space.cuda.resources import SCHEDULERS, ResourceUsage, fma_cycles
-from tilewright.search_space.template import Config, Knobs, Template
+from tilewright.search_space.layer_template import LayerTemplate
+from tilewright.search_space.template import Config, Knobs
 
 FALLBACK_REGISTERS = 168  # so far from the limit that no driver's compiler has to spill
 
 
-class GpuTemplate(Template):
+class GpuTemplate(LayerTemplate):
+    """A layer's template for a GPU, which has only to say what resources a launch uses."""
+
+    target_kinds = (TargetKind.GPU,)
+
     @abstractmethod
     def resource_usage(self, config: Config) -> ResourceUsage: ...
 

@@ -6,6 +6,7 @@ import runpy
 import typer
 
 from support.paths import REPOSITORY
+from support.spaces import CPU_TEMPLATES, GPU_TEMPLATES
 from tilewright.cli.main import make_app
 from tilewright.codegen import ir
 from tilewright.codegen.targets.target import make_target
@@ -18,8 +19,6 @@ from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.outcome import Timing
 from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.nightly.job_file import JOB_KEYS, MODEL_KEYS
-from tilewright.search_space import cuda
-from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.schedule import Schedule
 
@@ -44,8 +43,8 @@ def test_every_flag_and_template_is_described():
     assert [
         key for key in (*JOB_KEYS[:-1], *MODEL_KEYS) if f"`{key}`" not in page("nightly.md")
     ] == []
-    assert [t.name for t in TEMPLATES if f"`{t.name}`" not in page("templates.md")] == []
-    assert [t.name for t in cuda.TEMPLATES if f"`{t.name}`" not in page("gpu.md")] == []
+    assert [t.name for t in CPU_TEMPLATES if f"`{t.name}`" not in page("templates.md")] == []
+    assert [t.name for t in GPU_TEMPLATES if f"`{t.name}`" not in page("gpu.md")] == []
 
 
 def test_the_example_key_is_a_real_one():

@@ -55,7 +55,7 @@ def describe(name, folder):
             )
             template = built.schedule.template.name
             lines.append(f"{target_name} {task.id} {built.code.hash[:12]} {template} {knobs}")
-        calls = Assembler(workload.graph, target).without_weights(builds).calls
+        calls = Assembler(workload, target).without_weights(builds).calls
         others = {call.code.hash for call in calls} - {b.code.hash for b in builds.values()}
         lines.append(" ".join([target_name, "generic", *sorted(code[:12] for code in others)]))
     return lines

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from support.draws import DRAWS, draw_space, only_task
-from support.spaces import MACHINE, context_of
+from support.spaces import CPU_TEMPLATES, MACHINE, context_of
 from tilewright.codegen.llvm.emit import assembly, object_file
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
 from tilewright.graph.builder import Builder
@@ -27,7 +27,6 @@ from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.requests import TimeKernel
 from tilewright.measure.timing.cold_cache import CacheState
-from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.space import Space
 
@@ -44,7 +43,7 @@ def bench(request):
         yield target, runner
 
 
-@pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
+@pytest.mark.parametrize("template", CPU_TEMPLATES, ids=lambda template: template.name)
 def test_drawn_schedules_match_the_reference(bench, template):
     target, runner = bench
     if template.name.endswith("int8") and target.isa not in INSTRUCTION_SETS:
@@ -80,11 +79,11 @@ def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matr
     assert {"panels", "plain"} <= set(schedules)
     for built in runner.build(list(schedules.values())):
         assert isinstance(runner.call(TimeKernel(built, CacheState())), Timing)
-    assert not any(schedule.extra_arguments() for schedule in schedules.values())
+    assert not any(schedule.packing_tables() for schedule in schedules.values())
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
-@pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
+@pytest.mark.parametrize("template", CPU_TEMPLATES, ids=lambda template: template.name)
 def test_every_fallback_is_a_point_of_its_own_space(template, isa):
     rng = random.Random(template.name)
     for _ in range(60):
@@ -138,7 +137,9 @@ def test_a_core_that_halves_its_vectors_trades_more_weights_for_fewer_multiplica
     task = only_task(model_of_op("conv2d h=7 w=7 cin=512 cout=512 kernel=3 pad=1"))
 
     def weights(target, core):
-        return Space(task, make_target(target, 2, replace(MACHINE, core=core))).fallback.packed_size
+        return Space(
+            task, make_target(target, 2, replace(MACHINE, core=core))
+        ).fallback.packed_bytes[1]
 
     assert weights("x86-64-v4", "znver4") > weights("x86-64-v4", "znver5")
     assert weights("x86-64-v3", "znver4") == weights("x86-64-v3", "znver5")
@@ -168,7 +169,7 @@ def test_winograd_candidates_share_their_transforms():
 def test_equal_packings_give_equal_weights():
     weights, packed = np.random.default_rng(0).random((40, 16, 3, 3), np.float32), {}
     for schedule in winograd_neighbours():
-        own = schedule.packed(weights)
+        own = schedule.packed(1, weights)
         assert np.array_equal(
             packed.setdefault(schedule.template.packing(schedule.config), own), own
         )

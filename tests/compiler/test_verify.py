@@ -41,7 +41,9 @@ def test_a_wrong_layer_is_found_where_normal_inputs_give_nan(name, tmp_path, mon
     model = n.returning(PICKY[name](n)).save(tmp_path / "net.onnx")
     assert tilewright.compile(model, tmp_path / "net.so", verify=True).verified
     packed = Schedule.packed
-    monkeypatch.setattr(Schedule, "packed", lambda self, weights: packed(self, weights[::-1]))
+    monkeypatch.setattr(
+        Schedule, "packed", lambda self, at, weights: packed(self, at, weights[::-1])
+    )
     with pytest.raises(tilewright.TilewrightError, match="The library is wrong"):
         tilewright.compile(model, tmp_path / "wrong.so", verify=True)
 
@@ -56,7 +58,9 @@ def test_a_mask_does_not_hide_wrong_scores(dtype, penalty, tmp_path, monkeypatch
     model = n.save(tmp_path / "n.onnx")
     assert tilewright.compile(model, tmp_path / "n.so", verify=True).verified
     packed = Schedule.packed
-    monkeypatch.setattr(Schedule, "packed", lambda self, weights: packed(self, weights[::-1]))
+    monkeypatch.setattr(
+        Schedule, "packed", lambda self, at, weights: packed(self, at, weights[::-1])
+    )
     with pytest.raises(tilewright.TilewrightError, match="The library is wrong"):
         tilewright.compile(model, tmp_path / "wrong.so", verify=True)
 

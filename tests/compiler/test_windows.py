@@ -10,12 +10,12 @@ from support.spaces import task_of
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
-from tilewright.graph.task_key import task_without_epilogue
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Timing
 from tilewright.measure.requests import TimeKernel
 from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.cpu.conv_winograd import Winograd
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
 # The operator, the shape of its input, that of its weights, and its attributes.
@@ -114,7 +114,9 @@ def test_the_check_of_candidates_finds_a_kernel_without_its_guard():
     target = make_target(threads=1)
     task = task_of("conv2d h=20 w=20 cin=16 cout=16 kernel=3 pad=1 tail=bias,relu")
     with LocalRunner(target, timeout=60) as runner:
-        schedules = [Space(task, target, [kind]).fallback for kind in (Winograd, Unguarded)]
+        schedules = [
+            Space(task, target, BUILT_IN.with_only(kind)).fallback for kind in (Winograd, Unguarded)
+        ]
         guarded, unguarded = (
             runner.call(TimeKernel(b, CacheState())) for b in runner.build(schedules)
         )
@@ -192,7 +194,7 @@ def test_only_a_layer_that_needs_a_plain_sum_gives_up_winograd(tmp_path, build, 
     (task,) = Workload.of(load_model(n.returning(build(n)).save(tmp_path / "net.onnx"))).tasks
     assert ("conv.winograd" not in Space(task, make_target()).templates) == plain
     assert ('"plain":true' in task.key) == plain
-    assert task_without_epilogue(task.key) == task.without_epilogue
+    assert BUILT_IN.read_task(task.key) == task.without_epilogue
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])

@@ -149,7 +149,9 @@ def test_a_model_with_indices_and_library_calls_runs_on_sample_inputs(cli, tmp_p
     n.compiled(tmp_path, verify=True)
     assert cli("run", tmp_path / "net.so", "--print-time").code == 0
     target = make_target()
-    program = Assembler(load_model(tmp_path / "net.onnx").graph, target).without_weights({})
+    program = Assembler(Workload.of(load_model(tmp_path / "net.onnx"), 0), target).without_weights(
+        {}
+    )
     with LocalRunner(target, timeout=10) as runner:
         (seconds,) = runner.call(ProfileModels([TimingProgram.of(program)], 0, 1))
     assert len(seconds) == 2

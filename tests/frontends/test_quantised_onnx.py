@@ -119,7 +119,9 @@ def test_verify_stays_strict_where_only_weights_are_quantised(tmp_path, monkeypa
     weights = n.DequantizeLinear(n.QuantizeLinear(np.abs(n.weights(9, 6)), 0.01), 0.01)
     n.returning(n.MatMul(n.input(4, 9), weights))
     monkeypatch.setattr(
-        Schedule, "packed", lambda self, w: self.template.pack(self.config, w * np.float32(1.002))
+        Schedule,
+        "packed",
+        lambda self, at, w: self.template.pack(self.config, at, w * np.float32(1.002)),
     )
     with pytest.raises(TilewrightError, match="library is wrong"):
         n.compiled(tmp_path, verify=True)

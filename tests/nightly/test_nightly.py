@@ -15,14 +15,13 @@ from support.nights import outcomes, published, summary, write_dense, write_job
 from support.paths import FIXTURES
 from support.tuning import WINNER, fault_of, kernels_of
 from tilewright.codegen import ir
-from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import make_target
-from tilewright.compiler import assemble
 from tilewright.measure.outcome import Failure
 from tilewright.measure.requests import RunLibrary
 from tilewright.measure.timing.race import Race
 from tilewright.nightly import gate, release_store, tuning
 from tilewright.nightly.release_store import ReleaseStore
+from tilewright.search_space.registry import BUILT_IN
 
 A, B = {"path": "a.onnx", "threads": 1}, {"path": "b.onnx", "threads": 1}
 
@@ -37,20 +36,18 @@ def folder(tmp_path, only_template):
 
 
 def plant(monkeypatch, stage):
-    """As a bad release might, it ends each kernel that is not tuned with one more stage."""
-    generic_kernel, finish = assemble.generic_kernel, KernelBuilder.finish
+    """Ends each generic kernel with one more stage, as a bad release might."""
 
-    def spoilt(task, target):
-        def with_stage(b):
+    def spoilt(emit):
+        def with_stage(template, b, config, inputs, output):
+            emit(template, b, config, inputs, output)
             with b.parallel(1):
-                stage(b, b.argument(len(task.inputs), "float32"))
-            return finish(b)
+                stage(b, output.result.pointer)
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(KernelBuilder, "finish", with_stage)
-            return generic_kernel(task, target)
+        return with_stage
 
-    monkeypatch.setattr(assemble, "generic_kernel", spoilt)
+    for kind in BUILT_IN.with_only().templates:
+        monkeypatch.setattr(kind, "emit", spoilt(kind.emit))
 
 
 def dawdle(b, result):

@@ -11,6 +11,7 @@ from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Concat, Input
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
 DRAWS = int(os.environ.get("TILEWRIGHT_TEST_DRAWS", 20))
@@ -94,4 +95,4 @@ def draw_space(rng, target, template):
         except ShapeError:
             continue
         if template(task, target).applies():
-            return Space(task, target, [template])
+            return Space(task, target, BUILT_IN.with_only(template))

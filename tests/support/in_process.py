@@ -21,17 +21,14 @@ FLAGS = {"opt_level", "input_shapes", "threads"}  # any other needs the real `co
 def outputs(path, feeds, link=False, **flags):
     """A model's outputs. It is linked beside `path` if that is asked for, or the flags need it."""
     if not link and flags.keys() <= FLAGS:
-        return _run(_program(path, **flags), feeds)
+        return run(_workload(path, **flags), feeds)
     library = tilewright.compile(path, path.with_suffix(".so"), **flags).library
     with tilewright.load(library) as loaded:
         return list(loaded.run(feeds).values())
 
 
-def _program(path, opt_level=3, input_shapes=None, threads=None):
-    target = make_target(None, threads)
-    workload = Workload.of(load_model(path, input_shapes), opt_level, target)
-    choices = choose_all(None, workload, target, opt_level)
-    return Assembler(workload.graph, target).program({t: c.built for t, c in choices.items()})
+def _workload(path, opt_level=3, input_shapes=None, threads=None):
+    return Workload.of(load_model(path, input_shapes), opt_level, make_target(None, threads))
 
 
 @functools.cache
@@ -45,8 +42,12 @@ def _memory(size):
     return raw[-raw.ctypes.data % 4096 :]
 
 
-def _run(program, feeds):
-    target, codes = program.target, {call.code.hash: call.code for call in program.calls}
+def run(workload, feeds):
+    """The outputs of a workload whose tasks have their fallbacks."""
+    target = workload.backend.target
+    chosen = {task: choice.built for task, choice in choose_all(None, workload, target).items()}
+    program = Assembler(workload, target).program(chosen)
+    codes = {call.code.hash: call.code for call in program.calls}
     shared = aligned(max(code.shared_bytes for code in codes.values()))
     local = aligned(max(code.local_bytes for code in codes.values()))
     packed = np.frombuffer(b"".join(weight_bytes(program.weights, target.granule)), np.uint8)

@@ -57,19 +57,19 @@ class Planted(TiledDense):
     def _real(self):
         return TiledDense(self.task, self.target).fallback()
 
-    def packs(self, config):
+    def packs_weights(self, config):
         return True
 
-    def pack(self, config, weights):
-        return super().pack(self._real(), weights)
+    def pack_weights(self, config, weights):
+        return super().pack_weights(self._real(), weights)
 
-    def emit(self, b, config, data, weights, output):
+    def emit_layer(self, b, config, data, weights, output):
         fault = config["fault"]
         if fault == "raises":
             raise ValueError("planted in the template")
         while fault == "never_builds":
             pass
-        super().emit(b, self._real(), data, weights, _Spoilt(b, output, fault))
+        super().emit_layer(b, self._real(), data, weights, _Spoilt(b, output, fault))
         first, result = data.pointer, output.result.pointer
         with b.parallel(1):
             scratch = b.shared("float32", 1)
@@ -123,8 +123,8 @@ class Unguarded(Winograd):
 
     name = "test.unguarded"
 
-    def pack(self, config, weights):
-        packed = super().pack(config, weights)
+    def pack_weights(self, config, weights):
+        packed = super().pack_weights(config, weights)
         packed[0] = 0
         return packed
 
@@ -157,8 +157,8 @@ class Slope(Planted):
     def delay(self, config):
         return round(4000 * 1.25 ** config["delay"])
 
-    def emit(self, b, config, data, weights, output):
-        super().emit(b, {"fault": "none"}, data, weights, output)
+    def emit_layer(self, b, config, data, weights, output):
+        super().emit_layer(b, {"fault": "none"}, data, weights, output)
         with b.parallel(1), b.loop(self.delay(config)):
             scratch = b.shared("float32", 1)
             b.store(scratch, ir.unary("sqrt", b.load(scratch)))

@@ -20,8 +20,8 @@ class FaultyOnGpu(GpuTiledDense):
     def estimated_efficiency(self):
         return 1
 
-    def emit(self, b, config, data, weights, output):
-        super().emit(b, config, data, weights, output)
+    def emit_layer(self, b, config, data, weights, output):
+        super().emit_layer(b, config, data, weights, output)
         result = output.result.pointer
         if config["fault"] != "none":
             with each(b, (1,)):

@@ -2,6 +2,7 @@
 
 from support.nets import Net
 from tilewright.compiler.assemble import Built
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.tuner.job import TuneJob, run_tune
 
 DENSE = "dense m=9 k=21 n=19 tail=bias,relu"
@@ -10,7 +11,7 @@ WINNER = """SELECT knobs FROM verdicts JOIN trials ON trials.id = trial_id
 
 
 def tune_planted(log, template, **settings):
-    return run_tune(TuneJob([], log, [DENSE], templates=[template], **settings))
+    return run_tune(TuneJob([], log, [DENSE], registry=BUILT_IN.with_only(template), **settings))
 
 
 def one_layer(folder, seed=0):

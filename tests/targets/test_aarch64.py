@@ -24,7 +24,8 @@ from tilewright.codegen.targets.isa import AARCH64
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler import choose
 from tilewright.compiler.assemble import Built
-from tilewright.compiler.workload import Workload, platform_of
+from tilewright.compiler.platforms import platform_of
+from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
 from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.search_space.space import Space

@@ -184,8 +184,9 @@ def test_a_hanging_worker_dies_with_its_parent(tmp_path, sql):
     script = f"""
 from pathlib import Path
 from support.planted import Hanging
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.tuner.job import TuneJob, run_tune
-run_tune(TuneJob([], Path({str(log)!r}), [{DENSE!r}], timeout="1h", templates=[Hanging]))
+run_tune(TuneJob([], Path({str(log)!r}), [{DENSE!r}], timeout="1h", registry=BUILT_IN.with_only(Hanging)))
 """
     process = processes.start_python("-c", script)
     processes.wait_until(lambda: trial_count(sql, log) == 1)

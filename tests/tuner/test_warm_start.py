@@ -14,11 +14,12 @@ from support.paths import FIXTURES
 from support.spaces import task_of
 from tilewright.codegen.targets.host import this_machine
 from tilewright.codegen.targets.target import make_target
-from tilewright.compiler.workload import Workload, platform_of
+from tilewright.compiler.platforms import platform_of
+from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.run import new_id
 from tilewright.graph.frontends.load import load_model
-from tilewright.graph.task_key import task_without_epilogue
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 from tilewright.tuner import warm_start
 from tilewright.tuner.job import TuneJob, run_tune
@@ -34,7 +35,7 @@ def test_a_key_reads_back_as_its_task_without_the_tail(model):
     ]
     assert {task.op.name for task in tasks} == {"conv2d", "conv2d_transpose", "dense"}
     for task in tasks:
-        assert task_without_epilogue(task.key) == task.without_epilogue
+        assert BUILT_IN.read_task(task.key) == task.without_epilogue
     assert task_of(LENDER).without_epilogue == task_of("dense m=40 k=64 n=48")
 
 
@@ -50,8 +51,8 @@ def test_a_key_reads_back_as_its_task_without_the_tail(model):
     ],
 )
 def test_a_key_that_is_damaged_or_newer_is_passed_over(change):
-    assert task_without_epilogue(json.dumps(json.loads(task_of(LENDER).key) | change)) is None
-    assert task_without_epilogue("{") is task_without_epilogue("[]") is None
+    assert BUILT_IN.read_task(json.dumps(json.loads(task_of(LENDER).key) | change)) is None
+    assert BUILT_IN.read_task("{") is BUILT_IN.read_task("[]") is None
 
 
 def lessons(log, threads, task_ids=()):
@@ -172,10 +173,16 @@ def test_a_near_shapes_winner_is_tried_first(lender, sql):
 
 def test_a_winner_is_tried_on_the_same_layer_with_another_tail(tmp_path, sql):
     log, ops = tmp_path / "log.db", ["dense m=9 k=21 n=19", "dense m=9 k=21 n=19 tail=bias"]
-    run_tune(TuneJob([], log, ops, trials=0, templates=[planted.Needle]))
+    run_tune(TuneJob([], log, ops, trials=0, registry=BUILT_IN.with_only(planted.Needle)))
     first, second = (task_of(op).id for op in ops)
-    run_tune(TuneJob([], log, ops, tuner="grid", tasks=[first], templates=[planted.Needle]))
+    run_tune(
+        TuneJob(
+            [], log, ops, tuner="grid", tasks=[first], registry=BUILT_IN.with_only(planted.Needle)
+        )
+    )
     sql(log, "UPDATE verdicts SET fallback_seconds = seconds")  # so that the log lends nothing
-    run_tune(TuneJob([], log, ops, trials=1, prior=False, templates=[planted.Needle]))
+    run_tune(
+        TuneJob([], log, ops, trials=1, prior=False, registry=BUILT_IN.with_only(planted.Needle))
+    )
     tried = sql(log, "SELECT knobs FROM trials WHERE task_id = ? AND NOT is_fallback", second)
     assert tried == [('{"delay":0}',)]

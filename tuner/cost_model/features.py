@@ -1,4 +1,4 @@
-"""What the cost model sees of a schedule. Nothing in it depends on the fused tail."""
+"""What the cost model sees of a schedule. Nothing in it depends on the epilogue."""
 
 import math
 from dataclasses import dataclass
@@ -42,18 +42,19 @@ class TuneContext:
 
     @cached_property
     def _common(self) -> Features:
+        """The features of the task. All operands but the first count as weights."""
         task, target = self.space.task.without_epilogue, self.space.target
-        (data, weights), machine = task.operands, target.machine
+        (data, *weights), machine = task.operands, target.machine
         return {
             "work": math.log2(task.multiplies / target.lanes),
             "uses_per_datum": task.multiplies / data.size,
-            "uses_per_weight": task.multiplies / weights.size,
+            "uses_per_weight": task.multiplies / max(1, sum(x.size for x in weights)),
             "data_over_l2": data.nbytes / machine.l2,
-            "weights_over_l2": weights.nbytes / machine.l2,
+            "weights_over_l2": sum(x.nbytes for x in weights) / machine.l2,
             "result_over_l2": task.result.nbytes / machine.l2,
             "passing_over_l3": self.cache.eviction_bytes / (machine.l3 or machine.l2),
             "cycles_per_vector": target.cycles_per_vector,
-            "constant_weights": weights.constant,
+            "constant_weights": all(x.constant for x in weights),
             "planar_data": bool(data.layout),
         }
 

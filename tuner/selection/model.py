@@ -1,19 +1,23 @@
-"""The last stage of a run: the fastest candidates of each task race inside the whole model.
+"""The last stage of a run: graphs, and the fastest candidates of each task, race as whole models.
 
-A kernel's time depends on its neighbours: on what they leave in the caches, and in which core's.
-So several variants of the model are profiled in turns, the fastest candidate of each task is put
-into one model, and that races the model that `compile` would give now. The winner races the
-untuned model as well.
+First the graph that `compile` would give now races those with other alternatives for its regions.
+Then the winner gets its kernels. A kernel's time depends on its neighbours: on what they leave in
+the caches, and in which core's. So several versions of the model are profiled in turns, the
+fastest candidate of each task is put into one model, and that races the one before. The winner
+races the untuned model as well.
 """
 
 import math
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.compiler.assemble import Assembler
+from tilewright.compiler.choose import choose_graph
 from tilewright.compiler.workload import Workload
+from tilewright.db.log import TuningLog
 from tilewright.db.records import Verdict
 from tilewright.db.run import Run
 from tilewright.graph.task import Task
@@ -32,8 +36,8 @@ EXTRA_CANDIDATES = 4  # of each task, besides its winners and its fallback
 SETUP_SECONDS = 0.5
 WANTED_RUNS, LEAST_RUNS = 300, 100  # of the model, for all of this stage
 UNTIMED_SECONDS, UNTIMED_ROUNDS = 3, 25  # of profiling, when there is no time to fill
+FAR_BEHIND = 1.25  # times the time of the tasks that an alternative would replace
 
-Assignment = Mapping[Task, Candidate]  # a variant of the model
 Times = dict[Task, dict[Candidate, float]]
 
 
@@ -42,47 +46,69 @@ class _NotRaced(Exception):
 
 
 @dataclass(frozen=True)
-class ModelSelector:
-    """Chooses a candidate for each task of one model, and writes verdicts for that model alone."""
+class Assignment:
+    """One version of a model: a graph, and a candidate for each of its tasks."""
 
-    workload: Workload
+    workload: Workload = field(compare=False)
+    candidates: Mapping[Task, Candidate]
+
+
+@dataclass(frozen=True)
+class ModelSelector:
+    """Chooses one model's graph and kernels, and logs them for that model alone."""
+
+    workload: Workload  # with every region's default
     selectors: Mapping[Task, TaskSelector]  # of all the run's tasks
+    log: TuningLog
     log_run: Run
     runner: Runner
     monitor: LoadMonitor
+    _assemblers: dict[Workload, Assembler] = field(default_factory=dict)
 
     @property
     def possible(self) -> bool:
         """Whether the model has several kernels, and a verdict for every one of its tasks."""
-        tasks = self.workload.tasks
-        ready = all(task in self.selectors and self.selectors[task].verdict for task in tasks)
-        return ready and bool(tasks) and self._kernel_count > 1
+        ready = self._is_ready(self.workload) and self._is_ready(self._logged_graph)
+        return ready and bool(self.workload.tasks) and self._kernel_count > 1
 
     @property
     def model_seconds(self) -> float:
         """The time of the model's layers whose tasks are being tuned."""
-        counts = self.workload.tasks
-        return sum(s.verdict.seconds * counts[t] for t, s in self.selectors.items() if s.verdict)
+        return self._seconds(self.workload.tasks)
+
+    @property
+    def graph_race_seconds(self) -> float:
+        """The most time that the races between the model's graphs take."""
+        return (len(self.workload.variants) - 1) * longest_race(self.model_seconds)
 
     def seconds_for(self, runs: int) -> float:
         return SETUP_SECONDS + runs * self.model_seconds
 
+    def promising_tasks(self) -> set[Task]:
+        """The tasks that are worth trials: all but those of alternatives that are far behind."""
+        graphs = [v for v in self.workload.variants if not self._is_far_behind(v, self.workload)]
+        return {task for graph in (*graphs, self._logged_graph) for task in graph.tasks}
+
     def has_stale_verdict(self) -> bool:
         """Whether the log's verdict for this model was for code that an upgrade has changed."""
-        return any(self._model_id in s.stale_models for s in self._own_selectors.values())
+        return any(self._model_id in s.stale_models for s in self._logged_selectors)
 
     def run(self, end: float, fill: bool) -> TunedModel | None:
         """Races the model, and ends by `end`. With `fill`, it uses all the time until then."""
         try:
-            idle, assignments = self.monitor.wait(), self._assignments()
-            if len(assignments) == 1 and not self.has_stale_verdict():
+            idle, current = self.monitor.wait(), self._current(self._logged_graph)
+            alone = len(self._assignments(current)) == 1 and not self.workload.regions
+            if alone and not self.has_stale_verdict():
                 return None
             if not idle:
                 raise _NotRaced("the machine was busy")
-            return self._select(assignments[0], self._profile(assignments, end, fill))
+            evidence: list[object] = []
+            current = self._select_graph(current, end, evidence)
+            times = self._profile(self._assignments(current), end, fill)
+            return self._select_kernels(current, times, evidence)
         except (OutOfTime, _NotRaced) as error:
             cause = "the time ran out" if isinstance(error, OutOfTime) else error
-            undone = [s.rollback_verdict(self._model_id) for s in self._own_selectors.values()]
+            undone = [s.rollback_verdict(self._model_id) for s in self._logged_selectors]
             self.log_run.add_verdicts(list(filter(None, undone)), {"races": []})
             notices.warning(
                 f"{self.workload.model.name} could not be raced whole ({cause}), so it takes only "
@@ -92,60 +118,102 @@ class ModelSelector:
 
     @property
     def _model_id(self) -> str:
-        return self.workload.record.id
+        return self.workload.model_id
+
+    @cached_property
+    def _logged_graph(self) -> Workload:
+        """The graph that `compile` would take when the run began."""
+        return choose_graph(self.log, self.workload, self.runner.target)
 
     @property
-    def _own_selectors(self) -> dict[Task, TaskSelector]:
-        return {task: self.selectors[task] for task in self.workload.tasks}
+    def _logged_selectors(self) -> list[TaskSelector]:
+        return [self.selectors[task] for task in self._logged_graph.tasks]
 
     @cached_property
     def _kernel_count(self) -> int:
         return sum(bool(node.inputs) for node in self.workload.graph.nodes)
 
-    @cached_property
-    def _assembler(self) -> Assembler:
-        return Assembler(self.workload.graph, self.runner.target)
+    def _is_ready(self, graph: Workload) -> bool:
+        return all(task in self.selectors and self.selectors[task].verdict for task in graph.tasks)
 
-    def _program(self, assignment: Assignment) -> TimingProgram:
-        builds = {task: candidate.built for task, candidate in assignment.items()}
-        return TimingProgram.of(self._assembler.without_weights(builds))
+    def _seconds(self, counts: Counter[Task]) -> float:
+        return sum(s.verdict.seconds * counts[t] for t, s in self.selectors.items() if s.verdict)
 
-    def _assignments(self) -> list[Assignment]:
-        """The variants to profile: the current model, then each task's next candidate in turn."""
+    def _is_far_behind(self, graph: Workload, other: Workload) -> bool:
+        """Whether the tasks in which a graph differs from another are known to be much slower."""
+        own, replaced = graph.tasks - other.tasks, other.tasks - graph.tasks
+        known = self._is_ready(graph) and self._is_ready(other)
+        return known and self._seconds(own) > FAR_BEHIND * self._seconds(replaced)
+
+    def _current(self, graph: Workload) -> Assignment:
+        """A graph with the kernels that `compile` would give it now."""
+        model_id = self._model_id
+        return Assignment(graph, {t: self.selectors[t].current_for(model_id) for t in graph.tasks})
+
+    def _untuned(self) -> Assignment:
+        """The model as it is compiled without a log."""
+        current = self._current(self.workload).candidates
+        fallbacks = {task: self.selectors[task].fallback or own for task, own in current.items()}
+        return Assignment(self.workload, fallbacks)
+
+    def _select_graph(self, winner: Assignment, end: float, evidence: list[object]) -> Assignment:
+        """Races each other graph against the winner so far, while there is time."""
+        start = winner.workload
+        for variant in start.variants[1:]:
+            # Its change comes on top of those that have won so far.
+            changes = {c.region: c.alternative for c in variant.choices if c not in start.choices}
+            graph = winner.workload.with_alternatives({**winner.workload.alternatives, **changes})
+            if self.runner.now() + self.seconds_for(LEAST_RUNS) / 2 > end:
+                break
+            if graph is winner.workload or not self._is_ready(graph):
+                continue
+            if not self._is_far_behind(graph, winner.workload):
+                race = self._race(winner, challenger := self._current(graph))
+                evidence.append({"against": changes, **race.rounds})
+                winner = challenger if race.won else winner
+        return winner
+
+    def _assignments(self, current: Assignment) -> list[Assignment]:
+        """The versions to profile: the current one, then each task's next candidate in turn."""
         lists = {}
-        for task, selector in self._own_selectors.items():
-            candidates = [selector.current_for(self._model_id), selector.fallback]
-            candidates += [selector.incumbent, *selector.earlier.values()]
+        for task, own in current.candidates.items():
+            selector = self.selectors[task]
+            candidates = [own, selector.fallback, selector.incumbent, *selector.earlier.values()]
             candidates += selector.fastest.varied(EXTRA_CANDIDATES)
             lists[task] = list(dict.fromkeys(filter(None, candidates)))
-        return [
+        turns = [
             {task: own[turn if turn < len(own) else 0] for task, own in lists.items()}
             for turn in range(max(map(len, lists.values())))
         ]
+        versions = [Assignment(current.workload, candidates) for candidates in turns]
+        return [*versions, self._untuned()] if current.workload.alternatives else versions
 
     def _profile(self, assignments: Sequence[Assignment], end: float, fill: bool) -> Times:
         """Each candidate's mean time in the layers that ran it."""
-        variants = list(map(self._program, assignments))
+        programs = list(map(self._program, assignments))
         left = end - self.runner.now()
         enough = UNTIMED_SECONDS + 2 * longest_race(self.model_seconds)
         limits = (left, math.inf) if fill else (min(left, enough), UNTIMED_ROUNDS)
-        profiles = self.runner.call(ProfileModels(variants, *limits))
+        profiles = self.runner.call(ProfileModels(programs, *limits))
         if isinstance(profiles, Failure):
             raise _NotRaced(f"{profiles.kind}: {profiles.text}")
-        seen: dict[Task, dict[Candidate, list[float]]] = {task: {} for task in assignments[0]}
+        seen: dict[Task, dict[Candidate, list[float]]] = defaultdict(dict)
         for assignment, profile in zip(assignments, profiles, strict=True):
-            for step, seconds in zip(self._assembler.steps, profile, strict=True):
-                if step.task in assignment:
-                    seen[step.task].setdefault(assignment[step.task], []).append(float(seconds))
+            steps = self._assembler(assignment.workload).steps
+            for step, seconds in zip(steps, profile, strict=True):
+                if candidate := assignment.candidates.get(step.task):
+                    seen[step.task].setdefault(candidate, []).append(float(seconds))
         return {
             task: {c: statistics.fmean(t) for c, t in own.items()} for task, own in seen.items()
         }
 
-    def _select(self, current: Assignment, times: Times) -> TunedModel | None:
+    def _select_kernels(
+        self, current: Assignment, times: Times, evidence: list[object]
+    ) -> TunedModel | None:
         """Races the current model against the profile's choice, then against the untuned one."""
-        chosen = {task: _fastest(current[task], times[task]) for task in current}
-        untuned = {task: self.selectors[task].fallback or current[task] for task in current}
-        winner, evidence, result = current, [], None
+        fastest = {task: _fastest(own, times[task]) for task, own in current.candidates.items()}
+        chosen, untuned = Assignment(current.workload, fastest), self._untuned()
+        winner, result = current, None
         for name, challenger in {"chosen": chosen, "untuned": untuned}.items():
             if challenger == winner:
                 continue
@@ -156,13 +224,16 @@ class ModelSelector:
             winner = challenger if ahead else winner
             seconds = statistics.median(race.challenger if ahead else race.incumbent)
             gain = 1 if winner == untuned else race.ratio
-            result = TunedModel(self.workload.model.name, seconds, seconds * gain)
-        verdicts = [
-            Verdict(c.trial, times[task][c], times[task].get(untuned[task]), self._model_id)
-            for task, c in winner.items()
-        ]
-        self.log_run.add_verdicts(verdicts, {"races": evidence})
+            regions = winner.workload.choices
+            result = TunedModel(self.workload.model.name, seconds, seconds * gain, regions)
+        verdicts = [self._verdict(c, task, times[task]) for task, c in winner.candidates.items()]
+        choices = {self._model_id: winner.workload.choices}
+        self.log_run.add_verdicts(verdicts, {"races": evidence}, choices)
         return result
+
+    def _verdict(self, winner: Candidate, task: Task, times: Mapping[Candidate, float]) -> Verdict:
+        fallback = self.selectors[task].fallback or winner
+        return Verdict(winner.trial, times[winner], times.get(fallback), self._model_id)
 
     def _race(self, incumbent: Assignment, challenger: Assignment) -> Race:
         request = RaceModels(self._program(incumbent), self._program(challenger))
@@ -172,6 +243,15 @@ class ModelSelector:
         if isinstance(race, Failure):
             raise _NotRaced(f"{race.kind}: {race.text}")
         return race
+
+    def _program(self, assignment: Assignment) -> TimingProgram:
+        builds = {task: candidate.built for task, candidate in assignment.candidates.items()}
+        return TimingProgram.of(self._assembler(assignment.workload).without_weights(builds))
+
+    def _assembler(self, graph: Workload) -> Assembler:
+        if graph not in self._assemblers:
+            self._assemblers[graph] = Assembler(graph, self.runner.target)
+        return self._assemblers[graph]
 
 
 def _fastest(current: Candidate, times: Mapping[Candidate, float]) -> Candidate:

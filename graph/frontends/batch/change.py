@@ -23,7 +23,7 @@ from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.formats import ModelFile
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Reduce, Slice
-from tilewright.graph.ops.layers import Convolution, Pool, Tunable
+from tilewright.graph.ops.layers import Convolution, Layer, Pool
 from tilewright.graph.tensor import Shape, ShapeError, replaced
 
 
@@ -174,7 +174,7 @@ def _is_meant_along_the_axis(mixed: SamplesMixed, graph: Graph, single: Graph) -
 
 
 def _layer_count(graph: Graph) -> int:
-    return sum(isinstance(node.op, Tunable) for node in graph.nodes)
+    return sum(isinstance(node.op, Layer) for node in graph.nodes)
 
 
 def _is_outermost(single: OneSample, output: str) -> bool:

@@ -13,7 +13,7 @@ from tilewright.graph.integer_layers import channel_scales, integer_layer
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Reshape, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.layers import Convolution, Pool, Tunable
+from tilewright.graph.ops.layers import Convolution, Layer, Pool
 from tilewright.graph.tensor import Array
 
 DEQUANTISE, DIVIDE = Elementwise("dequantise", "float32"), Elementwise("div", "float32")
@@ -36,7 +36,7 @@ def _lowered(node: Node, sole: Callable[[Node], bool]) -> Node:
         moved = g.apply(op, codes)
         ones = (1,) * moved.rank
         return g.apply(DEQUANTISE, moved, g.reshape(zero, ones), g.reshape(scale, ones))
-    if isinstance(op, Tunable) and (found := _integer_weights(g, op, node.inputs[1])):
+    if isinstance(op, Layer) and (found := _integer_weights(g, op, node.inputs[1])):
         if _could_overflow(op, found[0]):
             return node
         sums = integer_layer(g, op, codes, zero, found[0])
@@ -44,7 +44,7 @@ def _lowered(node: Node, sole: Callable[[Node], bool]) -> Node:
     return node
 
 
-def _could_overflow(op: Tunable, weights: Array) -> bool:
+def _could_overflow(op: Layer, weights: Array) -> bool:
     """The operator is defined in floats, so its sums must not wrap around."""
     sizes = np.abs(op.by_group(weights) if isinstance(op, Convolution) else weights)
     taps = range(len(op.window)) if isinstance(op, Convolution) else ()
@@ -60,7 +60,7 @@ def _has_one_scale(x: Node) -> bool:
     )
 
 
-def _integer_weights(g: Builder, op: Tunable, weights: Node) -> tuple[Array, Array] | None:
+def _integer_weights(g: Builder, op: Layer, weights: Node) -> tuple[Array, Array] | None:
     """Also each output channel's scale."""
     moves = []
     while isinstance(weights.op, Reshape | Transpose):
@@ -88,7 +88,7 @@ def _without_division(g: Builder, x: Node) -> Node:
 def _is_in_a_tail(x: Node) -> bool:
     reached = [x]
     for node in reached:
-        if isinstance(node.op, Tunable) and node.dtype == "int32":
+        if isinstance(node.op, Layer) and node.dtype == "int32":
             return True
         if isinstance(node.op, Elementwise | Transpose):
             reached += [operand for operand in node.inputs if operand not in reached]

@@ -16,10 +16,10 @@ from tilewright.graph.frontends.tflite.quantisation import (
 )
 from tilewright.graph.integer_layers import SIGN, channel_scales, integer_layer
 from tilewright.graph.model import Node
-from tilewright.graph.ops.layers import Dense, Tunable
+from tilewright.graph.ops.layers import Dense, Layer
 from tilewright.graph.tensor import Array, Unsupported, require
 
-Arranged = tuple[Tunable, Node, Node]  # with its data and its weights as the graph has them
+Arranged = tuple[Layer, Node, Node]  # with its data and its weights as the graph has them
 Arranger = Callable[[Node], Arranged]  # for the weights, or for anything of their shape
 
 
@@ -97,7 +97,7 @@ def _not_zero(g: OnnxOpBuilder, x: Node) -> Node:
 
 def _constant(
     g: OnnxOpBuilder, arranged: Arranger, w: Coded, centred: Array
-) -> tuple[Tunable, Node, Array, Array]:
+) -> tuple[Layer, Node, Array, Array]:
     """The operator, its data, its weights, and the scale of each output channel."""
     op, x, weights = arranged(g.constant(centred))
     spread = arranged(g.constant(np.broadcast_to(w.grid.scales, centred.shape)))[2]

@@ -1,7 +1,7 @@
-"""The bench of a worker that has a GPU."""
+"""The evaluator of a worker that has a GPU."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tilewright.compiler.assemble import Built
@@ -18,15 +18,22 @@ SAMPLE_SECONDS, MOST_RUNS = 1e-4, 8  # between two events, which take a few micr
 
 
 class GpuEvaluator(Evaluator[Loaded]):
+    """Runs kernels on one device, and times them with its events."""
+
     def __init__(self, device: Device) -> None:
         super().__init__(DeviceRotatingWeights(device))
         self.device, self._workspace = device, DeviceWorkspace(device)
 
     def _problem(
-        self, built: Built, kernel: Loaded, vector: TestVector, weights: Array, first: bool
+        self,
+        built: Built,
+        kernel: Loaded,
+        vector: TestVector,
+        packed: Mapping[int, Array],
+        first: bool,
     ) -> str | None:
         result = built.schedule.template.task.result
-        layout = self._workspace.lay_out([built], vector, weights, poison_for(result, first))
+        layout = self._workspace.lay_out([built], vector, packed, poison_for(result, first))
         self.device.run(kernel.steps(layout.arguments[0], layout.scratch.address))
         for name, buffer in (("output", layout.result), ("scratch", layout.scratch)):
             if buffer.was_overrun():
@@ -36,13 +43,13 @@ class GpuEvaluator(Evaluator[Loaded]):
     def _samplers(
         self, builds: Sequence[Built], kernels: Sequence[Loaded], cache: CacheState
     ) -> list[Contender]:
-        layout = self._workspace.lay_out(builds, *self._timing_data(builds[0]))
-        sources = [self._weights(built, cache) for built in builds]
+        layout = self._workspace.lay_out(builds, *self._timing_data(builds))
+        sources = [self._weight_addresses(built, cache) for built in builds]
 
         def one_run(at: int) -> list[DeviceLaunch]:
-            data, weights, *rest = layout.arguments[at]
-            weights = source() if (source := sources[at]) else weights
-            return kernels[at].steps([data, weights, *rest], layout.scratch.address)
+            weights = sources[at]()
+            arguments = [weights.get(*pair) for pair in enumerate(layout.arguments[at])]
+            return kernels[at].steps(arguments, layout.scratch.address)
 
         def sample(at: int, runs: int) -> float:
             return self.device.time([[s for _ in range(runs) for s in one_run(at)]])[0] / runs

@@ -4,7 +4,7 @@ Each lies between margins of poison. A stray read brings NaN into the result, an
 shows in a margin.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,14 +48,18 @@ class DeviceWorkspace:
         self._device, self._memory = device, dict[object, Memory]()
 
     def lay_out(
-        self, builds: Sequence[Built], vector: TestVector, weights: Array, poison: int = POISON
+        self,
+        builds: Sequence[Built],
+        vector: TestVector,
+        packed: Mapping[int, Array],
+        poison: int = POISON,
     ) -> DeviceLayout:
         task = builds[0].schedule.template.task
-        common = [self._holding(*pair) for pair in enumerate(input_arrays(task, vector, weights))]
+        common = [self._holding(*pair) for pair in enumerate(input_arrays(task, vector, packed))]
         result = self._poisoned("result", task.result.span * task.result.itemsize, poison)
         arguments = []
         for owner, built in enumerate(builds):
-            tables = enumerate(built.schedule.extra_arguments())
+            tables = built.schedule.packing_tables().items()
             own = [self._holding((owner, i), table) for i, table in tables]
             arguments.append([*common, result.address, *own])
         scratch = self._poisoned("scratch", max(built.code.shared_bytes for built in builds))

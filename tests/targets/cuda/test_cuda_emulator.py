@@ -10,16 +10,16 @@ import pytest
 
 from support import emulated
 from support.emulated import run
-from support.spaces import task_of
+from support.spaces import generic_kernel, task_of
 from tilewright.codegen import ir
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.graph.compare import allowed_error, differs
 from tilewright.graph.ops.basic import Gather, Pad, Reduce, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.rowwise import RowStep, Rowwise
+from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.ops.steps import Step
 from tilewright.graph.task import Operand, Task
 from tilewright.search_space import cuda
-from tilewright.search_space.kernels import generic_kernel
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import Space
 
@@ -130,7 +130,7 @@ def infinite_pixel(template, **knobs):
         data[0, 2, 2] = np.inf
         expected = task.evaluate([data, weights])
         try:
-            got = run(schedule.kernel(), data, schedule.packed(weights), np.zeros_like(expected))
+            got = run(schedule.kernel(), data, schedule.packed(1, weights), np.zeros_like(expected))
         except emulated.Fault as fault:
             return str(fault)
         return None if np.array_equal(got[-1], expected) else "it is wrong"
@@ -146,7 +146,7 @@ CONV = "conv2d batch=2 h=7 w=9 cin=9 cout=19 kernel=3 pad=1"
 POINTWISE = "conv2d batch=3 h=7 w=5 cin=77 cout=19 kernel=1"
 UPWARDS = "conv2d_transpose batch=3 h=5 w=4 cin=9 cout=5 kernel=3 stride=2"
 MINUS = Elementwise("sub", "float32")
-CENTRE = Rowwise((RowStep(Reduce("sum", (1,)), (0,)), RowStep(MINUS, (0, 1))))
+CENTRE = Rowwise((Step(Reduce("sum", (1,)), (0,)), Step(MINUS, (0, 1))))
 CASES = [
     *(layer(DENSE, "dense.tiled", **TILE | own) for own in ({}, {"buffers": 2, "parts": 2})),
     layer(DENSE, "dense.split", **TEAM),
@@ -185,7 +185,7 @@ class Surgeon:
         frame, place = sys._getframe(2), []
         while frame:
             code = frame.f_code
-            if (path := Path(code.co_filename)).parent == SOURCES:
+            if (path := Path(code.co_filename)).is_relative_to(SOURCES):
                 line, _, column, _ = list(code.co_positions())[frame.f_lasti // 2]
                 place.append((path.name, line, column))
             frame = frame.f_back
@@ -194,7 +194,7 @@ class Surgeon:
 
 
 def calls_in_the_source():
-    for path in SOURCES.glob("*.py"):
+    for path in SOURCES.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             name = isinstance(node, ast.Call) and ast.unparse(node.func)
             opens = isinstance(node, ast.With) and "only_inside" in ast.unparse(node.items)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.emulated import TARGET, run
+from support.spaces import generic_kernel
 from tilewright.graph.ops.elementwise import FROM_LIBM, Elementwise
 from tilewright.graph.task import Operand, Task
-from tilewright.search_space.kernels import generic_kernel
 
 SPECIAL = [0, 1e-45, 1e-38, 0.5, 1, 2, 3, 63, 64, 65, 89.2, 2**24 + 2, 3e38, np.inf, np.nan]
 SPECIAL += [np.pi / 4, np.pi / 2, np.pi, 7.729179e28]  # the last is all but a multiple of pi / 2

@@ -13,11 +13,11 @@ import tilewright
 from support import standin
 from support.c_programs import EXAMPLE, build
 from support.nets import assert_same, small_net
+from support.spaces import generic_kernel
 from tilewright.codegen.llvm.emit import generate
 from tilewright.codegen.targets.target import make_target
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.task import Operand, Task
-from tilewright.search_space.kernels import generic_kernel
 
 CONTEXTS = """
 #define _POSIX_C_SOURCE 200809L

@@ -11,12 +11,12 @@ from support.cases.hard import NAMES, REAL, case, check_real_model
 from support.cases.onnx_nodes import node_cases, outcome
 from support.cases.random_graphs import drawn_net
 from support.nets import Net, assert_same, onnxruntime_outputs, small_net
+from support.spaces import generic_kernel
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.cores import usable_cores
 from tilewright.codegen.targets.target import make_target
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.task import Operand, Task
-from tilewright.search_space.kernels import generic_kernel
 
 EMULATED = "cuda-emulated"
 ints = np.int64

@@ -13,7 +13,7 @@ import pytest
 from networks import NETWORKS
 from support import emulated
 from support.draws import DRAWS, draw_space
-from support.spaces import task_of
+from support.spaces import GPU_TEMPLATES, generic_kernel, task_of
 from support.standin import PTXAS
 from support.warps import accesses
 from tilewright.codegen.targets.cores import usable_cores
@@ -29,11 +29,12 @@ from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.requests import TimeKernel
 from tilewright.measure.timing.cold_cache import CacheState
-from tilewright.search_space.cuda import TEMPLATES
-from tilewright.search_space.kernels import generic_kernel
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
-each_template = pytest.mark.parametrize("template", TEMPLATES, ids=lambda template: template.name)
+each_template = pytest.mark.parametrize(
+    "template", GPU_TEMPLATES, ids=lambda template: template.name
+)
 needs_ptxas = pytest.mark.skipif(not PTXAS, reason="there is no ptxas")
 
 
@@ -95,7 +96,9 @@ LAYERS = {
 
 
 def space_of(layer, *templates):
-    return Space(task_of(layer), make_target("cuda:sm_90"), templates)
+    return Space(
+        task_of(layer), make_target("cuda:sm_90"), BUILT_IN.with_only(*templates or GPU_TEMPLATES)
+    )
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -123,7 +126,7 @@ def test_no_schedule_has_a_bank_conflict(template):
             schedules += [space.sample(rng) for _ in range(DRAWS)]
     checked = 0
     for schedule in schedules:
-        stages = schedule.kernel().stages[len(schedule.extra_arguments()) :]  # after any packing
+        stages = schedule.kernel().stages[len(schedule.packing_tables()) :]  # after any packing
         shared = [access for stage in stages for access in accesses(stage) if access.shared]
         assert all(access.conflicts == 1 for access in shared), schedule.config
         checked += len(shared)
@@ -196,7 +199,7 @@ def test_no_kernel_of_an_untuned_benchmark_network_spills(architecture, networks
         workload = Workload.of(model, target=target)
         fallbacks = {task: Space(task, target).fallback for task in workload.tasks}
         chosen = {task: Built(own, own.build()) for task, own in fallbacks.items()}
-        for call in Assembler(workload.graph, target).without_weights(chosen).calls:
+        for call in Assembler(workload, target).without_weights(chosen).calls:
             modules.update(call.code.objects)
     reports = assemble(modules, architecture, tmp_path)
     assert len(reports) > 100
@@ -209,10 +212,10 @@ def test_200_sampled_configurations_assemble_within_the_limits(architecture, net
     target, rng = make_target(f"cuda:{architecture}"), random.Random(architecture)
     tasks = [task for model in networks for task in Workload.of(model, target=target).tasks]
     schedules = set()
-    for template in TEMPLATES:
+    for template in GPU_TEMPLATES:
         own = [task for task in tasks if template(task, target).applies()]
         spaces, wanted = (
-            [Space(t, target, [template]) for t in rng.sample(own, 5)],
+            [Space(t, target, BUILT_IN.with_only(template)) for t in rng.sample(own, 5)],
             len(schedules) + 40,
         )
         while len(schedules) < wanted:

@@ -142,7 +142,7 @@ def test_a_model_is_raced_whole_and_no_kernel_is_compiled_twice(pycuda_stand_in,
     with LocalRunner(target, timeout=60, devices=[0]) as runner:
         builds = runner.build([Space(task, target).fallback for task in workload.tasks])
         chosen = dict(zip(workload.tasks, builds, strict=True))
-        variant = TimingProgram.of(Assembler(workload.graph, target).without_weights(chosen))
+        variant = TimingProgram.of(Assembler(workload, target).without_weights(chosen))
         (seconds,) = runner.call(ProfileModels([variant], 0, 1))
         race = runner.call(RaceModels(variant, variant))
     assert len(seconds) == len(variant.calls)

@@ -1,0 +1,143 @@
+"""What differs between the kinds of target when a whole model is compiled and linked."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, ClassVar
+
+from tilewright.codegen.link.header import ModuleName
+from tilewright.codegen.link.library import library_files
+from tilewright.codegen.link.linker import find_compiler, linked
+from tilewright.codegen.link.program import Program
+from tilewright.codegen.link.static import Footprint, static_library
+from tilewright.codegen.targets.isa import X86
+from tilewright.codegen.targets.target import Target, TargetKind
+from tilewright.compiler.memory import MemoryPlan, plan_memory
+from tilewright.compiler.outputs import SHARED_LIBRARY, STATIC_LIBRARY
+from tilewright.compiler.verify import verify_library
+from tilewright.errors import InputError
+from tilewright.files import FileKind
+from tilewright.graph.model import Graph
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Layer
+from tilewright.graph.rewrites import optimise
+from tilewright.notices import notices
+from tilewright.runtime.manifest import KernelInfo
+from tilewright.search_space.cuda.support import unsupported
+
+
+@dataclass(frozen=True)
+class LinkRequest:
+    """All that goes into one library."""
+
+    program: Program
+    module: ModuleName
+    kernels: Sequence[KernelInfo]
+    compiler: list[str]  # from the backend's `find_compiler`
+    reference: Graph | None  # to verify the library against
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The backend for a CPU. Those for the other kinds of target override what differs."""
+
+    target: Target
+
+    library: ClassVar[FileKind] = SHARED_LIBRARY
+    is_tuned: ClassVar[bool] = True
+    avoids_floats: ClassVar[bool] = False  # in quantised layers
+    verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
+
+    @staticmethod
+    def of(target: Target) -> "Backend":
+        return _BACKENDS[target.kind](target)
+
+    @property
+    def assembly_comment(self) -> str:
+        """What starts a comment in the target's assembly."""
+        return "#" if self.target.isa.architecture == X86 else "//"
+
+    def check(self, imported: Graph, rewritten: Graph) -> None:
+        """Refuses a model that the target cannot run, and warns of what it runs badly."""
+
+    def plan_memory(self, graph: Graph) -> MemoryPlan:
+        return plan_memory(graph, self.target.granule)
+
+    def find_compiler(self, named: str | None) -> list[str]:
+        """The command that links the library. `named` is the user's choice."""
+        host = self.target.host_isa
+        return find_compiler(host.architecture if host else None, named)
+
+    def link(self, request: LinkRequest, output: IO[bytes]) -> Footprint | None:
+        """Writes the library. Returns the memory that it needs, where that is scarce."""
+        files = library_files(request.program, request.module, request.kernels)
+        with linked(request.compiler, files) as built:
+            if request.reference:
+                verify_library(built, request.reference)
+            with built.open("rb") as file:
+                shutil.copyfileobj(file, output)
+            shutil.copymode(built, output.name)
+        return None
+
+
+class GpuBackend(Backend):
+    """The backend for an NVIDIA GPU, real or emulated."""
+
+    def check(self, imported: Graph, rewritten: Graph) -> None:
+        layers = defaultdict(list)
+        for node in rewritten.nodes:
+            if missing := unsupported(node.task):
+                layers[missing].append(repr(node.name))
+        if layers:
+            lines = [f"  - {what}, in {', '.join(names[:3])}" for what, names in layers.items()]
+            head, remedy = "The GPU target has no kernel for:", "Compile this model for the CPU."
+            raise InputError("\n".join([head, *lines, remedy]))
+
+
+class MicrocontrollerBackend(Backend):
+    """The backend for a Cortex-M. It writes a static library, and needs no C compiler."""
+
+    library = STATIC_LIBRARY
+    is_tuned = False
+    avoids_floats = True
+    verify_remedy = "Leave it out."
+
+    @property
+    def assembly_comment(self) -> str:
+        return "@"
+
+    def check(self, imported: Graph, rewritten: Graph) -> None:
+        """Names the integer layers whose sums become floats. Only a fused graph shows them."""
+        to_float = Elementwise("cast", "float32")
+        names = [
+            node.name
+            for node in optimise(imported, bare=True).nodes
+            if isinstance(node.op, Layer) and node.task.is_integer
+            if any(step.op == to_float for step in node.task.epilogue)
+        ]
+        if names:
+            notices.warning(
+                f"Floats are used to scale the sums of {', '.join(map(repr, names[:3]))}"
+                f"{' and more' * (len(names) > 3)}. To avoid that, a layer needs under 16,000 "
+                "terms in a sum, and an output quantised in fixed steps, over twice those of its "
+                "sums."
+            )
+
+    def plan_memory(self, graph: Graph) -> MemoryPlan:
+        return plan_memory(graph, self.target.granule, tight=True)
+
+    def find_compiler(self, named: str | None) -> list[str]:
+        return []
+
+    def link(self, request: LinkRequest, output: IO[bytes]) -> Footprint:
+        content, footprint = static_library(request.program, request.module.name)
+        output.write(content)
+        return footprint
+
+
+_BACKENDS = {
+    TargetKind.CPU: Backend,
+    TargetKind.GPU: GpuBackend,
+    TargetKind.MICROCONTROLLER: MicrocontrollerBackend,
+}

@@ -1,0 +1,54 @@
+"""The base of the templates for convolutions and dense layers."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from tilewright.codegen.ir import Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense
+from tilewright.graph.tensor import Array
+from tilewright.search_space.template import Config, Template
+
+WEIGHTS = 1  # the position of that operand
+
+
+class LayerTemplate(Template):
+    """A template whose two operands are data, read as it is stored, and weights, which it packs."""
+
+    operators = (Conv, ConvTranspose, Dense)
+
+    @abstractmethod
+    def pack_weights(self, config: Config, weights: Array) -> Array:
+        """The weights as the kernel reads them, under the rules of `pack`."""
+
+    @abstractmethod
+    def emit_layer(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        """Writes the kernel. `weights` points to what `pack_weights` gave."""
+
+    def packs_weights(self, config: Config) -> bool:
+        """Whether the weights are packed. Only those that arrive at run time may not be."""
+        return True
+
+    def packs(self, config: Config, position: int) -> bool:
+        return position == WEIGHTS and self.packs_weights(config)
+
+    def pack(self, config: Config, position: int, array: Array) -> Array:
+        return self.pack_weights(config, array)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        data, weights = inputs
+        self.emit_layer(b, config, data, weights.pointer, output)
+
+    @property
+    def sum_dtype(self) -> str:
+        return self.task.op.infer(*self.task.operands).dtype
+
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        """The target's extensions for integer sums. Float kernels do without, and run on more."""
+        return self.target.extensions if self.sum_dtype == "int32" else ()

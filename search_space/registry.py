@@ -1,0 +1,96 @@
+"""The registry: all templates, and through them the operators that can be compiled."""
+
+from dataclasses import dataclass
+
+from tilewright.codegen.targets.target import TargetKind
+from tilewright.graph.task import Task
+from tilewright.graph.task_key import task_without_epilogue
+from tilewright.graph.tensor import Op
+from tilewright.search_space.cpu import cortex_m
+from tilewright.search_space.cpu import generic as cpu_generic
+from tilewright.search_space.cpu.conv_depthwise import Depthwise
+from tilewright.search_space.cpu.conv_direct import Direct
+from tilewright.search_space.cpu.conv_width import AlongWidth
+from tilewright.search_space.cpu.conv_winograd import Winograd
+from tilewright.search_space.cpu.dense_dot import Dot
+from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
+from tilewright.search_space.cuda import generic as gpu_generic
+from tilewright.search_space.cuda.depthwise import GpuDepthwise
+from tilewright.search_space.cuda.split import SplitConv, SplitDense
+from tilewright.search_space.cuda.tiled import GpuTiledConv, GpuTiledDense
+from tilewright.search_space.template import GenericTemplate, Template
+
+Templates = tuple[type[Template], ...]
+
+
+@dataclass(frozen=True)
+class Registry:
+    """Classes of template. Each names the operators and the kinds of target that it is for."""
+
+    templates: Templates
+
+    def __post_init__(self) -> None:
+        """Refuses a name that stands for two things, since logs know only names."""
+        for kind in TargetKind:
+            names = [t.name for t in self.templates if kind in t.target_kinds]
+            _require_unique("templates", names)
+        _require_unique("operators", [op.name for op in self._operators()])
+
+    def adding(self, *templates: type[Template]) -> "Registry":
+        return Registry((*self.templates, *templates))
+
+    def with_only(self, *templates: type[Template]) -> "Registry":
+        """A registry that has these in place of all templates with knobs."""
+        return Registry((*templates, *filter(_is_generic, self.templates)))
+
+    def templates_for(self, op: Op, kind: TargetKind) -> Templates:
+        """The templates that compete for an operator on a kind of target."""
+        return tuple(
+            t for t in self.templates if kind in t.target_kinds and isinstance(op, t.operators)
+        )
+
+    def tuned_templates(self, kind: TargetKind) -> Templates:
+        """All the templates with knobs for a kind of target."""
+        return tuple(t for t in self.templates if kind in t.target_kinds and not _is_generic(t))
+
+    def is_tuned(self, op: Op, kind: TargetKind) -> bool:
+        """Whether an operator has a template with knobs, which makes its tasks ones to tune."""
+        return not all(map(_is_generic, self.templates_for(op, kind)))
+
+    def has_generic(self, op: Op, kind: TargetKind) -> bool:
+        """Whether an operator has a template without knobs."""
+        return any(map(_is_generic, self.templates_for(op, kind)))
+
+    def read_task(self, key: str) -> Task | None:
+        """The task of a key without its epilogue, or None if it is damaged or unknown here."""
+        return task_without_epilogue(key, {op.name: op for op in self._operators()})
+
+    def _operators(self) -> set[type[Op]]:
+        return {op for template in self.templates for op in template.operators}
+
+
+def _is_generic(template: type[Template]) -> bool:
+    return issubclass(template, GenericTemplate)
+
+
+def _require_unique(what: str, names: list[str]) -> None:
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise ValueError(f"Two {what} have the name {repeated[0]!r}. Rename the newer one.")
+
+
+# Of two templates with the same estimated efficiency, the earlier gives the fallback.
+BUILT_IN = Registry(
+    (
+        *(Direct, Winograd, Depthwise, AlongWidth, IntegerConv, TiledDense, Dot, IntegerDense),
+        *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
+        *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
+        *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
+        *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
+        *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
+        *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise),
+        *(gpu_generic.GpuElementwise, gpu_generic.GpuTranspose, gpu_generic.GpuReshape),
+        *(gpu_generic.GpuSlice, gpu_generic.GpuGather, gpu_generic.GpuConcat, gpu_generic.GpuPad),
+        *(gpu_generic.GpuReduce, gpu_generic.GpuRowwise, gpu_generic.GpuPool),
+    )
+)
