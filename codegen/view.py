@@ -29,6 +29,8 @@ def _joined(runs: Sequence[Run]) -> Axis:
 
 @dataclass(frozen=True)
 class View:
+    """A pointer and the strides of each axis, which emit loads and stores by coordinates."""
+
     builder: KernelBuilder
     pointer: Value
     axes: tuple[Axis, ...]
@@ -44,7 +46,7 @@ class View:
 
     @staticmethod
     def of(builder: KernelBuilder, position: int, operand: Operand) -> "View":
-        """A kernel's argument."""
+        """The view of a kernel's argument, with its axes in logical order."""
         runs = zip(operand.stored_shape, operand.strides, strict=True)
         axes = tuple(_joined([run]) for run in runs)
         stored = View(builder, builder.argument(position, operand.dtype), axes)
@@ -71,7 +73,7 @@ class View:
         return View(self.builder, self.address(*starts), tuple(_joined([run]) for run in runs))
 
     def as_words(self) -> "View":
-        """Bytes that lie side by side along the last axis, four at a time."""
+        """Views bytes that are contiguous along the last axis as int32, four to a word."""
         outer = [tuple((size, stride // 4) for size, stride in axis) for axis in self.axes[:-1]]
         axes = (*outer, _joined([(self.shape[-1] // 4, 1)]))
         return View(self.builder, ir.reinterpret(self.pointer, "int32"), axes)
@@ -95,7 +97,7 @@ class View:
         return stride
 
     def offset(self, axis: int, coordinate: Index) -> Index:
-        """In elements. An axis of size one gives none, whatever the coordinate."""
+        """The offset of a coordinate on an axis, in elements. It is 0 if the axis has size 1."""
         runs = self.axes[axis]
         if len(runs) == 1:
             return coordinate * runs[0][1]
@@ -110,7 +112,7 @@ class View:
         return address
 
     def load(self, index: Sequence[Index], lanes: int = 1, along: int = -1, step: int = 1) -> Value:
-        """`lanes` elements from `index` on, `step` apart along one axis."""
+        """Loads `lanes` elements from `index` on, `step` apart along one axis."""
         if lanes == 1 or self.stride(along) == 0 or not self.axes[along]:
             return ir.splat(self.builder.load(self.address(*index)), lanes)
         if step == self.stride(along) == 1:
@@ -127,8 +129,10 @@ class View:
         along: int = -1,
         step: int = 1,
     ) -> None:
-        """Stores vectors of one width. If that takes a store for each lane, all go lane by lane:
-        the lanes may lie in planes that push each other out of the cache.
+        """Stores several vectors of one width.
+
+        If they need a store for each lane, the first lane of all is stored before the second, and
+        so on. The lanes may lie in planes that evict each other from the cache.
         """
         lanes = values[0].lanes
         whole = lanes == 1 or step == self.stride(along) == 1
@@ -169,7 +173,7 @@ class View:
 
 @dataclass(frozen=True)
 class Decoded(View):
-    """Codes that are read as what the steps of a `Decoding` make of them."""
+    """A view of quantised values whose loads apply the steps of a `Prologue`."""
 
     steps: tuple[Step, ...]
 
@@ -192,7 +196,7 @@ def moved(index: Sequence[Index], axis: int, amount: Index) -> list[Index]:
 
 @dataclass(frozen=True)
 class Output:
-    """Where a kernel's results go. Storing one applies the task's fused tail first."""
+    """Where a kernel's results go. Storing one applies the task's epilogue first."""
 
     result: View
     operands: tuple[View, ...] = ()
@@ -200,7 +204,7 @@ class Output:
 
     @staticmethod
     def of(builder: KernelBuilder, task: Task) -> "Output":
-        """A kernel's arguments are its task's inputs, and then its result."""
+        """The output of a task's kernel, whose arguments are the inputs and then the result."""
         positions = enumerate(task.epilogue_operands, start=len(task.operands))
         operands = [View.of(builder, i, x).broadcast(task.result.shape) for i, x in positions]
         return Output(
@@ -209,7 +213,7 @@ class Output:
 
     @staticmethod
     def converting(result: View, dtype: str) -> "Output":
-        """For values of `dtype`, whatever the result's is."""
+        """An output that casts values of `dtype` to the result's type."""
         cast = Step(Elementwise("cast", result.dtype), (0,))
         return Output(result, epilogue=(cast,) * (dtype != result.dtype))
 
@@ -230,7 +234,7 @@ class Output:
         return Output(result, tuple(operands), self.epilogue)
 
     def after_adding(self, amounts: View) -> "Output":
-        """The same, for values that still lack `amounts`."""
+        """A copy of this output whose epilogue first adds `amounts` to each value."""
         count = len(self.operands)
 
         def renumbered(argument: int | Literal) -> int | Literal:

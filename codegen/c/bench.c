@@ -1,4 +1,4 @@
-/* What a measuring worker calls: the pool that libraries use, with a clock around it. */
+/* What the CPU evaluator calls: the same thread pool that libraries use, with each run timed. */
 #define _GNU_SOURCE
 #include <time.h>
 

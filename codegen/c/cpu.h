@@ -1,5 +1,5 @@
-/* Asks the CPU what it has. __builtin_cpu_supports will not do: older compilers lack some of the
- * names, and zig's always says no.
+/* Checks the CPU's features. __builtin_cpu_supports cannot be used: older compilers lack some of
+ * the names, and zig's always says no.
  */
 #include <stdint.h>
 

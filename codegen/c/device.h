@@ -1,11 +1,11 @@
-/* A GPU as a compiled model uses it. driver.c is the real one, and emulated.c stands in for it. */
+/* A compiled model's interface to a GPU. driver.c and emulated.c each implement it. */
 #ifndef TW_DEVICE_H
 #define TW_DEVICE_H
 
 #include <stddef.h>
 #include <stdint.h>
 
-/* These have the values of the interface's statuses. */
+/* Status codes, with the same values as those in the model's public header. */
 enum { TW_OK, TW_NO_MEMORY = 3, TW_NO_DRIVER = 6, TW_NO_DEVICE, TW_OLD_DEVICE, TW_DEVICE_ERROR };
 
 typedef struct {
@@ -17,7 +17,7 @@ typedef struct {
     int32_t kernel, blocks, threads, first_parameter, parameters;
 } tw_launch;
 
-/* A library has one. */
+/* A model's kernels, weights and memory needs. Each library has one. */
 typedef struct {
     const tw_kernel *kernels;
     int32_t kernel_count, launch_count, capability;

@@ -83,7 +83,7 @@ static void leave(tw_device *device) {
     device->is_current = 0;
 }
 
-/* The driver is never unloaded: it has threads of its own. */
+/* Loads the driver and opens the first GPU. The driver has threads, so it is never unloaded. */
 static void find_gpu(tw_device *device) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
 #define LOOK_UP(name, ...) \
@@ -121,7 +121,7 @@ static void unload(const tw_program *program) {
     if (common.weights) driver.cuMemFree_v2(common.weights);
 }
 
-/* With the mutex held. Whatever the driver says, all that can be given back is. */
+/* Frees all that can be freed, whatever errors the driver reports. The mutex must be held. */
 static void release(tw_device *device) {
     if (!device->is_user) return;
     int last = !--common.users;

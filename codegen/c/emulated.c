@@ -1,4 +1,4 @@
-/* A device that is the host's memory and the emulator. */
+/* Implements device.h without a GPU: memory is the host's, and kernels run in the emulator. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,4 +1,6 @@
-/* Each thread of a block has a stack of its own, and runs from one barrier to the next in turn.
+/* The GPU emulator, which also detects data races.
+ *
+ * Each thread of a block has a stack of its own, and runs from one barrier to the next in turn.
  * That is only one of the orders that a GPU may choose. So each word of shared memory remembers who
  * touched it since the last barrier, and any access whose outcome depends on the order is a fault.
  */
@@ -26,7 +28,7 @@ struct tw_emulator {
     tw_thread *function;
     const uint64_t *parameters;
     int32_t block, thread, started, stopped_at;
-    uint64_t phase, first_phase; /* the latter, of this block */
+    uint64_t phase, first_phase; /* the current one, and the first of this block */
     char fault[256];
     jmp_buf scheduler, threads[TW_BLOCK_THREADS];
     history words[TW_BLOCK_BYTES / WORD_BYTES];
@@ -91,7 +93,7 @@ static void on_write(tw_hooks *hooks, const char *address, int32_t bytes, const 
     check((tw_emulator *)hooks, 1, address, bytes, buffer, size, name);
 }
 
-/* makecontext passes only ints. */
+/* The body of an emulated thread. Its pointer comes in halves, as makecontext passes only ints. */
 static void live(unsigned high, unsigned low) {
     tw_emulator *e = (tw_emulator *)(uintptr_t)((uint64_t)high << 32 | low);
     for (;;) {
@@ -100,7 +102,7 @@ static void live(unsigned high, unsigned low) {
     }
 }
 
-/* Only a thread's start takes setcontext, which is a system call. */
+/* Runs the current thread until it stops. Only its start needs setcontext, a system call. */
 static void resume(tw_emulator *e) {
     if (_setjmp(e->scheduler)) return;
     if (e->thread < e->started) _longjmp(e->threads[e->thread], 1);

@@ -23,9 +23,9 @@ typedef void tw_thread(tw_hooks *, const uint64_t *parameters, int32_t block, in
 
 typedef struct tw_emulator tw_emulator;
 
-/* Returns NULL if out of memory. */
+/* Creates an emulator. Returns NULL if out of memory. */
 tw_emulator *tw_emulator_create(void);
-/* Returns NULL, or what went wrong. The text lasts until the next call. */
+/* Runs one launch. Returns NULL, or a text on the fault that is valid until the next call. */
 const char *tw_emulate(tw_emulator *, tw_thread *, const uint64_t *parameters, int32_t blocks,
                        int32_t threads);
 void tw_emulator_destroy(tw_emulator *);

@@ -1,11 +1,13 @@
-/* A stage's items are dealt out in equal ranges, one lane per thread, so that a thread meets the
+/* A work-stealing thread pool.
+ *
+ * A stage's items are dealt out in equal ranges, one lane per thread, so that a thread meets the
  * same part of each layer. A thread that runs out takes from the end of another's range. Nobody
  * waits for a thread to arrive, only for items in progress: a thread that the system has paused
  * just loses its share. The calling thread works as lane 0.
  *
- * It relies on C11's ordering alone, so it holds on Arm too. All that came before a stage reaches
- * a thread through the release of a `range` and its own exchange of that. All that the thread wrote
- * comes back through `unfinished`.
+ * It relies only on the C11 memory model, so it is correct on Arm too. Writes from before a stage
+ * become visible to a thread through the release store of a `range` and the thread's own
+ * compare-exchange on it. The thread's writes become visible to the caller through `unfinished`.
  */
 #define _GNU_SOURCE
 #include "pool.h"
@@ -109,7 +111,8 @@ static int drain(tw_pool *pool, int owner, int thread) {
     }
 }
 
-/* The stage cannot end before `done` is reported, so all that is taken here belongs to it. */
+/* Steals items from the other lanes, then reports how many are done. The stage cannot end before
+ * `done` is reported, so all that is stolen here belongs to it. */
 static void help_and_report(tw_pool *pool, int thread, int done) {
     int lanes = lanes_of(pool, pool->lanes[thread].stage);
     for (int other = 1; other < lanes; other++) done += drain(pool, (thread + other) % lanes, thread);
@@ -155,7 +158,7 @@ static void announce(tw_pool *pool, int state) {
     }
 }
 
-/* If the system refuses a thread, the pool makes do with those that it has. */
+/* Starts the threads. If the system refuses one, the pool runs with those that it has. */
 static void start(tw_pool *pool, int wanted) {
     memset(pool, 0, sizeof *pool + wanted * sizeof(lane));
     pool->wanted = wanted;

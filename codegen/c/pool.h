@@ -18,10 +18,10 @@ typedef struct {
 
 typedef struct tw_pool tw_pool;
 
-/* Returns NULL if out of memory. */
+/* Creates a pool. The count includes the calling thread. Returns NULL if out of memory. */
 tw_pool *tw_pool_create(int threads);
-/* Thread t gets the scratch at local + t * local_stride. `seconds`, unless it is NULL, receives
- * the time of each stage. */
+/* Runs the stages in order. Thread t gets the scratch at local + t * local_stride. `seconds`,
+ * unless it is NULL, receives the time of each stage. */
 void tw_pool_run(tw_pool *pool, const tw_stage *stages, int count, void *const *arguments,
                  void *shared, char *local, size_t local_stride, double *seconds);
 /* Sends the threads to sleep now, rather than after their short wait for another run. */

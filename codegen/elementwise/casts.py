@@ -1,4 +1,7 @@
-"""Casts between the graph's types. A float16 is 16 bits here, which no target needs to know."""
+"""Casts between the graph's types.
+
+A float16 is handled as 16 raw bits, so no target needs to support the type.
+"""
 
 import numpy as np
 
@@ -41,7 +44,7 @@ def _widened(x: Value) -> Value:
 
 
 def _narrowed(x: Value) -> Value:
-    """To the nearest, and from a tie to the even one."""
+    """Converts float32 to float16, rounding to the nearest and ties to even."""
     size = unary("abs", x)
     bits = reinterpret(size, "int32")
     odd = binary("and", binary("shift_right", bits, EXTRA_BITS), 1)

@@ -1,4 +1,7 @@
-"""The functions that a CPU leaves to the C library. NVIDIA's own would need the toolkit."""
+"""Math functions in kernel IR for GPUs, in place of the C library's that a CPU calls.
+
+NVIDIA's own versions would need the CUDA toolkit.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,16 +23,17 @@ def _signed_as(x: Value, size: Value) -> Value:
 
 
 def _parts(x: Value) -> tuple[Value, Value]:
-    """Integers m and e with |x| = m * 2^(e - 150)."""
+    """Returns the integers m and e for which |x| = m * 2^(e - 150)."""
     bits = cast(reinterpret(_size(x), "int32"), "uint64")
     field, fraction = binary("shift_right", bits, 23), bits & (2**23 - 1)
     return select(field > 0, fraction + 2**23, fraction), select(field > 0, field, 1)
 
 
 def _quarter_turns(x: Value) -> tuple[Value, Value, Value]:
-    """|x| is some quarter turns and a rest. Gives their number, and the rest's sine and cosine.
+    """Reduces |x| by pi / 2. Returns the quotient, and the remainder's sine and cosine.
 
-    Only 96 bits of 2 / pi bear on that, and the exponent says which. So it holds at any size.
+    Only 96 bits of 2 / pi affect the result, and the exponent of x says which. So the reduction is
+    accurate at any magnitude.
     """
     m, e = _parts(x)
     start = select(e > 120, e - 120, 0)  # counted from 32 bits before the point
@@ -67,7 +71,7 @@ def _tan(x: Value) -> Value:
 
 
 def _atan(x: Value) -> Value:
-    """From the nearest of 0, 1 and infinity."""
+    """The arc tangent, by a series around the nearest of 0, 1 and infinity."""
     size = _size(x)
     low, high = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
     t = select(low, size, select(high, -1.0, size - 1.0) / select(high, size, size + 1.0))
@@ -127,7 +131,7 @@ def _pow(x: Value, y: Value) -> Value:
 
 
 def _fmod(x: Value, y: Value) -> Value:
-    """Long division of the two mantissas, 39 bits at a time."""
+    """C's `fmodf`, by long division of the two mantissas, 39 bits at a time."""
     (rest, high), (m, low) = _parts(x), _parts(y)
     m, left = select(m > 0, m, 1), select(high > low, high - low, 0)
     for _ in range(7):

@@ -40,7 +40,11 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 def _keeping_nan(result: Value, b: Value) -> Value:
-    """A comparison with NaN is false, so `select` passes on a NaN in a, but not one in b."""
+    """Returns `result`, or b where b is NaN.
+
+    A comparison with NaN is false, so the caller's `select` propagates a NaN in its first operand,
+    but not one in b.
+    """
     if b.dtype != "float32" or (b.op == "constant" and not math.isnan(b.detail)):
         return result
     return select(compare("unequal", b, b), b, result)
@@ -67,13 +71,17 @@ def divide(a: Value, b: Value) -> Value:
 
 
 def shift(direction: str, x: Value, count: Value) -> Value:
-    """LLVM leaves a count of all the bits or more undefined. Here it shifts everything out."""
+    """Shifts x left or right. A count of the type's width or more shifts all bits out.
+
+    LLVM leaves the result of such a count undefined.
+    """
     bits = 8 * np.dtype(x.dtype).itemsize
     emptied = binary(direction, binary(direction, x, bits - 1), 1)
     return select(compare("below", count, bits), binary(direction, x, count), emptied)
 
 
 def from_libm(name: str, *arguments: Value) -> Value:
+    """Calls a float function of the C library on each lane."""
     lanes = max(x.lanes for x in arguments)
     wide = [splat(x, lanes) for x in arguments]
     return vector([call(f"{name}f", *(pick(x, lane) for x in wide)) for lane in range(lanes)])
@@ -128,7 +136,7 @@ def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:
-    """Up to four vectors, as one short vector for each of their lanes.
+    """Transposes up to four vectors into one short vector for each of their lanes.
 
     The shuffles stay within groups of four lanes, where they are cheap at every vector width.
     """

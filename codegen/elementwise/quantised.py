@@ -10,15 +10,16 @@ WHOLE = 1.5 * 2**23  # floats near this are whole numbers, and their low bits co
 
 
 def dot(x: Value, y: Value, total: Value, terms: int) -> Value:
-    """Adds to each lane the products of the `terms` numbers that lie in it in x and in y.
+    """Adds to each lane of `total` the dot product of the `terms` integers in it in x and y.
 
     Those are two int16, or four bytes: unsigned in x and signed in y. Nothing saturates. Arm's
-    instructions differ from that in two ways, which `expansions` describes.
+    instructions differ from that in two ways, which `_neon_dot` in `llvm/intrinsics.py` describes.
     """
     return Value("dot", total.type, (x, y, total), terms)
 
 
 def quantise(x: Value, zero: Value) -> Value:
+    """Rounds x to an integer (ties to even), adds the zero point, and saturates to its type."""
     limits = np.iinfo(zero.dtype)
     low, high = WHOLE + limits.min, WHOLE + limits.max
     code = (x + WHOLE) + cast(zero, "float32")
@@ -31,6 +32,7 @@ def dequantise(codes: Value, zero: Value, scale: Value) -> Value:
 
 
 def weigh(a: Value, m: Value, b: Value, n: Value) -> Value:
+    """Returns a * m + b * n in int32."""
     return cast(a, "int32") * m + cast(b, "int32") * n
 
 
@@ -49,7 +51,7 @@ def rescale_up(x: Value, multiplier: Value, shift: Value) -> Value:
 
 
 def _high_product(x: Value, y: Value, lowest_bit: int, towards_zero: bool = False) -> Value:
-    """32 bits of x * y, after that is rounded to a multiple of 2**31."""
+    """Returns 32 bits of x * y from `lowest_bit` up, after rounding at bit 31."""
     lanes = max(x.lanes, y.lanes)
     x, y = ir.splat(x, lanes), ir.splat(y, lanes)
     return Value("high_product", x.type, (x, y), (lowest_bit, towards_zero))

@@ -15,7 +15,7 @@ ERF_Q = (1.0, 0.50103953, 0.113641824, 0.0148777858, 0.0011531555, 3.82954805e-0
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The lowest power comes first."""
+    """Evaluates a polynomial by Horner's rule. The coefficients start at the lowest power."""
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -65,7 +65,10 @@ def erf(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    """x = 2^n * m with m near 1, and ln(m) = 2 atanh(s) for s = (m - 1) / (m + 1)."""
+    """The natural logarithm.
+
+    It writes x = 2^n * m with m near 1, and uses ln(m) = 2 atanh(s) for s = (m - 1) / (m + 1).
+    """
     denormal = x < LEAST_NORMAL
     bits = reinterpret(select(denormal, x * 2.0**23, x), "int32")
     whole = binary("shift_right", bits - ROOT_HALF_BITS, 23)
@@ -78,7 +81,11 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """1 + x keeps only a part of a small x, so its logarithm is scaled by what was lost."""
+    """ln(1 + x), accurate also for a small x.
+
+    The sum 1 + x keeps only a part of a small x, so its logarithm is scaled to make up for what was
+    lost.
+    """
     whole = x + 1.0
     kept = whole - 1.0
     scaled = log(whole) * select(compare("equal", kept, x), 1.0, x / kept)

@@ -19,6 +19,8 @@ import numpy as np
 
 
 class Type(NamedTuple):
+    """The type of a value: a scalar, a vector of `lanes` elements, or a pointer to elements."""
+
     dtype: str
     lanes: int = 1
     pointer: bool = False
@@ -44,6 +46,8 @@ _INDICES = (INDEX, SHORT_INDEX)
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
+    """A node of a pure expression. Its Python operators build further nodes."""
+
     op: str
     type: Type
     args: tuple["Value", ...] = ()
@@ -93,7 +97,7 @@ class Value:
         return binary("div", self, other)
 
     def __floordiv__(self, divisor: int) -> "Value":
-        """For indices that are not negative."""
+        """Divides an index by a constant. The index must not be negative."""
         return self if divisor == 1 else binary("quotient", self, divisor)
 
     def __mod__(self, divisor: int) -> "Value":
@@ -126,7 +130,7 @@ Condition: TypeAlias = Value | bool
 
 
 def _terms(x: Operand) -> tuple[Value | None, int]:
-    """An index or pointer as a run-time part and a constant."""
+    """Splits an index or a pointer into its run-time part, if any, and a constant."""
     if not isinstance(x, Value):
         return None, int(x)
     if x.op == "constant":
@@ -172,7 +176,10 @@ def unary(op: str, x: Value) -> Value:
 
 
 def call(name: str, *arguments: Value, result: Type | None = None) -> Value:
-    """A pure function of the C library or of LLVM. Its type defaults to its first argument's."""
+    """Calls a pure function of the C library or of LLVM.
+
+    The result's type defaults to that of the first argument.
+    """
     return Value("call", result or arguments[0].type, arguments, name)
 
 
@@ -182,7 +189,7 @@ def compare(op: str, a: Operand, b: Operand) -> Value:
 
 
 def within(index: Index, size: Index) -> Condition:
-    """0 <= index < size, in one comparison."""
+    """Tests 0 <= index < size with a single unsigned comparison."""
     if isinstance(index, int) and isinstance(size, int):
         return 0 <= index < size
     return compare("below", index, size)
@@ -218,7 +225,10 @@ def cast(x: Value, dtype: str) -> Value:
 
 
 def reinterpret(x: Value, dtype: str) -> Value:
-    """The same bits, in as many lanes as they fill. A pointer keeps its address."""
+    """Reads the same bits as another type, in as many lanes as they fill.
+
+    A pointer keeps its address, and changes its element type.
+    """
     if x.type.pointer:
         return x if x.dtype == dtype else Value("reinterpret", Type(dtype, pointer=True), (x,))
     lanes = x.lanes * np.dtype(x.dtype).itemsize // np.dtype(dtype).itemsize
@@ -232,7 +242,7 @@ def vector(scalars: list[Value]) -> Value:
 
 
 def pick(x: Value, first: int, count: int = 1) -> Value:
-    """Some neighbouring lanes of a vector."""
+    """Extracts `count` neighbouring lanes of a vector, starting at lane `first`."""
     if count == 1 < x.lanes:
         return Value("lane", Type(x.dtype), (x,), first)
     return x if count == x.lanes else shuffle(x, x, range(first, first + count))
@@ -260,23 +270,31 @@ def unravel(index: Index, *sizes: int) -> list[Index]:
 
 @dataclass(frozen=True)
 class Load:
+    """A statement that reads `result` from memory."""
+
     result: Value
     address: Value
 
 
 @dataclass(frozen=True)
 class Store:
+    """A statement that writes `value` to memory."""
+
     address: Value
     value: Value
 
 
 @dataclass(frozen=True)
 class Prefetch:
+    """A hint to bring an address into the cache."""
+
     address: Value  # may lie outside any buffer
 
 
 @dataclass(frozen=True)
 class Loop:
+    """A serial loop whose counter goes from `start` up to, but not including, `stop`."""
+
     counter: Value
     start: Value
     stop: Value
@@ -285,6 +303,8 @@ class Loop:
 
 @dataclass(frozen=True)
 class If:
+    """A run-time branch on a scalar condition."""
+
     condition: Value
     then: list["Statement"] = field(default_factory=list)
     otherwise: list["Statement"] = field(default_factory=list)
@@ -292,8 +312,10 @@ class If:
 
 @dataclass(frozen=True)
 class Routine:
-    """A block that is compiled by itself. It sees the kernel's arguments and shared scratch, and
-    of all else only its parameters, which take the given values.
+    """A block that is compiled separately, as a function.
+
+    It sees the kernel's arguments, the shared scratch, and its own `parameters`, which take the
+    given `values`. It sees nothing else.
     """
 
     parameters: tuple[Value, ...]
@@ -303,7 +325,10 @@ class Routine:
 
 @dataclass(frozen=True)
 class Barrier:
-    """Each thread of a block waits here for the others, and then sees what they have stored."""
+    """A point at which the threads of a GPU block synchronise.
+
+    Each thread of a block waits here for the others, and then sees what they have stored.
+    """
 
 
 Statement: TypeAlias = Load | Store | Prefetch | Loop | If | Routine | Barrier
@@ -324,8 +349,10 @@ class Stage:
 
 @dataclass(frozen=True)
 class Kernel:
+    """The IR of one task: its stages, which run in order, and the scratch that they need."""
+
     stages: tuple[Stage, ...]
     shared_bytes: int  # scratch that lasts from stage to stage
     local_bytes: int  # scratch of each thread, or of each block on a GPU
     features: tuple[str, ...] = ()  # of the CPU, that it may use beyond those of its target
-    argument_bytes: tuple[int, ...] = ()  # which an emulator holds it to
+    argument_bytes: tuple[int, ...] = ()  # the arguments' sizes, for the emulator's bounds checks

@@ -6,7 +6,7 @@ from tilewright.codegen.ir import Index
 
 
 def bounds(x: Index) -> tuple[float, float]:
-    """No index is below the first, or above the second."""
+    """Returns an inclusive lower and upper bound of an index, infinite where unknown."""
     if isinstance(x, int):
         return x, x
     if x.op == "constant":

@@ -18,6 +18,8 @@ def aligned(count: int, granule: int = ALIGNMENT) -> int:
 
 
 class KernelBuilder:
+    """Records the stages and statements of a kernel while a template emits them."""
+
     def __init__(self, index: Type = ir.INDEX, by_lane: bool = False) -> None:
         self._index, self.by_lane = index, by_lane
         self._stages: list[ir.Stage] = []
@@ -31,11 +33,14 @@ class KernelBuilder:
         return Value("argument", Type(dtype, pointer=True), detail=position)
 
     def shared(self, dtype: str, count: int) -> Value:
-        """Scratch that one stage can leave for the next. It starts out holding anything."""
+        """Reserves scratch that one stage can leave for the next. It is not initialised."""
         return self._reserve("shared", dtype, count)
 
     def local(self, dtype: str, count: int) -> Value:
-        """Scratch of the running thread, good for one item. On a GPU, a block's shared memory."""
+        """Reserves scratch for the running thread, valid for one item.
+
+        On a GPU, it is the block's shared memory.
+        """
         return self._reserve("local", dtype, count)
 
     def zeros(self, dtype: str, count: int) -> Value:
@@ -78,7 +83,7 @@ class KernelBuilder:
 
     @contextmanager
     def grid(self, blocks: int, threads: int) -> Iterator[tuple[Index, Value]]:
-        """A stage on a GPU. Yields the number of the block, and of the thread in it."""
+        """Opens a stage on a GPU. Yields the index of the block, and of the thread in it."""
         assert not self._blocks, "stages do not nest"
         stage = ir.Stage(Value("counter", self._index, detail=(0, blocks)), blocks, threads)
         self._stages.append(stage)
@@ -90,7 +95,7 @@ class KernelBuilder:
 
     @contextmanager
     def loop(self, start: Index, stop: Index | None = None) -> Iterator[Index]:
-        """Counts like `range`."""
+        """Opens a run-time loop with the bounds of `range`, and yields its counter."""
         if stop is None:
             start, stop = 0, start
         if isinstance(start, int) and isinstance(stop, int) and stop - start == 1:
@@ -114,9 +119,10 @@ class KernelBuilder:
 
     @contextmanager
     def routine(self, *values: Index) -> Iterator[list[Any]]:
-        """A block that can use only what this yields for `values`, and the kernel's arguments.
+        """Opens a separately compiled block, and yields its parameters for `values`.
 
-        Candidates in which it comes out the same share its machine code, and build faster.
+        The block can use only those and the kernel's arguments. Candidates in which it comes out
+        the same share its machine code, and so build faster.
         """
         inside = [x if isinstance(x, int) else Value("parameter", x.type) for x in values]
         given = [(a, b) for a, b in zip(inside, values, strict=True) if a is not b]
@@ -159,7 +165,7 @@ class KernelBuilder:
 
 @dataclass(frozen=True)
 class Variable:
-    """A value that changes in a loop. It lives in a register."""
+    """A mutable value, such as an accumulator in a loop. It is kept in a register."""
 
     builder: KernelBuilder
     slot: Value

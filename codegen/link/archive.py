@@ -10,6 +10,8 @@ HEAD_BYTES = 60  # before each member
 
 @dataclass(frozen=True)
 class Member:
+    """One object file in an archive."""
+
     name: str  # of up to 15 characters
     content: bytes
     symbols: Sequence[str]  # that it defines
@@ -28,7 +30,7 @@ def archive(members: Sequence[Member]) -> bytes:
 
 
 def member_names(content: bytes) -> list[str]:
-    """The names of an archive's members, without its index. It is empty for any other file."""
+    """The names of an archive's members, without its index. Empty if it is no archive."""
     names, at = [], len(MAGIC)
     while content.startswith(MAGIC) and (head := content[at : at + HEAD_BYTES]):
         name, size = head[:16].rstrip(b"/ "), head[48:58].strip()
@@ -41,6 +43,6 @@ def member_names(content: bytes) -> list[str]:
 
 
 def _entry(name: str, content: bytes) -> bytes:
-    """It has no date and no owner, so that the same model gives the same file."""
+    """A member with its header. It has no date or owner, so that builds are reproducible."""
     head = f"{name:<16}{0:<12}{0:<6}{0:<6}{644:<8}{len(content):<10}`\n"
     return head.encode() + content + b"\n" * (len(content) % 2)

@@ -1,4 +1,4 @@
-"""The part of a library that runs its kernels, and that part for a CPU."""
+"""The engine, which is the part of a library that runs its kernels, and the engine for a CPU."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from tilewright.codegen.link.program import Program
 
 @dataclass(frozen=True)
 class Engine:
+    """The C code that runs a library's kernels on one kind of target."""
+
     template: str  # in c/
     plan: Sequence[str]  # the lines of C that it works from
     files: Mapping[str, bytes]  # to link with it

@@ -15,7 +15,7 @@ from tilewright.graph.tensor import TensorType
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """One allocation, which holds the arena, the scratch, the inputs and the outputs."""
+    """The layout of the one GPU allocation for the arena, scratch, inputs and outputs."""
 
     scratch: int  # the offsets, in bytes
     inputs: tuple[int, ...]
@@ -35,7 +35,7 @@ class DeviceMemory:
         return DeviceMemory(scratch, (*tensors[: len(inputs)],), (*tensors[len(inputs) :],), size)
 
     def offset(self, place: Place) -> int:
-        """That of a weight counts from the start of the weights."""
+        """The byte offset of a place in the allocation, or in the weights for a weight."""
         starts = {"input": self.inputs, "output": self.outputs}.get(place.space)
         return place.offset + (starts[place.index] if starts else 0)
 

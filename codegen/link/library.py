@@ -81,7 +81,7 @@ def _manifest(program: Program, name: str, kernels: Sequence[KernelInfo]) -> byt
 
 
 def _common_plan(program: Program, name: str) -> Iterator[str]:
-    """What model.c.in and every engine need to know."""
+    """The lines of plan.h that model.c.in and every engine need."""
     target, host = program.target, program.target.host_isa
     extras = sorted({feature for call in program.calls for feature in call.code.features})
     needed = (*(host.features if host else ()), *extras)

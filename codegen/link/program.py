@@ -20,6 +20,8 @@ class Place:
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a kernel, with the place of each argument."""
+
     code: MachineCode
     arguments: tuple[Place, ...]
 

@@ -1,4 +1,4 @@
-"""A whole model as a static library, and the memory that it needs."""
+"""Links a model into a static library for Cortex-M, and computes its memory footprint."""
 
 import re
 import string
@@ -116,7 +116,7 @@ def _calls(program: Program, name: str) -> Iterator[str]:
 
 
 def _descriptions(program: Program, name: str) -> Iterator[str]:
-    """The tables behind the functions that a program may do without."""
+    """LLVM IR for the tables of tensors and status texts, which only optional functions read."""
 
     def constant(label: str, value: str, section: str) -> str:
         return f'@{label} = private constant {value}, section ".rodata.{name}_{section}"'
@@ -143,7 +143,10 @@ def _descriptions(program: Program, name: str) -> Iterator[str]:
 
 
 def _weights(program: Program, name: str, isa: CortexM) -> Member:
-    """In a section of their own, which a linker script can put in an external flash."""
+    """The object file of the weights.
+
+    They have a section of their own, which a linker script can put in an external flash.
+    """
     granule, symbol = program.target.granule, f"{name}_weights"
     content = _bytes(b"".join(weight_bytes(program.weights, granule)))
     definition = f'hidden constant {content}, section ".rodata.{symbol}", align {granule}'
@@ -152,7 +155,10 @@ def _weights(program: Program, name: str, isa: CortexM) -> Member:
 
 
 def _object(machine: Any, module: Any) -> bytes:
-    """Bare toolchains write no note on the stack, and ld warns if only some objects have one."""
+    """Emits an object file, with its `.note.GNU-stack` section renamed.
+
+    Bare-metal toolchains write no such note, and ld warns if only some objects have one.
+    """
     before, note, after = bytes(machine.emit_object(module)).rpartition(b".note.GNU-stack\0")
     return before + note.replace(b".note", b".idle") + after  # the section is empty
 
@@ -173,7 +179,10 @@ def _flash_bytes(object_file: bytes) -> int:
 
 
 def _stack_bytes(assembly: str, entry: str) -> int:
-    """The entry's frame and the largest of the others, none of which calls another."""
+    """The peak stack use: the entry's frame plus the largest other frame.
+
+    That is enough because none of the other functions calls another.
+    """
     frames = {}
     for symbol, body in re.findall(r"^(\w+):\s*\.fnstart(.*?)\.fnend", assembly, re.M | re.S):
         saved = re.findall(r"\.(v?)save\s+\{(.*)\}", body)

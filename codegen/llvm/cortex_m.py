@@ -22,7 +22,10 @@ def attributes_of(isa: CortexM) -> str:
 
 
 def features_of(isa: CortexM) -> str:
-    """Changes to what LLVM assumes of the core. Many chips have an FPU without doubles."""
+    """The LLVM feature string that corrects what LLVM assumes of the core.
+
+    For example, many chips have an FPU without double precision.
+    """
     return ("-fpregs" if isa.floats == "soft" else "-fp64") + ",-dsp" * (not isa.dsp)
 
 
@@ -42,7 +45,10 @@ class _CortexMFunction(FunctionWriter):
         return self._passed_in(value) or super()._leaf(value)
 
     def _address(self, address: ir.Value, moved: ir.Type, access: str) -> str:
-        """Bytes that are read as words may lie anywhere, and a load of two words would fault."""
+        """The pointer operand, aligned to the smallest type that it was derived from.
+
+        Bytes that are read as words may lie at any address, where a load of two words would fault.
+        """
         start, sizes = address, [np.dtype(address.dtype).itemsize]
         while start.args:
             start = start.args[start.op == "select"]

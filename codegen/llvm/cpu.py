@@ -17,7 +17,7 @@ from tilewright.codegen.targets.isa import ARM, InstructionSet
 
 
 def lower(kernel: ir.Kernel, isa: InstructionSet) -> list[Module]:
-    """The module of the stages, and then one for each routine."""
+    """Lowers a kernel to one module for its stages, followed by one for each routine."""
     unit = _Unit(replace(isa, features=isa.features + kernel.features), [])
     functions = [_CpuFunction(unit).stage(stage, i) for i, stage in enumerate(kernel.stages)]
     plan = str([(stage.items, stage.threads) for stage in kernel.stages])
@@ -36,7 +36,7 @@ def cpu_attributes(isa: InstructionSet) -> str:
 
 @dataclass(frozen=True)
 class _Unit:
-    """A module while it is written."""
+    """An LLVM module under construction."""
 
     isa: InstructionSet
     routines: list[Module]
@@ -103,7 +103,7 @@ class _CpuFunction(FunctionWriter):
         return self._passed_in(value) or super()._leaf(value)
 
     def _walker(self, pointer: ir.Value, index: ir.Value) -> Named | None:
-        """Their sum, if that moves evenly with a loop."""
+        """Returns pointer + index as a loop's induction pointer, or None if it is not one."""
         step = 1
         while index.op == "mul" and index.args[1].op == "constant":
             index, step = index.args[0], step * index.args[1].detail

@@ -33,6 +33,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class MachineCode:
+    """A compiled kernel: its objects, how to launch its stages, and its scratch sizes."""
+
     objects: tuple[tuple[str, bytes], ...]  # object files, PTX or LLVM IR, each with its symbol
     launches: tuple[Launch, ...]
     shared_bytes: int
@@ -76,7 +78,11 @@ def object_file(module: Module, isa: InstructionSet) -> bytes:
 
 
 def generate(kernel: ir.Kernel, isa: InstructionSet, emit: Emitter = object_file) -> MachineCode:
-    """Whoever builds many kernels passes an `emit` that remembers, since they share routines."""
+    """Compiles a kernel for an instruction set.
+
+    A caller that builds many kernels should pass an `emit` that caches, since kernels share
+    routines.
+    """
     if isinstance(isa, Architecture):
         code = _for_launching(kernel, lower_for_gpu(kernel, isa), isa, emit)
         if isa.host is None:
@@ -122,7 +128,10 @@ def _emit(text: str, isa: InstructionSet, method: str) -> Any:
 def prepared(
     text: str, isa: InstructionSet, private: Iterable[tuple[str, bytes]] = ()
 ) -> Iterator[tuple[Any, Any]]:
-    """A target machine, and a module that it can emit. `private` functions are linked into that."""
+    """Yields a target machine, and the parsed and optimised module for it to emit.
+
+    The `private` functions, given as symbol and LLVM IR, are linked in with internal linkage.
+    """
     # A context of its own for each kernel: nothing carries over, and its memory is given back.
     with (
         llvm.create_context() as context,

@@ -1,4 +1,7 @@
-"""The same thread, lowered for the host. It shows every access and barrier to `c/emulator.c`."""
+"""Lowers a GPU kernel for the host, to run in the emulator.
+
+The code reports every memory access and barrier to `c/emulator.c`.
+"""
 
 import numpy as np
 

@@ -16,6 +16,8 @@ SCRATCH = -1  # as a position among a kernel's arguments: it comes after them al
 
 @dataclass(frozen=True)
 class KernelEntry:
+    """One lowered stage of a GPU kernel, with the positions of the arguments that it takes."""
+
     module: Module
     parameters: tuple[int, ...]  # only those that it uses, since a launch has room for few
 
@@ -29,9 +31,10 @@ def origin(address: ir.Value) -> ir.Value:
 
 
 def _without_overflow(address: ir.Value) -> ir.Value:
-    """Each 32-bit term of an address is widened by itself, so that constants cost nothing.
+    """Returns an equal address whose 32-bit terms cannot overflow.
 
-    Behind a wide padding, terms may overflow though their sum does not. They are then added first.
+    Normally each term is widened by itself, so that constants cost nothing. With a wide padding,
+    terms may overflow though their sum does not. They are then added before they are widened.
     """
     start, terms = address, []
     while start.args:
@@ -51,7 +54,10 @@ def size_of(type_: ir.Type) -> int:
 
 
 class ThreadFunction(FunctionWriter, ABC):
-    """All that a real thread and an emulated one share. Both have `%block` and `%thread`."""
+    """The base class that writes one GPU thread's function, real or emulated.
+
+    Both kinds define `%block` and `%thread`.
+    """
 
     def __init__(self) -> None:
         super().__init__({})

@@ -44,7 +44,7 @@ def spell(type_: Type) -> str:
 
 @cache
 def in_memory(type_: Type) -> Type:
-    """A boolean takes a byte, as in NumPy."""
+    """The type that a value has in memory. A boolean takes a byte, as in NumPy."""
     return Type("uint8" if type_.dtype == "bool" else type_.dtype, type_.lanes)
 
 

@@ -1,4 +1,4 @@
-"""Operations of the IR that each kind of processor spells in its own way, in simpler ones."""
+"""Expands the IR operations that differ between processors into simpler ones and intrinsics."""
 
 from collections.abc import Callable, Mapping
 
@@ -27,7 +27,10 @@ def _high_product(value: Value) -> Value:
 
 
 def _high_product_by_pairs(value: Value) -> Value:
-    """x86 multiplies every other lane to 64 bits, so the odd ones need not move back."""
+    """Expands `high_product` for x86, with the even and the odd lanes taken apart.
+
+    x86 multiplies every other lane to 64 bits, so the odd results need not move back.
+    """
     lanes, (lowest_bit, towards_zero) = value.lanes, value.detail
     if lanes % 2:
         return _high_product(value)
@@ -49,9 +52,10 @@ def _x86_dot(value: Value) -> Value:
 
 
 def _neon_dot(value: Value) -> Value:
-    """Bytes are multiplied as signed ones, so each of x counts for 128 less.
+    """Expands `dot` for NEON, where it differs from x86 in two ways.
 
-    Of int16, y has the first of every lane's pair in its lower half, and the second in its upper.
+    Bytes are multiplied as signed ones, so 128 is subtracted from each byte of x. For int16, y has
+    the first of every lane's pair in its lower half, and the second in its upper half.
     """
     (x, y, total), lanes = value.args, value.lanes
     words, lane = (x.args[0], x.detail) if x.op == "lane" else (x, 0)  # to work on all at once
@@ -67,7 +71,7 @@ def _neon_dot(value: Value) -> Value:
 
 
 def _dsp_dot(value: Value) -> Value:
-    """The even bytes and then the odd ones, each widened to a pair of int16."""
+    """Expands `dot` for Cortex-M: the even bytes, then the odd ones, as pairs of int16."""
     x, y, total = value.args
     for bits in (0, 8):
         a, b = (ir.call("llvm.fshr.i32", v, v, ir.constant(bits, v.type)) for v in (x, y))
@@ -77,7 +81,10 @@ def _dsp_dot(value: Value) -> Value:
 
 
 def _round(value: Value) -> Value:
-    """By addition. Most of these cores have no instruction for it, nor newlib a function."""
+    """Rounds to the nearest integer by adding and subtracting 2**23.
+
+    Most Cortex-M cores have no instruction for it, and newlib has no function.
+    """
     (x,), size = value.args, unary("abs", value.args[0])
     whole = reinterpret(select(size < _ALL_WHOLE, (size + _ALL_WHOLE) - _ALL_WHOLE, size), "int32")
     return reinterpret(binary("or", whole, reinterpret(x, "int32") & _SIGN), "float32")

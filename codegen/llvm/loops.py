@@ -15,7 +15,7 @@ MOST_CARRIED = 4  # pointers that are worth an addition each; any more share an 
 
 
 class Walker(NamedTuple):
-    """The pointer `origin + counter * step`, in elements of a type."""
+    """An induction pointer: `origin + counter * step`, in elements of a type."""
 
     origin: str
     element: str
@@ -33,7 +33,10 @@ def counter_of(label: str) -> str:
 
 
 def plain(n: str, start: str, stop: str, body: Sequence[str]) -> list[str]:
-    """A loop with 32 bits and none of that. It refers to ROLLED."""
+    """The lines of a loop with a 32-bit counter and no induction pointers.
+
+    It refers to the metadata in ROLLED, which the module must include.
+    """
     return [
         f"br label %{n}.enter",
         f"{n}.enter:",
@@ -53,6 +56,8 @@ def plain(n: str, start: str, stop: str, body: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class SteppedLoop:
+    """A loop with a 64-bit counter that also computes its induction pointers."""
+
     label: str
     start: str
     stop: str

@@ -29,7 +29,10 @@ Named = tuple[str, int]  # a value's LLVM name, and the depth of the block that 
 
 @dataclass(frozen=True)
 class Module:
-    """Equal code gets an equal symbol, in any library."""
+    """The text of an LLVM module, and its symbol.
+
+    The symbol is a hash of the text, so equal code gets an equal symbol in any library.
+    """
 
     symbol: str
     text: str
@@ -50,7 +53,7 @@ class _Block:
 
 
 class FunctionWriter:
-    """A function while it is written. It adds the declarations that it needs to `globals_`."""
+    """Writes one LLVM function, and adds the declarations that it needs to `globals_`."""
 
     table_alignment = 64
 
@@ -60,7 +63,10 @@ class FunctionWriter:
         self._serial = itertools.count()
 
     def _loop(self, counter: ir.Value, start: str, stop: str, body: list[ir.Statement]) -> None:
-        """With a 32-bit counter. LLVM may step its addresses, but templates do the unrolling."""
+        """Emits a loop with a 32-bit counter.
+
+        LLVM may strength-reduce its addresses, but not unroll it: templates do the unrolling.
+        """
         n, self._globals["rolled"] = f"loop{next(self._serial)}", loops.ROLLED
         self._names[counter] = loops.counter_of(n), len(self._blocks)
         self._emit(*loops.plain(n, start, stop, self._nested(body).lines))
@@ -73,7 +79,11 @@ class FunctionWriter:
         self._blocks[-1].lines.extend(lines)
 
     def _compute(self, text: str, depth: int, reuse: bool = True) -> str:
-        """An outer block is still open for more lines, since an inner one joins it only later."""
+        """Emits an instruction in the block at `depth`, or reuses it, and returns its name.
+
+        An outer block can still take more lines, since an inner one is appended to it only when
+        that is complete.
+        """
         block = self._blocks[depth]
         if not reuse or text not in block.computed:
             block.computed[text] = f"%v{next(self._serial)}"
@@ -125,7 +135,7 @@ class FunctionWriter:
                 raise ValueError(f"this target has no {type(statement).__name__}")
 
     def _address(self, address: ir.Value, moved: ir.Type, access: str) -> str:
-        """The end of a load or a store, whose `access` is "read" or "write"."""
+        """The pointer operand and alignment of a load or store. `access` is "read" or "write"."""
         return f"ptr {self._name(address)}, align {np.dtype(address.dtype).itemsize}"
 
     def _name(self, value: ir.Value) -> str:

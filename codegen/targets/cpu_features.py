@@ -1,6 +1,6 @@
-"""The features that bear on kernels, and where a CPU reports each.
+"""The CPU features that affect kernels, and the bits in which a CPU reports each.
 
-There are no others here, so that a microcode update does not rename a machine.
+No other feature is listed, so that a microcode update does not change a machine's name.
 """
 
 from collections.abc import Iterable, Mapping

@@ -37,7 +37,10 @@ NEWEST_PTX = 90
 
 @dataclass(frozen=True)
 class Gpu(Machine):
-    """Its `core` is such as sm_90, and its `l1` the shared memory of one multiprocessor."""
+    """A kind of GPU, described as a `Machine`.
+
+    Its `core` is a name such as sm_90, and its `l1` is the shared memory of one multiprocessor.
+    """
 
     multiprocessors: int
     resident_threads: int  # of one multiprocessor

@@ -14,9 +14,10 @@ WITHOUT = "Without one, all but `tune` works with --target cuda:sm_90 or cuda-em
 
 
 def visible_gpus(without: str = WITHOUT) -> list[Gpu]:
-    """At least one, in the driver's order.
+    """Returns the GPUs in the driver's order, or raises InputError if there is none.
 
-    Another process asks, since one that has started the driver cannot pass it on through `fork`.
+    A subprocess asks the driver, since a process that has started it cannot pass it on through
+    `fork`.
     """
     command = [sys.executable, "-I", "-S", gpu_probe.__file__]
     try:

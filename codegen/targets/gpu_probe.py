@@ -11,7 +11,7 @@ ATTRIBUTES = (75, 76, 16, 39, 81, 38)
 
 
 class _Refused(Exception):
-    """With the function's name and its result."""
+    """A driver call failed. The arguments are the function's name and its result code."""
 
 
 def _devices(driver: ctypes.CDLL) -> list[list[object]]:

@@ -1,4 +1,4 @@
-"""What kind of computer this is, without saying which one."""
+"""Describes the host's CPU by its kind, with nothing that identifies the individual computer."""
 
 import ctypes
 import hashlib
@@ -15,11 +15,13 @@ from tilewright.codegen.targets.cpu_features import ARM_FEATURES, HWCAP, X86_FEA
 from tilewright.errors import InputError
 
 AT_HWCAP = 16
-ANY_MODEL = "any"  # of a machine that is only a usual one of its kind
+ANY_MODEL = "any"  # the model of a typical machine that stands in for a real one
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A kind of CPU: its model, core design, features and cache sizes."""
+
     model: str
     core: str  # LLVM's name for the design, since virtual machines often hide the model number
     features: tuple[str, ...]
@@ -61,6 +63,7 @@ def this_machine() -> Machine:
 
 
 def require_hardware() -> None:
+    """Raises InputError if this process runs under an emulator, where timings mean nothing."""
     if name := _emulator():
         raise InputError(
             f"This process runs under the emulator {name}, whose times say nothing about a CPU. "
@@ -69,7 +72,7 @@ def require_hardware() -> None:
 
 
 def _emulator() -> str | None:
-    """The program that stands between this process and the hardware, if there is a sign of one."""
+    """The name of the emulator that this process appears to run under, or None."""
     with suppress(OSError):
         # An emulator of one process answers for the first link, and leaves the second to Linux.
         seen, real = (Path(f"/proc/{own}/exe").readlink() for own in ("self", "thread-self"))
@@ -80,7 +83,11 @@ def _emulator() -> str | None:
 
 
 def _model() -> str:
-    """Arm has no names, only the numbers of the maker and the design, for each kind of core."""
+    """The CPU's model name.
+
+    Arm reports no names, so there it is made of the implementer and part numbers of each kind of
+    core.
+    """
     text = Path("/proc/cpuinfo").read_text()
     if parts := re.findall(r"^CPU implementer\s*: (\S+).*?^CPU part\s*: (\S+)", text, re.M | re.S):
         return "Arm " + " + ".join(f"{maker}/{part}" for maker, part in sorted(set(parts)))

@@ -10,6 +10,8 @@ X86, ARM = "x86_64", "aarch64"  # architectures, as `uname -m` spells them
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """The vector width, register count and features that generated code may use."""
+
     name: str
     lanes: int  # 32-bit values in a vector register
     registers: int
@@ -38,7 +40,7 @@ class CortexM(InstructionSet):
 
     @property
     def dsp(self) -> bool:
-        """Whether it multiplies two pairs of int16 at once."""
+        """Whether it has the DSP extension, which multiplies two pairs of int16 at once."""
         return "dsp" in self.features
 
     def runs_on(self, machine: Machine) -> bool:
@@ -54,7 +56,7 @@ def _cortex(name: str, architecture: str, dsp: bool = False, fpu: bool = False) 
         CortexM(
             name + suffix,
             lanes=1,
-            registers=32,  # the FPU's; the small fallbacks count those for integers themselves
+            registers=32,  # the FPU's; Cortex-M fallbacks count integer registers themselves
             features=("dsp",) * dsp,
             triple=f"{architecture}-unknown-none-eabi{'hf' * (floats == 'hard')}",
             core=name.partition("+")[0],

@@ -48,6 +48,8 @@ _ALL_TARGETS = (
 
 @dataclass(frozen=True)
 class TargetName:
+    """A parsed `--target`: its canonical name, and any core count that came with it."""
+
     name: str  # one of NAMES
     cores: int | None = None  # stands in for --threads
 
@@ -184,6 +186,6 @@ def _known(name: str) -> str:
 
 
 def _for_that_gpu(name: str) -> list[str]:
-    """If the name has a capability in it, the newest target that such a GPU can run."""
+    """The newest target that a GPU of the capability in `name` can run, as a list of 0 or 1."""
     found = re.search(r"sm_?(\d{2,3})", name)
     return [own for own, needs in NAMED_GPUS.items() if found and needs <= int(found[1])][-1:]

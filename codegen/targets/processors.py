@@ -11,6 +11,8 @@ DOT_PRODUCT = "dotprod"
 
 @dataclass(frozen=True)
 class Processor:
+    """A CPU that `--target` can name, with its instruction set and typical caches."""
+
     name: str
     isa: str
     extensions: tuple[str, ...] = ()  # that integer kernels may use beyond that
@@ -19,7 +21,7 @@ class Processor:
 
     @property
     def generic(self) -> bool:
-        """It stands for every CPU that has these instructions."""
+        """Whether the name stands for every CPU that has this instruction set."""
         return self.name.partition("+")[0] == self.isa.partition("+")[0]
 
 

@@ -38,11 +38,13 @@ USUAL_L3 = 32 << 20
 
 @dataclass(frozen=True)
 class Target:
+    """What kernels are generated and tuned for: instruction set, machine and thread count."""
+
     isa: InstructionSet
     machine: Machine
     threads: int
     winograd: bool = True  # False keeps to direct arithmetic
-    portable: bool = False  # it was asked for by name, so what else the machine has is no use
+    portable: bool = False  # asked for by name, so the machine's other features are not used
     promised: tuple[str, ...] = ()  # the extensions that come with that name
 
     @property
@@ -59,7 +61,7 @@ class Target:
 
     @property
     def host_isa(self) -> InstructionSet | None:
-        """That of the kernels which run on the CPU, if any do."""
+        """The instruction set of the kernels that run on the CPU, or None for a real GPU."""
         return self.isa.host if isinstance(self.isa, Architecture) else self.isa
 
     @property
@@ -68,12 +70,12 @@ class Target:
 
     @property
     def alignment(self) -> int:
-        """The bytes at a multiple of which its kernels expect a tensor to start."""
+        """The alignment, in bytes, that kernels expect of a tensor."""
         return VECTOR_BYTES if self.gpu else 1
 
     @property
     def granule(self) -> int:
-        """The bytes to which the room for a tensor is rounded up."""
+        """The multiple of bytes to which a tensor's allocation is rounded up."""
         return 8 if self.bare else ALIGNMENT
 
     @property
@@ -82,12 +84,12 @@ class Target:
 
     @property
     def vnni(self) -> tuple[str, ...]:
-        """The feature that multiplies bytes at this width, if integer kernels may use one."""
+        """The x86 VNNI feature for this vector width, if integer kernels may use it."""
         return self._allowed(_VNNI.get(self.lanes) if self.isa.architecture == X86 else None)
 
     @property
     def dot_product(self) -> tuple[str, ...]:
-        """Arm's counterpart of that."""
+        """Arm's dot-product feature, if integer kernels may use it."""
         return self._allowed(DOT_PRODUCT if self.isa == AARCH64 else None)
 
     @property
@@ -103,12 +105,18 @@ class Target:
 
     @property
     def cycles_per_vector(self) -> int:
-        """Zen 4 has 256-bit units, which take a 512-bit vector in two halves."""
+        """The cycles that a vector unit needs for one full-width vector.
+
+        Zen 4 has 256-bit units, which take a 512-bit vector in two halves.
+        """
         return 2 if self.lanes > 8 and self.machine.core == "znver4" else 1
 
     @property
     def bytes_per_cycle(self) -> int:
-        """From memory, for one core. On Intel's server chips it lies across a slow mesh."""
+        """The estimated memory bandwidth of one core.
+
+        It is lower on Intel's server chips, where memory lies across a slow mesh.
+        """
         return 3 if self.machine.core in _ON_A_MESH else 5
 
 
@@ -118,7 +126,10 @@ def make_target(
     machine: Machine | None = None,
     winograd: bool = True,
 ) -> Target:
-    """By default: this machine, its widest instruction set, and all usable cores."""
+    """Builds a target from its name.
+
+    The defaults are this machine, its widest instruction set, and all usable cores.
+    """
     wanted = read_target(name)
     check_threads(threads := wanted.cores if threads is None else threads)
     if is_for_gpu(wanted.name) or (name is None and isinstance(machine, Gpu)):
@@ -147,7 +158,11 @@ def parse_machine(description: str) -> Machine:
 
 
 def _gpu_target(name: str, machine: Machine | None) -> Target:
-    """One thread of the host drives a GPU, and it has no Winograd to do without."""
+    """Builds the target for a GPU.
+
+    It has one host thread, which drives the GPU. There are no Winograd kernels for a GPU, so that
+    setting does not apply.
+    """
     named = NAMED_GPUS.get(name)
     if machine is None:
         machine = visible_gpus()[0] if name == PRESENT else Gpu.typical(named or USUAL_CAPABILITY)
@@ -175,7 +190,7 @@ def _widest(machine: Machine) -> InstructionSet:
 
 
 def _machine_like(processor: Processor, isa: InstructionSet) -> Machine:
-    """This one, if the name stands for it too. Otherwise a usual one of that name."""
+    """This machine if the processor's name covers it, or else a typical one of that name."""
     here = this_machine()
     akin = processor.generic and _widest(here).architecture == isa.architecture
     if akin or here.core == processor.name:
