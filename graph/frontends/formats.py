@@ -21,6 +21,8 @@ SAVED_MODEL = "saved_model.pb"
 
 @dataclass(frozen=True)
 class ModelFile:
+    """A model file of any format that has been read, and can be imported for given shapes."""
+
     path: Path
     content_hash: str
     input_shapes: Mapping[str, OpenShape | None]
@@ -28,7 +30,11 @@ class ModelFile:
 
 
 def read_model(path: Path) -> ModelFile:
-    """The libraries of TFLite and Keras take a while to import, so only their files wait."""
+    """Reads an ONNX, TFLite or Keras file.
+
+    The libraries for TFLite and Keras are slow to import, so they are imported only for such a
+    file.
+    """
     if path.name == SAVED_MODEL or os.access(path / SAVED_MODEL, os.F_OK):
         raise InputError(
             f"{path} is a TensorFlow SavedModel, which Tilewright does not read. "

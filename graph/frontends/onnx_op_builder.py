@@ -1,4 +1,7 @@
-"""What TFLite and Keras build nodes with. Both come from TensorFlow, and share its conventions."""
+"""The graph builder and padding rules that the TFLite and Keras importers share.
+
+Both formats come from TensorFlow, and follow its conventions.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +18,7 @@ from tilewright.graph.tensor import Shape, Unsupported, require
 
 @dataclass(frozen=True)
 class OnnxOpBuilder(Scope):
-    """An operator that ONNX has too is spelt as that, so that it is defined in one place."""
+    """A builder that can call the ONNX converters, so that each operator is defined once."""
 
     opset: int = 21
 
@@ -24,7 +27,7 @@ class OnnxOpBuilder(Scope):
         return CONVERTERS[name](self, *nodes, **attributes)
 
     def as_image(self, name: str, x: Node, **attributes: object) -> Node:
-        """For an operator that ONNX defines channels-first."""
+        """Applies an ONNX operator that is defined channels-first to channels-last data."""
         return self.channels_last(self.onnx(name, self.channels_first(x), **attributes))
 
     def picked(self, x: Node, axis: int, places: Sequence[int]) -> Node:
@@ -34,7 +37,7 @@ class OnnxOpBuilder(Scope):
         return self.onnx("Concat", *(self.onnx("Unsqueeze", x, (axis,)) for x in parts), axis=axis)
 
     def indexed(self, x: Node, entries: Sequence[int | slice | EllipsisType | None]) -> Node:
-        """As `x[entries]` in NumPy."""
+        """Builds `x[entries]`, with NumPy's rules for basic indexing."""
         given = [*entries, *[...] * (... not in entries)]
         at, named = given.index(...), sum(isinstance(entry, int | slice) for entry in given)
         require(named <= x.rank, f"it indexes {named} axes of {list(x.shape)}")
@@ -57,7 +60,7 @@ class OnnxOpBuilder(Scope):
 
 
 def slides(x: Node, kernel: Shape, strides: Shape, dilations: Shape = ()) -> Window:
-    """With no padding."""
+    """Checks a kernel, its strides and dilations, and returns their window without padding."""
     if len(kernel) > 2:
         raise Unsupported(f"a {len(kernel)}-D kernel")
     fits = x.rank == len(kernel) + 2 > 2
@@ -69,7 +72,7 @@ def slides(x: Node, kernel: Shape, strides: Shape, dilations: Shape = ()) -> Win
 
 
 def same(window: Window, size: Shape) -> Window:
-    """SAME padding, of which the odd one goes at the end."""
+    """The window with SAME padding. Of an odd total, the extra element goes at the end."""
     totals = [slide.same_padding(n) for slide, n in zip(window, size, strict=True)]
     return tuple(
         replace(s, before=n // 2, after=n - n // 2) for s, n in zip(window, totals, strict=True)
@@ -77,7 +80,10 @@ def same(window: Window, size: Shape) -> Window:
 
 
 def spreading(window: Window, size: Shape, wanted: Shape, padded: bool) -> Window:
-    """Of a transposed convolution: the gradient of the one that takes `wanted` to `size`."""
+    """The window of a transposed convolution from `size` to `wanted`.
+
+    That convolution is the gradient of the one that takes `wanted` to `size`.
+    """
     forward = same(window, wanted) if padded else window
     return tuple(
         replace(slide, before=other.before, after=slide.spread(n) - other.before - outputs)

@@ -1,4 +1,4 @@
-"""What the importers of all formats share."""
+"""Error reporting, size limits and small helpers that the importers of all formats share."""
 
 import inspect
 from collections import defaultdict
@@ -44,7 +44,10 @@ def check_node_count(path: Path, count: int) -> None:
 
 @contextmanager
 def well_formed() -> Iterator[None]:
-    """Around the converter of a node, which may hold anything: no checker sees all of it."""
+    """Turns the Python errors that a malformed node causes in its converter into ShapeError.
+
+    A node may hold anything, since no checker validates all of it.
+    """
     try:
         with np.errstate(all="ignore"):
             yield
@@ -65,7 +68,7 @@ class Diagnostics:
 
     @contextmanager
     def converting(self, kind: str, name: str, noun: str = "node") -> Iterator[None]:
-        """A block that fails is left, and its problem is kept for later."""
+        """Catches an Unsupported or ShapeError from the block, and keeps it for `graph`."""
         try:
             yield
         except Unsupported as error:
@@ -90,7 +93,10 @@ class Diagnostics:
             raise type(error)(f"at the input {name!r}, {error}") from None
 
     def graph(self, inputs: Mapping[str, Node | None], outputs: Mapping[str, Node | None]) -> Graph:
-        """None stands for a value that comes from something unsupported."""
+        """Builds the graph, or raises the problems that were gathered.
+
+        In the arguments, None stands for a value that comes from something unsupported.
+        """
         graph = Graph(*({name: x for name, x in own.items() if x} for own in (inputs, outputs)))
         for value in graph.nodes:
             if value.dtype not in DTYPES:
@@ -125,20 +131,20 @@ def varying_nodes(graph: Graph) -> set[Node]:
 
 
 def check_folded_bytes(graph: Graph) -> None:
-    """Limits the weights as they are once constants are folded: maybe far more than the file's."""
+    """Checks the size of the weights after constant folding, which may far exceed the file's."""
     varying = varying_nodes(graph)
     kept = {x for node in varying for x in node.inputs}.union(graph.outputs.values()) - varying
     check_weight_bytes(sum(node.task.result.nbytes for node in kept))
 
 
 def keywords(function: Callable[..., object]) -> set[str]:
-    """Its keyword-only parameters: the settings that a converter understands."""
+    """A function's keyword-only parameters, which are the settings a converter understands."""
     parameters = inspect.signature(function).parameters.values()
     return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
 def distinct(names: list[str]) -> list[str]:
-    """A name that is taken gets a number."""
+    """Makes names unique, by adding a number to each one that is already taken."""
     found: list[str] = []
     for name in names:
         own, number = name, 0

@@ -60,7 +60,7 @@ def activation_name(setting: Any) -> str:
 
 
 def is_supported(setting: Any) -> bool:
-    """A layer that has no weights may stand for a function."""
+    """Whether an activation setting is supported. It may be a function or a weightless layer."""
     name = activation_name(setting)
     return name in (_PLAIN_LAYERS if is_layer(setting) else FUNCTIONS)
 

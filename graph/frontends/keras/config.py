@@ -26,7 +26,10 @@ class TensorRef:
 
 @dataclass(frozen=True)
 class LayerCall:
-    """Links may stand anywhere in its arguments, also within lists."""
+    """The arguments of one call of a layer.
+
+    A `TensorRef` may stand anywhere in them, also within lists.
+    """
 
     arguments: list[Any]
     keywords: dict[str, Any] = field(default_factory=dict)
@@ -38,6 +41,8 @@ class LayerCall:
 
 @dataclass(frozen=True, eq=False)
 class KerasLayer:
+    """A layer, an operation or a whole model, as parsed from the file's JSON."""
+
     kind: str
     name: str
     settings: Mapping[str, Any]
@@ -52,6 +57,7 @@ class KerasLayer:
         return self.kind.startswith(OPERATION_PREFIXES)
 
     def family(self) -> Iterator["KerasLayer"]:
+        """Yields this layer, and recursively the inner layers that it needs."""
         yield self
         for layer in self.needed:
             yield from layer.family()
@@ -71,7 +77,7 @@ class KerasLayer:
 
 
 def leaves(nest: Any) -> list[Any]:
-    """In Keras's order."""
+    """Flattens nested lists and dicts in Keras's order, in which dicts go by sorted key."""
     if isinstance(nest, dict):
         nest = [nest[key] for key in sorted(nest)]
     return [x for part in nest for x in leaves(part)] if isinstance(nest, list) else [nest]
@@ -115,7 +121,10 @@ def is_marked_custom(entry: Mapping[str, Any]) -> bool:
 
 
 def _is_operation(entry: Mapping[str, Any]) -> bool:
-    """Some of `keras.ops` have a layer's name, and an `.h5` does not say which it is."""
+    """Whether a saved entry is one of `keras.ops`, and not a layer.
+
+    Some operations have a layer's name, and an `.h5` does not say which it is.
+    """
     if "module" in entry:
         return ".ops." in entry["module"]
     in_keras_3 = any("args" in node for node in entry.get("inbound_nodes", ()))
@@ -166,7 +175,10 @@ def _call(node: Any) -> LayerCall:
     keywords: dict[str, Any] = {}
 
     def first_argument(nest: Any) -> Any:
-        """Keras 2 repeats the other arguments behind each tensor of the first."""
+        """Decodes a Keras 2 call's first argument, and collects its keywords.
+
+        Keras 2 repeats the other arguments behind each tensor of the first.
+        """
         if isinstance(nest, dict):
             return {key: first_argument(part) for key, part in nest.items()}
         if not isinstance(nest[0], str):
@@ -196,7 +208,7 @@ def _decoded(nest: Any) -> Any:
 
 
 def plain(setting: Any) -> Any:
-    """Without the wrappers by which JSON keeps tuples and arrays."""
+    """A setting without the wrappers in which Keras's JSON keeps tuples and arrays."""
     match setting:
         case {"class_name": "__tuple__", "config": {"value": items}}:
             return plain(items)

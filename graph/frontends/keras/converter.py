@@ -28,7 +28,7 @@ class LayerScope(OnnxOpBuilder):
     inner: Sequence[Callable[..., list[Node]]] = ()  # calls the layers that it wraps
 
     def as_declared(self, x: Node, dtype: str) -> Node:
-        """A float32 result under the float type that it has in Keras. Others stay as they are."""
+        """Casts a float32 result to the float type it has in Keras. Others are unchanged."""
         if x.dtype != "float32" or dtype not in ("float16", "float64"):
             return x
         self.uncast[declared := self.cast(x, dtype)] = x
@@ -40,7 +40,10 @@ class LayerScope(OnnxOpBuilder):
 
 
 def counted(least: int, *switches: str) -> Callable[[Settings], int]:
-    """So many weights, and one more for each of these settings that is on."""
+    """Returns a function that counts a layer's weights from its settings.
+
+    The count is `least`, plus one for each of the `switches` that is on or absent.
+    """
     return lambda settings: least + sum(bool(settings.get(name, True)) for name in switches)
 
 
@@ -57,7 +60,9 @@ def never(*_: object) -> bool:
 
 @dataclass(frozen=True)
 class Kind:
-    """`convert(scope, *arguments, **settings)` builds the layer's result, or a list of them.
+    """The converter of one kind of Keras layer, and the rules for its settings and weights.
+
+    `convert(scope, *arguments, **settings)` builds the layer's result, or a list of them.
 
     Its keyword-only parameters are the settings and the arguments of a call that it understands.
     Any other is refused, unless it is `ignored` or is a feature of Keras that is switched off.

@@ -39,7 +39,7 @@ def compute_dtype(layer: KerasLayer) -> str | None:
 
 
 def input_dtype(layer: KerasLayer) -> str:
-    """The type of an input layer. Of a mixed policy, it takes that of the weights."""
+    """The type of an input layer. Under a mixed policy, it is that of the weights."""
     name = policy_name(layer) or "float32"
     return "float32" if name.startswith("mixed_") else name
 

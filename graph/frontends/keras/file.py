@@ -45,6 +45,8 @@ DAMAGE = (
 
 @dataclass(frozen=True)
 class KerasFile:
+    """The parsed model and the weight arrays of a `.keras` or `.h5` file."""
+
     path: Path
     content_hash: str
     dialect: Dialect
@@ -131,7 +133,7 @@ def _from_hdf5(path: Path, content: bytes) -> _Contents:
 
 
 def _group(parent: Any, place: str) -> Any:
-    """A link could lead to any other file."""
+    """The HDF5 group at a path. It follows only hard links, as others could lead to any file."""
     for step in place.split("/"):
         if not isinstance(parent.get(step, getlink=True), h5py.HardLink):
             raise ValueError
@@ -144,7 +146,10 @@ def _text(value: Any) -> str:
 
 
 def _names(group: Any, key: str) -> list[str]:
-    """A list that is too long for one attribute is cut into numbered ones."""
+    """Reads a list of names from an HDF5 attribute.
+
+    Keras splits a list that is too long for one attribute into numbered ones.
+    """
     parts = [key] if key in group.attrs else []
     while f"{key}{len(parts)}" in group.attrs:
         parts.append(f"{key}{len(parts)}")

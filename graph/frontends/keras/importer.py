@@ -29,7 +29,7 @@ LEFT = "its layers form a loop, or read what nothing makes"
 
 
 class _Stopped(Exception):
-    """A layer has failed, and the findings say why."""
+    """A layer could not be converted. The diagnostics hold the reason."""
 
 
 def import_keras(file: KerasFile, input_shapes: Mapping[str, Shape]) -> Graph:
@@ -177,14 +177,20 @@ def _float_result(g: LayerScope, layer: KerasLayer, kind: Kind, operands: list[A
 
 
 def _in_order(model: KerasLayer, given: Any, *more: Any) -> list[Node]:
-    """A dict goes by the names of the input layers, unless the model has keys of its own."""
+    """The operands of a nested model, in the order of its inputs.
+
+    A dict goes by the names of the input layers, unless the model has keys of its own.
+    """
     if isinstance(given, dict) and not isinstance(model.settings.get("input_layers"), dict):
         given = [given[name] for name in model.inputs] if len(model.inputs) > 1 else given
     return list(filter(None, leaves([given, *more])))
 
 
 def _first_calls(model: KerasLayer) -> dict[str, int]:
-    """Keras 2 counts the calls of most nested models from 1. Every call that it saves is read."""
+    """The number of each layer's first call, taken as the lowest that is read.
+
+    Keras 2 counts the calls of most nested models from 1. Every call that it saves is read.
+    """
     read = [link for layer in model.inner for call in layer.calls for link in call.links]
     links = sorted([*read, *model.outputs.values()], key=lambda link: -link.call)
     return {link.layer: link.call for link in links}

@@ -31,7 +31,7 @@ def _window(x: Node, kernel: Shape, padding: str, strides: Sizes, dilations: Siz
 
 
 def _kernel_last(g: LayerScope, w: Node) -> Node:
-    """From [*kernel, a, b] to [b, a, *kernel]."""
+    """Transposes weights from [*kernel, a, b] to [b, a, *kernel]."""
     return g.transpose(w, (w.rank - 1, w.rank - 2, *range(w.rank - 2)))
 
 
@@ -63,7 +63,7 @@ def conv(
 def separable(
     g: LayerScope, x: Node, *, padding: str, strides: Sizes, dilation_rate: Sizes = 1
 ) -> Node:
-    """Or a depthwise convolution alone, which has no second kernel."""
+    """A separable convolution, or a depthwise one if the layer has no second kernel."""
     *kernel, channels, multiplier = (w := g.weights[0]).shape
     w = _kernel_last(g, g.reshape(w, (*kernel, 1, channels * multiplier)))
     y = g.apply(Conv(_window(x, w.shape[2:], padding, strides, dilation_rate), channels), x, w)

@@ -31,12 +31,12 @@ def combined(function: str, g: LayerScope, a: Any, b: Any) -> Node:
 
 
 def alike(g: LayerScope, parts: Sequence[Node]) -> Sequence[Node]:
-    """Tensors that are to be joined, in one type."""
+    """Promotes tensors that are to be joined to one type."""
     return parts if len({x.dtype for x in parts}) == 1 else promoted(g, parts)
 
 
 def merged(function: str, g: LayerScope, parts: Sequence[Node]) -> Node:
-    """Unlike NumPy, it lines up the batch axes."""
+    """Combines tensors elementwise. Unlike NumPy's, its broadcasting lines up the batch axes."""
     rank = max(x.rank for x in parts)
     lined = [g.reshape(x, (x.shape[0], *[1] * (rank - x.rank), *x.shape[1:])) for x in parts]
     return functools.reduce(functools.partial(combined, function, g), lined)
@@ -73,7 +73,7 @@ def _least_square(g: LayerScope) -> float:
 
 
 def matrix_product(g: LayerScope, a: Node, b: Node) -> Node:
-    """As `a @ b` in NumPy, for operands of one type."""
+    """Builds `a @ b` with NumPy's rules, for operands of one type."""
 
     def summed(left: Node, right: Node) -> Node:
         rows, columns = g.onnx("Unsqueeze", left, (-1,)), g.onnx("Unsqueeze", right, (-3,))

@@ -21,7 +21,7 @@ def _axes(x: Node, axis: Axes) -> list[int]:
 
 
 def _along(g: LayerScope, x: Node, axis: Axes, weights: Sequence[Node]) -> list[Node]:
-    """In a shape that broadcasts against x."""
+    """Reshapes weights for the given axes so that they broadcast against x."""
     shape = tuple(size if a in _axes(x, axis) else 1 for a, size in enumerate(x.shape))
     for w in weights:
         fits = w.size == math.prod(shape)
@@ -76,7 +76,10 @@ def group_norm(
 
 
 def unit_length(g: LayerScope, x: Node, axes: Sequence[int], least_square: float) -> Node:
-    """Divides by the Euclidean length along the axes, whose square counts as at least so much."""
+    """Divides x by its Euclidean length along the axes.
+
+    The squared length counts as at least `least_square`.
+    """
     squares = g.reduce("sum", g.math("mul", x, x), axes)
     return g.math("div", x, g.math("sqrt", g.math("max", squares, least_square)))
 
@@ -96,7 +99,7 @@ def normalisation(
     variance: Any = None,
     invert: bool = False,
 ) -> Node:
-    """Its statistics are settings, or else weights that `adapt` has found."""
+    """Keras's `Normalization`. Its statistics are settings, or else weights from `adapt`."""
     given = (
         g.weights[:2] if mean is None else [g.constant(own, "float32") for own in (mean, variance)]
     )

@@ -1,4 +1,7 @@
-"""What rules a Keras layer out, whatever it is given. No setting can be dropped by mistake."""
+"""Finds what is unsupported about a Keras layer, whatever its operands are.
+
+A setting that is not known is refused, so none can be dropped by mistake.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -83,7 +86,10 @@ def _has_supported_policy(layer: KerasLayer, kind: Kind, dialect: Dialect) -> bo
 
 
 def _differs_on_theano(layer: KerasLayer, kind: Kind) -> bool:
-    """Theano mirrors a convolution's kernel, and pads and interpolates in its own way."""
+    """Whether the layer computes something else on the Theano backend.
+
+    Theano mirrors a convolution's kernel, and pads and interpolates in its own way.
+    """
     return kind.images and (
         kind.trained is not NO_WEIGHTS
         or layer.settings.get("padding") == "same"

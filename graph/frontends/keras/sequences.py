@@ -33,7 +33,7 @@ def _sequence_and_states(given: Any, more: Sequence[Any], initial_state: Any) ->
 
 
 def _recurrent(cell: Cell, order: Shape) -> Kind:
-    """`order` has the place of each of the cell's gates among Keras's."""
+    """Declares a recurrent layer. `order` has the position in Keras of each gate of the cell."""
 
     def convert(
         g: LayerScope,

@@ -39,7 +39,7 @@ def _casts_images(version: Version) -> bool:
 
 
 def _bordered(g: LayerScope, x: Node, sides: Any, sign: int) -> Node:
-    """`sides` has a pair for each axis of the image."""
+    """Pads an image (sign 1) or crops it (sign -1). `sides` has a pair for each of its axes."""
     pairs = np.broadcast_to(sides, (x.rank - 2, 2)) * sign
     before, after = ((0, *own, 0) for own in pairs.T.tolist())
     return g.onnx("Pad", x, before + after)
@@ -53,7 +53,10 @@ def _resized(
     nearest: Callable[[int, int], Array],
     bilinear_origins: str,
 ) -> Node:
-    """`nearest(old, new)` gives the source of each of the new places along an axis."""
+    """Resizes an image by bilinear or nearest interpolation.
+
+    `nearest(old, new)` gives the source index of each new position along an axis.
+    """
     g.check_size((x.shape[0], *size, x.shape[-1]))
     if interpolation == "bilinear":
         y = g.bilinear(g.cast(x, "float32"), size, bilinear_origins)
@@ -73,7 +76,10 @@ def _repeated(old: int, new: int) -> Array:
 
 
 def _nearest_centres(old: int, new: int) -> Array:
-    """In float32, so that ties fall as they do in TensorFlow."""
+    """The source index of each new pixel, by their centres.
+
+    It computes in float32, so that ties fall as they do in TensorFlow.
+    """
     origins = (np.arange(new, dtype=np.float32) + 0.5) * (np.float32(old) / new)
     return origins.astype(int).clip(0, old - 1)
 

@@ -51,7 +51,10 @@ def _counts(layer: KerasLayer) -> tuple[int, int]:
 
 
 def _shared_out(layer: KerasLayer, paths: Sequence[str]) -> Found:
-    """An `.h5` has one list for all the layers within a nested model."""
+    """Divides a layer's weight paths among the layers inside it.
+
+    An `.h5` has one list for all the layers within a nested model.
+    """
     if not layer.inner:
         yield layer, paths
         return
@@ -65,7 +68,10 @@ def _shared_out(layer: KerasLayer, paths: Sequence[str]) -> Found:
 
 
 def _by_name(layer: KerasLayer, paths: Sequence[str]) -> list[list[str]] | None:
-    """Most paths name their layer, which holds whatever order the file's Keras wrote them in."""
+    """Divides paths among the inner layers by the names in them. None if that does not fit.
+
+    Most paths name their layer, and this works in whatever order the file's Keras wrote them.
+    """
     families = [{member.name for member in inner.family()} for inner in layer.inner]
     shares = [[p for p in paths if names.intersection(p.split("/")[2:-1])] for names in families]
     wanted = [sum(_counts(inner)) for inner in layer.inner]
@@ -75,7 +81,7 @@ def _by_name(layer: KerasLayer, paths: Sequence[str]) -> list[list[str]] | None:
 
 
 def _in_turn(layer: KerasLayer, paths: Sequence[str]) -> list[list[str]]:
-    """The trainable weights of all the layers come first."""
+    """Divides paths among the inner layers by position, with all trainable weights first."""
     counts, rest = list(map(_counts, layer.inner)), iter(paths)
     if sum(map(sum, counts)) != len(paths):
         return [[] for _ in counts]
@@ -84,7 +90,10 @@ def _in_turn(layer: KerasLayer, paths: Sequence[str]) -> list[list[str]]:
 
 
 def _by_place(layer: KerasLayer, place: str, arrays: Mapping[str, Array]) -> Found:
-    """A `.keras` file numbers the layers of each class, in the model's order."""
+    """Finds the weight paths of each layer in a `.keras` file.
+
+    Such a file numbers the layers of each class, in the model's order.
+    """
     if layer.kind == MODEL:
         seen: Counter[str] = Counter()
         lists = [name for name in LISTS if any(p.startswith(f"{place}{name}/") for p in arrays)]
@@ -110,5 +119,5 @@ def _numbered(folder: str, arrays: Mapping[str, Array]) -> Iterator[str]:
 
 
 def _snake_case(name: str) -> str:
-    """As Keras has it: Conv2DTranspose is conv2d_transpose, and PReLU is p_re_lu."""
+    """Keras's snake case of a class name: Conv2DTranspose is conv2d_transpose, PReLU p_re_lu."""
     return re.sub("(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", name).lower()

@@ -65,7 +65,7 @@ def sign(g: Scope, x: Node) -> Node:
 
 
 def mod(g: Scope, a: Node, b: Node, *, fmod: int = 0) -> Node:
-    """With `fmod` it has the sign of a, and otherwise that of b."""
+    """ONNX's Mod. The result has the sign of a with `fmod`, and otherwise that of b."""
     if a.dtype.startswith("float"):
         rest = g.math("fmod", a, b)
     else:
@@ -97,7 +97,7 @@ def power(g: Scope, x: Node, exponent: Node) -> Node:
 
 
 def _to_the_half(g: Scope, x: Node) -> Node:
-    """Unlike a square root, the power is infinity at minus infinity, and +0 at -0."""
+    """x to the power 0.5. Unlike a square root, it is infinity at -infinity, and +0 at -0."""
     root = g.math("abs", g.math("sqrt", x))
     return g.math("where", g.math("equal", x, -math.inf), math.inf, root)
 

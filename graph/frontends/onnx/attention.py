@@ -14,7 +14,7 @@ FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them. The softmax is in floa
 
 
 def _by_head(g: Scope, x: Node, heads: int) -> Node:
-    """As [batch, heads, tokens, size]."""
+    """Arranges x as [batch, heads, tokens, size]."""
     only_floats(x)
     if x.rank == 4:
         return x
@@ -30,7 +30,7 @@ def _with_rank_of(g: Scope, y: Node, x: Node) -> Node:
 
 
 def _product(g: Scope, a: Node, b: Node) -> Node:
-    """Neighbouring heads of `a` may share one of `b`."""
+    """The matrix product for each head. Neighbouring heads of `a` may share one of `b`."""
     batch, heads, tokens, size = a.shape
     fits = b.shape[0] == batch and heads % b.shape[1] == 0
     require(fits, f"the heads of {list(a.shape)} and {list(b.shape)} do not fit")

@@ -1,4 +1,7 @@
-"""An RNN, a GRU and an LSTM. A step goes from the states to the next, the output first."""
+"""The cells of an RNN, a GRU and an LSTM, and their unrolling over time.
+
+A cell's step maps the states to the next ones, of which the first is the output.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ MOST_STEPS = 1024
 
 @dataclass(frozen=True)
 class Gates:
-    """One direction of a layer. The weights of each gate are [inputs, units]."""
+    """The operands of one direction of a recurrent layer. Gate weights are [inputs, units]."""
 
     g: Scope
     from_input: Sequence[Node]  # [time, batch, units], with the bias, for all steps at once
@@ -75,6 +78,8 @@ def _lstm(gates: Gates, time: int, states: Sequence[Node]) -> list[Node]:
 
 @dataclass(frozen=True)
 class Cell:
+    """A kind of recurrent cell: its step function, and its numbers of gates and states."""
+
     step: Callable[[Gates, int, Sequence[Node]], list[Node]]
     gates: int
     states: int
@@ -89,7 +94,10 @@ LSTM = Cell(_lstm, 4, 2, ("Sigmoid", "Tanh", "Tanh"))
 def unrolled(
     cell: Cell, gates: Gates, times: range, states: list[Node], lengths: Node | None = None
 ) -> list[Node]:
-    """The outputs of all steps, then the last states. Past its length, a sequence stands still."""
+    """Unrolls a cell over `times`. Returns the outputs of all steps, then the last states.
+
+    Past its length, a sequence keeps its states and outputs zeros.
+    """
     if len(times) > MOST_STEPS:
         raise Unsupported(f"more than {MOST_STEPS:,} steps")
     g, outputs = gates.g, {}

@@ -58,7 +58,9 @@ class Scope(Builder):
 
 @dataclass(frozen=True)
 class Converter:
-    """`convert(scope, *inputs, **attributes)` builds the node's first output, or all of them.
+    """The converter of one ONNX operator, and the limits of what it supports.
+
+    `convert(scope, *inputs, **attributes)` builds the node's first output, or all of them.
 
     Its keyword-only parameters are the attributes that it understands. Any other attribute is
     refused, so none can be dropped by mistake. `only` limits an attribute to some values.
@@ -76,12 +78,12 @@ class Converter:
         return {*keywords(self.convert), *self.passed_on}
 
     def __call__(self, g: Scope, *operands: Node | None, **attributes: object) -> Node:
-        """The first output."""
+        """Converts the operator, and returns its first output."""
         made = self.convert(g, *operands, **attributes)
         return made if isinstance(made, Node) else made[0]
 
     def wrapped(self, convert: Callable[..., Node], **only: tuple[object, ...]) -> "Converter":
-        """An operator that takes this one's attributes, with the same limits."""
+        """A converter with another function, which takes this one's attributes and limits."""
         return replace(
             self, convert=convert, only={**self.only, **only}, passed_on=frozenset(self.attributes)
         )

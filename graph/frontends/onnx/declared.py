@@ -30,7 +30,10 @@ def declared_shape(value: onnx.ValueInfoProto) -> OpenShape | None:
 
 
 def _size(axis: onnx.TensorShapeProto.Dimension) -> int | str | None:
-    """Some exporters write -1 for an open size. Zero is a size like any other."""
+    """An axis's size, or else its name or None if the size is open.
+
+    Some exporters write -1 for an open size. Zero is a size like any other.
+    """
     if axis.HasField("dim_value") and axis.dim_value >= 0:
         return int(axis.dim_value)
     return axis.dim_param or None

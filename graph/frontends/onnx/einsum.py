@@ -25,7 +25,7 @@ class _Term:
         return dict(zip(self.labels, self.x.shape, strict=True))
 
     def arranged(self, g: Scope, *groups: str) -> Node:
-        """With one axis for each group of labels. Those in no group are summed over."""
+        """The tensor with one axis for each group of labels. Other labels are summed over."""
         kept = [self.labels.index(label) for group in groups for label in group]
         gone = [axis for axis in range(self.x.rank) if axis not in kept]
         y = g.transpose(g.reduce("sum", self.x, gone), (*kept, *gone))

@@ -32,6 +32,8 @@ OLDEST_OPSET = 7
 
 @dataclass(frozen=True)
 class OnnxFile:
+    """An ONNX model with its functions inlined and its external data loaded."""
+
     path: Path
     graph: onnx.GraphProto
     opset: int
@@ -39,7 +41,7 @@ class OnnxFile:
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
-        """Old exporters list the weights as inputs too."""
+        """The graph's inputs, without the weights that old exporters list among them."""
         weights = {tensor.name for tensor in self.graph.initializer}
         return [value for value in self.graph.input if value.name not in weights]
 
@@ -96,7 +98,10 @@ def read_onnx(path: Path) -> OnnxFile:
 
 
 def _with_functions_inlined(path: Path, model: onnx.ModelProto) -> onnx.ModelProto:
-    """The limits are checked first, since a few nested calls can stand for any number of nodes."""
+    """The model with its own functions inlined.
+
+    The size limits are checked first, since a few nested calls can stand for any number of nodes.
+    """
     try:
         levels = call_levels(model)
         check_node_count(path, inlined_nodes(model, levels))

@@ -9,7 +9,11 @@ from tilewright.graph.model import Node
 
 
 class Halves:
-    """A result gets a cast to float16, which only outputs and `takes_float16` converters read."""
+    """Casts float16 operands to float32, and tracks the unrounded value of each result.
+
+    A result gets a cast to float16, which only the model's outputs and `takes_float16` converters
+    read.
+    """
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
@@ -24,7 +28,7 @@ class Halves:
     def narrowed(
         self, g: Builder, op_type: str, operands: Sequence[Node | None], results: Sequence[Node]
     ) -> list[Node]:
-        """An output is float16 if the operator's schema gives it the type of such an input."""
+        """Casts to float16 each result that the schema gives the type of a float16 input."""
         halves = [at for at, x in enumerate(operands) if x and x.dtype == "float16"]
         if not halves:
             return list(results)

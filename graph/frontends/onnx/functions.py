@@ -29,7 +29,7 @@ def callee(node: onnx.NodeProto) -> Key:
 
 
 def opset_of(model: onnx.ModelProto) -> int:
-    """0 if it names none."""
+    """The model's opset for the default domain, or 0 if it names none."""
     return max((o.version for o in model.opset_import if o.domain in DEFAULT_DOMAINS), default=0)
 
 
@@ -57,9 +57,10 @@ def _calls(function: onnx.FunctionProto) -> set[Key]:
 
 
 def inlined(model: onnx.ModelProto, levels: list[Functions]) -> onnx.ModelProto:
-    """ONNX's inliner drops the defaults of attributes, so each call is given them first.
+    """The model with its functions inlined, one level at a time.
 
-    Callers go before what they call: only then is it known which attributes a call lacks.
+    ONNX's inliner drops the defaults of attributes, so each call is given them first. Callers go
+    before what they call: only then is it known which attributes a call lacks.
     """
     for outer in levels:
         for node in all_nodes(model.graph.node):
@@ -83,7 +84,10 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def _adopt_opset(function: onnx.FunctionProto, opset: int) -> None:
-    """If its operators are the same in both. Otherwise it stays, and is refused as an operator."""
+    """Gives a function the model's opset, if its operators are the same in both opsets.
+
+    Otherwise the function is not inlined, and its calls are refused as an unknown operator.
+    """
 
     def revisions(version: int) -> list[int]:
         names = (

@@ -24,7 +24,10 @@ def import_onnx(file: OnnxFile, input_shapes: Mapping[str, Shape]) -> Graph:
 
 
 def _check_output_types(file: OnnxFile, graph: Graph) -> None:
-    """Declared shapes are not checked: as in ONNX Runtime, they are only hints, and often stale."""
+    """Checks that each output has the element type that the file declares.
+
+    Declared shapes are not checked: as in ONNX Runtime, they are only hints, and often stale.
+    """
     for spec in file.graph.output:
         y, declared = graph.outputs[spec.name], declared_dtype(spec)
         if declared not in (None, y.dtype):

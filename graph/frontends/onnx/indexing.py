@@ -35,7 +35,10 @@ def slice_(
 
 
 def _clamped(size: int, start: int, end: int, step: int) -> range:
-    """Unlike in Python, a slice that runs backwards from before the start has one element."""
+    """The indices that an ONNX slice takes from an axis.
+
+    Unlike in Python, a slice that runs backwards from before the start has one element.
+    """
     return range(size)[max(start, -size) : end : step]
 
 
@@ -78,7 +81,7 @@ def gather_nd(g: Scope, x: Node, indices: Node, *, batch_dims: int = 0) -> Node:
 
 
 def _picked(g: Scope, x: Node, coordinates: Sequence[Node]) -> Node:
-    """By a coordinate for each of the leading axes, which make one index for a plain gather.
+    """Gathers from x by a coordinate for each leading axis, combined into one flat index.
 
     Where a coordinate is out of range, the index is set past the end, so that the gather fails.
     """
@@ -100,7 +103,10 @@ def _from_start(g: Scope, index: Node, size: int) -> Node:
 
 
 def scatter_nd(g: Scope, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
-    """As PyTorch assigns to a slice. Each row is picked from the old ones or the new."""
+    """ScatterND with constant indices, which PyTorch exports for an assignment to a slice.
+
+    It becomes a gather that picks each row from the old ones or the updates.
+    """
     places = g.known(indices, "indices")
     depth = places.shape[-1] if places.ndim else 0
     outer, inner = x.shape[:depth], x.shape[depth:]

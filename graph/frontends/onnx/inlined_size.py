@@ -23,7 +23,7 @@ class _Body:
 
 
 def inlined_nodes(model: onnx.ModelProto, levels: list[Functions]) -> int:
-    """The number of nodes, those in subgraphs included."""
+    """The number of nodes after inlining, including those in subgraphs."""
     unit = _Body(lambda node: 1, lambda attribute: 0, lambda function: 0)
     return _Measure(unit, levels).nodes(model.graph.node)[None]
 
@@ -44,7 +44,10 @@ def inlined_bytes(model: onnx.ModelProto, levels: list[Functions]) -> int:
         return int(attribute.ByteSize() - inner)
 
     def function_bytes(function: onnx.FunctionProto) -> int:
-        """Its declarations, and its own calls, which are copied before they are inlined in turn."""
+        """The bytes of a function's declarations and of its own calls.
+
+        Those calls are copied before they are inlined in turn.
+        """
         calls = (node for node in all_nodes(function.node) if callee(node) in functions)
         return int(sum(x.ByteSize() for x in function.value_info) + sum(map(node_bytes, calls)))
 
@@ -59,7 +62,10 @@ class _Function:
 
 
 class _Measure:
-    """Sizes in one unit. Each function is measured once, after all those that it calls."""
+    """Computes inlined sizes in one unit, such as nodes or bytes.
+
+    Each function is measured once, after all those that it calls.
+    """
 
     def __init__(self, unit: _Body, levels: list[Functions]) -> None:
         self._unit = unit

@@ -33,7 +33,7 @@ def _window(x: Node, kernel: Shape, strides: Shape, dilations: Shape, pads: Shap
 
 
 def _split(slide: WindowAxis, total: int, auto_pad: str) -> WindowAxis:
-    """Shares padding between the two sides. SAME_UPPER puts the odd one at the end."""
+    """Divides padding between the two sides. SAME_UPPER puts an odd element at the end."""
     total = max(total, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return replace(slide, before=before, after=total - before)
@@ -148,7 +148,7 @@ def matmul(g: Scope, a: Node, b: Node) -> Node:
 
 
 def as_matrices(g: Scope, a: Node, b: Node, product: Callable[[Node, Node], Node]) -> Node:
-    """NumPy's rules for vectors and for leading axes, around a product of equal ranks."""
+    """Applies `product`, which needs equal ranks, with NumPy's rules for vectors and batches."""
     require(a.rank > 0 and b.rank > 0, "it cannot multiply scalars")
     rank = max(a.rank, b.rank, 2)
     matrix = g.reshape(b, (b.size, 1)) if b.rank == 1 else b

@@ -17,7 +17,7 @@ DOMAIN = "com.microsoft"
 
 
 def _like(g: Scope, y: Node, codes: Node, scale: Node, zero: Node | None) -> Node:
-    """Quantises to the type of `codes`."""
+    """Quantises y to the type of the quantised tensor `codes`."""
     return quantize(g, y, scale, zero or g.number(0, codes.dtype))
 
 

@@ -38,7 +38,10 @@ def _inverse_rms(g: Scope, x: Node, axes: Iterable[int], epsilon: float) -> Node
 
 
 def _centred(g: Scope, x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
-    """Also takes out the mean's rounding error, which is all that a constant row would leave."""
+    """Returns the mean, and x minus the mean.
+
+    A second pass removes the mean's rounding error, which is all that a constant row would leave.
+    """
     only_floats(x)
     mean = g.reduce("mean", x, axes)
     rough = g.math("sub", x, mean)
@@ -46,7 +49,10 @@ def _centred(g: Scope, x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
 
 
 def _standardised(g: Scope, x: Node, first: int, epsilon: float) -> list[Node]:
-    """Over the axes from `first` on. Also gives the mean, and one over the deviation."""
+    """Standardises x over the axes from `first` on.
+
+    Returns the result, the mean, and one over the standard deviation.
+    """
     mean, centred = _centred(g, x, range(first, x.rank))
     factor = _inverse_rms(g, centred, range(first, x.rank), epsilon)
     return [g.math("mul", centred, factor), mean, factor]

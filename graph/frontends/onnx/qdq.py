@@ -1,7 +1,7 @@
 """Gives integer arithmetic to each layer whose data and weights are both dequantised.
 
 It is part of importing and no optimisation: a float that differs in its last bit can round to
-another code, and every `-O` level has to give the same answers.
+another quantised value, and every `-O` level has to give the same answers.
 """
 
 from collections.abc import Callable
@@ -45,7 +45,10 @@ def _lowered(node: Node, sole: Callable[[Node], bool]) -> Node:
 
 
 def _could_overflow(op: Tunable, weights: Array) -> bool:
-    """The operator is defined in floats, so its sums must not wrap around."""
+    """Whether a layer's sums could overflow int32 with these weights.
+
+    The operator is defined in floats, so its sums must not wrap around.
+    """
     sizes = np.abs(op.by_group(weights) if isinstance(op, Convolution) else weights)
     taps = range(len(op.window)) if isinstance(op, Convolution) else ()
     return bool(255 * sizes.sum(axis=(*taps, -2), dtype=np.int64).max() >= 2**31)
@@ -61,7 +64,11 @@ def _has_one_scale(x: Node) -> bool:
 
 
 def _integer_weights(g: Builder, op: Tunable, weights: Node) -> tuple[Array, Array] | None:
-    """Also each output channel's scale."""
+    """The integer weights less their zero point, and each output channel's scale.
+
+    Returns None unless they are a dequantised 8-bit constant with one scale for each output
+    channel.
+    """
     moves = []
     while isinstance(weights.op, Reshape | Transpose):
         moves.append(weights.op)
@@ -77,7 +84,10 @@ def _integer_weights(g: Builder, op: Tunable, weights: Node) -> tuple[Array, Arr
 
 
 def _without_division(g: Builder, x: Node) -> Node:
-    """In the tail of an integer layer, a division can take as long as the sums."""
+    """Turns division by a constant into multiplication, in an integer layer's epilogue.
+
+    A division there can take as long as the layer's sums.
+    """
     if x.op != DIVIDE or (scale := x.inputs[1].value) is None or not _is_in_a_tail(x):
         return x
     with np.errstate(all="ignore"):

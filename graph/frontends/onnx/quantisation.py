@@ -1,4 +1,4 @@
-"""ONNX's quantised operators, as their float twins between a dequantise and a quantise.
+"""ONNX's quantised operators, as the float operators between a dequantise and a quantise.
 
 `qdq.py` then gives the layers among them integer arithmetic.
 """
@@ -118,7 +118,7 @@ def matmul_integer(
 
 
 def _of_each_row(g: Scope, parameter: Node) -> Node:
-    """Of the left matrix of a product."""
+    """Reshapes a parameter of a product's left matrix so that a vector has a value per row."""
     return g.reshape(parameter, (parameter.size, 1)) if parameter.rank == 1 else parameter
 
 

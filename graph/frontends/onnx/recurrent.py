@@ -24,7 +24,7 @@ def _parts(g: Scope, x: Node, direction: int, count: int) -> list[Node]:
 
 
 def _sized(g: Scope, x: Node | None, *shape: int) -> Node:
-    """An operand that is left out is zeros."""
+    """Checks an operand's shape, and returns it. One that is left out becomes zeros."""
     if x is None:
         g.check_size(shape)
         return g.constant(np.zeros(shape, np.float32))

@@ -18,7 +18,7 @@ MOST_TAKEN = 512
 
 
 def _plain(function: str, first: str | None = None, last: str | None = None) -> Reducer:
-    """With an elementwise function before it, or after it."""
+    """A reducer, with the optional elementwise functions `first` before and `last` after it."""
 
     def reducer(g: Builder, x: Node, axes: Shape) -> Node:
         require(x.dtype != "bool" or function in ("min", "max"), "it needs numbers, not booleans")
@@ -102,7 +102,7 @@ def top_k(
     largest: int = 1,
     sorted: int = 1,  # they always are
 ) -> list[Node]:
-    """Takes the best of what is left, k times over."""
+    """ONNX's TopK, as k passes that each take the best remaining value."""
     require(not count or count.size == 1, "it needs one count")
     axis, k = axis_of(x, axis), g.integers(count, "count")[0] if count else k
     require(0 <= k <= x.shape[axis], f"it cannot take {k} from {list(x.shape)}")
@@ -131,7 +131,10 @@ def top_k(
 def cumulative_sum(
     g: Scope, x: Node, axis_input: Node, *, exclusive: int = 0, reverse: int = 0
 ) -> Node:
-    """Each pass adds the sums from twice as far back as the pass before."""
+    """ONNX's CumSum, as a scan with a logarithmic number of passes.
+
+    Each pass adds the sums from twice as far back as the pass before.
+    """
     require(axis_input.size == 1, "it needs one axis")
     axis = axis_of(x, g.integers(axis_input, "axis")[0])
     size = x.shape[axis]

@@ -16,6 +16,8 @@ from tilewright.graph.tensor import Array, Shape, replaced, require
 
 @dataclass(frozen=True)
 class Filter:
+    """A linear or cubic interpolation filter."""
+
     cubic: float | None  # its coefficient; None is linear
     antialias: bool
     exclude_outside: bool

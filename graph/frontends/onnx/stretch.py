@@ -23,7 +23,10 @@ LARGEST_DENOMINATOR = 4096  # of a ratio that a float32 scale is taken to stand 
 
 @dataclass(frozen=True)
 class Stretch:
-    """What happens to one axis. The scale is `ratio` exactly, or else a float32 from the file."""
+    """The resizing of one axis: its size before and after, and its scale.
+
+    The scale is `ratio` exactly if that is given, or else a float32 from the file.
+    """
 
     before: int
     after: int

@@ -22,12 +22,14 @@ Nodes = Sequence[Node | None]
 
 
 class Walk:
+    """Converts the nodes of one file, and reports what is unsupported to `Diagnostics`."""
+
     def __init__(self, file: OnnxFile, diagnostics: Diagnostics) -> None:
         self._file, self._diagnostics, self._halves = file, diagnostics, Halves(file.opset)
         self._expansion = Expansion()
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
-        """Returns the graph's outputs."""
+        """Converts a graph that can read the `outer` values, and returns its outputs."""
         values = dict(outer) | {
             tensor.name: Builder(tensor.name).constant(self._file.array(tensor))
             for tensor in graph.initializer
@@ -69,7 +71,10 @@ class Walk:
             yield f"the operator {_full_name(node)}"
 
     def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
-        """Exporters write an If that asks about shapes, which are fixed here."""
+        """The branch that an If takes. Its condition must be known when compiling.
+
+        Exporters write an If that asks about shapes, which are fixed here.
+        """
         branches = {attribute.name: attribute.g for attribute in node.attribute}
         condition = operands[0] if len(operands) == 1 else None
         if not condition or branches.keys() != {"then_branch", "else_branch"}:
@@ -113,7 +118,7 @@ class Walk:
         )
 
     def _check(self, node: onnx.NodeProto, name: str) -> None:
-        """ONNX's own checker knows each opset's inputs, and its attributes and their types."""
+        """Validates a node with ONNX's checker, which knows each opset's inputs and attributes."""
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self._file.opset}
         node.domain = ""

@@ -38,7 +38,7 @@ def spelt(name: str, **attributes: object) -> Callable[..., Node]:
 
 
 def _aligned(g: OnnxOpBuilder, a: Coded, b: Coded, bits: int) -> tuple[Node, Node, float]:
-    """Both on one scale, which comes third."""
+    """Rescales both operands to a common scale. Returns them, and that scale."""
     common = 2 * float(max(a.grid.scale, b.grid.scale))
     x, y = (
         rescaled(g, g.math("mul", v.steps(g), 1 << bits), float(v.grid.scale) / common)
@@ -63,7 +63,10 @@ def _integer_product(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -
 
 
 def _integer_quotient(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
-    """LiteRT shifts the dividend up as far as it goes, and multiplies by the divisor's inverse."""
+    """Quantised DIV, rounded as in LiteRT.
+
+    LiteRT shifts the dividend up as far as it goes, and multiplies by the divisor's inverse.
+    """
     multiplier, exponent = as_fraction(
         float(a.grid.scale) / (float(b.grid.scale) * float(grid.scale))
     )
@@ -88,7 +91,10 @@ def _integer_quotient(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) 
 
 def _comparison(compare: Callable[..., Node]) -> Operator:
     def from_codes(g: OnnxOpBuilder, *operands: Coded) -> Node:
-        """LiteRT rounds both real values to multiples of 1/256, so close ones count as equal."""
+        """Compares quantised operands as LiteRT does.
+
+        It rounds both real values to multiples of 1/256, so close ones count as equal.
+        """
         widened = [g.math("mul", x.steps(g), 1 << COMPARISON_BITS) for x in operands]
         scales = [float(x.grid.scale) for x in operands]
         fits = max(scales) * (HIGHEST << COMPARISON_BITS) < ONE // 2
@@ -130,7 +136,7 @@ def floor_div(g: OnnxOpBuilder, a: Node, b: Node) -> Node:
 
 
 def select(g: OnnxOpBuilder, condition: Node, a: Node, b: Node) -> Node:
-    """A list of conditions goes along the first axis."""
+    """TFLite's SELECT, in which a condition of lower rank goes along the first axis."""
     return g.math(
         "where", g.reshape(condition, (*condition.shape, *[1] * (a.rank - condition.rank))), a, b
     )

@@ -97,7 +97,10 @@ class _Kernel:
     options: Mapping[str, Any]
 
     def results(self, operands: Operands, results: Sequence[Tensor]) -> Sequence[Value]:
-        """Quantised ones hold their codes in uint8, or not yet clamped in int32."""
+        """Builds the call's results, in the form of the operator that fits their types.
+
+        Quantised results are in uint8, or in int32 if they are not clamped yet.
+        """
         g, operator, result = self.g, self.operator, results[0]
         grids = [Quantisation.of(tensor) for tensor in results]
         coded = any(isinstance(x, Coded) for x in operands)
@@ -182,7 +185,7 @@ def _activated(g: OnnxOpBuilder, y: Value, activation: int) -> Value:
 
 
 def _clamped(g: OnnxOpBuilder, y: Coded, activation: int) -> Node:
-    """Its codes in uint8, within the activation's bounds."""
+    """The quantised values in uint8, clamped to the activation's bounds."""
     ends, codes = (0, HIGHEST), y.codes
     bounds = ends if activation == NONE else map(y.grid.code_of, BOUNDS[activation])
     for function, code, end in zip(("max", "min"), bounds, ends, strict=True):
@@ -192,7 +195,7 @@ def _clamped(g: OnnxOpBuilder, y: Coded, activation: int) -> Node:
 
 
 def _declared(g: OnnxOpBuilder, y: Value, result: Tensor) -> Value:
-    """A result with the grid that the file gives it. Its integers stay as they are."""
+    """A result with the scale and zero point that the file declares. Its integers are kept."""
     _check_type(_type_of(y), result)
     grid = Quantisation.of(result)
     if grid and isinstance(y, Coded):

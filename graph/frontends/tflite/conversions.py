@@ -1,4 +1,4 @@
-"""TFLite's operators that change a tensor's type, or the grid of its codes."""
+"""TFLite's operators that change a tensor's type, or its scale and zero point."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tilewright.graph.tensor import INTEGERS, Unsupported
 
 
 def _cast(g: OnnxOpBuilder, x: Node, dtype: str) -> Node:
-    """As in LiteRT, a float saturates at the limits of an integer type. NaN gives the largest."""
+    """Casts as LiteRT does: a float saturates at an integer's limits, and NaN is the largest."""
     if x.dtype != "float32" or dtype not in INTEGERS:
         return g.cast(x, dtype)
     limits = np.iinfo(dtype)

@@ -1,7 +1,7 @@
-"""A cheaper way to the very same codes, for a sum of two quantised tensors.
+"""A cheaper, bit-exact formula for the sum of two quantised tensors.
 
 LiteRT rescales three times, which can take as long as the convolution before it. But there are only
-65,536 pairs of codes, so a formula with one shift can be tried on all of them.
+65,536 pairs of quantised values, so a formula with one shift can be checked on all of them.
 """
 
 import itertools
@@ -25,12 +25,15 @@ def as_plane(
     operands: tuple[Coded, Coded],
     slopes: Sequence[float],
 ) -> Node | None:
-    """(a * m + b * n + offset) >> shift, if that gives the codes of `exact` for some numbers."""
+    """Builds (a * m + b * n + offset) >> shift, with constants that reproduce `exact`.
+
+    Returns None if no such constants are found.
+    """
     every = np.meshgrid(*[np.arange(HIGHEST + 1)] * 2, sparse=True)
     pair = (Coded(g.constant(own, "uint8"), x.grid) for own, x in zip(every, operands, strict=True))
     steps = g.known(exact(*pair), "table").astype(np.int64)
     shift = min(int(math.log2(LIMIT / (np.abs(steps).max() + 2))), 30)
-    # Beyond the codes, any result on the same side will do.
+    # Beyond the quantised range, any result on the same side will do.
     low, high = -grid.zero, HIGHEST - grid.zero
     least = np.where(steps > low, np.minimum(steps, high) << shift, -LIMIT)
     most = np.where(steps < high, (np.maximum(steps, low) + 1 << shift) - 1, LIMIT - 1)

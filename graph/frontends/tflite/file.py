@@ -30,6 +30,8 @@ _BUILTIN_CODE, _EXTERNAL_BUFFER = 10, 24
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor as a TFLite file declares it."""
+
     name: str
     dtype: str
     shape: Shape
@@ -43,6 +45,8 @@ class Tensor:
 
 @dataclass(frozen=True)
 class OperatorCall:
+    """One use of an operator in a TFLite file, with its operands and options."""
+
     operator: str
     inputs: Shape  # as positions among the tensors
     outputs: Shape
@@ -51,7 +55,7 @@ class OperatorCall:
 
 @dataclass(frozen=True)
 class TfliteFile:
-    """Its first subgraph, which is what LiteRT's `invoke` runs."""
+    """The first subgraph of a TFLite file, which is what LiteRT's `invoke` runs."""
 
     path: Path
     content_hash: str
@@ -173,7 +177,10 @@ def _signature(tensor: Any, shape: Shape) -> OpenShape:
 
 
 def _grid(quantisation: Any, dtype: str, shape: Shape) -> tuple[Array | None, Array | None]:
-    """A bias has one too, but that follows from its layer's operands."""
+    """A tensor's scale and zero point, shaped to broadcast against it, or two Nones.
+
+    A bias has them too, but they are ignored, since they follow from its layer's operands.
+    """
     scale, zero = _array(quantisation, "Scale"), _array(quantisation, "ZeroPoint")
     if not scale.size or dtype not in QUANTISED_TYPES:
         return None, None

@@ -33,7 +33,7 @@ def import_tflite(file: TfliteFile, input_shapes: Mapping[str, Shape]) -> Graph:
     values: dict[int, Value | None] = dict.fromkeys(file.inputs.values())
 
     def value(at: int) -> Value | None:
-        """None stands for one that comes from something unsupported."""
+        """The value of a tensor, or None if it comes from something unsupported."""
         if at not in values:
             values[at] = _taken_in(_constant(tensors[at]), tensors[at])
         return values[at]

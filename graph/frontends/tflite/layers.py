@@ -34,7 +34,10 @@ def _window(x: Node, kernel: Shape, padding: int, strides: Shape, dilations: Sha
 
 
 def _convolution(order: Shape) -> Callable[..., Arranged]:
-    """`order` takes its weights to [out, in, height, width]."""
+    """The `arrange` function of a convolution.
+
+    `order` transposes its weights to [out, in, height, width].
+    """
 
     def arrange(
         g: OnnxOpBuilder,
@@ -168,7 +171,10 @@ def _pool(function: str) -> Callable[..., Node]:
 
 
 def _integer_average(g: OnnxOpBuilder, grid: Quantisation, x: Coded, **options: int) -> Node:
-    """It takes no notice of scales. Sums of so few bits are exact in floats, and so are ties."""
+    """Quantised AVERAGE_POOL_2D, which ignores the scales.
+
+    Sums of so few bits are exact in floats, and so are ties.
+    """
     offset = SIGN * x.grid.signed
     mean = _pool("mean")(g, g.math("sub", g.cast(x.codes, "float32"), offset), **options)
     return g.math("add", g.cast(rounded(g, mean), "int32"), offset - grid.zero)

@@ -14,16 +14,18 @@ SHORT_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 @dataclass(frozen=True)
 class Operator:
-    """`real(g, *operands, **options)` builds it for tensors that are not quantised.
+    """The converters of one TFLite operator, for plain and for quantised tensors.
+
+    `real(g, *operands, **options)` builds it for tensors that are not quantised.
 
     Its keyword-only parameters are the options that it understands. For quantised tensors, the
     first of these that applies is used:
 
     - If it `ignores_scales`, `real` works on the integers as the file stores them.
-    - `from_codes(g, *operands, **options)` gives a result that is not codes, such as floats.
-    - If it `moves` data, `real` works on the codes that `moves(g, operand, grid)` gives for each
-      operand, where `grid` is the result's.
-    - `integer(g, grid, *operands, **options)` gives the result's steps from its zero point.
+    - `from_codes(g, *operands, **options)` gives a result that is not quantised, such as floats.
+    - If it `moves` data, `real` works on the quantised values that `moves(g, operand, grid)` gives
+      for each operand, where `grid` is the result's `Quantisation`.
+    - `integer(g, grid, *operands, **options)` gives the quantised result less its zero point.
     - If it is `pointwise`, its 256 results are looked up.
     - Otherwise it goes by way of floats.
     """
@@ -33,9 +35,9 @@ class Operator:
     ignores_scales: bool = False
     from_codes: Callable[..., Node] | None = None
     moves: Callable[[OnnxOpBuilder, Coded, Quantisation], Node] | None = None
-    fill_operand: int | None = None  # if this one is absent, codes are padded with the zero point
+    fill_operand: int | None = None  # if this one is absent, it pads with the zero point
     pointwise: bool = False
-    quantises: bool = False  # its result is codes of either sign, whatever its operand's type
+    quantises: bool = False  # its result is int8 or uint8, whatever its operand's type
     needs_scale: tuple[str, ...] = ()  # the types that LiteRT's kernel always takes as quantised
     cast: Callable[[OnnxOpBuilder, Node, str], Node] | None = (
         None  # to the type that the file declares
@@ -49,12 +51,12 @@ class Operator:
 
 
 def copied(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
-    """An operand's codes as they are, for a kernel that does not look at scales."""
+    """An operand's quantised values as they are, for a kernel that ignores scales."""
     return x.codes
 
 
 def on_same_grid(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
-    """An operand's codes, for a kernel that requires them to mean the same in the result."""
+    """An operand's quantised values, which must have the result's scale and zero point."""
     if not x.grid.matches(grid):
         raise Unsupported("an operand whose scale or zero point is not that of its result")
     return x.codes

@@ -49,7 +49,10 @@ def _integer_abs(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
 
 
 def _integer_hard_swish(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
-    """LiteRT works it out in 16 bits: the value on the result's scale, times a ramp from 0 to 1."""
+    """Quantised HARD_SWISH, as a lookup table.
+
+    LiteRT computes it in 16 bits: the value on the result's scale, times a ramp from 0 to 1.
+    """
 
     def short(factor: float) -> tuple[int, int]:
         multiplier, exponent = as_fraction(factor)
@@ -71,7 +74,7 @@ def _integer_hard_swish(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
 
 
 def _integer_sqrt(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
-    """LiteRT rounds this one down."""
+    """Quantised SQRT, which LiteRT rounds down."""
 
     def steps(every: Coded) -> Node:
         roots = g.math("sqrt", g.math("max", every.decoded(g), 0))

@@ -1,4 +1,4 @@
-"""Quantised values. Their codes are always unsigned here, whatever they are in the file."""
+"""Quantised tensors and their rescaling. Values are unsigned here, even if int8 in the file."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ LONGEST_SHIFT = 30
 
 @dataclass(frozen=True, eq=False)
 class Quantisation:
-    """A code stands for `scale * (code - zero)`. Only weights have more than one of each."""
+    """A tensor's scales and zero points: a quantised value q means `scale * (q - zero)`.
+
+    Only weights have more than one of each.
+    """
 
     scales: Array
     zeros: Array
@@ -40,7 +43,7 @@ class Quantisation:
 
     @staticmethod
     def absent(dtype: str) -> "Quantisation":
-        """The grid that LiteRT sees on an 8-bit tensor that has none: its scale is zero."""
+        """The quantisation that LiteRT sees on an 8-bit tensor without one: a scale of zero."""
         is_signed = dtype == "int8"
         return Quantisation(
             np.zeros((), np.float32), np.asarray(SIGN * is_signed, np.uint8), is_signed
@@ -48,7 +51,7 @@ class Quantisation:
 
     @property
     def dtype(self) -> str:
-        """The type of the codes in the file."""
+        """The type of the quantised values in the file."""
         return "int8" if self.signed else "uint8"
 
     @property
@@ -67,7 +70,7 @@ class Quantisation:
         return all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs)
 
     def code_of(self, real: float) -> int:
-        """Of a threshold."""
+        """The quantised value nearest to a real threshold, such as an activation's bound."""
         steps = float(np.float32(real) / self.scale)
         return int(np.clip(self.zero + np.trunc(steps + np.copysign(0.5, steps)), 0, HIGHEST))
 
@@ -75,12 +78,14 @@ class Quantisation:
         return self.nearest_codes(g, g.math("div", x, float(self.scale)))
 
     def nearest_codes(self, g: Builder, steps: Node) -> Node:
-        """The codes for distances from the zero point that are floats."""
+        """Rounds floats that are already divided by the scale to quantised values."""
         return g.quantise(rounded(g, steps), g.number(self.zero, "uint8"))
 
 
 @dataclass(frozen=True)
 class Coded:
+    """A quantised tensor: its values in `codes`, and their scale and zero point in `grid`."""
+
     codes: Node
     grid: Quantisation
 
@@ -90,7 +95,7 @@ class Coded:
         return g.apply(Elementwise("dequantise", "float32"), self.codes, *map(g.constant, own))
 
     def steps(self, g: Builder) -> Node:
-        """From the zero point, in int32."""
+        """The quantised values less the zero point, in int32."""
         return g.math("sub", g.cast(self.codes, "int32"), self.grid.zero)
 
 
@@ -112,13 +117,13 @@ def from_stored(g: Builder, x: Node, grid: Quantisation | None) -> Value:
 
 
 def looked_up(g: Builder, x: Coded, function: Callable[[Coded], Node]) -> Node:
-    """A function of one code, as a table of its 256 results that is made when compiling."""
+    """Applies a function of one quantised value, by a table of 256 made when compiling."""
     every = Coded(g.constant(np.arange(HIGHEST + 1), "uint8"), x.grid)
     return g.gather(g.constant(g.known(function(every), "table")), x.codes, 0)
 
 
 def rounded(g: Builder, x: Node) -> Node:
-    """A tie goes away from zero."""
+    """Rounds floats to whole numbers, with ties away from zero."""
     just_under_half = float(np.nextafter(np.float32(0.5), np.float32(0)))
     size = g.math("floor", g.math("add", g.math("abs", x), just_under_half))
     return g.math("where", g.math("less", x, 0), g.math("neg", size), size)
@@ -133,10 +138,11 @@ def rescaled(g: Builder, x: Node, factors: Array | float, once: bool = False) ->
 
 
 def _as_in_float64(factors: Array, multipliers: Array, exponents: Array) -> Array:
-    """The nearest multipliers that reach each code at the same integer as a float64 product.
+    """Adjusts multipliers so that they round as a product in float64 does.
 
-    That is how the kernel that rounds once multiplies. The nearest multiplier to 1/6, for one, is
-    a little too small to round 3/6 up.
+    The result has the nearest multipliers that reach each quantised value at the same integer as
+    that product, which is how the kernel that rounds once multiplies. The nearest multiplier to
+    1/6, for one, is a little too small to round 3/6 up.
     """
     ties, factors = np.arange(HIGHEST) + 0.5, factors[..., None]
     first = np.ceil(ties / factors)  # the least integers whose products round up at each tie
@@ -150,7 +156,10 @@ def _as_in_float64(factors: Array, multipliers: Array, exponents: Array) -> Arra
 
 
 def rescaled_above_zero(g: Builder, x: Node, factors: Array) -> Node:
-    """For a layer that clamps at zero, where it does not matter how negative results round."""
+    """A cheaper `rescaled` for a layer that clamps at zero.
+
+    There it does not matter how negative results round.
+    """
     multipliers, exponents = _fractions(factors)
     shifts = np.where(multipliers == 0, 1, -exponents - 1)
     if shifts.min() < 1:
@@ -159,7 +168,7 @@ def rescaled_above_zero(g: Builder, x: Node, factors: Array) -> Node:
 
 
 def _fractions(factors: Array | float) -> Array:
-    """The multipliers and the exponents."""
+    """The fixed-point multipliers and the exponents of real factors."""
     fractions = [as_fraction(float(factor)) for factor in np.ravel(factors)]
     return np.array(fractions).T.reshape(2, *np.shape(factors))
 

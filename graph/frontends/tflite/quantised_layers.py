@@ -32,7 +32,7 @@ def integer(
     result: Quantisation,
     once: bool,
 ) -> Node:
-    """The result's steps from its zero point."""
+    """Builds a layer on quantised data. Returns its quantised result less the zero point."""
     # Of the kernels for signed weights, only matrix products with one scale read their zero point.
     is_product = isinstance(arranged(w.codes)[0], Dense)
     if w.grid.signed and not (is_product and w.grid.scales.size == 1):
@@ -60,7 +60,10 @@ def integer(
 def hybrid(
     g: OnnxOpBuilder, arranged: Arranger, w: Coded, bias: Node | None, asymmetric: bool
 ) -> Node:
-    """For float data. LiteRT quantises that as it runs: each image, or each row, by itself."""
+    """Builds a layer with quantised weights and float data.
+
+    As in LiteRT, the data is quantised at run time: each image, or each row, by itself.
+    """
     given = g.known(w.codes, "weights")
     # Early converters wrote signed weights and called them unsigned.
     op, x, weights, scales = _constant(
@@ -74,18 +77,24 @@ def hybrid(
 
 
 def _symmetric(g: OnnxOpBuilder, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
-    """The codes, zero point and scale that spread the largest magnitude over 127 steps."""
+    """Quantises x so that its largest magnitude is 127 steps from the zero point.
+
+    Returns the quantised values, the zero point and the scale.
+    """
     largest = _not_zero(g, g.reduce("max", g.math("abs", x), axes))
     steps, zero = g.math("mul", x, g.math("div", SIGN - 1, largest)), g.number(SIGN, "uint8")
     return g.quantise(rounded(g, steps), zero), zero, g.math("div", largest, SIGN - 1)
 
 
 def _asymmetric(g: OnnxOpBuilder, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
-    """The codes, zero point and scale that spread the range, with 0 in it, over all codes."""
+    """Quantises x so that its range, extended to include 0, spans all 256 values.
+
+    Returns the quantised values, the zero point and the scale.
+    """
     low, high = (g.math(end, g.reduce(end, x, axes), 0) for end in ("min", "max"))
     width, sign = _not_zero(g, g.math("sub", high, low)), g.number(SIGN, "uint8")
     scale = g.math("div", width, HIGHEST)
-    # Ties go away from the signed code 0. Dividing first keeps the tie of a symmetric range exact.
+    # Ties go away from the signed value 0. Dividing first keeps a symmetric range's tie exact.
     zero = rounded(g, g.math("sub", SIGN - 1, g.math("mul", g.math("div", high, width), HIGHEST)))
     codes = rounded(g, g.math("add", g.math("mul", x, g.math("div", 1, scale)), zero))
     return g.quantise(codes, sign), g.quantise(zero, sign), scale

@@ -58,7 +58,10 @@ def _sum_or_mean(function: str) -> Operator:
 def _integer_product(
     g: OnnxOpBuilder, grid: Quantisation, x: Coded, axes: Node, *, keep_dims: bool
 ) -> Node:
-    """LiteRT rescales after each factor to avoid overflow, with a multiplier of 16 bits."""
+    """Quantised REDUCE_PROD.
+
+    LiteRT rescales after each factor to avoid overflow, with a multiplier of 16 bits.
+    """
     gone = _axes(g, x.codes, axes)
     count = math.prod(x.codes.shape[axis] for axis in gone)
     if count > MOST_FACTORS:
@@ -92,7 +95,10 @@ def _position(function: str) -> Operator:
         return g.onnx(f"Arg{which.title()}", x, axis=along, keepdims=0)
 
     def real(g: OnnxOpBuilder, x: Node, axis: Node) -> Node:
-        """LiteRT passes over a NaN, where ONNX points at it. A row of nothing else gives 0."""
+        """The position of the extreme value, ignoring NaNs.
+
+        LiteRT passes over a NaN, where ONNX points at it. A row of only NaNs gives 0.
+        """
         if x.dtype != "float32":
             return first(function, g, x, axis)
         worst = -math.inf if function == "max" else math.inf
@@ -101,7 +107,7 @@ def _position(function: str) -> Operator:
         return first("max", g, g.cast(g.math("equal", x, best), "int32"), axis)
 
     def from_codes(g: OnnxOpBuilder, x: Coded, axis: Node) -> Node:
-        """LiteRT compares the codes, whatever their scales."""
+        """The position of the extreme quantised value. As in LiteRT, scales are ignored."""
         unit = Quantisation(
             np.ones((), np.float32), np.asarray(x.grid.zero, np.uint8), x.grid.signed
         )

@@ -49,7 +49,7 @@ def bilinear(
 def _unsigned_bilinear(
     g: OnnxOpBuilder, codes: Node, size: Node, *, align_corners: bool, half_pixel_centers: bool
 ) -> Node:
-    """The codes of the result, as int32.
+    """RESIZE_BILINEAR on uint8. Returns the quantised result as int32.
 
     Many results are close to a tie, so each float operation here is LiteRT's, in its order.
     """
@@ -72,7 +72,7 @@ def _unsigned_bilinear(
 def _integer_bilinear(
     g: OnnxOpBuilder, grid: Quantisation, x: Coded, size: Node, **options: bool
 ) -> Node:
-    """It takes no notice of scales."""
+    """Quantised RESIZE_BILINEAR, which ignores the scales."""
     _check_alignment(**options)
     if not x.grid.signed:
         return g.math("sub", _unsigned_bilinear(g, x.codes, size, **options), grid.zero)

@@ -24,7 +24,10 @@ def _axis(g: OnnxOpBuilder, axis: Node) -> int:
 
 
 def reshape(g: OnnxOpBuilder, x: Node, shape: Node | None = None, *, new_shape: Shape = ()) -> Node:
-    """Early converters wrote the shape as an option, and that of a scalar as [0]."""
+    """TFLite's RESHAPE, with the shape as an operand or an option.
+
+    Early converters wrote the shape as an option, and that of a scalar as [0].
+    """
     older = () if new_shape == (0,) else new_shape
     # LiteRT prefers the option to any operand but a list of int32.
     listed = shape and shape.rank == 1 and (shape.dtype == "int32" or not new_shape)
@@ -32,7 +35,7 @@ def reshape(g: OnnxOpBuilder, x: Node, shape: Node | None = None, *, new_shape: 
 
 
 def _pairs(g: OnnxOpBuilder, x: Node, amounts: Node, first: int = 0) -> list[tuple[int, int]]:
-    """For every axis, from a table that starts at the axis `first`."""
+    """The padding before and after every axis, from a table that starts at the axis `first`."""
     flat = (0, 0) * first + g.integers(amounts, "padding")
     require(min(flat, default=0) >= 0, "its padding is negative")
     flat += (0,) * (2 * x.rank - len(flat)) * bool(first)
@@ -76,7 +79,7 @@ def strided_slice(
     new_axis_mask: int,
     shrink_axis_mask: int,
 ) -> Node:
-    """Python's indexing, with a bit of each mask for each thing between the brackets."""
+    """TFLite's STRIDED_SLICE: Python's indexing, with one bit of each mask for each index."""
 
     def entry(at: int, start: int, stop: int, step: int) -> int | slice | EllipsisType | None:
         first, last = (
@@ -140,7 +143,10 @@ def batch_to_space(g: OnnxOpBuilder, x: Node, blocks: Node, crops: Node) -> Node
 
 
 def _requantised_part(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
-    """The codes of an operand of CONCATENATION. Only the unsigned kernel changes their grid."""
+    """The quantised values of an operand of CONCATENATION, on the result's scale.
+
+    Only the unsigned kernel requantises. The signed one needs equal scales and zero points.
+    """
     if grid.signed or x.grid.matches(grid):
         return on_same_grid(g, x, grid)
     factor = x.grid.scale * (1 / grid.scale)
@@ -149,13 +155,19 @@ def _requantised_part(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
 
 
 def _decoded_embeddings(g: OnnxOpBuilder, indices: Node, table: Coded) -> Node:
-    """LiteRT reads the table as signed and without a zero point, whatever the file says."""
+    """EMBEDDING_LOOKUP from a quantised table, with a float result.
+
+    LiteRT reads the table as signed and without a zero point, whatever the file says.
+    """
     codes = g.cast(g.cast(stored(g, table), "int8"), "float32")
     return g.gather(g.math("mul", codes, g.constant(table.grid.scales)), indices, 0)
 
 
 def range_(g: OnnxOpBuilder, start: Node, limit: Node, delta: Node) -> Node:
-    """LiteRT adds `delta` to each float to get the next, so the roundings add up."""
+    """TFLite's RANGE, as a constant.
+
+    LiteRT adds `delta` to each float to get the next, so the roundings add up.
+    """
     if start.dtype != "float32":
         return g.onnx("Range", start, limit, delta)
     first, last, step = (g.known(x, "bounds").reshape(()) for x in (start, limit, delta))
@@ -171,7 +183,7 @@ def concatenation(g: OnnxOpBuilder, *parts: Node, axis: int) -> Node:
     return g.onnx("Concat", *parts, axis=axis)
 
 
-# These copy codes, even where the scales of the operand and the result differ.
+# These copy quantised values, even where the scales of the operand and the result differ.
 COPYING: dict[str, Callable[..., Node | list[Node]]] = {
     "BROADCAST_TO": spelt("Expand"),
     "DEPTH_TO_SPACE": lambda g, x, *, block_size: g.as_image(

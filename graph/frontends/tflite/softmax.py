@@ -1,4 +1,4 @@
-"""Softmax and its logarithm on codes, with every rounding of LiteRT's fixed-point kernels.
+"""Quantised softmax and log-softmax, with every rounding of LiteRT's fixed-point kernels.
 
 A fraction is an int32 with 31 bits behind the point, unless a comment gives it whole bits.
 """
@@ -35,7 +35,10 @@ def softmax(g: OnnxOpBuilder, x: Node, *, beta: float) -> Node:
 
 
 def integer_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded, *, beta: float) -> Node:
-    """The result is always in 256ths. The unsigned kernel does not check that the file agrees."""
+    """Quantised SOFTMAX.
+
+    The result is always in 256ths. The unsigned kernel does not check that the file agrees.
+    """
     usual = grid.zero == 0 and math.isclose(grid.scale, 1 / 256, rel_tol=1.1e-3)
     require(usual or not grid.signed, "its result must have the scale 1/256 and zero point -128")
     powers = g.gather(g.constant(_powers(beta * float(x.grid.scale)), "int32"), _gaps(g, x), 0)
@@ -55,7 +58,7 @@ def integer_log_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     exponents, counted = _exponents(scale)
     exponent = g.gather(g.constant(exponents, "int32"), gaps, 0)
     y = shifted_down(g, g.math("sub", exponent, log_sum), GAP_POINT - LOG_POINT)
-    # A gap that was not counted, or for which that difference overflows, gives the lowest code.
+    # A gap that was not counted, or for which that difference overflows, gives the lowest value.
     multiplier, shift = _gap_factor(scale)
     lowest = rescaled(g, g.math("add", log_sum, -ONE), (ONE >> shift) / multiplier)
     limit = g.math("min", g.math("neg", lowest), int(counted.sum()))
@@ -63,7 +66,7 @@ def integer_log_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
 
 
 def _gaps(g: OnnxOpBuilder, x: Coded) -> Node:
-    """How far each code lies below the largest of its row."""
+    """How far each quantised value lies below the largest of its row."""
     codes = g.cast(x.codes, "int32")
     return g.math("sub", g.reduce("max", codes, [-1]), codes)
 
@@ -90,7 +93,10 @@ def _gap_factor(scale: float) -> tuple[int, int]:
 
 
 def _exponents(scale: float) -> tuple[Array, Array]:
-    """-scale * gap for each gap between two codes, and whether that is large enough to count."""
+    """-scale * gap for each gap between quantised values, and whether it is counted.
+
+    A gap is counted if its exponent fits in five whole bits.
+    """
     multiplier, shift = _gap_factor(scale)
     gaps = np.arange(HIGHEST + 1)
     counted = gaps << shift <= ((1 << GAP_BITS) - 1) << GAP_POINT
@@ -98,7 +104,7 @@ def _exponents(scale: float) -> tuple[Array, Array]:
 
 
 def _powers(scale: float) -> Array:
-    """exp(-scale * gap), for each gap between two codes."""
+    """exp(-scale * gap), for each gap between two quantised values."""
     exponent, counted = _exponents(scale)
     # A series gives the last quarter, and each higher bit is a factor.
     quarter = 1 << (GAP_POINT - 2)
