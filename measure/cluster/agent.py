@@ -1,4 +1,7 @@
-"""Tilewright's part of a Dask worker. Kernels run in a pool of processes, as without Dask."""
+"""The part of Tilewright that runs on a Dask worker.
+
+It builds and times kernels with a `LocalRunner`, just as a run without Dask does.
+"""
 
 import pickle
 import threading
@@ -21,6 +24,8 @@ MOST_RUNNERS = 2
 
 @dataclass(frozen=True)
 class RemoteRequest:
+    """A remote call, with the release, target and time limits under which to run it."""
+
     release: str
     target: Target
     timeout: float
@@ -30,13 +35,17 @@ class RemoteRequest:
 
 @dataclass(frozen=True)
 class Reply:
+    """A worker's reply: the call's answer, or else that time ran out or that it refuses."""
+
     answer: Any = None
-    busy: bool = False  # with other programs
-    late: bool = False
+    busy: bool = False  # whether other programs load the machine
+    late: bool = False  # whether the deadline passed
     refusal: str | None = None  # why this worker is of no use
 
 
 class Agent:
+    """Performs remote calls on one Dask worker, one at a time, and keeps their runners."""
+
     def __init__(self) -> None:
         self.release, self.identity = release(), identify()
         self._runners: dict[tuple[Target, float], LocalRunner] = {}
@@ -66,7 +75,11 @@ class Agent:
                 self._timer.start()
 
     def close(self) -> None:
-        """Dask calls it too. Processes that are at work then end with the worker."""
+        """Closes the runners, unless a call is in progress.
+
+        The idle timer calls it, and so does Dask. Processes that are at work then end with the
+        worker.
+        """
         if self._turn.acquire(blocking=False):
             while self._runners:
                 self._runners.popitem()[1].close()
@@ -89,7 +102,10 @@ def _is_busy(runner: LocalRunner) -> bool:
 
 
 def introduce() -> tuple[str, bytes]:
-    """The release comes by itself, since only the same one can read the rest."""
+    """Returns this worker's release, and its pickled identity.
+
+    The release is separate, since only the same release can unpickle the identity.
+    """
     return _agent().release, pickle.dumps(_agent().identity)
 
 

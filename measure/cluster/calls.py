@@ -24,7 +24,7 @@ class RemoteCall(ABC, Generic[Answer]):
 
 @dataclass(frozen=True)
 class BuildCall(RemoteCall[list[MachineCode | Failure]]):
-    """`Runner.build`. The answer leaves out the schedules, which the coordinator has."""
+    """A remote `Runner.build`. The answer omits the schedules, which the coordinator has."""
 
     schedules: Sequence[Schedule]
 
@@ -34,7 +34,7 @@ class BuildCall(RemoteCall[list[MachineCode | Failure]]):
 
 @dataclass(frozen=True)
 class RequestCall(RemoteCall[Answer | Failure]):
-    """`Runner.call`."""
+    """A remote `Runner.call`."""
 
     request: Request[Answer]
 
@@ -44,7 +44,7 @@ class RequestCall(RemoteCall[Answer | Failure]):
 
 @dataclass(frozen=True)
 class BatchCall(RemoteCall[list[MeasureResult]]):
-    """`Runner.measure_batch`, with all of its results in one answer."""
+    """A remote `Runner.measure_batch`, with all of its results in one answer."""
 
     requests: Sequence[MeasureRequest]
 

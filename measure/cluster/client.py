@@ -26,7 +26,10 @@ class Lost(Exception):
 
 @dataclass(frozen=True)
 class _Call:
-    """Unpickling it makes the call. Dask sees only bytes, so its scheduler needs no Tilewright."""
+    """A function call that is made when it is unpickled.
+
+    Dask sees only bytes, so its scheduler does not need Tilewright installed.
+    """
 
     function: Callable[..., object]
     arguments: tuple[object, ...]
@@ -44,7 +47,10 @@ class Pending:
         future.add_done_callback(lambda _: done.set())
 
     def result(self) -> Any:
-        """Once it is done. It raises TimeoutError if the answer is still on its way."""
+        """The call's result, to be asked for once `done` is set.
+
+        Raises TimeoutError if the answer is still on its way, and Lost if the worker has left.
+        """
         from distributed import KilledWorker
 
         try:
@@ -57,7 +63,10 @@ class Pending:
 
 
 class DaskClient:
-    """TLS comes from Dask's own settings, which a tls:// address puts to use."""
+    """A connection to a Dask scheduler that sends calls to chosen workers.
+
+    TLS is configured in Dask's own settings, and used for a tls:// address.
+    """
 
     def __init__(self, address: str) -> None:
         try:
@@ -71,7 +80,8 @@ class DaskClient:
         self.address = address
         with ExitStack() as stack, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="distributed")  # of other versions of NumPy
-            # Libraries go through it, and what it would log is said here in one line.
+            # Whole libraries are sent through Dask, so large messages are expected. Its logging
+            # is silenced, since errors are reported here in one line.
             stack.enter_context(dask.config.set({LARGE_GRAPH: "1TB"}))
             for logger in map(logging.getLogger, ("distributed", "distributed.client")):
                 stack.callback(logger.setLevel, logger.level)
@@ -92,7 +102,7 @@ class DaskClient:
     def workers(self) -> set[str]:
         try:
             return set(self._client.nthreads(callback_timeout=SILENCE_SECONDS))
-        except Exception:  # Dask has many ways to say so
+        except Exception:  # Dask raises many types for a lost scheduler
             raise self._gone() from None
 
     def call(self, worker: str, function: Callable[..., object], *arguments: object) -> Pending:
@@ -126,7 +136,10 @@ def _check_address(address: str) -> None:
 
 
 async def _greet(address: str) -> None:
-    """A client that fails to start takes long to give up, and then prints a traceback."""
+    """Checks that a Dask scheduler answers at the address, before a client is started.
+
+    A client that fails to start takes long to give up, and then prints a traceback.
+    """
     from distributed import Security
     from distributed.core import rpc
 

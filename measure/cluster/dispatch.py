@@ -1,4 +1,4 @@
-"""Gives each errand a machine to itself, and another if that one is lost."""
+"""Runs each remote call on a machine of its own, and on another if that one is lost."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from tilewright.measure.outcome import OutOfTime
 from tilewright.measure.requests import Answer
 from tilewright.notices import notices
 
-ATTEMPTS = 5  # at one errand, which may itself be what kills the workers
+ATTEMPTS = 5  # at one remote call, which may itself be what kills the workers
 ABSENCE_SECONDS = 300  # of all workers, before the run ends
 RETURN_SECONDS = 0.4  # before the deadline, for the finished part of a batch to come back
 REST_SECONDS = 2  # of a busy machine, while there are others
@@ -31,11 +31,14 @@ REST_SECONDS = 2  # of a busy machine, while there are others
 class _Host:
     taken: bool = False
     busy: bool = False
-    returned: float = 0.0  # when its last errand ended
+    returned: float = 0.0  # when its last remote call ended
 
 
 class Dispatcher:
-    """Any number of threads may call it. Of a machine's workers, it uses one at a time."""
+    """Assigns remote calls to free machines. Any number of threads may call it.
+
+    If a machine has several workers, only one is used at a time.
+    """
 
     def __init__(self, registry: WorkerRegistry, target: Target, timeout: float) -> None:
         self.deadline = math.inf  # on the monotonic clock; past it, calls raise OutOfTime
@@ -47,13 +50,13 @@ class Dispatcher:
         self._refused: dict[str, str] = {}  # for this target only, each with the reason
 
     def machines(self) -> dict[str, str]:
-        """Those that fit the target, each with the address of its worker that has most cores."""
+        """The machines that fit the target, each with the address of its worker with most cores."""
         workers = ((w, x) for w, x in self._registry.workers.items() if w not in self._refused)
         fitting = [(x.cores, w, x) for w, x in workers if x.fits(self._target)]
         return {identity.host: worker for _, worker, identity in sorted(fitting)}
 
     def all_busy(self) -> bool:
-        """As of each machine's last errand."""
+        """Whether every machine was busy with other programs at its last remote call."""
         with self._changed:
             return all(self._hosts[name].busy for name in self.machines())
 
@@ -107,7 +110,10 @@ class Dispatcher:
 
     @contextmanager
     def _taken(self, urgent: bool) -> Iterator[tuple[_Host, str]]:
-        """Races go ahead of batches, since later batches are measured against their winners."""
+        """Waits for a free machine and reserves it. Urgent calls are served first.
+
+        Races go ahead of batches, since later batches are measured against their winners.
+        """
         with self._changed:
             self._queue.append(ticket := (not urgent, next(self._tickets)))
             try:
@@ -128,7 +134,11 @@ class Dispatcher:
                 self._changed.notify_all()
 
     def _free(self) -> tuple[_Host, str] | None:
-        """The machine that was used last is likeliest to have the task's reference results."""
+        """The best free machine and its worker, or None.
+
+        Idle machines come before busy ones. Among those, the one that was used last is likeliest to
+        still have the task's reference results.
+        """
         hosts = [(self._hosts[name], worker) for name, worker in self.machines().items()]
         self._mind_absence(bool(hosts))
         rested = time.monotonic() - (0 if self.all_busy() else REST_SECONDS)
@@ -141,7 +151,7 @@ class Dispatcher:
         elif reasons := [
             text for w, text in self._refused.copy().items() if w in self._registry.workers
         ]:
-            self._refused = {}  # it may have been this errand's fault
+            self._refused = {}  # it may have been this call's fault
             raise TilewrightError(reasons[-1])
         elif self._absent_since is None:
             self._absent_since = time.monotonic()

@@ -1,4 +1,4 @@
-"""What a worker says about itself, so that it gets only the candidates that it can judge."""
+"""What a worker reports about itself, so that it gets only candidates that it can measure."""
 
 import hashlib
 import importlib.util
@@ -23,6 +23,8 @@ SOURCES = (".py", ".c", ".h", ".in")
 
 @dataclass(frozen=True)
 class Identity:
+    """A worker's machine and hardware."""
+
     host: str  # which machine; it is never logged
     cpu: Machine
     cores: int

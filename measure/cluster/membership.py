@@ -21,7 +21,10 @@ INTRODUCTION_SECONDS = 30
 
 
 class WorkerRegistry:
-    """A thread of its own replaces `workers`, which others only read."""
+    """The usable workers of a cluster, kept up to date by a background thread.
+
+    Only that thread replaces `workers`. Other threads only read it.
+    """
 
     def __init__(self, address: str) -> None:
         self.link, self.release = DaskClient(address), release()
@@ -55,7 +58,7 @@ class WorkerRegistry:
             raise self._problem
 
     def _refuse(self, worker: str, reason: str) -> None:
-        """Until it has left, and joined again."""
+        """Excludes a worker until it has left and joined again."""
         self._refused[worker] = reason
         if self._thread.is_alive():
             notices.warning(f"The worker {worker} is not used. {reason}")

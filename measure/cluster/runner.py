@@ -113,6 +113,7 @@ class ClusterRunner(Runner):
             self.deadline = deadline
 
     def _measure(self, batch: Batch) -> None:
+        """Measures one batch remotely, and hands over its results under the coordinator's lock."""
         requests = [replace(request, is_known=None) for request in batch.requests]
         results = self._dispatcher.run(BatchCall(requests))
         with self._lock.held():

@@ -24,9 +24,10 @@ MOST_BUILDS = 2500  # of one worker, since llvmlite leaks about 2 KB with each
 
 
 class LocalRunner(Runner):
-    """A pool of workers. All of them build. The first also checks and times, or one for each GPU.
+    """The runner that builds, checks and times in worker processes on this machine.
 
-    Each call returns with every worker idle, so nothing builds while something is timed.
+    All workers build. The first also checks and times, or with GPUs, one worker for each GPU. Each
+    call returns with every worker idle, so nothing builds while something is timed.
     """
 
     def __init__(
@@ -36,7 +37,10 @@ class LocalRunner(Runner):
         workers: int | None = None,
         devices: Sequence[int] = (),
     ) -> None:
-        """`devices` has the driver's numbers of the GPUs to use, which are all of one kind."""
+        """Sets up the runner, without starting its workers yet.
+
+        `devices` has the driver's numbers of the GPUs to use, which are all of one kind.
+        """
         device_count = max(1, len(devices))
         builders = max(device_count, workers or min(usable_cores(), MOST_WORKERS))
         super().__init__(target, timeout, builders, device_count)
@@ -58,7 +62,7 @@ class LocalRunner(Runner):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """A block of work, during which no other `tune` times anything. It starts the workers."""
+        """Starts the workers, and keeps any other `tune` from timing during the block."""
         with self._lock.shared():
             self._start(self.builders)
             self._open_devices()

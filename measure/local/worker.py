@@ -25,7 +25,10 @@ class Raised(Exception):
 
 
 class Worker:
-    """A fresh interpreter, not a fork, so the caller needs no `__main__` guard."""
+    """A worker process, and the pipe to it.
+
+    It is a fresh interpreter and not a fork, so the caller needs no `__main__` guard.
+    """
 
     def __init__(self, harness: bytes, target: Target, device: int | None = None) -> None:
         self.link, theirs = Pipe()

@@ -27,10 +27,10 @@ class CacheState:
 
 
 class RotatingWeights:
-    """Stand-in weights, so that none need to be packed or copied.
+    """A buffer of dummy weights that timed runs cycle through, to keep the cache cold.
 
-    What weights hold makes no difference to the time. FILLING switches off Winograd's guard, which
-    is the one part of a kernel whose time depends on the data.
+    No real weights need to be packed or copied, since their values do not affect the time. The one
+    exception is Winograd's guard, which the value FILLING switches off.
     """
 
     def __init__(self) -> None:
@@ -38,14 +38,17 @@ class RotatingWeights:
         self._cursor = 0
 
     def start(self, count: int) -> int:
-        """The address of at least `count` bytes, good until a larger count is asked for."""
+        """The address of at least `count` bytes, valid until a larger count is asked for."""
         if self._floats.nbytes < count + 64:
             self._floats = np.empty(0, np.float32)
             self._floats = np.full(int(count * HEADROOM) // 4 + 32, FILLING, np.float32)
         return aligned(self._floats.ctypes.data)
 
     def next_address(self, count: int, cycle: int) -> int:
-        """Goes round `cycle` bytes, so that a stretch has left the caches when it is used again."""
+        """The address of the next `count` bytes in a ring of `cycle` bytes.
+
+        By the time a part of the ring is used again, it has left the caches.
+        """
         offset = self._cursor if self._cursor + count <= cycle else 0
         self._cursor = offset + aligned(count)
         return self.start(max(count, cycle)) + offset

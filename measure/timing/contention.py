@@ -14,7 +14,10 @@ TICK_SECONDS = 1 / os.sysconf("SC_CLK_TCK")
 
 
 class ContentionMeter:
-    """Starts counting when it is made. Where Linux keeps no such counts, nothing ever waits."""
+    """Measures run-queue waits and steal time from the moment it is created.
+
+    Where Linux keeps no such counts, it never reports a disturbance.
+    """
 
     def __init__(self, threads: int) -> None:
         self._own_fault, self._cores = max(0, threads - usable_cores()), os.sched_getaffinity(0)
@@ -22,6 +25,7 @@ class ContentionMeter:
         self._start = time.monotonic()
 
     def disturbed(self) -> bool:
+        """Whether the waits or the steal time so far are over their thresholds."""
         seconds = time.monotonic() - self._start
         waiting = (_waited_seconds() - self._waited) / seconds
         # A tick is as long as a trial, and the first may have been nearly full before.
@@ -30,7 +34,10 @@ class ContentionMeter:
 
 
 def _waited_seconds() -> float:
-    """The second figure in `schedstat` is the nanoseconds that a thread spent on a run queue."""
+    """The total time that this process's threads have spent on a run queue.
+
+    It is the second figure in each thread's `schedstat`, in nanoseconds.
+    """
     total = 0
     for thread in THREADS.iterdir():
         with suppress(OSError, IndexError, ValueError):
@@ -39,7 +46,11 @@ def _waited_seconds() -> float:
 
 
 def _stolen_ticks(cores: set[int]) -> int:
-    """The eighth figure in a core's line is the time for which it had work but was not run."""
+    """The total steal time of these cores, in clock ticks.
+
+    It is the eighth figure in a core's line: the time for which the core had work but the host did
+    not run it.
+    """
     names = {f"cpu{core}" for core in cores}
     with suppress(OSError, IndexError, ValueError):
         lines = (line.split(maxsplit=9) for line in STATISTICS.read_text().splitlines())

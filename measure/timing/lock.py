@@ -22,10 +22,10 @@ def lock_folder() -> Path:
 
 
 class MachineLock:
-    """A lock that a process holds shared while it works, and alone while it times.
+    """A machine-wide lock, held shared while a process works and exclusively while it times.
 
-    Whoever waits for it holds a second lock, the gate, so that nobody can overtake for ever.
-    The system releases both when a process dies.
+    A process that waits for it holds a second lock, the gate, so that others cannot starve it. The
+    system releases both when a process dies.
     """
 
     def __init__(self) -> None:

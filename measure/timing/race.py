@@ -17,14 +17,14 @@ MOST_ROUNDS, LONGEST_SECONDS = 99, 1.5  # end a race that noise keeps from settl
 
 CLEARLY_SLOWER = 1.25  # in every round; timing such a candidate any further is wasted
 PRECISION = 0.01  # the standard error that is enough, unless it is surely slower before that
-TRIAL_ROUNDS, TRIAL_SECONDS = 31, 0.011  # end a comparison likewise
+TRIAL_ROUNDS, TRIAL_SECONDS = 31, 0.011  # limits for a trial that noise keeps from settling
 
 Contender = Callable[[], float]
 
 
 @dataclass(frozen=True)
 class Race:
-    """The times of each round."""
+    """The times of the incumbent and the challenger in each round, and their statistics."""
 
     incumbent: tuple[float, ...]
     challenger: tuple[float, ...]
@@ -32,11 +32,12 @@ class Race:
 
     @property
     def rounds(self) -> dict[str, tuple[float, ...]]:
-        """As the log keeps them."""
+        """The times of both contenders, in the form that the log stores."""
         return {"incumbent": self.incumbent, "challenger": self.challenger}
 
     @property
     def ratios(self) -> list[float]:
+        """The challenger's time over the incumbent's, for each round."""
         return [b / a for a, b in zip(self.incumbent, self.challenger, strict=True)]
 
     @property
@@ -45,7 +46,10 @@ class Race:
 
     @property
     def error(self) -> float:
-        """About the standard error of `ratio`, as a share of it. One wild round is ignored."""
+        """The approximate relative standard error of `ratio`.
+
+        With more than three rounds, the worst outlier is ignored.
+        """
         ratio = self.ratio
         misses = sorted(abs(math.log(each / ratio)) for each in self.ratios)
         kept = misses[:-1] if len(misses) > 3 else misses
@@ -53,10 +57,10 @@ class Race:
 
     @property
     def odds(self) -> float:
-        """How much likelier its wins and losses are for a better challenger than for an equal.
+        """The likelihood ratio of the wins and losses: a better challenger against an equal.
 
-        This is Wald's sequential test on the signs: it assumes nothing about the noise, one lucky
-        time cannot sway it, and it may be looked at after every round.
+        This is Wald's sequential test on the signs. It assumes nothing about the noise, one lucky
+        time cannot sway it, and it may be evaluated after every round.
         """
         return math.prod(2 * (BETTER if ratio < 1 else 1 - BETTER) for ratio in self.ratios)
 
@@ -66,8 +70,10 @@ class Race:
 
 
 def turn(run: Contender) -> Contender:
-    """The shorter the turns, the better drift cancels. Only a very short run is repeated, and
-    then the first, which gets its data back into the caches, does not count.
+    """Wraps a timed run as one turn of a race.
+
+    The shorter the turns, the better drift cancels, so only a very short run is repeated. The
+    turn's time is then the median, without the first run, which gets the data back into the caches.
     """
 
     def take() -> float:
@@ -88,7 +94,7 @@ def longest_race(seconds: float) -> float:
 
 
 def run_race(incumbent: Contender, challenger: Contender) -> Race:
-    """Goes on until the challenger is clearly better, or clearly not."""
+    """Races until the challenger is clearly better or clearly not, or a limit is reached."""
     for race, seconds in _rounds(incumbent, challenger):
         rounds = len(race.incumbent)
         spent = rounds == MOST_ROUNDS or (rounds >= FEWEST_ROUNDS and seconds > LONGEST_SECONDS)
@@ -98,12 +104,15 @@ def run_race(incumbent: Contender, challenger: Contender) -> Race:
 
 
 def fixed_race(incumbent: Contender, challenger: Contender, rounds: int) -> Race:
-    """For when a loss has to be as certain as a win."""
+    """Races for a fixed number of rounds, for when a loss must be as certain as a win."""
     return next(race for race, _ in _rounds(incumbent, challenger) if len(race.incumbent) == rounds)
 
 
 def compare(rival: Contender, candidate: Contender) -> Race:
-    """A trial's timing. It goes on until the candidate's place beside its rival is settled."""
+    """Times a trial's candidate against its baseline, `rival`.
+
+    It goes on until their ratio is settled, or the rounds or the time for a trial run out.
+    """
     for race, seconds in _rounds(rival, candidate):
         rounds, spent = len(race.incumbent), seconds > TRIAL_SECONDS
         if min(race.ratios) > CLEARLY_SLOWER and (rounds >= 2 or spent):
@@ -115,7 +124,10 @@ def compare(rival: Contender, candidate: Contender) -> Race:
 
 
 def _rounds(first: Contender, second: Contender) -> Iterator[tuple[Race, float]]:
-    """The race after each round, and the seconds so far. The lead changes every round."""
+    """Yields the race after each round, with the seconds so far.
+
+    The contenders alternate in going first.
+    """
     first()  # wakes the threads
     race, start = Race((), ()), time.monotonic()
     while True:
