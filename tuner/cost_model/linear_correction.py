@@ -1,7 +1,7 @@
 """A linear fit of log speed to log features, which the trees then refine.
 
-Trees need many results to learn that more of a good thing is better, and never expect more than
-they have seen. A line does both from a handful.
+Trees need many results to learn a monotonic effect, and never predict beyond the speeds that they
+have seen. A linear model does both from a handful of results.
 """
 
 from dataclasses import dataclass
@@ -17,12 +17,18 @@ SLOWEST = 0.05  # speed; a failure counts as this
 
 @dataclass(frozen=True)
 class LinearCorrection:
+    """A ridge regression that predicts the factor by which the prior's speed is off."""
+
     slopes: Array
     levels: Array  # of each group of results; the last is for a group that has none
 
     @staticmethod
     def fit(matrix: Array, factors: Array, weights: Array, groups: Array) -> "LinearCorrection":
-        """Only differences within a group count, since each is relative to a best of its own."""
+        """Fits the logarithms of `factors` to the features in `matrix`.
+
+        Only differences within a group count, since each group's speeds are relative to its own
+        best.
+        """
         table = np.column_stack([_terms(matrix), np.log(factors)])
         members = [groups == group for group in range(groups.max() + 1)]
         means = np.array([np.average(table[own], 0, weights[own]) for own in members])
@@ -37,13 +43,20 @@ class LinearCorrection:
         return LinearCorrection(slopes, np.append(levels, levels.mean()))
 
     def applied(self, speeds: Array, matrix: Array, groups: Array | int) -> Array:
-        """A search would chase a line's every whim, so beyond the best it is damped."""
+        """Returns `speeds` with the correction applied.
+
+        Predictions above the best measured speed are damped, since extrapolation is unreliable and
+        the search would follow it.
+        """
         logs = np.einsum("ik,k->i", _terms(matrix[:, : len(self.slopes) // 2]), self.slopes)
         logs += np.log(speeds) + self.levels[groups]
         return np.asarray(np.exp(np.minimum(logs, 0)) + DAMPING * np.log1p(np.maximum(logs, 0)))
 
 
 def _terms(matrix: Array) -> Array:
-    """For each feature: its logarithm, and whether it is there, which is all that a word has."""
+    """The regression's terms: the logarithm of each feature, and whether it is present.
+
+    A categorical feature has only its presence.
+    """
     present = matrix >= 0
     return np.hstack([np.log(np.abs(matrix) + 0.02) * present, present], dtype=np.float32)

@@ -2,7 +2,7 @@
 
 It predicts a schedule's speed as a share of its task's best, which means the same for every task,
 so what is learnt on one layer guides the search on the others. The prior gives a first guess, and
-a trend and trees trained on this machine's results correct it.
+a linear correction and trees trained on this machine's results refine it.
 """
 
 from collections.abc import Sequence
@@ -40,6 +40,8 @@ class _Row:
 
 
 class CostModel:
+    """Predicts the relative speed of schedules, and is retrained as results come in."""
+
     def __init__(self, prior: Prior | None, seed: int) -> None:
         self._prior, self._seed = prior, seed % 2**31
         self._examples, self._news = ReplayBuffer(MOST_RESULTS), 0
@@ -47,10 +49,10 @@ class CostModel:
         self._rows: dict[Example, _Row] = {}
         self._booster: xgboost.Booster | None = None
         self._correction: LinearCorrection | None = None
-        self._groups: dict[TuneContext, int] = {}  # as the trend numbers them
+        self._groups: dict[TuneContext, int] = {}  # their numbers in the linear correction
 
     def learn(self, context: TuneContext, schedule: Schedule, slowdown: float | None) -> None:
-        """None is a failure."""
+        """Records a result for the next training. A slowdown of None is a failure."""
         self._examples.add(context, schedule, slowdown)
         self._news += 1
 
@@ -58,7 +60,7 @@ class CostModel:
         return self._examples.fastest_schedules()
 
     def train(self) -> None:
-        """Takes in what it has learnt, if there is enough that is new."""
+        """Retrains on the recorded results, if enough of them are new."""
         count = len(self._examples)
         if count < FEWEST_RESULTS or self._news <= GROWTH * count:
             return
@@ -78,7 +80,10 @@ class CostModel:
         self._booster = xgboost.train({**PARAMETERS, "seed": self._seed}, data, TREES)
 
     def speeds(self, context: TuneContext, schedules: Sequence[Schedule]) -> Array | None:
-        """None while it knows nothing."""
+        """Predicts each schedule's speed, as a share of its task's best.
+
+        Returns None if there are no schedules, or if it has no prior and is not trained yet.
+        """
         if not schedules or not (self._prior or self._booster):
             return None
         matrix, guesses = self._encoded([(context, schedule) for schedule in schedules])

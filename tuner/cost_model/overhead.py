@@ -9,6 +9,8 @@ COORDINATORS_SHARE = 0.2  # of a cluster, whose machines go on measuring meanwhi
 
 
 class OverheadBudget:
+    """Tracks the time spent on choosing candidates against a share of the elapsed time."""
+
     def __init__(self, share: float = SHARE) -> None:
         self._share, self._start, self._spent = share, time.monotonic(), 0.0
 

@@ -34,6 +34,8 @@ def as_matrix(rows: Sequence[Features], columns: Sequence[str]) -> Array:
 
 @dataclass(frozen=True)
 class Prior:
+    """A cost model that was trained offline, and gives the first guess for any task."""
+
     booster: xgboost.Booster
 
     @staticmethod
@@ -63,5 +65,5 @@ class Prior:
         return str(self.booster.attr("columns")).splitlines()
 
     def speeds(self, matrix: Array) -> Array:
-        """The matrix starts with `columns`, and may have more."""
+        """Predicts a speed for each row. The matrix starts with `columns`, and may have more."""
         return np.asarray(self.booster.inplace_predict(matrix[:, : len(self.columns)]))

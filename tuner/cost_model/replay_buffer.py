@@ -11,19 +11,25 @@ from tilewright.tuner.cost_model.features import TuneContext
 
 Example = tuple[TuneContext, Schedule]
 
-TRUSTED = 12  # results of a situation, from which on they count in full
-KEPT_BEST = 8  # of each situation, which are never forgotten
+TRUSTED = 12  # results of a context, from which on they count in full
+KEPT_BEST = 8  # of each context, which are never forgotten
 
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """Examples, each with its relative speed as the label and its weight in training."""
+
     examples: list[Example]
     speeds: Array
     weights: Array
 
 
 class ReplayBuffer:
-    """At most `limit`, so that neither training nor memory grows with the length of a run."""
+    """The results to train on, grouped by `TuneContext`.
+
+    It keeps at most `limit`, so that neither training time nor memory grows with the length of a
+    run.
+    """
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
@@ -36,7 +42,11 @@ class ReplayBuffer:
         return ((context, s) for context, own in self._slowdowns.items() for s in own)
 
     def add(self, context: TuneContext, schedule: Schedule, slowdown: float | None) -> None:
-        """None is a failure. A schedule's newer result replaces its older one."""
+        """Records a result, which replaces any older one of that schedule.
+
+        A slowdown of None is a failure. Over the limit, the context with most results loses its
+        oldest that is not among its best.
+        """
         self._slowdowns.setdefault(context, {})[schedule] = slowdown
         if len(self) > self._limit:
             own = max(self._slowdowns.values(), key=len)
@@ -44,11 +54,14 @@ class ReplayBuffer:
             del own[next(schedule for schedule in own if schedule not in best)]
 
     def fastest_schedules(self) -> list[Schedule]:
-        """The fastest of each situation."""
+        """The fastest schedule of each context."""
         return [min(own, key=lambda s: own[s] or np.inf) for own in self._slowdowns.values()]
 
     def training_set(self) -> TrainingSet:
-        """Speed is a share of the best in the same situation, and a failure has none."""
+        """The results, labelled with their speed as a share of their context's best.
+
+        A failure has the speed 0.
+        """
         speeds: list[float] = []
         trust: list[float] = []  # the best of a few results may be far from the best there is
         for own in self._slowdowns.values():

@@ -13,12 +13,17 @@ DRAWS = 200  # of tried schedules, before the space counts as nearly used up
 
 @dataclass(frozen=True)
 class Proposal:
+    """A schedule to try, with the cost model's prediction if there is one."""
+
     schedule: Schedule
     predicted_slowdown: float | None = None
 
 
 class Strategy:
-    """Results are slowdowns: a schedule's time over the fallback's, or None for a failure."""
+    """The base class of search strategies. By itself, it is random search.
+
+    Results are slowdowns: a schedule's time over the fallback's, or None for a failure.
+    """
 
     learns: ClassVar[bool] = False  # one that does also takes hints
 
@@ -30,36 +35,46 @@ class Strategy:
         return hash((schedule.template.name, schedule.knobs_json)) not in self._tried
 
     def is_untried(self, schedule: Schedule) -> bool:
-        """Like `is_new`, but a strategy may know that other knobs gave the same kernel."""
+        """Whether a schedule's kernel has yet to be tried.
+
+        Unlike `is_new`, a strategy may take into account that other knobs gave the same kernel.
+        """
         return self.is_new(schedule)
 
     def resume(
         self, tried: Iterable[tuple[str, str]], results: Mapping[Schedule, float | None]
     ) -> None:
-        """All that the log has tried, as template and knobs, and some of what came of it."""
+        """Restores the search from the log.
+
+        `tried` has the template and knobs of every logged trial, and `results` the slowdowns of
+        some of them.
+        """
         self._tried.update(map(hash, tried))
         self.rng.seed(f"{self.rng.random()} {len(self._tried)}")  # or it would repeat its draws
         for schedule, slowdown in results.items():
             self.tell(schedule, slowdown)
 
     def ask(self, count: int) -> list[Proposal]:
-        """Schedules that were neither asked for nor told of before. None once all have been."""
+        """Proposes up to `count` schedules that were neither asked for nor told of before.
+
+        The list is empty once the space is exhausted.
+        """
         drawn = (Proposal(self.space.sample(self.rng)) for _ in range(DRAWS + count))
         return self._take(count, self.propose(count), drawn, map(Proposal, self.space))
 
     def follow(self, hints: Iterable[Schedule], count: int) -> list[Proposal]:
-        """Like `ask`, but from among the hints. A strategy that does not learn takes none."""
+        """Proposes up to `count` new schedules from the hints, if this strategy learns."""
         return self._take(count, self.consider(hints)) if self.learns else []
 
     def tell(self, schedule: Schedule, slowdown: float | None) -> None:
         self.mark(schedule)
 
     def mark(self, schedule: Schedule) -> None:
-        """It will not be offered again."""
+        """Records a schedule as tried, so that it is not proposed again."""
         self._tried.add(hash((schedule.template.name, schedule.knobs_json)))
 
     def propose(self, count: int) -> Iterator[Proposal]:
-        """A strategy's own ideas, best first. Random ones make up for any that it lacks."""
+        """The strategy's own proposals, best first. `ask` adds random ones if too few."""
         return iter(())
 
     def consider(self, hints: Iterable[Schedule]) -> Iterator[Proposal]:

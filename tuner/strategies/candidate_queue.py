@@ -14,8 +14,10 @@ MOST_KNOBS = 16  # that are compared
 
 
 class CandidateQueue:
-    """The model rates near twins alike. Of those, one that is unlike earlier trials teaches most,
-    and one with little code costs least.
+    """Scored candidates, ranked by predicted speed, novelty and code size.
+
+    The model rates very similar schedules alike. Of those, one that is unlike earlier trials is the
+    most informative, and one with little code is the cheapest to build.
     """
 
     def __init__(self, speeds: Mapping[Schedule, float], recent: Iterable[Array]) -> None:
@@ -35,11 +37,14 @@ class CandidateQueue:
         return dict(self._scored[at] for at in np.flatnonzero(self._novelty))
 
     def note(self, code: Array) -> None:
-        """Of a schedule that has been tried."""
+        """Lowers the novelty of candidates near a tried schedule, given its `knob_code`."""
         self._novelty = np.minimum(self._novelty, self._distances(code))
 
     def picks(self, rng: random.Random, exploration: float) -> Iterator[tuple[Schedule, float]]:
-        """Each with its speed. `exploration` is the share of them that ignores the ranking."""
+        """Yields the candidates in the order to try them, each with its predicted speed.
+
+        `exploration` is the share of picks that are random and ignore the ranking.
+        """
         novelty = self._novelty
         while len(left := np.flatnonzero(novelty)):
             at = left[(self._merits + NOVELTY * novelty)[left].argmax()]

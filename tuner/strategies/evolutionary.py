@@ -17,7 +17,7 @@ from tilewright.tuner.strategies.base import Proposal, Strategy
 from tilewright.tuner.strategies.candidate_queue import CandidateQueue, knob_code
 
 SMALL_SPACE = 1000  # combinations of knobs
-LEADERS = 4  # the fastest so far, which breed in every generation
+LEADERS = 4  # the fastest so far, which are parents in every generation
 PARENTS, RANDOM_DRAWS = 12, 24  # the best predicted, and random draws
 TRANSFERRED = 16
 GENERATIONS, CHILDREN = 3, 56
@@ -27,6 +27,12 @@ SLOWEST = 0.01  # speed that is ever predicted
 
 
 class EvolutionarySearch(Strategy):
+    """Proposes the schedules that the cost model rates best.
+
+    A small space is scored whole. In a large one, candidates come from mutating the best predicted
+    and the fastest measured schedules.
+    """
+
     learns = True
 
     def __init__(
@@ -86,7 +92,7 @@ class EvolutionarySearch(Strategy):
         return speeds
 
     def _transferred(self) -> Iterator[Schedule]:
-        """The fastest schedules of other tasks, as near as this one allows."""
+        """The fastest schedules of other tasks, each moved to the nearest in this space."""
         fitting = [
             s for s in self._model.fastest_schedules() if s.template.name in self.space.templates
         ]

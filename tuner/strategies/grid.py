@@ -7,6 +7,8 @@ from tilewright.tuner.strategies.base import Proposal, Strategy
 
 
 class GridSearch(Strategy):
+    """Proposes every schedule of the space, in order."""
+
     @cached_property
     def _walk(self) -> Iterator[Proposal]:
         return map(Proposal, self.space)

@@ -19,7 +19,11 @@ MOST_TRIALS, KEPT = 240, 120  # a study gets slower as it grows, so a long one s
 
 
 class TpeSearch(Strategy):
-    """Its parameters are `template`, and that template's knobs as `template/knob`."""
+    """Searches with Optuna's TPE sampler.
+
+    Optuna's parameters are `template`, and that template's knobs as `template/knob`. The `opener`
+    strategy, if any, proposes until there are STARTUP_TRIALS results.
+    """
 
     learns = True
 
@@ -65,7 +69,7 @@ class TpeSearch(Strategy):
             self._add(schedule)
 
     def _start_study(self) -> None:
-        """From the best and the newest of the results."""
+        """Starts a new study, seeded with the best and the newest of the results."""
         seed, verbosity = self.rng.getrandbits(32), optuna.logging.get_verbosity()
         with warnings.catch_warnings(action="ignore"):  # Optuna calls `group` experimental
             # Each template's knobs are modelled together, and apart from the other templates'.
@@ -97,7 +101,7 @@ class TpeSearch(Strategy):
         return self.space.schedule(name, config)
 
     def _add(self, schedule: Schedule) -> None:
-        """A result that Optuna did not ask for, with the parameters that it would have had."""
+        """Adds a result that Optuna did not ask for, with the parameters it would have had."""
         name = schedule.template.name
         before: dict[str, object] = {}
         params: dict[str, object] = {"template": name}
