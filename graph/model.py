@@ -17,6 +17,9 @@ class Node:
     name: str
     task: Task
     inputs: tuple["Node", ...] = field(default=(), repr=False)
+    # The first axes, where the model's layer defines them and the task does not show it:
+    # N for the batch, T for time and C for channels.
+    layout: str = field(default="", repr=False)
 
     @property
     def op(self) -> Op:
@@ -58,7 +61,7 @@ class Node:
         )
         count = len(self.task.operands)
         task = replace(self.task, operands=seen[:count], epilogue_operands=seen[count:])
-        return Node(self.name, task, inputs)
+        return Node(self.name, task, inputs, self.layout)
 
 
 def apply(name: str, op: Op, *inputs: Node) -> Node:

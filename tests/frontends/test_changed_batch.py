@@ -295,3 +295,108 @@ def test_a_model_that_would_mix_its_samples_is_refused_at_the_node(build, shapes
     path = n.returning(build(n)).save(tmp_path / "net.onnx")
     with pytest.raises(InputError, match=f"cannot become .* node '{node}'.* export the model"):
         load_model(path, shapes)
+
+
+def last_state(n, x, *states):
+    weights = n.weights(1, 6, 3), n.weights(1, 6, 2)
+    return n.GRU(x, *weights, "", "", *states, hidden_size=2, count=2)[1]
+
+
+def centred(n, x):
+    return n.Sub(x, n.ReduceMean(x, output="mean"))
+
+
+AROUND_A_RECURRENT_LAYER = {
+    "mean": lambda n, x: last_state(n, centred(n, x)),
+    "all": lambda n, x: n.Softmax(n.Reshape(last_state(n, x), i64([1, -1])), output="all"),
+    "first": lambda n, x: n.Gather(last_state(n, x), i64(0), axis=1, output="first"),
+    "gru0": lambda n, x: last_state(n, x, np.zeros((1, 1, 2), np.float32)),
+}
+
+
+def assert_refused(n, y, shapes, node, folder):
+    path = n.returning(y).save(folder / "net.onnx")
+    with pytest.raises(InputError, match=f"cannot become .* node '{node}'.* export the model"):
+        load_model(path, shapes)
+
+
+@pytest.mark.parametrize("node", AROUND_A_RECURRENT_LAYER)
+@pytest.mark.parametrize(("in_file", "steps"), [("T", 7), ("T", 1), (7, 7), (1, 1), (5, 7)])
+def test_a_batch_on_the_second_axis_is_checked_for_any_steps(node, in_file, steps, tmp_path):
+    n = Net()
+    y = AROUND_A_RECURRENT_LAYER[node](n, n.input(in_file, 1, 3))
+    assert_refused(n, y, f"x0:[{steps},3,3]", node, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        lambda n, h: n.Reshape(h, i64([2, -1]), output="tail"),
+        lambda n, h: n.Slice(h, i64([0, 0, 0]), i64([1, 2, 1]), output="tail"),
+    ],
+)
+def test_a_batch_of_two_on_the_second_axis_is_checked(tail, tmp_path):
+    n = Net()
+    assert_refused(n, tail(n, last_state(n, n.input(5, 2, 3))), "x0:[5,4,3]", "tail", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda n, x: n.Conv(x, n.weights(2, 1, 3)),
+        lambda n, x: n.MaxPool(x, kernel_shape=[2]),
+        lambda n, x: n.BatchNormalization(x, *[np.ones(1, np.float32)] * 4),
+    ],
+)
+def test_a_layer_shows_that_mono_waveforms_are_a_batch_and_not_steps(layer, tmp_path):
+    n = Net()
+    assert_refused(n, layer(n, centred(n, n.input(2, 1, 8))), "x0:[4,1,8]", "mean", tmp_path)
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (5, 1), (5, 2)])
+@pytest.mark.parametrize("count", [1, 3])
+def test_each_sequence_gets_the_state_that_it_gets_alone(steps, batch, count, tmp_path):
+    n = Net()
+    n.returning(last_state(n, n.input(steps, batch, 3), n.input(1, batch, 2)))
+    shapes = {"x0": (steps, count, 3), "x1": (1, count, 2)}
+    feeds = {name: n.rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    model, alone = n.proto().SerializeToString(), []
+    for i in range(count):
+        own = {name: x[:, [i] * batch] for name, x in feeds.items()}
+        alone.append(onnxruntime_outputs(model, own)[0][:, :1])
+    assert_same(evaluated(n, feeds, tmp_path), [np.concatenate(alone, axis=1)])
+
+
+def mean_of_frames(n):
+    frames = n.Reshape(n.input(1, 4, 2, 5), i64([-1, 2, 5]))
+    return n.ReduceMean(n.Conv(frames, n.weights(3, 2, 3)), axes=[0])
+
+
+def masked_steps(n):
+    x, mask = n.input(5, 2, 3), n.Softmax(n.input(5, 2), axis=0)
+    return last_state(n, n.Mul(x, n.Unsqueeze(mask, i64([2]))))
+
+
+def normalised_steps(n):
+    rows = n.Reshape(n.input(5, 1, 3), i64([-1, 3]))
+    return n.Softmax(n.BatchNormalization(rows, *[np.ones(3, np.float32)] * 4), axis=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "shapes"),
+    [
+        (mean_of_frames, {"x0": (1, 6, 2, 5)}),
+        (masked_steps, {"x0": (7, 2, 3), "x1": (7, 2)}),
+        (normalised_steps, {"x0": (7, 1, 3)}),
+        (lambda n: last_state(n, centred(n, n.input(5, 2, 3))), {"x0": (7, 2, 3)}),
+    ],
+)
+def test_steps_and_frames_change_without_a_check(build, shapes, tmp_path):
+    n = Net()
+    n.returning(build(n))
+    feeds = {name: n.rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    model = n.proto()
+    for spec in model.graph.input:
+        spec.type.tensor_type.ClearField("shape")
+    expected = onnxruntime_outputs(model.SerializeToString(), feeds)
+    assert_same(evaluated(n, feeds, tmp_path), expected)

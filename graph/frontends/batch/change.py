@@ -5,11 +5,13 @@ size. So the graph at the new size is used only if it does the same to each samp
 graph for the batch is built from that of one sample, or the model is refused.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 
 from tilewright.errors import InputError
 from tilewright.graph.builder import TooLarge
+from tilewright.graph.frontends.batch.detect import BatchChange, batch_changes
 from tilewright.graph.frontends.batch.equivalence import equivalent
 from tilewright.graph.frontends.batch.one_sample import (
     OneSample,
@@ -19,25 +21,11 @@ from tilewright.graph.frontends.batch.one_sample import (
 )
 from tilewright.graph.frontends.batch.vectorise import vectorised
 from tilewright.graph.frontends.common.diagnostics import check_folded_bytes
-from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.formats import ModelFile
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Reduce, Slice
-from tilewright.graph.ops.layers import Convolution, Pool, Tunable
-from tilewright.graph.tensor import Shape, ShapeError, replaced
-
-
-@dataclass(frozen=True)
-class BatchChange:
-    """Inputs whose batch goes from one size to another."""
-
-    old: int
-    new: int
-    axes: Mapping[str, int]  # the batch axis of each
-
-    def undone(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-        old = {name: replaced(shapes[name], axis, self.old) for name, axis in self.axes.items()}
-        return {**shapes, **old}
+from tilewright.graph.ops.layers import Tunable
+from tilewright.graph.tensor import Shape, ShapeError
 
 
 class BatchRefused(ShapeError):
@@ -53,7 +41,8 @@ class BatchRefused(ShapeError):
 
 def graph_for(file: ModelFile, shapes: Mapping[str, Shape]) -> Graph:
     """The model's graph for these input shapes, in which no changed batch mixes its samples."""
-    changes = _changes(file.input_shapes, shapes)
+    file = _with_cached_graphs(file)
+    changes = batch_changes(file, shapes)
     if len(changes) == 1:
         return _with_changed_batch(file, shapes, changes[0])
     graph = file.graph(shapes)
@@ -64,36 +53,10 @@ def graph_for(file: ModelFile, shapes: Mapping[str, Shape]) -> Graph:
     return graph
 
 
-def _changes(
-    declared: Mapping[str, OpenShape | None], shapes: Mapping[str, Shape]
-) -> list[BatchChange]:
-    """The changes of batch sizes that the file fixes."""
-    sizes: dict[tuple[int, int], None] = {}
-    for name, in_file in declared.items():
-        if in_file:
-            axis = int(_is_time_major(in_file) and shapes[name][1] > 1)
-            old, new = in_file[axis], shapes[name][axis]
-            if isinstance(old, int) and 0 < old != new:
-                sizes[old, new] = None
-    changes = []
-    for old, new in sizes:
-        axes = {name: _batch_axis(declared[name], shapes[name], old, new) for name in shapes}
-        changes.append(BatchChange(old, new, {k: a for k, a in axes.items() if a is not None}))
-    return changes
-
-
-def _is_time_major(shape: OpenShape) -> bool:
-    """Whether it looks like [steps, 1, ...], whose batch is the second axis."""
-    return shape[1:2] == (1,) and isinstance(shape[0], int) and shape[0] > 1
-
-
-def _batch_axis(in_file: OpenShape | None, shape: Shape, old: int, new: int) -> int | None:
-    """The axis that changes from `old` to `new`. A recurrent layer's state has it second."""
-    for axis, size in enumerate(shape[:2]):
-        if in_file and (in_file[axis], size) == (old, new):
-            return axis
-    is_open = not in_file or not isinstance(in_file[0], int)
-    return 0 if is_open and shape[:1] == (new,) else None
+def _with_cached_graphs(file: ModelFile) -> ModelFile:
+    """The same file, which is imported only once for each set of shapes."""
+    imported = cache(lambda shapes: file.graph(dict(shapes)))
+    return replace(file, graph=lambda shapes: imported(tuple(shapes.items())))
 
 
 def _with_changed_batch(file: ModelFile, shapes: Mapping[str, Shape], change: BatchChange) -> Graph:
@@ -107,9 +70,11 @@ def _with_changed_batch(file: ModelFile, shapes: Mapping[str, Shape], change: Ba
             single = _original_sample(file, shapes, change)
         except ShapeError:
             single = None
-        if not single or not _can_vectorise(single, change):
-            raise error from None
-        return _vectorised(single, change)
+        if single and _can_vectorise(single, change):
+            return _vectorised(single, change)
+        if single and isinstance(error, ShapeError):
+            raise BatchRefused(change, str(error)) from None
+        raise error from None
     single = _original_sample(file, shapes, change)
     if not single or _keeps_samples(graph, single, change):
         return graph
@@ -129,17 +94,14 @@ def _original_sample(
     try:
         return one_sample(original, change.axes, change.old)
     except SamplesMixed as mixed:
-        if _is_no_batch(mixed.node, [original.inputs[name].shape for name in change.axes]):
+        if change.may_be_steps and not _gathers_at_run_time(mixed.node):
             return None
         raise BatchRefused(change, _cause(mixed)) from None
 
 
-def _is_no_batch(node: Node, shapes: Sequence[Shape]) -> bool:
-    """Whether inputs hold pixels or steps along an axis that a node of the file works along."""
-    if isinstance(node.op, Gather) and node.inputs[1].value is None:
-        return False  # indices that come at run time may well stay within each sample
-    is_sequence = all(len(s) == 1 or (len(s) == 3 and _is_time_major(s)) for s in shapes)
-    return is_sequence or isinstance(node.op, Convolution | Pool)
+def _gathers_at_run_time(node: Node) -> bool:
+    """Whether a node gathers by computed indices, which may well stay within each sample."""
+    return isinstance(node.op, Gather) and node.inputs[1].value is None
 
 
 def _keeps_samples(graph: Graph, original: OneSample, change: BatchChange) -> bool:

@@ -1,7 +1,8 @@
 """An RNN, a GRU and an LSTM. A step goes from the states to the next, the output first."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilewright.graph.frontends.onnx.activations import clip
 from tilewright.graph.frontends.onnx.converter import Scope
@@ -26,15 +27,20 @@ class Gates:
     clip: float | None = None  # of what goes into an activation
     cell_clip: float | None = None  # of an LSTM's cell
 
+    @cached_property
+    def _sequences(self) -> list[Node]:
+        return [replace(x, layout="TN") for x in self.from_input]
+
     def given(self, gate: int, time: int) -> Node:
         # Unlike a slice's start, an index is no part of the kernel.
-        return self.g.gather(self.from_input[gate], self.g.constant(time, "int64"), 0)
+        return self.g.gather(self._sequences[gate], self.g.constant(time, "int64"), 0)
 
     def recalled(self, gate: int, h: Node) -> Node:
         return self.g.math("add", matmul(self.g, h, self.weights[gate]), self.biases[gate])
 
     def total(self, gate: int, time: int, h: Node) -> Node:
-        return self.g.math("add", self.recalled(gate, h), self.given(gate, time))
+        total = self.g.math("add", self.recalled(gate, h), self.given(gate, time))
+        return replace(total, layout="N")
 
     def activated(self, which: int, x: Node, clipped: bool = True) -> Node:
         if clipped and self.clip is not None:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from tilewright.graph.builder import axis_of
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
@@ -66,7 +67,7 @@ def batch_norm(
     scale, bias, mean, variance = _per_channel(g, x, *weights)
     factor = g.math("div", scale, g.math("sqrt", g.math("add", variance, epsilon)))
     shift = g.math("sub", bias, g.math("mul", mean, factor))
-    return g.math("add", g.math("mul", x, factor), shift)
+    return replace(g.math("add", g.math("mul", x, factor), shift), layout="NC")
 
 
 def layer_norm(
