@@ -29,12 +29,12 @@ def header(program: Program, module: ModuleName, library_id: str, arena_bytes: i
     """The header that programs include. With `arena_bytes`, it is for a microcontroller."""
     claim = _claim(module.name, library_id)
     common_names = _common_names(program, module) if module.variant else ""
-    return _header(program, module.name, arena_bytes, library_id, claim, common_names)
+    return _header(program, module, arena_bytes, library_id, claim, common_names)
 
 
 def declarations(program: Program, name: str) -> str:
     """The header that a shared library itself is compiled with, which has only its interface."""
-    return _header(program, name, None, name, claim="", common_names="")
+    return _header(program, ModuleName(name), None, name, claim="", common_names="")
 
 
 def aliases(program: Program, module: ModuleName) -> str:
@@ -60,15 +60,26 @@ def c_string(text: str) -> str:
 
 
 def _header(
-    program: Program, name: str, arena_bytes: int | None, guard: str, claim: str, common_names: str
+    program: Program,
+    module: ModuleName,
+    arena_bytes: int | None,
+    guard: str,
+    claim: str,
+    common_names: str,
 ) -> str:
+    name = module.name
     summary = [
         f" * {role} {index}: {type_} {c_string(tensor)}"
         for role, tensors in (("input", program.inputs), ("output", program.outputs))
         for index, (tensor, type_) in enumerate(tensors.items())
     ]
     parts = _HOSTED if arena_bytes is None else _bare(program, name, arena_bytes)
-    names = {"guard": guard, "claim": claim, "common_names": common_names}
+    names = {
+        "guard": guard,
+        "claim": claim,
+        "common_name": module.common_name,
+        "common_names": common_names,
+    }
     return filled("model.h.in", name, summary="\n".join(summary), **names, **parts)
 
 
@@ -81,7 +92,8 @@ def _common_names(program: Program, module: ModuleName) -> str:
     """Macros that give the interface of a variant under the common name too."""
     own, common = module.name, module.common_name
     text, functions = declarations(program, own), _functions(program, own)
-    types = re.findall(rf"\b{own}_(\w+);", text)
+    # All variants share the context's struct tag. A macro would break a forward declaration of it.
+    types = [x for x in re.findall(rf"\b{own}_(\w+);", text) if x != "context"]
     constants = re.findall(rf"^(?:#define| +) {own.upper()}_(\w+)", text, re.MULTILINE)
     macros = [
         *(f"{common}_{x} TILEWRIGHT_{common}_FUNCTION({own}_{x})" for x in functions),

@@ -100,6 +100,19 @@ def test_the_common_name_means_the_variant_that_a_file_includes(build, tmp_path)
     assert_runs(build(("a-1x21", first), ("a-8x21", second)), tmp_path)
 
 
+@pytest.mark.parametrize("compiler", [("cc", "-std=c99"), ("c++",)], ids=str)
+def test_a_program_may_declare_the_context_before_a_variants_header(compiler, build, tmp_path):
+    code = """struct model_context;
+    int threads(struct model_context *);
+    #include "a-8x21.h"
+    int threads(struct model_context *context) { return model_threads(context); }
+    int main(void) {
+        model_context *context;
+        return model_create(0, &context) != MODEL_OK || threads(context) != 1;
+    }"""
+    assert_runs(build(("", code), ("a-8x21", ""), compiler=compiler), tmp_path)
+
+
 def test_a_program_that_was_built_for_the_common_name_runs_a_variant(build, libraries, tmp_path):
     (tmp_path / "a.h").write_bytes((FIXTURES / "output-1/old.h").read_bytes())
     (tmp_path / "a.so").symlink_to(libraries / "a-8x21.so")
