@@ -68,6 +68,8 @@ def _hiding_passwords(words: Sequence[str]) -> Iterator[None]:
 def _secret_words(words: Sequence[str]) -> list[str]:
     """The words that may be part of a password, which the shell splits if it has spaces."""
     for start, word in enumerate(words):
-        if re.search("[:=]", word) and holds_password(" ".join(words[start:])):
+        rest = " ".join(words[start:])
+        has_user = "://" in word and "@" in rest  # a password may follow it, after any separator
+        if has_user or (re.search("[:=]", word) and holds_password(rest)):
             return [later for later in words[start:] if later and not later.startswith("-")]
     return []

@@ -10,6 +10,8 @@ _PASSWORDS = tuple(
     for pattern in (
         # user:PASSWORD@host, with a scheme, part of one, or none
         r"(?<!\S) ( (?> [^\s:]* :// | ) [^\s:]* : ) \S+ (?=@)",
+        # scheme://user;PASSWORD@host, with another separator in place of the colon
+        r"( :// [\w.+-]+ (?:[;,=&/@]|%3A) ) \S+ (?=@)",
         # password=PASSWORD, as in libpq, ODBC, JDBC, YAML and JSON
         r"""( (?:password|passwd|passphrase|pwd) ["']? \s* (?:[=:]|%3D) \s* )
             (?: '[^']*' | "[^"]*" | \S+? (?= :?\s | $ ) )""",

@@ -43,6 +43,10 @@ MALFORMED = [
         "Server=127.0.0.1;UID=team;Pwd={a;PW}",
         "host=127.0.0.1 password = 'a PW'",
         '{"host": "127.0.0.1", "password": "PW"}',
+        "postgresql://team;PW@127.0.0.1/db",
+        "postgresql://team%3APW@127.0.0.1/db",
+        "postgresql://team/PW@127.0.0.1",
+        "postgresql://team@PW@127.0.0.1/db",
         "127.0.0.1:5432:db:team:PW",
     )
 ]
@@ -54,11 +58,7 @@ MALFORMED_LOGS = [
         "team/PW@127.0.0.1",
         "team:PW%40127.0.0.1",
         "host=127.0.0.1;pass=PW",
-        "postgresql://team;PW@127.0.0.1/db",
-        "postgresql://team%3APW@127.0.0.1/db",
         "postgresql://team PW@127.0.0.1/db",
-        "postgresql://team/PW@127.0.0.1",
-        "postgresql://team@PW@127.0.0.1/db",
     )
 ]
 
@@ -66,7 +66,7 @@ MALFORMED_LOGS = [
 @pytest.fixture(autouse=True)
 def _offline_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for connecting in ("db.connection.PostgresServer", "measure.cluster.roster.Link"):
+    for connecting in ("db.connection.PostgresServer", "measure.cluster.membership.DaskClient"):
         monkeypatch.setattr(f"tilewright.{connecting}", lambda _: pytest.fail("It was accepted."))
 
 
@@ -108,6 +108,12 @@ def test_in_the_wrong_place(address, cli, model, library):
         ("compile", model, "-o", f"{address}.so"),
         *((*tune, flag, address) for flag in ("--cluster", "--target", "--trials", "--tasks")),
     ]:
+        assert_refused_discreetly(cli(*words))
+
+
+def test_a_usage_error_does_not_quote_a_url_with_a_user(cli):
+    address = f"postgresql://team {SECRET}@127.0.0.1/db"
+    for words in [("log", address), ("log", "show", "log.db", *address.split())]:
         assert_refused_discreetly(cli(*words))
 
 
