@@ -11,6 +11,8 @@ from tilewright.errors import InputError, TilewrightError
 from tilewright.files import check_destination, read_start
 
 BUSY_SECONDS = 60
+# A rollback journal starts with zeros until it is synced, and then with its magic number.
+JOURNAL_STARTS = (bytes(8), bytes.fromhex("d9d505f920a163d7"))
 REMEDY = "Give a log that `tilewright tune` wrote."
 
 
@@ -66,6 +68,7 @@ class SqliteFile:
 
 def check_writable(path: Path) -> None:
     check_destination(path)
+    _check_no_foreign_journal(path)
     if path.exists() and not os.access(path, os.W_OK):
         raise InputError(f"The log {path} is read-only. Tune into a copy of it.")
     if path.exists() and path.stat().st_size and is_export(path):
@@ -73,6 +76,26 @@ def check_writable(path: Path) -> None:
             f"{path} is an export, which can only be read. Make a log of it with "
             f"`tilewright log import {path} -o tuning.db`, and write to that."
         )
+
+
+def _check_no_foreign_journal(path: Path) -> None:
+    """Refuses a new log beside a file that SQLite would delete as a stale journal."""
+    for suffix in ("-journal", "-wal"):
+        journal = Path(os.path.realpath(path) + suffix)
+        try:
+            with journal.open("rb") as file:
+                start = file.read(8)
+        except PermissionError:
+            start = b"?"
+        except OSError:
+            continue
+        # An empty log has a journal while its first commit is under way, or if that was killed.
+        is_own = path.exists() and (path.stat().st_size > 0 or start in JOURNAL_STARTS)
+        if start and not is_own:
+            raise InputError(
+                f"Cannot create the log {path}: SQLite would take {journal} for its journal, and "
+                "delete it. Move that file away, or give the log another name."
+            )
 
 
 def is_export(path: Path) -> bool:
