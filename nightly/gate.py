@@ -154,6 +154,8 @@ def _change(published: ManifestEntry, fresh: ManifestEntry) -> str | None:
         "threads": published.threads == fresh.threads,
         "machine": published.machine == fresh.machine,
     }
-    if changed := [key for key in asked if not same.get(key)]:
+    if changed := [key for key in asked if key != "module_name" and not same.get(key)]:
         return f"The job file has changed its {' and '.join(changed)}."
+    if "module_name" in asked:  # also where an older release gave a variant no prefix of its own
+        return f"Its C symbols now have the prefix {fresh.settings['module_name']}."
     return None

@@ -155,6 +155,13 @@ def test_a_library_that_cannot_be_raced_here_is_not_replaced(folder, cli):
     assert "changed its threads" in cli("nightly", write_job(job.parent, A | {"threads": 2})).out
 
 
+def test_a_new_prefix_is_not_blamed_on_the_job_file(folder, cli):
+    cli("nightly", job := write_job(folder, A))
+    manifest = folder / "artifacts/current/manifest.json"
+    manifest.write_text(manifest.read_text().replace('_name": "model"', '_name": "older"'))
+    assert "now have the prefix model." in cli("nightly", job).out
+
+
 def involves_the_winner(request):
     return "none" in map(fault_of, kernels_of(request))
 
