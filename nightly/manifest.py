@@ -1,13 +1,16 @@
-"""The list of what is published."""
+"""A release's `manifest.json`, which lists the published libraries."""
 
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from tilewright.errors import InputError
+from tilewright.files import open_text
 from tilewright.notices import notices
 
 NAME, FORMAT = "manifest.json", 1
@@ -15,6 +18,8 @@ NAME, FORMAT = "manifest.json", 1
 
 @dataclass(frozen=True)
 class ManifestEntry:
+    """One published library: its files, and what it was built from and for."""
+
     library: str
     sha256: str
     header: str
@@ -32,6 +37,16 @@ class ManifestEntry:
     built_at: str
 
 
+class _AnyManifest(BaseModel):
+    """The one field that every format of the manifest has."""
+
+    format: int
+
+
+class _KnownManifest(_AnyManifest):
+    libraries: list[ManifestEntry]
+
+
 def digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -43,7 +58,7 @@ def manifest_text(entries: Iterable[ManifestEntry]) -> str:
 
 
 def read_entries(folder: Path) -> dict[str, ManifestEntry]:
-    """By file name. A library whose file is gone or altered counts as not published."""
+    """The published libraries by file name, less those whose file is gone or altered."""
     if (entries := listed_entries(folder)) is None and folder.exists():
         notices.warning(f"{folder / NAME} is missing or damaged, so all is published anew.")
     return {entry.library: entry for entry in entries or () if _is_intact(entry, folder)}
@@ -52,13 +67,11 @@ def read_entries(folder: Path) -> dict[str, ManifestEntry]:
 def listed_entries(folder: Path) -> list[ManifestEntry] | None:
     """All that a folder's manifest lists, or None if it has no manifest of Tilewright's."""
     try:
-        content = json.loads((folder / NAME).read_bytes())
-        if content["format"] <= FORMAT:
-            names = [field.name for field in fields(ManifestEntry)]
-            return [
-                ManifestEntry(*(x[name] for name in names)) for x in content["libraries"]
-            ] or None
-    except (OSError, ValueError, LookupError, TypeError):
+        with open_text(folder / NAME) as file:
+            content = json.load(file)
+        if _AnyManifest.model_validate(content).format <= FORMAT:
+            return _KnownManifest.model_validate(content).libraries or None
+    except (OSError, ValueError):  # pydantic's and json's errors are both a ValueError
         return None
     raise InputError(f"{folder / NAME} is from a newer Tilewright. Upgrade this one.")
 

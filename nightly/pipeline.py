@@ -17,7 +17,7 @@ from tilewright.errors import TilewrightError, explained
 from tilewright.graph.frontends.load import load_model
 from tilewright.measure.runner import Runner
 from tilewright.nightly.gate import Decision, Library, ReleaseGate
-from tilewright.nightly.job_file import Job, LibrarySpec, in_its_terms
+from tilewright.nightly.job_file import Job, LibrarySpec, flags_to_keys
 from tilewright.nightly.manifest import ManifestEntry, digest
 from tilewright.nightly.release_store import ReleaseStore
 from tilewright.nightly.summary import LibrarySummary
@@ -55,7 +55,7 @@ class Pipeline:
         try:
             yield
         except Exception as error:
-            text = in_its_terms(explained(error))
+            text = flags_to_keys(explained(error))
             for library_spec in library_specs:
                 self._decisions.setdefault(library_spec.library, Decision("failed", text))
             if not library_specs and text not in self.errors:
@@ -123,8 +123,8 @@ class Pipeline:
             library=name,
             name=library_spec.name,
             machine=target.machine.name if target else None,
-            target=target.name if target else library_spec.spec.name,
-            threads=target.threads if target else library_spec.spec.threads,
+            target=target.name if target else library_spec.target.name,
+            threads=target.threads if target else library_spec.target.threads,
             **vars(decision),
             changed_tasks=tuple(changed),
         )
@@ -132,7 +132,7 @@ class Pipeline:
     def _load(self, library_spec: LibrarySpec, environment: Environment) -> LibraryBuild:
         published = self._store.published.get(library_spec.library)
         target = environment.target(
-            library_spec.spec, usual=published.machine if published else None
+            library_spec.target, usual=published.machine if published else None
         )
         if isinstance(environment, LocalEnvironment) and target.threads > usable_cores():
             notices.warning(
@@ -171,7 +171,11 @@ class Pipeline:
 
 
 def _entry(build: LibraryBuild, result: CompileResult) -> ManifestEntry:
-    library_spec, spec, record = build.library_spec, build.library_spec.spec, build.workload.record
+    library_spec, spec, record = (
+        build.library_spec,
+        build.library_spec.target,
+        build.workload.record,
+    )
     return ManifestEntry(
         library=library_spec.library,
         sha256=digest(result.library),

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tilewright.files import check_replaceable
-from tilewright.nightly.job_file import Job, in_its_terms
+from tilewright.nightly.job_file import Job, flags_to_keys
 from tilewright.nightly.pipeline import Pipeline, timestamp
 from tilewright.nightly.release_store import ReleaseStore
 from tilewright.nightly.render import REPORT_PAGE
@@ -59,7 +59,7 @@ def _noting() -> Iterator[dict[str, None]]:
     noted: dict[str, None] = {}
 
     def note(record: logging.LogRecord) -> bool:
-        record.msg, record.args = in_its_terms(record.getMessage()), ()
+        record.msg, record.args = flags_to_keys(record.getMessage()), ()
         new = record.msg not in noted
         noted[record.msg] = None
         return new

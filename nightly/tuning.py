@@ -11,7 +11,7 @@ from tilewright.compiler.workload import Workload, platform_of
 from tilewright.db.log import TuningLog
 from tilewright.errors import explained
 from tilewright.formatting import platform_name
-from tilewright.nightly.job_file import Job, LibrarySpec, in_its_terms
+from tilewright.nightly.job_file import Job, LibrarySpec, flags_to_keys
 from tilewright.tuner.environment import Environment
 from tilewright.tuner.gain import GainEstimate
 from tilewright.tuner.job import TuneJob, tune_workloads
@@ -124,7 +124,7 @@ class TuningPhase:
                     log.add_busy_run(*where, result.busy_seconds)
         except Exception as error:
             if blame:
-                cause = in_its_terms(explained(error))
+                cause = flags_to_keys(explained(error))
                 libraries = ", ".join(build.library_spec.library for build in builds)
                 self._errors.append(f"Tuning failed for {libraries}. {cause}")
             return False

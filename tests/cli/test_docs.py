@@ -17,7 +17,7 @@ from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.outcome import Timing
 from tilewright.measure.timing.cold_cache import CacheState
-from tilewright.nightly.job_file import JOB_KEYS, MODEL_KEYS
+from tilewright.nightly.job_schema import JOB_KEYS, MODEL_KEYS
 from tilewright.search_space import cuda
 from tilewright.search_space.cpu import TEMPLATES
 from tilewright.search_space.cpu.dense_tiled import TiledDense

@@ -23,17 +23,21 @@ def test_the_smallest_file(read, tmp_path):
     job = read(HEAD + MODEL)
     assert (job.log, job.output) == (tmp_path / "tuning.db", tmp_path / "artifacts")
     assert (job.seconds, job.trials, job.timeout, job.cluster) == (3600, None, 10, None)
-    (recipe,) = job.library_specs
-    assert (recipe.library, recipe.model) == ("resnet18.so", tmp_path / "nets/resnet18.onnx")
-    assert (recipe.wish, recipe.weight, recipe.input_shapes) == (TargetSpec(), 1, {})
+    (spec,) = job.library_specs
+    assert (spec.library, spec.model) == ("resnet18.so", tmp_path / "nets/resnet18.onnx")
+    assert (spec.target, spec.weight, spec.input_shapes) == (TargetSpec(), 1, {})
     assert read(HEAD.replace('"tuning', '"sqlite:///tuning') + MODEL) == job
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_as_windows_saves_it(encoding, read):
     text = f'{HEAD}{MODEL}name = "caf\xe9"\n'
     assert read(text.replace("\n", "\r\n"), encoding) == read(text)
     assert read(text.replace("\xe9", "e\u0301")).library_specs[0].library == "caf\xe9.so"
+
+
+def test_a_comment_in_a_windows_code_page_is_no_mistake(read):
+    assert read(f"# caf\xe9\n{HEAD}{MODEL}", "cp1252") == read(HEAD + MODEL)
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("2h", 7200), ("90 min", 5400), ("1h30m", 5400)])
@@ -44,12 +48,12 @@ def test_times(text, seconds, read):
 def test_lists_multiply_and_name_the_libraries(read):
     lists = 'targets = ["native", "cuda:sm_90"]\nthreads = 4\nname = "../my net"\n'
     job = read(f'{HEAD}{MODEL}{lists}input_shapes = ["a:[1,3] b:[2]", {{a = [8, 3]}}]')
-    assert [recipe.library for recipe in job.library_specs] == [
+    assert [spec.library for spec in job.library_specs] == [
         f"_._my_net-{target}-{shape}.so"
         for target in ("native", "cuda_sm_90")
         for shape in ("1x3_2", "8x3")
     ]
-    assert (job.library_specs[-1].wish, job.library_specs[-1].input_shapes) == (
+    assert (job.library_specs[-1].target, job.library_specs[-1].input_shapes) == (
         TargetSpec("cuda:sm_90", 4),
         {"a": (8, 3)},
     )
@@ -85,6 +89,19 @@ def test_lists_multiply_and_name_the_libraries(read):
         (HEAD + MODEL + "input_shapes = [1, 3, 224, 224]", "by name"),
         (HEAD + MODEL + "module_name = 'a-b'", "letters, digits"),
         (HEAD + MODEL + "name = ''", "Fill it in"),
+        (HEAD + MODEL + 'name = "a\\u0000"', "null character"),
+        (HEAD + MODEL + "name = 5", "name is 5. Give text in quotes"),
+        (HEAD + "trials = true\n" + MODEL, "trials is True. Give a whole number"),
+        (HEAD + MODEL + "threads = [1, 2.0]", "model 1: threads is 2.0. Give a whole number"),
+        (HEAD + MODEL + "threads = [[1]]", "threads is a list. Give a whole number"),
+        (HEAD + MODEL + "weight = true", "weight is True. Give a number"),
+        (HEAD + MODEL + "weight = inf", "weight is inf. Give a number above zero"),
+        (HEAD + MODEL + "weight = nan", "weight is nan. Give a number above zero"),
+        (HEAD + MODEL + "winograd = 0", "winograd is 0. Give true or false"),
+        (HEAD + MODEL + "machine = {a = 1}", "machine is a table"),
+        (HEAD + MODEL + "[[models]]", "model 2: The key 'path' is missing. Add a line such as"),
+        (HEAD + "models = ['a.onnx']", "Start each model with a line [[models]]"),
+        (HEAD + "timeout = 5\n" + MODEL, 'no unit. Write it as in timeout = "10s"'),
         (HEAD + MODEL * 2, "2 libraries would be called resnet18.so"),
         ("", "is empty"),
     ],
