@@ -1,12 +1,12 @@
 """`tilewright tune`."""
 
 from pathlib import Path
-from time import monotonic
 from typing import Annotated
 
 from typer import Argument, Option
 
-from tilewright.arguments import cluster_address, words
+from tilewright import api
+from tilewright.arguments import cluster_address
 from tilewright.cli.options import AsJson, InputShapes, NoWinograd, TargetName, Threads, joined
 from tilewright.cli.output import print_json, print_table, say, warn
 from tilewright.formatting import by_kind, gain, seconds
@@ -48,35 +48,34 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search for fast schedules on this machine, and add them to a log."""
-    started = monotonic()
     from tilewright.cli.progress import display, task_table, totals
-    from tilewright.db.address import log_address
-    from tilewright.tuner.job import TuneJob, run_tune
 
-    job = TuneJob(
-        models=models or [],
-        output=log_address(output),
-        ops=op or [],
-        time=time,
-        trials=trials,
-        tuner=tuner,
-        early_stopping=early_stopping,
-        timeout=timeout,
-        tasks=words(joined(tasks, ",")),
-        seed=seed,
-        target=target,
-        threads=threads,
-        input_shapes=joined(input_shapes, " "),
-        winograd=not no_winograd,
-        cluster=cluster_address(cluster, "--cluster"),
-        machine=machine,
-        started=started,
-    )
     try:
         with display() as on_progress:
-            result = run_tune(job, on_progress)
+            result = api.tune(
+                models or [],
+                output,
+                op=op or [],
+                time=time,
+                trials=trials,
+                tuner=tuner,
+                early_stopping=early_stopping,
+                timeout=timeout,
+                tasks=joined(tasks, ","),
+                seed=seed,
+                target=target,
+                threads=threads,
+                input_shapes=joined(input_shapes, " "),
+                winograd=not no_winograd,
+                cluster=cluster_address(cluster, "--cluster"),
+                machine=machine,
+                on_progress=on_progress,
+            )
     except KeyboardInterrupt:
-        warn(f"Interrupted. Every finished trial is in {job.output}; the same command resumes.")
+        from tilewright.db.address import log_address
+
+        log = log_address(output)  # it prints without a password
+        warn(f"Interrupted. Every finished trial is in {log}; the same command resumes.")
         raise
     if as_json:
         print_json(result)

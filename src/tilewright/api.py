@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from tilewright.runtime.model import Model
 
 if TYPE_CHECKING:
     from tilewright.compiler.job import CompileResult
-    from tilewright.tuner.results import TuneResult
+    from tilewright.tuner.results import Progress, TuneResult
 
 FileName = str | PathLike[str]
 InputShapes = str | Mapping[str, Sequence[int | None]]
@@ -43,10 +43,12 @@ def tune(
     winograd: bool = True,
     cluster: str | None = None,
     machine: str | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
 ) -> TuneResult:
     """Searches for fast schedules and adds them to the log at `output`.
 
     The arguments are the flags of `tilewright tune`. A time is seconds, or text such as "2m".
+    `on_progress` is called between trials with the state of the search.
     """
     started = monotonic()
     from tilewright.db.address import log_address
@@ -74,7 +76,7 @@ def tune(
         machine=machine,
         started=started,
     )
-    return run_tune(job)
+    return run_tune(job, on_progress or (lambda _: None))
 
 
 def compile(

@@ -135,7 +135,7 @@ def test_load_imports_nothing_heavy(library):
     packages = {name.split(".")[0] for name in processes.python("-c", script).split()}
     heavy = {"llvmlite", "onnx", "sqlalchemy", "xgboost", "optuna", "rich", "typer", "scipy"}
     assert "numpy" in packages
-    assert not packages & heavy
+    assert not packages & {*heavy, "pydantic"}
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("library-*.so")), ids=lambda path: path.name)
