@@ -206,6 +206,7 @@ def test_a_missing_log(refused, model):
     assert "does not exist" in refused("log", "show", "no.db")
 
 
+@pytest.mark.real_workers
 @pytest.mark.parametrize(("name", "value"), [("PATH", "/nowhere"), ("CC", "false")])
 def test_no_linker(name, value, refused, model, monkeypatch):
     monkeypatch.delenv("CC", raising=False)

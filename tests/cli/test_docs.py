@@ -62,6 +62,6 @@ def test_the_example_kernel_is_right():
     target = make_target(threads=1)
     schedule = Schedule(example(task, target), {"threads": 1})
     result = CpuEvaluator(link_harness(), target).measure(
-        Built(schedule, schedule.build()), CacheState(), None
+        Built(schedule, schedule.build()), CacheState(), None, check=True
     )
     assert isinstance(result, Timing)

@@ -66,7 +66,7 @@ MALFORMED_LOGS = [
 @pytest.fixture(autouse=True)
 def _offline_in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for connecting in ("db.connection.PostgresServer", "measure.cluster.roster.Link"):
+    for connecting in ("db.connection.PostgresServer", "measure.cluster.membership.DaskClient"):
         monkeypatch.setattr(f"tilewright.{connecting}", lambda _: pytest.fail("It was accepted."))
 
 
