@@ -139,7 +139,8 @@ def _message(error: Mapping[str, Any], key: str, in_model: bool) -> str:
     if key == "models":
         return 'Start each model with a line [[models]], and then path = "m.onnx".'
     # A table or a list is not quoted, since it may hold the parts of a login.
-    value = {dict: "a table", list: "a list"}.get(type(error["input"]), repr(error["input"]))
+    containers: dict[type, str] = {dict: "a table", list: "a list"}
+    value = containers.get(type(error["input"]), repr(error["input"]))
     return _MESSAGES.get(error["type"], "{key} is {value}. {msg}.").format(
         key=key, value=value, example=_example(key), msg=error["msg"], **error.get("ctx", {})
     )
