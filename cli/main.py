@@ -1,4 +1,4 @@
-"""The program's entry: its commands, and the one place where errors become exit codes."""
+"""The program's entry point: its commands, and the one place where errors become exit codes."""
 
 import io
 import logging
@@ -20,6 +20,8 @@ from tilewright.version import VERSION
 
 
 class _Notices(logging.Handler):
+    """Prints the notices of the `tilewright` logger on stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
         warn(record.getMessage())
 

@@ -19,12 +19,12 @@ def nightly(
     started = monotonic()
     from tilewright.nightly.signals import InterruptGuard
 
-    with InterruptGuard() as early:  # the imports take a second or two
+    with InterruptGuard() as guard:  # the imports take a second or two
         from tilewright.nightly.job_file import read_job
         from tilewright.nightly.run import run_nightly
 
         job = read_job(job_file)
-    if early.asked:
+    if guard.interrupted:
         raise Exit(130)
     summary = run_nightly(
         job, started, lambda text: warn(f"[{monotonic() - started:6.1f} s] {text}")

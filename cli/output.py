@@ -1,4 +1,7 @@
-"""Results go to stdout, all else to stderr. Text from a file is never markup or a control code."""
+"""Prints results on stdout, and all else on stderr.
+
+Text from a file is never treated as markup or as a control code.
+"""
 
 import dataclasses
 import json
@@ -48,7 +51,7 @@ def _plain(value: Any) -> object:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that starts with ">" makes a column of numbers."""
+    """A table of rows. A heading that starts with ">" makes a right-aligned column of numbers."""
     result = Table(box=None, pad_edge=False)
     for heading in headings:
         numeric = heading.startswith(">")

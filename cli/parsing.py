@@ -59,8 +59,8 @@ def _hiding_passwords(words: Sequence[str]) -> Iterator[None]:
     except Exception as error:
         if isinstance(message := getattr(error, "message", None), str):  # a usage error
             for word in sorted(_secret_words(words), key=len, reverse=True):
-                for spelling in (word, repr(word)[1:-1]):
-                    message = re.sub(rf"(?<![\w-]){re.escape(spelling)}(?![\w-])", "***", message)
+                for form in (word, repr(word)[1:-1]):
+                    message = re.sub(rf"(?<![\w-]){re.escape(form)}(?![\w-])", "***", message)
             vars(error)["message"] = without_passwords(message)
         raise
 

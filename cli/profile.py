@@ -16,14 +16,14 @@ from tilewright.runtime.manifest import is_for_gpu
 from tilewright.runtime.model import Model
 
 PROFILE_SECONDS = 1.0
-FEWEST_RUNS = 10
+MIN_RUNS = 10
 
 
 def profile(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
     kernels = model._manifest.kernels
     runs: list[Array] = []
     end = time.perf_counter() + PROFILE_SECONDS
-    while len(runs) < FEWEST_RUNS or time.perf_counter() < end:
+    while len(runs) < MIN_RUNS or time.perf_counter() < end:
         runs.append(model._kernel_seconds(feeds))
     times = np.median(runs, axis=0).clip(1e-9).tolist()  # a GPU's clock may not have ticked
     name = model._manifest.target
@@ -34,13 +34,14 @@ def profile(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
             "title": kernel.title,
             "schedule": kernel.schedule,
             "template": kernel.template,
-            "seconds": own,
-            "share": own / sum(times),
-            "gflops": kernel.flops / own / 1e9,
-            "share_of_peak": limits and kernel.flops / own / limits.flops_per_second,
-            "share_of_bandwidth": limits and kernel.bytes / own / limits.bytes_per_second,
+            "seconds": kernel_seconds,
+            "share": kernel_seconds / sum(times),
+            "gflops": kernel.flops / kernel_seconds / 1e9,
+            "share_of_peak": limits and kernel.flops / kernel_seconds / limits.flops_per_second,
+            "share_of_bandwidth": limits
+            and kernel.bytes / kernel_seconds / limits.bytes_per_second,
         }
-        for kernel, own in zip(kernels, times, strict=True)
+        for kernel, kernel_seconds in zip(kernels, times, strict=True)
     ]
     known = asdict(limits) if limits else {"flops_per_second": None, "bytes_per_second": None}
     return {**known, "seconds": sum(times), "kernels": rows}

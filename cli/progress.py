@@ -61,6 +61,8 @@ def display() -> Iterator[Callable[[Progress], None]]:
 
 
 class _Lines:
+    """Prints a line for each new best time, and the totals every `LINE_SECONDS`."""
+
     def __init__(self) -> None:
         self._best: dict[str, float | None] = {}
         self._last = 0.0
@@ -80,6 +82,8 @@ class _Lines:
 
 
 class _LiveTable:
+    """Redraws the table of tasks in place, at most every `REDRAW_SECONDS`."""
+
     def __init__(self, live: Live) -> None:
         self._live, self._last = live, -math.inf
 
@@ -87,7 +91,7 @@ class _LiveTable:
         if progress.seconds - self._last < REDRAW_SECONDS:
             return
         self._last = progress.seconds
-        # The status stands first, and the heaviest tasks next, in case the window is too short.
+        # The status comes first, and the slowest tasks next, in case the window is too short.
         tasks = list(progress.tasks)
         if len(tasks) > self._live.console.height - 3:
             tasks.sort(key=lambda task: -task.count * (task.best_seconds or 0))

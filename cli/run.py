@@ -19,7 +19,7 @@ from tilewright.runtime.model import Model
 from tilewright.runtime.samples import run_on_samples
 
 TIMING_SECONDS = 1.0
-FEWEST_RUNS = 10
+MIN_RUNS = 10
 
 
 def run(
@@ -82,7 +82,7 @@ def run(
 def _time(model: Model, feeds: Mapping[str, Array]) -> dict[str, float]:
     times: list[float] = []
     end = time.perf_counter() + TIMING_SECONDS
-    while len(times) < FEWEST_RUNS or time.perf_counter() < end:
+    while len(times) < MIN_RUNS or time.perf_counter() < end:
         start = time.perf_counter()
         model.run(feeds)
         times.append(time.perf_counter() - start)

@@ -19,16 +19,19 @@ from tilewright.measure.timing.race import CHANCE, MARGIN, Race
 from tilewright.nightly.manifest import ManifestEntry, has_its_header
 from tilewright.notices import notices
 
-REGRESSION = 0.03  # the least loss that is worth an alarm
-ATTEMPTS = 3  # at a check that fails to run
-# Half of either is how long a busy spell is sat out: for a race, and for a mere timing.
-PATIENCE_SECONDS, TIMING_PATIENCE_SECONDS = 60, 3
+REGRESSION = 0.03  # the smallest slowdown that is reported as a regression
+ATTEMPTS = 3  # to run a library for the check, before its failure counts
+# Wait budgets on a busy machine, for a race and for timing one library. At most half of either is
+# spent waiting.
+RACE_WAIT_SECONDS, TIMING_WAIT_SECONDS = 60, 3
 
 Outcome = Literal["published", "unchanged", "regression", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
 class Decision:
+    """The outcome for one library, with its reason and its measured times."""
+
     outcome: Outcome
     reason: str
     seconds: float | None = None
@@ -37,12 +40,16 @@ class Decision:
 
 @dataclass(frozen=True)
 class Library:
+    """A library file with its manifest entry."""
+
     entry: ManifestEntry
     path: Path
 
 
 @dataclass(frozen=True)
 class ReleaseGate:
+    """Checks a new library against the reference, and races it against the published one."""
+
     runner: Runner
     graph: Graph  # as it was imported
 
@@ -54,9 +61,9 @@ class ReleaseGate:
         if change := _change(published.entry, fresh.entry):
             return self._time_alone(fresh, "published", change)
         decision = self._compare(fresh, published)
-        level = decision.previous_seconds or published.entry.sha256 == fresh.entry.sha256
-        whole = has_its_header(published.entry, published.path.parent)
-        if decision.outcome == "unchanged" and level and not whole:
+        as_fast = decision.previous_seconds or published.entry.sha256 == fresh.entry.sha256
+        has_header = has_its_header(published.entry, published.path.parent)
+        if decision.outcome == "unchanged" and as_fast and not has_header:
             return replace(decision, outcome="published", reason="Its header was gone or altered.")
         return decision
 
@@ -66,12 +73,15 @@ class ReleaseGate:
         self._require_fair_race(published)
         if problem := self._problem(published):
             return self._time_alone(fresh, "published", f"The one before is wrong. {problem}.")
-        if (race := self._race(published, fresh, PATIENCE_SECONDS)) is None:
+        if (race := self._race(published, fresh, RACE_WAIT_SECONDS)) is None:
             return Decision("unchanged", "The machine was too busy to race tonight's library.")
         return decision_of(race)
 
     def _problem(self, library: Library) -> str | None:
-        """The system may stall or kill a worker, so a failure counts only if it repeats."""
+        """What is wrong with a library's results, or None if they match the reference.
+
+        The system may stall or kill a worker, so a failure to run counts only if it repeats.
+        """
         inputs = [reference.inputs for reference in self._references]
         for _ in range(ATTEMPTS):
             results = self.runner.call(RunLibrary(library.path.read_bytes(), inputs))
@@ -85,15 +95,15 @@ class ReleaseGate:
         return reference_runs(self.graph)
 
     def _time_alone(self, fresh: Library, outcome: Outcome, reason: str) -> Decision:
-        """It is timed all the same, for the trend."""
-        race = self._race(fresh, fresh, TIMING_PATIENCE_SECONDS)
+        """A decision that needs no race, with the library's time for the report's trend."""
+        race = self._race(fresh, fresh, TIMING_WAIT_SECONDS)
         if race is None:
             return Decision(outcome, f"{reason} The machine was too busy to time it.")
         return Decision(outcome, reason, statistics.median(race.incumbent + race.challenger))
 
-    def _race(self, incumbent: Library, challenger: Library, patience: float) -> Race | None:
-        """An undisturbed race, or None if the machine stays busy for half of `patience`."""
-        monitor = LoadMonitor(self.runner, self.runner.now() + patience)
+    def _race(self, incumbent: Library, challenger: Library, budget: float) -> Race | None:
+        """An undisturbed race, or None if the machine stays busy for half of `budget`."""
+        monitor = LoadMonitor(self.runner, self.runner.now() + budget)
         request = RaceLibraries(incumbent.path.read_bytes(), challenger.path.read_bytes())
         if not monitor.wait():  # the reference's threads may still be spinning
             return None
@@ -103,7 +113,10 @@ class ReleaseGate:
         return race
 
     def _require_fair_race(self, published: Library) -> None:
-        """On lesser hardware it would fail or lose, and give way to one that is slower at home."""
+        """Raises if this machine lacks the instructions or cores that the published library needs.
+
+        An unfair race could replace it with one that is slower on the machine it was made for.
+        """
         entry, target = published.entry, self.runner.target
         try:
             runs = make_target(entry.target, 1, target.machine).isa.runs_on(target.machine)
@@ -125,7 +138,10 @@ class ReleaseGate:
 
 
 def decision_of(race: Race) -> Decision:
-    """A gain or a loss must show in every load of the libraries, and be no chance overall."""
+    """The decision that a race against the published library supports.
+
+    A gain or a loss must show in every load of the libraries, and be significant over all loads.
+    """
     size = len(race.incumbent) // LOADS
     ratios = [statistics.median(race.ratios[at * size : (at + 1) * size]) for at in range(LOADS)]
     reverse = Race(race.challenger, race.incumbent)

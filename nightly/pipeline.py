@@ -1,4 +1,4 @@
-"""A night's work on each library: load, tune, compile, judge and publish."""
+"""The steps of a nightly job for each library: load, tune, compile, check and publish."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -39,19 +39,19 @@ def timestamp() -> str:
 
 
 class Pipeline:
-    """What it knows of each library goes by that library's file name."""
+    """Runs the steps of a job, and holds each library's state under its file name."""
 
-    def __init__(self, job: Job, store: ReleaseStore, tell: Callable[[str], None]) -> None:
-        self.errors: list[str] = []  # that are not one library's
+    def __init__(self, job: Job, store: ReleaseStore, announce: Callable[[str], None]) -> None:
+        self.errors: list[str] = []  # those that belong to no single library
         self.builds: dict[str, LibraryBuild] = {}
-        self.rounds = TuningPhase(job, self.errors, tell)
-        self._job, self._store, self._tell = job, store, tell
+        self.tuning = TuningPhase(job, self.errors, announce)
+        self._job, self._store, self._announce = job, store, announce
         self._entries: dict[str, ManifestEntry] = {}
         self._decisions: dict[str, Decision] = {}
 
     @contextmanager
     def capturing_errors(self, *library_specs: LibrarySpec) -> Iterator[None]:
-        """Whatever goes wrong fails only these libraries, or with none given, goes on record."""
+        """Catches any error. It fails these libraries, or goes into `errors` if none is given."""
         try:
             yield
         except Exception as error:
@@ -61,47 +61,49 @@ class Pipeline:
             if not library_specs and text not in self.errors:
                 self.errors.append(text)
 
-    def work(self, started: float) -> None:
+    def build(self, started: float) -> None:
+        """Loads, tunes, compiles and checks every library, and decides which to publish."""
         for library in sorted(
-            self._store.published.keys() - {r.library for r in self._job.library_specs}
+            self._store.published.keys() - {spec.library for spec in self._job.library_specs}
         ):
             path = self._store.current / library
             notices.warning(f"The job no longer makes {path}. It stays published until deleted.")
         if path_of_log := file_of(self._job.log):
             path_of_log.parent.mkdir(parents=True, exist_ok=True)
-        TuningLog(self._job.log, write=True).database.close()  # a bad one ends the job at once
+        TuningLog(self._job.log, write=True).database.close()  # a bad log ends the job at once
         with open_environment(self._job.cluster) as environment:
             for library_spec in self._job.library_specs:
                 with self.capturing_errors(library_spec):
                     self.builds[library_spec.library] = self._load(library_spec, environment)
             builds = list(self.builds.values())
             with self.capturing_errors():
-                self.rounds.run(environment, builds, started)
-            for target, own in by_target(builds).items():
-                library_specs = [build.library_spec for build in own]
+                self.tuning.run(environment, builds, started)
+            for target, group in by_target(builds).items():
+                library_specs = [build.library_spec for build in group]
                 with (
                     self.capturing_errors(*library_specs),
                     environment.runner(target, self._job.timeout) as runner,
                 ):
-                    for build in own:
+                    for build in group:
                         with self.capturing_errors(build.library_spec):
-                            self._finish(build, runner)
+                            self._compile_and_check(build, runner)
 
     def publish(self) -> str | None:
-        """Returns the name of the new release, if there is one."""
-        news = [
+        """Publishes the libraries that passed, and returns the name of the new release, if any."""
+        passed = [
             name for name, decision in self._decisions.items() if decision.outcome == "published"
         ]
         try:
-            return self._store.publish([self._entries[n] for n in news]).name if news else None
+            return self._store.publish([self._entries[n] for n in passed]).name if passed else None
         except TilewrightError as error:
-            for name in news:
+            for name in passed:
                 self._decisions[name] = replace(
                     self._decisions[name], outcome="failed", reason=str(error)
                 )
             return None
 
     def record(self) -> None:
+        """Adds the outcome and time of each library that was timed to the log."""
         for name, decision in self._decisions.items():
             if decision.seconds:
                 build = self.builds[name]
@@ -146,9 +148,9 @@ class Pipeline:
         require_extensions(target, workload)
         return LibraryBuild(library_spec, target, workload)
 
-    def _finish(self, build: LibraryBuild, runner: Runner) -> None:
+    def _compile_and_check(self, build: LibraryBuild, runner: Runner) -> None:
         library_spec, workload, store = build.library_spec, build.workload, self._store
-        self._tell(f"Compiling, checking and racing {library_spec.library}.")
+        self._announce(f"Compiling, checking and racing {library_spec.library}.")
         with TuningLog(self._job.log) as log:
             choices = choose_all(log, workload, build.target)
         job = CompileJob(
@@ -171,11 +173,8 @@ class Pipeline:
 
 
 def _entry(build: LibraryBuild, result: CompileResult) -> ManifestEntry:
-    library_spec, spec, record = (
-        build.library_spec,
-        build.library_spec.target,
-        build.workload.record,
-    )
+    library_spec, record = build.library_spec, build.workload.record
+    requested = library_spec.target
     return ManifestEntry(
         library=library_spec.library,
         sha256=digest(result.library),
@@ -185,10 +184,10 @@ def _entry(build: LibraryBuild, result: CompileResult) -> ManifestEntry:
         model_sha256=record.content_hash,
         inputs=json.loads(record.inputs),
         settings={
-            "targets": spec.name or "native",
-            "threads": spec.threads,
-            "machine": spec.machine,
-            "winograd": spec.winograd,
+            "targets": requested.name or "native",
+            "threads": requested.threads,
+            "machine": requested.machine,
+            "winograd": requested.winograd,
             "module_name": library_spec.module.name,
         },
         machine=result.machine,

@@ -18,7 +18,7 @@ KEPT_RELEASES = 5
 
 
 class ReleaseStore:
-    """One job has it at a time. The system releases its lock when a process dies."""
+    """An output folder, locked for one job. The system releases the lock if the process dies."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.current = folder, folder / "current"
@@ -56,28 +56,30 @@ class ReleaseStore:
         self.drafts.mkdir(exist_ok=True)
         return self.drafts / library
 
-    def publish(self, news: Sequence[ManifestEntry]) -> Path:
+    def publish(self, new_entries: Sequence[ManifestEntry]) -> Path:
         """Makes a release of these drafts and all else that is published. Returns its folder."""
         try:
-            return self._switch(self._staged({entry.library: entry for entry in news}))
+            return self._switch(self._staged({entry.library: entry for entry in new_entries}))
         except OSError as error:
             raise TilewrightError(
                 f"Cannot publish in {self.folder}: {error.strerror}. "
                 "What was published before is untouched. Make room, or write elsewhere."
             ) from None
 
-    def _staged(self, news: Mapping[str, ManifestEntry]) -> Path:
+    def _staged(self, new_entries: Mapping[str, ManifestEntry]) -> Path:
         (staged := self.draft("release")).mkdir()
         # What is there now, since a library may have been deleted while the job ran.
         libraries = {path.name: path for path in self.current.glob("*.so") if path.is_file()}
-        libraries |= {name: self.drafts / name for name in news}
+        libraries |= {name: self.drafts / name for name in new_entries}
         for library in libraries.values():
             for source in filter(Path.exists, (library, library.with_suffix(".h"))):
                 try:
                     os.link(source, staged / source.name)
                 except OSError:  # not every file system has links
                     shutil.copy2(source, staged / source.name)
-        entries = [entry for name, entry in {**self.published, **news}.items() if name in libraries]
+        entries = [
+            entry for name, entry in {**self.published, **new_entries}.items() if name in libraries
+        ]
         (staged / manifest.NAME).write_text(manifest.manifest_text(entries))
         for path in (*staged.iterdir(), staged):
             _sync(path)
@@ -150,7 +152,7 @@ def _in_the_way(path: Path) -> InputError:
 
 
 def _sync(path: Path) -> None:
-    """Or a power cut could leave the link in place, and the files empty."""
+    """Flushes a file or folder to disk, so that a power cut leaves no link to empty files."""
     file = os.open(path, os.O_RDONLY)
     try:
         os.fsync(file)

@@ -1,4 +1,4 @@
-"""Fills the templates. Every value is escaped, so a name from a model stays text."""
+"""Renders the Jinja templates. Every value is escaped, so a name from a model stays text."""
 
 import html
 import re
@@ -26,7 +26,7 @@ def render(template: str, **values: object) -> str:
         "gain": formatting.gain,
         "counted": formatting.counted,
         "platform": _platform,
-        "span": _span,
+        "span": _duration,
     }
     return environment.get_template(template).render(values)
 
@@ -57,7 +57,7 @@ def _platform(target: str | None, threads: int | None) -> str:
     return formatting.platform_name(name, threads, is_for_gpu(name)) if threads else name
 
 
-def _span(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     hours, minutes = divmod(round(seconds / 60), 60)
     return (
         f"{hours} h {minutes} min"

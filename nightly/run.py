@@ -1,4 +1,4 @@
-"""The whole of `nightly`."""
+"""Runs a nightly job from start to end, and writes its report and summaries."""
 
 import logging
 import time
@@ -18,20 +18,27 @@ from tilewright.notices import notices
 REPORT = "report.html"
 
 
-def run_nightly(job: Job, started: float, tell: Callable[[str], None]) -> Summary:
-    """`started` is on the monotonic clock. Once the output is open, errors go into the summary."""
+def run_nightly(job: Job, started: float, announce: Callable[[str], None]) -> Summary:
+    """Runs a job and returns its summary, which holds any error after the output was opened.
+
+    `started` is on the monotonic clock, and `announce` is called with a line for each step.
+    """
     started_at, report = timestamp(), None
     for name, kind in {**SUMMARIES, REPORT: REPORT_PAGE}.items():
         check_replaceable(job.output / name, kind)
-    with _noting() as noted, ReleaseStore(job.output) as store, InterruptGuard() as stop:
-        pipeline = Pipeline(job, store, tell)
-        with pipeline.capturing_errors(), stop.allowed():
-            pipeline.work(started)
+    with (
+        _collecting_notices() as collected,
+        ReleaseStore(job.output) as store,
+        InterruptGuard() as guard,
+    ):
+        pipeline = Pipeline(job, store, announce)
+        with pipeline.capturing_errors(), guard.allowed():
+            pipeline.build(started)
         release = pipeline.publish()
         with pipeline.capturing_errors():
             pipeline.record()
-        if pipeline.builds and not stop.asked:
-            with pipeline.capturing_errors(), stop.allowed():
+        if pipeline.builds and not guard.interrupted:
+            with pipeline.capturing_errors(), guard.allowed():
                 from tilewright.nightly.report.page import write_report  # slow to import
 
                 write_report(job.log, job.output / REPORT)
@@ -39,14 +46,14 @@ def run_nightly(job: Job, started: float, tell: Callable[[str], None]) -> Summar
         summary = Summary(
             started_at=started_at,
             seconds=time.monotonic() - started,
-            interrupted=stop.asked,
+            interrupted=guard.interrupted,
             log=str(job.log),
             release=release,
             report=report,
-            trials=pipeline.rounds.trials,
+            trials=pipeline.tuning.trials,
             libraries=tuple(map(pipeline.summarise, job.library_specs)),
             errors=tuple(pipeline.errors),
-            notices=tuple(noted),
+            notices=tuple(collected),
         )
         with pipeline.capturing_errors():
             write_summaries(summary, job.output)
@@ -54,18 +61,18 @@ def run_nightly(job: Job, started: float, tell: Callable[[str], None]) -> Summar
 
 
 @contextmanager
-def _noting() -> Iterator[dict[str, None]]:
-    """Nobody watches a nightly job, so its notices go into the summary, each once."""
-    noted: dict[str, None] = {}
+def _collecting_notices() -> Iterator[dict[str, None]]:
+    """Collects the notices for the summary, each once, since nobody watches a nightly job."""
+    collected: dict[str, None] = {}
 
-    def note(record: logging.LogRecord) -> bool:
+    def collect(record: logging.LogRecord) -> bool:
         record.msg, record.args = flags_to_keys(record.getMessage()), ()
-        new = record.msg not in noted
-        noted[record.msg] = None
+        new = record.msg not in collected
+        collected[record.msg] = None
         return new
 
-    notices.addFilter(note)
+    notices.addFilter(collect)
     try:
-        yield noted
+        yield collected
     finally:
-        notices.removeFilter(note)
+        notices.removeFilter(collect)

@@ -1,16 +1,18 @@
-"""Turns SIGTERM and Ctrl-C into one interruption, which cannot hit publishing."""
+"""Turns SIGTERM and Ctrl-C into one interruption, which never happens during publishing."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-AGAIN_SECONDS = 10
+REPEAT_SECONDS = 10  # until an interruption that had no effect is repeated
 
 
 class InterruptGuard:
+    """Notes SIGTERM, SIGHUP and Ctrl-C, and lets them interrupt only the blocks that allow it."""
+
     def __init__(self) -> None:
-        self.asked = self._allowed = False
+        self.interrupted = self._allowed = False
 
     def __enter__(self) -> Self:
         numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGALRM]
@@ -25,19 +27,19 @@ class InterruptGuard:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
-        """A signal ends this block. Outside it, a signal is only noted."""
+        """A block that a signal ends. Outside such a block, a signal only sets `interrupted`."""
         try:
             self._allowed = True
             yield
             self._allowed = False
         except KeyboardInterrupt:
-            self.asked = True
+            self.interrupted = True
         finally:
             self._allowed = False
             signal.alarm(0)
 
     def _handle(self, *signalled: object) -> None:
-        self.asked = True
+        self.interrupted = True
         if self._allowed:
-            signal.alarm(AGAIN_SECONDS)  # Python drops an exception that hits a destructor
+            signal.alarm(REPEAT_SECONDS)  # Python drops an exception that is raised in a destructor
             raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""What a night has to say, as JSON, Markdown and HTML."""
+"""The summary of a nightly job, as JSON, Markdown and HTML."""
 
 import json
 from collections import Counter
@@ -21,6 +21,8 @@ SUMMARIES = {
 
 @dataclass(frozen=True)
 class LibrarySummary:
+    """What a job did with one library."""
+
     library: str
     name: str
     machine: str | None
@@ -35,6 +37,8 @@ class LibrarySummary:
 
 @dataclass(frozen=True)
 class Summary:
+    """The result of a nightly job, as `summary.json` holds it."""
+
     started_at: str
     seconds: float
     interrupted: bool

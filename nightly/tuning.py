@@ -1,4 +1,4 @@
-"""A night's tuning: every incumbent is measured again, and then the targets share the budget."""
+"""A nightly job's tuning: every incumbent is measured again, then the targets share the budget."""
 
 import math
 import time
@@ -20,13 +20,13 @@ from tilewright.tuner.results import Progress, TuneResult
 # What compiling, checking and racing a library is expected to take.
 FINISH_SECONDS, FINISH_RUNS, FINISH_BYTES_PER_SECOND = 4, 300, 20e6
 REPORT_SECONDS = 3
-MOST_KEPT_SHARE = 0.5  # of the time, for all that
+MAX_RESERVED_SHARE = 0.5  # of the job's time, for finishing the libraries and the report
 SHORTEST_SECONDS = 2  # of a search that is worth starting
 
 
 @dataclass(frozen=True)
 class LibraryBuild:
-    """A library in the making."""
+    """A requested library, with its target resolved and its model loaded."""
 
     library_spec: LibrarySpec
     target: Target
@@ -41,36 +41,41 @@ def by_target(builds: Sequence[LibraryBuild]) -> dict[Target, list[LibraryBuild]
 
 
 class TuningPhase:
-    """Whatever fails here, the libraries are still compiled from what the log has."""
+    """Tunes for each target in turn. After a failure, libraries are still compiled from the log."""
 
-    def __init__(self, job: Job, errors: list[str], tell: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, errors: list[str], announce: Callable[[str], None]) -> None:
         self.trials = 0
-        self._job, self._errors, self._tell = job, errors, tell
+        self._job, self._errors, self._announce = job, errors, announce
         self._seconds: dict[tuple[Target, str], float] = {}  # of each task
 
     def run(self, environment: Environment, builds: Sequence[LibraryBuild], started: float) -> None:
         groups = by_target([build for build in builds if build.workload.tasks])
         groups = {
-            t: sound for t, own in groups.items() if (sound := self._remeasure(environment, t, own))
+            t: working
+            for t, group in groups.items()
+            if (working := self._remeasure(environment, t, group))
         }
-        kept = REPORT_SECONDS + sum(map(self._finish_seconds, builds))
-        end = started + self._job.seconds - min(kept, MOST_KEPT_SHARE * self._job.seconds)
+        reserved = REPORT_SECONDS + sum(map(self._finish_seconds, builds))
+        end = started + self._job.seconds - min(reserved, MAX_RESERVED_SHARE * self._job.seconds)
         with TuningLog(self._job.log) as log:
-            gains = {target: self._gain(log, own) for target, own in groups.items()}
+            gains = {target: self._gain(log, group) for target, group in groups.items()}
         self._search(environment, groups, gains, end)
 
     def _remeasure(
-        self, environment: Environment, target: Target, own: list[LibraryBuild]
+        self, environment: Environment, target: Target, group: list[LibraryBuild]
     ) -> list[LibraryBuild]:
-        """Returns those for which it worked."""
-        self._tell(f"Measuring the incumbents again for {_named(target)}.")
-        if self._tune(environment, target, own, len(own) == 1, trials=0, remeasure=True):
-            return own
-        suspects = own if len(own) > 1 else []
+        """Measures the incumbents again, and returns the builds for which that worked.
+
+        If it fails for several together, each is tried alone, to find those that cause the failure.
+        """
+        self._announce(f"Measuring the incumbents again for {_platform_name(target)}.")
+        if self._tune(environment, target, group, len(group) == 1, trials=0, remeasure=True):
+            return group
+        singly = group if len(group) > 1 else []
         return [
-            p
-            for p in suspects
-            if self._tune(environment, target, [p], True, trials=0, remeasure=True)
+            build
+            for build in singly
+            if self._tune(environment, target, [build], True, trials=0, remeasure=True)
         ]
 
     def _search(
@@ -80,7 +85,10 @@ class TuningPhase:
         gains: Mapping[Target, float],
         end: float,
     ) -> None:
-        """The least promising target comes first, so that the best gets whatever is left over."""
+        """Tunes each target for a share of the budget in proportion to its expected gain.
+
+        The least promising target comes first, so that the best gets whatever is left over.
+        """
         order, before = sorted(groups, key=gains.__getitem__), self.trials
         for at, target in enumerate(order):
             share = gains[target] / sum(gains[later] for later in order[at:])
@@ -88,7 +96,7 @@ class TuningPhase:
             if trials is not None:
                 trials = max(0, round(share * (trials - (self.trials - before))))
             if seconds >= SHORTEST_SECONDS and trials != 0:
-                self._tell(f"Tuning for {_named(target)}, for up to {seconds:.0f} s.")
+                self._announce(f"Tuning for {_platform_name(target)}, for up to {seconds:.0f} s.")
                 self._tune(
                     environment, target, groups[target], True, seconds=seconds, trials=trials
                 )
@@ -98,17 +106,18 @@ class TuningPhase:
         environment: Environment,
         target: Target,
         builds: Sequence[LibraryBuild],
-        blame: bool,
+        report_error: bool,
         *,
         trials: int | None,
         seconds: float | None = None,
         remeasure: bool = False,
     ) -> bool:
+        """Tunes builds of one target together, and returns whether that worked."""
         job = TuneJob([], self._job.log, time=seconds, trials=trials, remeasure=remeasure)
         weights: dict[str, float] = defaultdict(float)
         for build in builds:
             weights[build.workload.record.id] += build.library_spec.weight
-        workloads = {p.workload.record.id: p.workload for p in builds}
+        workloads = {build.workload.record.id: build.workload for build in builds}
         before = self.trials
 
         def count(progress: Progress) -> None:
@@ -123,7 +132,7 @@ class TuningPhase:
                     where = (platform_of(target), target.machine.description)
                     log.add_busy_run(*where, result.busy_seconds)
         except Exception as error:
-            if blame:
+            if report_error:
                 cause = flags_to_keys(explained(error))
                 libraries = ", ".join(build.library_spec.library for build in builds)
                 self._errors.append(f"Tuning failed for {libraries}. {cause}")
@@ -157,5 +166,5 @@ def _was_too_busy(result: TuneResult) -> bool:
     return result.busy_seconds > result.seconds / 2
 
 
-def _named(target: Target) -> str:
+def _platform_name(target: Target) -> str:
     return platform_name(target.name, target.threads, bool(target.gpu))

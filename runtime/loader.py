@@ -12,8 +12,10 @@ MFD_CLOEXEC = 1
 
 
 def load_copy(file: BinaryIO) -> ctypes.CDLL:
-    """The system's loader hands back old code for a path that it has seen, and a process crashes
-    when a file that it has mapped is overwritten. A copy in memory under a new name avoids both.
+    """Loads a copy of a library, which is held in memory under a new name.
+
+    The system's loader returns old code for a path that it has seen, and a process crashes when a
+    file that it has mapped is overwritten. The copy avoids both.
     """
     with (
         os.fdopen(_file_in_memory(), "wb") as copy,
@@ -28,7 +30,10 @@ def load_copy(file: BinaryIO) -> ctypes.CDLL:
 
 
 def _file_in_memory() -> int:
-    """A Python that was built for old systems, as conda's is, has no `os.memfd_create`."""
+    """The descriptor of a new file in memory.
+
+    It calls libc, since a Python built for old systems, as conda's is, has no `os.memfd_create`.
+    """
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tilewright", MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

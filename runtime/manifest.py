@@ -1,4 +1,4 @@
-"""What a library says about itself. It is read from the file, so no stranger's code is run."""
+"""The description that a library holds of itself. Reading it runs none of the library's code."""
 
 import json
 import os
@@ -11,17 +11,17 @@ from tilewright.errors import InputError
 
 SECTION = ".tilewright"
 FORMAT = 1
-EMULATED = "cuda-emulated"  # a target
+EMULATED = "cuda-emulated"  # the name of the target that emulates a GPU
 REMEDY = "Give a library made by `tilewright compile`."
 
 
 def is_for_gpu(target: str) -> bool:
-    """Of a target as a library or a log names it."""
+    """Whether a target, as a library or a log names it, is a GPU."""
     return target.startswith("cuda")
 
 
 def architecture_of(elf: bytes) -> str:
-    """From the start of a file, as `uname -m` spells it."""
+    """The CPU architecture in the header of an ELF file, as `uname -m` names it."""
     number = int.from_bytes(elf[18:20], "little") if elf.startswith(b"\x7fELF") else None
     return {62: "x86_64", 183: "aarch64", 40: "32-bit Arm", None: "another system"}.get(
         number, "another kind of CPU"
@@ -52,6 +52,8 @@ class KernelInfo:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A library's symbol prefix, target, threads, inputs, outputs and kernels."""
+
     module: str
     target: str
     threads: int
@@ -81,7 +83,10 @@ def read_manifest(file: BinaryIO, path: Path) -> Manifest:
 
 
 def _section(file: BinaryIO, name: str) -> bytes:
-    """One section of a little-endian ELF64 file. Their table comes last, so a cut is noticed."""
+    """The content of one section of a little-endian ELF64 file.
+
+    The table of sections comes last in the file, so a truncated file always raises.
+    """
     file_size = file.seek(0, os.SEEK_END)
 
     def read(offset: int, count: int) -> bytes:

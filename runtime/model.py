@@ -34,7 +34,7 @@ class _Options(ctypes.Structure):
 
 
 class _Library:
-    """The C interface. The library is unloaded when the last reference to this goes."""
+    """A library's C functions. The library is unloaded when this object is collected."""
 
     def __init__(self, library: ctypes.CDLL, module: str, threads: int) -> None:
         def function(name: str, result: Any, *arguments: Any) -> Any:
@@ -53,7 +53,10 @@ class _Library:
         weakref.finalize(self, _release, library, destroy, self.idle).atexit = False
 
     def take_context(self) -> int:
-        """No lock is held, so `fork` cannot catch one locked. A list's `pop` is atomic."""
+        """An idle context, or else a new one.
+
+        A list's `pop` is atomic, so this needs no lock, which a child of `fork` could inherit held.
+        """
         try:
             return self.idle.pop()
         except IndexError:
@@ -108,13 +111,15 @@ class Model:
         self._library: _Library | None = library
         self._manifest = manifest
         self._names = {info.name for info in self.inputs}
-        self._wanted = [(info, np.dtype(info.dtype)) for info in self.inputs]
-        self._made = [(info.name, info.shape, np.dtype(info.dtype)) for info in self.outputs]
+        self._input_types = [(info, np.dtype(info.dtype)) for info in self.inputs]
+        self._output_types = [
+            (info.name, info.shape, np.dtype(info.dtype)) for info in self.outputs
+        ]
         self._input_list = struct.Struct("P" * len(self.inputs)).pack  # faster than a ctypes array
         self._output_list = struct.Struct("P" * len(self.outputs)).pack
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Returns new arrays, in the model's order of outputs."""
+        """Runs the model, and returns its outputs by name as new arrays, in the model's order."""
         return self._run(inputs, None)
 
     def _kernel_seconds(self, inputs: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
@@ -131,9 +136,9 @@ class Model:
         if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._names:
             raise InputError(self._naming_problem(inputs))
         arrays, results = [], {}  # comprehensions would show in the time of a tiny model
-        for info, dtype in self._wanted:
+        for info, dtype in self._input_types:
             arrays.append(_checked(inputs[info.name], info, dtype))
-        for name, shape, dtype in self._made:
+        for name, shape, dtype in self._output_types:
             results[name] = np.empty(shape, dtype)
         sources = self._input_list(*map(_address, arrays))
         targets = self._output_list(*map(_address, results.values()))

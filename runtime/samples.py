@@ -1,4 +1,4 @@
-"""Seeded stand-ins for real inputs."""
+"""Seeded random inputs, for running a model without real ones."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ MIXED_KINDS = 32
 
 @dataclass(frozen=True)
 class InputKind:
-    """The range of each input of a model. Those that it does not name are as usual."""
+    """The range of each input of a model. Inputs with none come from `sample_array`."""
 
     ranges: Mapping[str, Bounds]
 
@@ -40,7 +40,10 @@ class InputKind:
 
 
 def sample_array(shape: Shape, dtype: str, rng: np.random.Generator) -> NDArray[Any]:
-    """Floats are standard normal. Integers span 8 bits, so sums of their products fit in 32."""
+    """A random array of standard normal floats, or of integers that span 8 bits.
+
+    Sums of the products of such integers fit in 32 bits.
+    """
     if dtype.startswith("float"):
         return np.asarray(rng.standard_normal(shape, np.float32), dtype)
     low, high = (0, 2) if dtype == "bool" else (0, 256) if dtype[0] == "u" else (-128, 128)
@@ -71,13 +74,15 @@ def usual_inputs(types: Types) -> Iterator[Tensors]:
 def other_inputs(types: Types) -> Iterator[Tensors]:
     """Inputs in many ranges, for a model whose usual ones are outside its domain or its tables."""
     rng, (floats, integers) = np.random.default_rng(1), _by_dtype(types)
-    ranges = [(own,) * len(floats) for own in FLOAT_RANGES]
+    ranges = [(bounds,) * len(floats) for bounds in FLOAT_RANGES]
     if len(floats) > 1:  # each may need a range of its own
         picks = rng.integers(len(FLOAT_RANGES), size=(MIXED_KINDS, len(floats)))
         ranges += [tuple(FLOAT_RANGES[pick] for pick in row) for row in picks]
-    whole_ranges = INTEGER_RANGES if integers else [None]
-    for own, whole in itertools.product(dict.fromkeys(ranges), whole_ranges):
-        kind = InputKind(dict(zip(floats, own, strict=True)) | dict.fromkeys(integers, whole))
+    integer_ranges = INTEGER_RANGES if integers else [None]
+    for float_bounds, integer_bounds in itertools.product(dict.fromkeys(ranges), integer_ranges):
+        kind = InputKind(
+            dict(zip(floats, float_bounds, strict=True)) | dict.fromkeys(integers, integer_bounds)
+        )
         yield from (kind.draw(types, rng, rising) for rising in (False, True))
 
 

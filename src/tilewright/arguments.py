@@ -14,13 +14,13 @@ _HOST_AND_PORT = r"(\w+://)?([\w.-]+|\[[\w:.%]+\])(:\d{1,5})?"
 
 
 def words(given: str | Sequence[str]) -> list[str]:
-    """A list, from a list or from text with commas."""
+    """The non-blank items of a list, or of text with commas, without surrounding spaces."""
     parts = given.split(",") if isinstance(given, str) else given
     return [str(part).strip() for part in parts if str(part).strip()]
 
 
 def whole(value: Any, name: str) -> int:
-    """NumPy's integers count too."""
+    """A value as an `int`. NumPy's integers are accepted, and booleans are not."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         refuse_passwords({name: value})
         raise InputError(f"{name} is {value!r}. Give a whole number.")

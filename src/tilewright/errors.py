@@ -25,7 +25,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def explained(error: Exception) -> str:
-    """The message for any error, also one that is none of ours."""
+    """The message for any error, including one that is not a `TilewrightError`."""
     if isinstance(error, TilewrightError):
         return str(error)
     if isinstance(error, MemoryError):

@@ -1,4 +1,4 @@
-"""Opening users' files with clear errors, and replacing them without losing any.
+"""Opens users' files with clear errors, and replaces outputs without losing a user's file.
 
 Every output is written through `replacing`, which replaces only an earlier output of its kind.
 """
@@ -68,7 +68,10 @@ def read_start(path: Path, kind: str, remedy: str) -> bytes:
 
 
 def open_text(path: Path) -> TextIO:
-    """UTF-8, with or without a byte-order mark, or the UTF-16 that PowerShell writes."""
+    """Opens a user's text file for reading. Every such file is decoded here.
+
+    It may be UTF-8, with or without a byte-order mark, or the UTF-16 that PowerShell writes.
+    """
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     return path.open(encoding=encoding, errors="replace")

@@ -1,10 +1,10 @@
-"""Figures and names as people read them, in a terminal or on a page."""
+"""Formats figures and names for a terminal or a page, and hides passwords."""
 
 import re
 from collections.abc import Mapping
 
 _SCHEME = r"[a-zA-Z][\w+.-]*:"
-# The spellings of a password in an address. The first group of each is the part before it.
+# The forms of a password in an address. The first group of each is the part before it.
 _PASSWORDS = tuple(
     re.compile(pattern, re.IGNORECASE | re.VERBOSE)
     for pattern in (
