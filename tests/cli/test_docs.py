@@ -18,7 +18,7 @@ from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.outcome import Timing
 from tilewright.measure.timing.cold_cache import CacheState
-from tilewright.nightly.job_file import JOB_KEYS, MODEL_KEYS
+from tilewright.nightly.job_schema import JOB_KEYS, MODEL_KEYS
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.schedule import Schedule
 
@@ -61,6 +61,6 @@ def test_the_example_kernel_is_right():
     target = make_target(threads=1)
     schedule = Schedule(example(task, target), {"threads": 1})
     result = CpuEvaluator(link_harness(), target).measure(
-        Built(schedule, schedule.build()), CacheState(), None
+        Built(schedule, schedule.build()), CacheState(), None, check=True
     )
     assert isinstance(result, Timing)
