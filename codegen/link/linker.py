@@ -104,10 +104,11 @@ def linked(compiler: list[str], files: Mapping[str, Content]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="tilewright-") as temporary:
         folder = Path(temporary)
         try:
-            files = {**files, **_stubs(tuple(compiler))}
+            files = dict(files)
             for source in SAME_IN_EVERY_LIBRARY.keys() & files.keys():
                 del files[source]
                 files[f"{source}.o"] = _object_file(tuple(compiler), source)
+            files |= _stubs(tuple(compiler))  # last, since a library serves only what precedes it
             for name, content in files.items():
                 with (folder / name).open("wb") as file:
                     file.writelines([content] if isinstance(content, bytes) else content)

@@ -56,7 +56,11 @@ def test_the_example_key_is_a_real_one():
 def test_the_example_kernel_is_right():
     names = {"ir": ir, "View": View}
     exec(page("templates.md").split("```python")[1].split("```")[0], names)
-    example = type("Example", (TiledDense,), {"emit": names["emit"], "pack": lambda s, c, w: w})
+    example = type(
+        "Example",
+        (TiledDense,),
+        {"emit_layer": names["emit_layer"], "pack_weights": lambda s, c, w: w},
+    )
     (task,) = Workload.of(model_of_op("dense m=5 k=7 n=19 tail=bias")).tasks
     target = make_target(threads=1)
     schedule = Schedule(example(task, target), {"threads": 1})

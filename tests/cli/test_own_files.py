@@ -133,3 +133,11 @@ def test_a_draft_is_cleared_only_once_its_run_is_dead(cli):
         run.kill()
     cli(*EXPORT_COMMAND)
     assert list(Path().glob(".tilewright-*")) == [notes]
+
+
+def test_a_header_with_code_appended_is_kept(model, cli, tmp_path):
+    assert cli("compile", model, "-o", tmp_path / "m.so").code == 0
+    text = (tmp_path / "m.h").read_text() + "int mine(void);\n"
+    (tmp_path / "m.h").write_text(text)
+    assert cli("compile", model, "-o", tmp_path / "m.so").code == 2
+    assert (tmp_path / "m.h").read_text() == text

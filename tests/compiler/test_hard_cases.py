@@ -17,13 +17,21 @@ def shared_log(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_untuned_and_tuned(name, shared_log, tmp_path):
+def test_untuned(name, tmp_path):
     net, expected = case(name)
-    for flags in ({"opt_level": 0}, {"opt_level": 3}, {"tuning_log": shared_log, "strict": True}):
-        assert_same(net.compiled(tmp_path, **flags), expected)
+    for level in (0, 3):
+        assert_same(net.compiled(tmp_path, opt_level=level), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_tuned(name, shared_log, tmp_path):
+    net, expected = case(name)
+    assert_same(net.compiled(tmp_path, tuning_log=shared_log, strict=True), expected)
 
 
 @pytest.mark.parametrize("level", [0, 3])
 @pytest.mark.parametrize("model", REAL, ids=lambda model: model.parent.name)
+@pytest.mark.slow
 def test_other_peoples_models(model, level, tmp_path):
     check_real_model(model, tmp_path, opt_level=level)

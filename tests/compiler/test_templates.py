@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.draws import DRAWS, draw_space, only_task
+from support.draws import draw_space, each_range_of_seeds, only_task
 from support.spaces import CPU_TEMPLATES, MACHINE, context_of
 from tilewright.codegen.llvm.emit import assembly, object_file
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
@@ -28,6 +28,7 @@ from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.requests import TimeKernel
 from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
 
@@ -44,11 +45,12 @@ def bench(request):
 
 
 @pytest.mark.parametrize("template", CPU_TEMPLATES, ids=lambda template: template.name)
-def test_drawn_schedules_match_the_reference(bench, template):
+@each_range_of_seeds
+def test_drawn_schedules_match_the_reference(bench, template, seeds):
     target, runner = bench
     if template.name.endswith("int8") and target.isa not in INSTRUCTION_SETS:
         pytest.skip("LLVM cannot split the integer instructions of wider vectors")
-    for draw in range(DRAWS):
+    for draw in seeds:
         rng = random.Random(f"{template.name} {target.lanes} {draw}")
         space = draw_space(rng, target, template)
         schedules = [space.fallback, space.sample(rng), space.sample(rng)]
@@ -72,7 +74,9 @@ def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matr
     )
     y = g.apply(Dense(), queries, g.transpose(keys, (0, 2, 1)) if transposed else keys)
     space = Space(
-        only_task(LoadedModel("attention", "", Graph({}, {"y": y}))), target, [TiledDense]
+        only_task(LoadedModel("attention", "", Graph({}, {"y": y}))),
+        target,
+        BUILT_IN.with_only(TiledDense),
     )
     rng = random.Random(0)
     schedules = {s.config["packing"]: s for s in (space.sample(rng) for _ in range(40))}
@@ -84,9 +88,10 @@ def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matr
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("template", CPU_TEMPLATES, ids=lambda template: template.name)
-def test_every_fallback_is_a_point_of_its_own_space(template, isa):
-    rng = random.Random(template.name)
-    for _ in range(60):
+@each_range_of_seeds
+def test_every_fallback_is_a_point_of_its_own_space(template, isa, seeds):
+    rng = random.Random(f"{template.name} {seeds.start}")
+    for _ in range(3 * len(seeds)):
         space = draw_space(rng, make_target(isa.name, rng.choice([1, 2, 3, 64])), template)
         assert space.restore(template.name, dict(space.fallback.config)) == space.fallback
 
@@ -146,11 +151,14 @@ def test_a_core_that_halves_its_vectors_trades_more_weights_for_fewer_multiplica
     assert weights("x86-64-v3", "icelake-server") < weights("x86-64-v3", "znver5")
 
 
-def test_a_panel_of_weights_leaves_room_in_the_cache():
+def test_a_smaller_cache_cuts_a_deep_sum_into_more_parts():
     task = only_task(model_of_op("conv2d h=7 w=7 cin=512 cout=512 kernel=3 pad=1"))
-    fallback = Space(task, make_target("x86-64-v4", 2, MACHINE)).fallbacks["conv.direct"]
-    panel = fallback.template.features(fallback.config)["panel_over_l1"] * MACHINE.l1
-    assert panel <= MACHINE.l2 / 4
+
+    def parts(l2):
+        space = Space(task, make_target("x86-64-v4", 2, replace(MACHINE, l2=l2)))
+        return space.fallbacks["conv.direct"].config["depth_parts"]
+
+    assert parts(256 << 10) > parts(1 << 20) > parts(16 << 20) == 1
 
 
 def winograd_neighbours():

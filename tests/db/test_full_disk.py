@@ -51,6 +51,7 @@ def fill(folder, room=0):
         file.truncate(filler.stat().st_size - room)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_spoils_nothing(small_disk, log):
     folder, python = small_disk
 

@@ -102,6 +102,6 @@ def test_the_job_goes_on_from_its_log_and_output(folder, cli):
     assert done.code == 0, done.out + done.err
     (library,) = json.loads(done.out)["libraries"]
     # A list of threads makes it a variant, which is published once more for its own prefix.
-    assert (library["outcome"], "module_name" in library["reason"]) == ("published", True)
+    assert (library["outcome"], "C symbols" in library["reason"]) == ("published", True)
     assert (folder / "output/current").resolve().name == "0002"
     assert (folder / "output/releases/0001/tiny-1t.so").exists()

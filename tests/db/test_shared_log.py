@@ -51,6 +51,7 @@ def test_four_writers_create_one_log_and_lose_nothing(new_log, sql):
     assert sql(new_log, "SELECT count(*), count(DISTINCT created_at) FROM verdicts") == [(60, 60)]
 
 
+@pytest.mark.slow
 def test_four_runs_of_tune_lose_nothing(new_log, model, sql, tmp_path):
     words = ("-m", "support.load", "tune", model, "-o", new_log, "--trials", 8, "--json")
     runs = [processes.start_python(*words, "--tuner", "random", "--seed", n) for n in range(4)]

@@ -67,6 +67,7 @@ def places(nest):
 
 
 @pytest.mark.parametrize("name", ["keras2/sequences", "keras3/images", "keras3/nested"])
+@pytest.mark.slow
 def test_altered_keras_settings_raise_nothing_else(name, keras_files, tmp_path):
     with zipfile.ZipFile(keras_files / f"{name}.keras") as archive:
         members = {member: archive.read(member) for member in archive.namelist()}

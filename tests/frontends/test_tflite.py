@@ -45,6 +45,7 @@ def test_sums_of_the_largest_products_do_not_saturate(target, tmp_path):
     assert m.compiled(tmp_path, target=target)[0].tolist() == [[127, -127]] * 3
 
 
+@pytest.mark.real_workers
 def test_an_integer_model_tunes(tmp_path):
     m = built("convolutions-int8")
     result = tilewright.tune(m.save(tmp_path / "net.tflite"), tmp_path / "log.db", trials=24)

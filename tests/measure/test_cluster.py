@@ -237,6 +237,7 @@ def test_an_empty_or_unreachable_cluster(cluster, tmp_path, cli, monkeypatch):
     assert not (tmp_path / "log.db").exists()
 
 
+@pytest.mark.slow
 def test_tls_comes_from_dasks_settings(tmp_path, monkeypatch):
     def trust(name):
         keys = Security.temporary()

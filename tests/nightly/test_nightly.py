@@ -313,6 +313,7 @@ def test_a_bad_log_is_in_the_summary(folder, cli):
     assert "not a tuning log" in summary(folder)["errors"][0] and not summary(folder)["ok"]
 
 
+@pytest.mark.slow
 def test_sigterm_ends_it_cleanly_and_the_next_run_goes_on(model, tmp_path, sql, cli):
     job, log = write_job(tmp_path, {"path": str(model)}, trials=10**6), tmp_path / "tuning.db"
     night = processes.start_python("-m", "support.load", "nightly", job)

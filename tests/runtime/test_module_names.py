@@ -61,6 +61,7 @@ def assert_clash(built):
 @pytest.mark.parametrize(
     "compiler", [("cc", "-std=c99"), ("cc", "-O2", "-flto"), ("c++",), CLANG], ids=str
 )
+@pytest.mark.slow
 def test_one_name_for_two_libraries_does_not_build_but_one_header_twice_does(
     compiler, build, tmp_path
 ):

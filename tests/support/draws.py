@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pytest
 
 from tilewright.compiler.workload import Workload
 from tilewright.graph.builder import Builder
@@ -14,7 +15,13 @@ from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
-DRAWS = int(os.environ.get("TILEWRIGHT_TEST_DRAWS", 20))
+DRAWS, QUICK_DRAWS = int(os.environ.get("TILEWRIGHT_TEST_DRAWS", 20)), 5
+# A test with this runs twice: on the first few seeds, and as a slow test on all the others.
+each_range_of_seeds = pytest.mark.parametrize(
+    "seeds",
+    [range(QUICK_DRAWS), pytest.param(range(QUICK_DRAWS, DRAWS), marks=pytest.mark.slow)],
+    ids=["first", "rest"],
+)
 CHANNELS = (1, 1, 2, 3, 5, 8, 13, 16, 17, 32, 48, 67)
 
 
@@ -96,3 +103,9 @@ def draw_space(rng, target, template):
             continue
         if template(task, target).applies():
             return Space(task, target, BUILT_IN.with_only(template))
+
+
+def quick_then_slow(cases, count):
+    """Parameters of which only the first `count` run in `make test`."""
+    cases = list(cases)
+    return [*cases[:count], *(pytest.param(x, marks=pytest.mark.slow) for x in cases[count:])]

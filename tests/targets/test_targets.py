@@ -231,6 +231,7 @@ def test_avx2_tiles_fill_its_registers_and_spill_none(layer):
 
 @needs_avx2
 @pytest.mark.parametrize("name", [V3, "llvm -mcpu=znver2"])
+@pytest.mark.real_workers
 def test_a_host_tunes_for_any_target_that_it_can_run(name, model, tmp_path):
     flags = {"target": name, "threads": 1}
     tuned = tilewright.tune(model, tmp_path / "log.db", trials=3, tuner="random", **flags)

@@ -6,6 +6,7 @@ import statistics
 from collections import Counter
 
 import numpy as np
+import optuna
 import pytest
 
 from operators import HELD_OUT
@@ -157,9 +158,10 @@ def test_the_model_starts_after_a_handful_of_trials():
 def test_with_no_time_to_spare_it_goes_on_with_its_last_ranking(prior, monkeypatch):
     strategy = strategy_maker("xgb", 0, prior, overhead=OverheadBudget(0))(context_of(DENSE))
     search(strategy, 6)
-    monkeypatch.delattr(CostModel, "speeds")
-    monkeypatch.delattr(CostModel, "train")
-    assert len(set(search(strategy, 24))) == 24
+    calls = []
+    for name in ("speeds", "train"):
+        monkeypatch.setattr(CostModel, name, lambda *arguments: calls.append(arguments))
+    assert (len(set(search(strategy, 24))), calls) == (24, [])
 
 
 def test_a_long_run_forgets_old_results_but_not_the_best():
@@ -176,9 +178,12 @@ def test_a_long_run_forgets_old_results_but_not_the_best():
 def test_optuna_is_asked_only_for_knobs_that_are_free_and_its_study_stays_short(monkeypatch):
     monkeypatch.setattr(tpe, "MOST_TRIALS", 60)
     monkeypatch.setattr(tpe, "KEPT", 30)
-    strategy = unhurried("optuna", context_of(DENSE))
-    search(strategy, 120, lambda schedule: 1.0)
-    trials = strategy._study.trials
+    studies, create = [], optuna.create_study
+    monkeypatch.setattr(
+        optuna, "create_study", lambda **x: studies.append(create(**x)) or studies[-1]
+    )
+    search(unhurried("optuna", context_of(DENSE)), 120, lambda schedule: 1.0)
+    trials = studies[-1].trials
     assert 30 <= len(trials) < 100
     packings = {
         (t.params.get("dense.tiled/packing"), "dense.tiled/prefetch" in t.params) for t in trials

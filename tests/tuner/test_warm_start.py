@@ -171,18 +171,13 @@ def test_a_near_shapes_winner_is_tried_first(lender, sql):
     assert json.loads(knobs) == json.loads(knobs) | ODD_KNOBS
 
 
-def test_a_winner_is_tried_on_the_same_layer_with_another_tail(tmp_path, sql):
+def test_a_winner_is_tried_on_the_same_layer_with_another_epilogue(only_template, tmp_path, sql):
     log, ops = tmp_path / "log.db", ["dense m=9 k=21 n=19", "dense m=9 k=21 n=19 tail=bias"]
-    run_tune(TuneJob([], log, ops, trials=0, registry=BUILT_IN.with_only(planted.Needle)))
+    only_template(planted.Needle)
+    run_tune(TuneJob([], log, ops, trials=0))
     first, second = (task_of(op).id for op in ops)
-    run_tune(
-        TuneJob(
-            [], log, ops, tuner="grid", tasks=[first], registry=BUILT_IN.with_only(planted.Needle)
-        )
-    )
+    run_tune(TuneJob([], log, ops, tuner="grid", tasks=[first]))
     sql(log, "UPDATE verdicts SET fallback_seconds = seconds")  # so that the log lends nothing
-    run_tune(
-        TuneJob([], log, ops, trials=1, prior=False, registry=BUILT_IN.with_only(planted.Needle))
-    )
+    run_tune(TuneJob([], log, ops, trials=1, prior=False))
     tried = sql(log, "SELECT knobs FROM trials WHERE task_id = ? AND NOT is_fallback", second)
     assert tried == [('{"delay":0}',)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).parent
-RUNTIME = HERE.parents[1] / "codegen/c"
+RUNTIME = HERE.parents[2] / "codegen/c"
 PYCUDA = importlib.util.find_spec("pycuda")
 
 

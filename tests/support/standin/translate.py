@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-INCLUDES = [f"-I{HERE}", f"-I{HERE.parents[1] / 'codegen/c'}"]
+INCLUDES = [f"-I{HERE}", f"-I{HERE.parents[2] / 'codegen/c'}"]
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%"}
 INFIX |= {"and": "&", "or": "|", "xor": "^"}

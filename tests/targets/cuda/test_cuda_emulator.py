@@ -202,6 +202,7 @@ def calls_in_the_source():
                 yield path.name, node.lineno, node.col_offset
 
 
+@pytest.mark.slow
 def test_removing_any_one_barrier_or_guard_is_caught(monkeypatch):
     surgeon, cases_of = Surgeon(monkeypatch), {}
     for case in CASES:

@@ -8,8 +8,9 @@ import pytest
 import tilewright
 from networks import NETWORKS
 from support.cases.hard import NAMES, REAL, case, check_real_model
-from support.cases.onnx_nodes import node_cases, outcome
+from support.cases.onnx_nodes import node_cases, outcome, passing_names
 from support.cases.random_graphs import drawn_net
+from support.draws import quick_then_slow
 from support.nets import Net, assert_same, onnxruntime_outputs, small_net
 from support.spaces import generic_kernel
 from tilewright.codegen.ir.builder import KernelBuilder
@@ -27,18 +28,20 @@ def target(request):
     return request.param
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", quick_then_slow(NAMES[::-1], 4))
 def test_a_hard_case(name, target, tmp_path):
     net, expected = case(name)
     assert_same(net.compiled(tmp_path, target=target), expected)
 
 
 @pytest.mark.parametrize("model", REAL, ids=lambda model: model.parent.name)
+@pytest.mark.slow
 def test_other_peoples_models(model, target, tmp_path):
     check_real_model(model, tmp_path, target=target)
 
 
 @pytest.mark.parametrize("name", ["resnet18", "dcgan", "mobilenet_v2"])
+@pytest.mark.slow
 def test_a_benchmark_network_matches_onnx_runtime(name, target, tmp_path):
     path = NETWORKS[name](1).save(tmp_path / "net.onnx")
     model = tilewright.load(tilewright.compile(path, tmp_path / "net.so", target=target).library)
@@ -46,7 +49,7 @@ def test_a_benchmark_network_matches_onnx_runtime(name, target, tmp_path):
     assert_same(model.run(feeds).values(), onnxruntime_outputs(path, feeds))
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", quick_then_slow(range(12), 1))
 def test_a_random_graph(seed, target, tmp_path):
     net, expected = drawn_net(seed)
     for level in (0, 3):
@@ -59,7 +62,8 @@ def test_no_node_test_of_a_sample_is_wrong(target):
     with ThreadPoolExecutor(usable_cores()) as threads:
         outcomes = list(threads.map(lambda case: outcome(case, target=target), cases))
     assert [(c.name, o) for c, o in zip(cases, outcomes, strict=True) if o[0] == "wrong"] == []
-    assert sum(kind == "passed" for kind, _ in outcomes) > len(cases) / 2
+    passed = {c.name for c, o in zip(cases, outcomes, strict=True) if o[0] == "passed"}
+    assert passed == passing_names() & {case.name for case in cases}
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -12,7 +12,7 @@ import pytest
 
 from networks import NETWORKS
 from support import emulated
-from support.draws import DRAWS, draw_space
+from support.draws import DRAWS, draw_space, quick_then_slow
 from support.spaces import GPU_TEMPLATES, generic_kernel, task_of
 from support.standin import PTXAS
 from support.warps import accesses
@@ -38,8 +38,8 @@ each_template = pytest.mark.parametrize(
 needs_ptxas = pytest.mark.skipif(not PTXAS, reason="there is no ptxas")
 
 
-def drawn_schedules(template, target, draws):
-    for draw in range(draws):
+def drawn_schedules(template, target, seeds):
+    for draw in seeds:
         rng = random.Random(f"{template.name} {draw}")
         space = draw_space(rng, target, template)
         yield from (space.fallback, space.sample(rng), space.sample(rng))
@@ -47,7 +47,7 @@ def drawn_schedules(template, target, draws):
 
 def check_on_device(template, draws):
     target = make_target("cuda")
-    schedules = list(drawn_schedules(template, target, draws))
+    schedules = list(drawn_schedules(template, target, range(draws)))
     with LocalRunner(target, timeout=120, devices=[0]) as runner:
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):
             result = (
@@ -59,9 +59,10 @@ def check_on_device(template, draws):
 
 
 @each_template
-def test_drawn_schedules_match_the_reference_when_emulated(template):
+@pytest.mark.parametrize("seeds", quick_then_slow([range(3), range(3, 2 * DRAWS)], 1), ids=str)
+def test_drawn_schedules_match_the_reference_when_emulated(template, seeds):
     bench = GpuEvaluator(emulated.EmulatedDevice())
-    for schedule in drawn_schedules(template, emulated.TARGET, 2 * DRAWS):
+    for schedule in drawn_schedules(template, emulated.TARGET, seeds):
         problem = emulated.problem(schedule, bench)
         assert problem is None, (schedule.template.task.key, schedule.config)
 
@@ -118,8 +119,9 @@ def test_fallbacks_fill_the_gpu_and_move_whole_sectors_in_vectors(layer):
 
 
 @each_template
+@pytest.mark.slow
 def test_no_schedule_has_a_bank_conflict(template):
-    schedules = list(drawn_schedules(template, emulated.TARGET, DRAWS))
+    schedules = list(drawn_schedules(template, emulated.TARGET, range(DRAWS)))
     for layer in LAYERS:
         if template(task_of(layer), emulated.TARGET).applies():
             space, rng = space_of(layer, template), random.Random(0)
@@ -193,6 +195,7 @@ def networks(tmp_path_factory):
 
 @needs_ptxas
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.slow
 def test_no_kernel_of_an_untuned_benchmark_network_spills(architecture, networks, tmp_path):
     target, modules = make_target(f"cuda:{architecture}"), {}
     for model in networks:
@@ -208,6 +211,7 @@ def test_no_kernel_of_an_untuned_benchmark_network_spills(architecture, networks
 
 @needs_ptxas
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.slow
 def test_200_sampled_configurations_assemble_within_the_limits(architecture, networks, tmp_path):
     target, rng = make_target(f"cuda:{architecture}"), random.Random(architecture)
     tasks = [task for model in networks for task in Workload.of(model, target=target).tasks]
@@ -233,6 +237,7 @@ def test_200_sampled_configurations_assemble_within_the_limits(architecture, net
 
 @needs_ptxas
 @pytest.mark.parametrize("capability", CAPABILITIES)
+@pytest.mark.slow
 def test_every_named_target_assembles(capability, tmp_path):
     if f"'sm_{capability}'" not in subprocess.check_output([PTXAS, "--help"], text=True):
         pytest.skip("this ptxas does not know that architecture")
