@@ -67,7 +67,7 @@ def profile(variants: Sequence[LoadedProgram], seconds: float, most: float) -> l
         rounds.append(list(map(warm_times, variants)))
         spent = time.monotonic() - start
         needed = spent + 2 * longest_race(spent / (2 * len(variants)))
-    return list(np.quantile(np.array(rounds), USUAL, axis=0))
+    return [np.quantile(own, USUAL, axis=0) for own in zip(*rounds, strict=True)]
 
 
 @contextmanager

@@ -92,7 +92,9 @@ def tune(path, name="log.db"):
 
 def compiled_form(path, log):
     """The alternative that `compile --strict` takes. The library must be right."""
-    result = tilewright.compile(path, path.with_suffix(".so"), log, threads=1, strict=True)
+    result = tilewright.compile(
+        path, path.with_suffix(".so"), tuning_log=log, threads=1, strict=True
+    )
     with tilewright.load(result.library) as loaded:
         assert_same(list(loaded.run(heads().feeds).values()), heads().expected())
     (region,) = result.regions
@@ -135,8 +137,8 @@ def test_it_holds_for_one_model_and_one_platform(path, machine):
     retrained.graph.initializer[0].raw_data = np.ones((40, 32), np.float32).tobytes()
     other = retrained.save(path.with_name("other.onnx"))
     for result in (
-        tilewright.compile(path, library, log, threads=2),
-        tilewright.compile(other, library, log, threads=1, strict=True),
+        tilewright.compile(path, library, tuning_log=log, threads=2),
+        tilewright.compile(other, library, tuning_log=log, threads=1, strict=True),
         tilewright.compile(path, library),
     ):
         assert result.regions[0].alternative == "apart"
