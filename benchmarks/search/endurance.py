@@ -95,9 +95,9 @@ def time_choosing(folder, records):
         return wrapper
 
     parts = [
-        (job, "_searches"),
+        (job, "_task_tuners"),
         (TaskTuner, "resume"),
-        (TaskScheduler, "batch"),
+        (TaskScheduler, "next_proposals"),
         (EvolutionarySearch, "tell"),
     ]
     with ExitStack() as stack:

@@ -4,6 +4,7 @@ import pytest
 
 import tilewright
 from support.cases.hard import NAMES, REAL, case, check_real_model
+from support.cases.whole_models import detector, encoder, keywords
 from support.nets import assert_same
 
 
@@ -35,3 +36,13 @@ def test_tuned(name, shared_log, tmp_path):
 @pytest.mark.slow
 def test_other_peoples_models(model, level, tmp_path):
     check_real_model(model, tmp_path, opt_level=level)
+
+
+@pytest.mark.parametrize("build", [encoder, detector])
+def test_a_whole_onnx_model(build, tmp_path):
+    assert_same(build().compiled(tmp_path, verify=True), build().expected())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])
+def test_a_whole_tflite_model(dtype, tmp_path):
+    assert_same(keywords(dtype).compiled(tmp_path, verify=True), keywords(dtype).expected())

@@ -232,3 +232,12 @@ def test_slices_that_have_no_meaning_are_refused(masks, words, tmp_path):
     m = Lite()
     y = m.STRIDED_SLICE(m.input(4, 5, 6), [2, 0], [0, 3], [-1, 1], **masks)
     assert words in m.refusal(tmp_path, y)
+
+
+def test_the_operations_of_all_operators_add_up_to_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("tilewright.graph.frontends.onnx.expansion.MAX_OPERATIONS", 100)
+    m = Lite()
+    x = m.input(4)
+    for _ in range(101):
+        x = m.NEG(x)
+    assert "limit of 100 operations" in m.refusal(tmp_path, x)

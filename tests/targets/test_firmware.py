@@ -12,6 +12,7 @@ from support import arm
 from support.cases import hard
 from support.cases import tflite as lite
 from support.cases.quantised import quantised
+from support.cases.whole_models import keywords
 from support.nets import Net, onnxruntime_outputs, small_net
 from tilewright.codegen.targets.isa import MICROCONTROLLERS
 
@@ -19,20 +20,6 @@ M4 = "cortex-m4"
 LARGE = ("deconv_stride_5", "conv_odd_size")  # they take the emulator too long
 
 pytestmark = pytest.mark.usefixtures("arm_board")
-
-
-def keywords(dtype):
-    """Of the kind that listens for a word."""
-    m = lite.Lite(dtype)
-    x = lite.conv(m, m.input(1, 12, 6, 1), 1, 8, (4, 3), lite.SAME, (2, 2))
-    w = m.weights(1, 3, 3, 8, axis=3)
-    x = m.DEPTHWISE_CONV_2D(x, w, m.bias(8, x, w), depth_multiplier=1, **lite.window(lite.SAME))
-    x = lite.conv(m, x, 8, 12, (1, 1), lite.SAME, fused_activation_function=1)
-    x = m.AVERAGE_POOL_2D(
-        x, grid=x, filter_height=3, filter_width=3, **lite.window(lite.VALID, (3, 3))
-    )
-    w = m.weights(5, 24)
-    return m.returning(m.FULLY_CONNECTED(x, w, m.bias(5, x, w)))
 
 
 def printed(model, feeds, folder):

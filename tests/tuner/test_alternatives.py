@@ -7,6 +7,7 @@ import pytest
 
 import tilewright
 from support import in_process
+from support.cases.whole_models import encoder
 from support.nets import Net, assert_same
 from support.nights import outcomes, write_job
 from tilewright.codegen.targets.target import make_target
@@ -28,13 +29,6 @@ def heads():
     return n.returning(*outputs)
 
 
-def attention():
-    n = Net()
-    x = n.input(2, 7, 16)
-    q, k, v = (n.Add(n.MatMul(x, n.weights(16, 16)), n.weights(16)) for _ in range(3))
-    return n.returning(n.MatMul(n.Softmax(n.MatMul(q, n.Transpose(k, perm=[0, 2, 1]))), v))
-
-
 def two_regions():
     """The second reads the first, and a layer of the first is an output as well."""
     n = Net()
@@ -51,7 +45,7 @@ def recurrent():
     return n.returning(n.GRU(n.input(6, 2, 4), *weights, hidden_size=5))
 
 
-@pytest.mark.parametrize("build", [heads, attention, two_regions, recurrent])
+@pytest.mark.parametrize("build", [heads, encoder, two_regions, recurrent])
 def test_every_variant_gives_what_onnx_runtime_does(build, tmp_path):
     net = build()
     workload = Workload.of(load_model(net.save(tmp_path / "m.onnx")), target=make_target())

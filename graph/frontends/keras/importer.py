@@ -22,6 +22,7 @@ from tilewright.graph.frontends.keras.dtypes import (
 from tilewright.graph.frontends.keras.file import KerasFile
 from tilewright.graph.frontends.keras.refusals import problems
 from tilewright.graph.frontends.keras.weights import weights_of
+from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.tensor import Array, Shape, Unsupported, require
 
@@ -58,6 +59,7 @@ class _Walk:
         self._dialect, self._arrays, self._diagnostics = dialect, weights, diagnostics
         self._weights: dict[KerasLayer, list[Node]] = {}  # all calls of a layer share its constants
         self._uncast: dict[Node, Node] = {}
+        self._expansion = Expansion()
 
     def call(self, layer: KerasLayer, *arguments: Any, **keywords: Any) -> list[Node]:
         with self._diagnostics.converting(layer.kind, layer.name, "layer"), well_formed():
@@ -116,6 +118,7 @@ class _Walk:
             layer.name,
             dialect=self._dialect,
             uncast=self._uncast,
+            expansion=self._expansion,
             weights=self._constants(layer, kind),
             inner=[partial(self.call, own) for own in layer.inner],
         )

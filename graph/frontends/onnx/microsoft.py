@@ -85,7 +85,8 @@ def gemm(
 
 
 def _softmax(g: Scope, x: Node, *, opset: int, axis: int = -1) -> Node:
-    return normalisations.CONVERTERS["Softmax"](Scope(g.name, opset), x, axis=axis)
+    scope = Scope(g.name, opset, expansion=g.expansion)
+    return normalisations.CONVERTERS["Softmax"](scope, x, axis=axis)
 
 
 CONVERTERS = {

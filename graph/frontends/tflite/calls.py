@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.catalogue import OPERATORS
 from tilewright.graph.frontends.tflite.file import OperatorCall, Tensor, dtype_name
@@ -32,9 +33,12 @@ REDUNDANT |= {"quantized_bias_type", "in_data_type", "out_data_type"}
 Operands = Sequence[Value | None]
 
 
-def convert_call(call: OperatorCall, operands: Operands, results: Sequence[Tensor]) -> list[Value]:
+def convert_call(
+    call: OperatorCall, operands: Operands, results: Sequence[Tensor], expansion: Expansion
+) -> list[Value]:
     """The values of a call's results, in the types that the file declares for them."""
-    g, operator = OnnxOpBuilder(results[0].name, outputs=len(results)), OPERATORS[call.operator]
+    g = OnnxOpBuilder(results[0].name, outputs=len(results), expansion=expansion)
+    operator = OPERATORS[call.operator]
     _check_options(call, operator, results[0])
     _check_operands(operator, operands)
     options = {name: call.options[name] for name in operator.options & call.options.keys()}

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import Diagnostics, well_formed
+from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.tflite.calls import convert_call
 from tilewright.graph.frontends.tflite.catalogue import OPERATORS
 from tilewright.graph.frontends.tflite.file import ABSENT, OperatorCall, Tensor, TfliteFile
@@ -43,6 +44,7 @@ def import_tflite(file: TfliteFile, input_shapes: Mapping[str, Shape]) -> Graph:
             values[at] = (node := inputs[name]) and _taken_in(node, tensors[at])
     for at in _shared_states(file):
         diagnostics.refuse("the state of an LSTM that is also used elsewhere", tensors[at].name)
+    expansion = Expansion()
     for position, call in _needed(file):
         results = [tensors[at] for at in call.outputs]
         name = results[0].name if results else f"operator {position}"
@@ -53,7 +55,8 @@ def import_tflite(file: TfliteFile, input_shapes: Mapping[str, Shape]) -> Graph:
             with diagnostics.converting(call.operator, name), well_formed():
                 operands = {at: value(at) for at in call.inputs if at != ABSENT}
                 if all(operands.values()):
-                    made = convert_call(call, list(map(operands.get, call.inputs)), results)
+                    given = list(map(operands.get, call.inputs))
+                    made = convert_call(call, given, results, expansion)
         values |= zip(call.outputs, made, strict=True)
     outputs: dict[str, Node | None] = dict.fromkeys(file.outputs)
     for name, at in file.outputs.items():
