@@ -1,1 +1,1 @@
-"""The kernel templates, and the knobs that a search turns."""
+"""The kernel templates, and the knobs that a search varies."""

@@ -1,4 +1,4 @@
-"""How the light operators see their tensors, and what they compute for one result.
+"""The views that generic kernels take of their tensors, and what they compute for one result.
 
 Each target has its own loops around that.
 """
@@ -19,7 +19,7 @@ PARTIAL_SUM = 1024  # terms; adding up in two levels keeps the rounding error of
 
 
 def as_lines(inputs: list[View], output: Output) -> tuple[list[View], Output]:
-    """All as [row, column], with rows as long as every view steps through evenly."""
+    """Views all tensors as [row, column], with the longest rows that have one stride in each."""
     views, rank = (*inputs, *output.views), len(output.shape)
     splits = [(rows, rank - rows) for rows in range(rank + 1)]
     split = next(s for s in splits if all(v.grouped(*s).stride(1) is not None for v in views))
@@ -27,7 +27,10 @@ def as_lines(inputs: list[View], output: Output) -> tuple[list[View], Output]:
 
 
 def as_planes(source: View, output: Output) -> tuple[View, Output] | None:
-    """Both as [plane, the source's contiguous axis, the output's], unless those are the same."""
+    """Views both tensors as [plane, the source's contiguous axis, the output's].
+
+    Returns None unless each has a contiguous axis, and the two differ.
+    """
     written, read = (_contiguous_axes(view) for view in (output.result, source))
     if not read or not written or read[-1] == written[-1]:
         return None
@@ -50,7 +53,7 @@ def _contiguous_axes(view: View) -> list[int]:
 
 
 def reducer(function: str, dtype: str) -> tuple[Callable[[Value, Value], Value], float]:
-    """How two values combine, and the value to start from."""
+    """A reduction's combining function and its initial value."""
     match function:
         case "max":
             return primitives.maximum, lowest(dtype)
@@ -67,7 +70,7 @@ def finished(op: Reduce, total: Value, count: int) -> Value:
 
 
 def as_terms(source: View, output: Output, op: Reduce) -> tuple[View, Output]:
-    """Both as [row, column, term]. Neighbouring columns read neighbouring values."""
+    """Views both tensors as [row, column, term]. Neighbouring columns read neighbouring values."""
     kept = [axis for axis in range(len(source.axes)) if axis not in op.axes]
     inner = len(source.axes) - 1 - max(op.axes)
     order, split = [*kept, *op.axes], (len(kept) - inner, inner, len(op.axes))
@@ -77,7 +80,7 @@ def as_terms(source: View, output: Output, op: Reduce) -> tuple[View, Output]:
 def reduced(
     b: KernelBuilder, op: Reduce, kind: ir.Type, count: int, term: Callable[[Index], Value]
 ) -> Value:
-    """A mean is left as a sum."""
+    """Emits a loop that combines `count` terms, and returns the total. A mean is left as a sum."""
     combine, start = reducer(op.function, kind.dtype)
     nothing = ir.constant(start, kind)
     total = b.variable(nothing)
@@ -90,12 +93,13 @@ def reduced(
 
 
 def as_images(source: View, output: Output, op: Pool) -> tuple[View, Output]:
-    """Both as [batch, y, x, channel], also if they are 1-D."""
+    """Views both tensors as [batch, y, x, channel], also if they are 1-D."""
     axes = (1, len(op.window) - 1, 1, 1)
     return source.grouped(*axes), output.grouped(*axes)
 
 
 def pooled(image: View, op: Pool, index: Sequence[Index], lanes: int) -> Value:
+    """Emits the loops over one pooling window, and returns its maximum or mean."""
     b, (n, y, x, channel) = image.builder, index
     combine, start = reducer(op.function, image.dtype)
     down, across = (WindowAxis(), *op.window)[-2:]

@@ -1,4 +1,4 @@
-"""Ordinary and transposed convolutions, 1-D and 2-D, as one thing.
+"""One description of ordinary and transposed convolutions, 1-D and 2-D.
 
 Along each axis, the outputs fall into interleaved phases, and each phase is an ordinary
 convolution with some of the kernel's taps. An ordinary convolution has one phase. So a transposed
@@ -21,7 +21,10 @@ from tilewright.search_space.matrices import Product
 
 @dataclass(frozen=True)
 class Sweep:
-    """Output `position * phases + phase` reads `starts[phase] + position * stride + tap * step`."""
+    """The mapping from a convolution's outputs to its inputs, along one axis.
+
+    Output `position * phases + phase` reads `starts[phase] + position * stride + tap * step`.
+    """
 
     size: int  # of the input
     outputs: int
@@ -59,7 +62,7 @@ class Sweep:
 
     @property
     def positions(self) -> int:
-        """Of the longest phase. Later phases may have one fewer."""
+        """The number of outputs in the longest phase. Later phases may have one fewer."""
         return ceil_div(self.outputs, self.phases)
 
     @property
@@ -76,7 +79,7 @@ class Sweep:
 
     @property
     def padded_size(self) -> int:
-        """The input and the zeros around it that any phase reads."""
+        """The size of the input with all the padding that any phase reads."""
         ends = [s + (n - 1) * self.step for s, n in zip(self.starts, self.tap_counts, strict=True)]
         return self.before + max(self.size, max(ends) + (self.positions - 1) * self.stride + 1)
 
@@ -86,7 +89,7 @@ class Sweep:
 
     @property
     def pointwise(self) -> bool:
-        """Each output reads just the input at its own coordinate."""
+        """Whether each output reads just the input at its own coordinate."""
         return (self.starts, self.tap_counts, self.stride, self.outputs) == (
             (0,),
             (1,),
@@ -99,12 +102,14 @@ class Sweep:
         return self.outputs % self.phases > 0
 
     def has_output(self, coordinate: Index) -> Condition:
-        """False for the position that a shorter phase lacks."""
+        """Whether an output exists at a coordinate. A shorter phase lacks its last position."""
         return coordinate < self.outputs if self.ragged else True
 
 
 @dataclass(frozen=True)
 class Geometry:
+    """The sizes of a convolution, and its phases along both axes."""
+
     op: Convolution
     batch: int
     inputs: int  # channels of one group
@@ -136,7 +141,7 @@ class Geometry:
 
     @property
     def image_axes(self) -> tuple[int, ...]:
-        """What `grouped` takes to make an image [batch, y, x, channel], also a 1-D one."""
+        """The argument for `View.grouped` that gives [batch, y, x, channel], also in 1-D."""
         return (1, len(self.op.window) - 1, 1, 1)
 
     def by_phase(self, weights: Array) -> Array:

@@ -10,7 +10,7 @@ from tilewright.graph.tensor import Shape
 
 @dataclass(frozen=True)
 class Product:
-    """`batch` times: [rows, taps * depth] by [taps * depth, columns]."""
+    """The sizes of `batch` products of [rows, taps * depth] by [taps * depth, columns]."""
 
     batch: int
     rows: int
@@ -21,7 +21,7 @@ class Product:
 
 
 def batch_shape(task: Task) -> Shape:
-    """The leading axes up to the last one in which the weights differ. The rest are just rows."""
+    """The leading axes up to the last in which the weights differ. The others count as rows."""
     weights = task.operands[1].shape[:-2]
     count = max((axis + 1 for axis, size in enumerate(weights) if size > 1), default=0)
     return task.result.shape[:count]
@@ -33,7 +33,7 @@ def dense_product(task: Task) -> Product:
 
 
 def as_matrices(task: Task, data: View, weights: View, output: Output) -> tuple[View, View, Output]:
-    """All three as [batch, rows, columns]."""
+    """Views the data, the weights and the output each as [batch, rows, columns]."""
     *leading, rows, _ = task.result.shape
     batch, depth = batch_shape(task), data.shape[-1]
     groups = (len(batch), len(leading) - len(batch) + 1, 1)

@@ -1,4 +1,4 @@
-"""The values of a row-wise operator in one row, as its passes come to know them."""
+"""Evaluates the steps of a row-wise operator on one row, pass by pass."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ from tilewright.graph.task import Task
 
 
 def as_rows(inputs: list[View], output: Output) -> tuple[list[View], Output]:
+    """Views all tensors as [row, column], with the last axis as the columns."""
     split = (len(output.shape) - 1, 1)
     return [view.broadcast(output.shape).grouped(*split) for view in inputs], output.grouped(*split)
 

@@ -123,7 +123,7 @@ class Schedule:
 
 
 def _each_element(b: KernelBuilder, target: Target, count: int) -> Iterator[ir.Index]:
-    """A stage over a range, on either a GPU or a CPU."""
+    """Emits a stage over a range, on either a GPU or a CPU, and yields its index."""
     if target.gpu:
         with each(b, (count,)) as (index,):
             yield index

@@ -37,7 +37,7 @@ class Space:
         self.fallback = self.fallbacks[applying[0].name]
 
     def size(self, name: str) -> int:
-        """The combinations of one template's knobs, including those that it rejects."""
+        """The number of combinations of one template's knobs, including those that it rejects."""
         return math.prod(map(len, self.knobs[name].values()))
 
     def is_small(self, limit: int) -> bool:
@@ -63,7 +63,7 @@ class Space:
         return self.fallbacks[name]
 
     def neighbour(self, schedule: Schedule, rng: random.Random) -> Schedule | None:
-        """The schedule with one to three knobs turned, unless its template rejects that."""
+        """The schedule with one to three knobs changed at random, or None if that is rejected."""
         name, config = schedule.template.name, dict(schedule.config)
         free = [knob for knob, values in self.knobs[name].items() if len(values) > 1]
         for knob in rng.sample(free, min(len(free), rng.choice((1, 1, 2, 2, 3)))):
@@ -71,7 +71,11 @@ class Space:
         return self.schedule(name, config)
 
     def steps(self, schedule: Schedule) -> Iterator[Schedule]:
-        """The schedules with one knob turned: a number to the next that matters, a word to any."""
+        """Yields the schedules that differ from this one in one knob.
+
+        A number moves up or down to the next value that changes the kernel. A string takes any
+        other value that does.
+        """
         name = schedule.template.name
         for knob, values in self.knobs[name].items():
             at = values.index(schedule.config[knob])

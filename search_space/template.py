@@ -1,4 +1,4 @@
-"""What a template must provide."""
+"""The interface of a template, and helpers for defining knobs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ class Template(ABC):
     task: Task
     target: Target
 
-    name: ClassVar[str]  # logs refer to it, and to the knobs' names, for good
+    name: ClassVar[str]  # stored in logs, like the knobs' names, so it must never change
     version: ClassVar[int] = 1
     operators: ClassVar[tuple[type[Op], ...]]  # that it computes
     target_kinds: ClassVar[tuple[TargetKind, ...]] = (TargetKind.CPU,)
@@ -46,11 +46,11 @@ class Template(ABC):
         """
 
     def applies(self) -> bool:
-        """Whether it can compute this task, whose operator is one of its `operators`."""
+        """Whether the template can compute this task, whose operator is one of its `operators`."""
         return True
 
     def estimated_efficiency(self) -> float:
-        """A guess at its speed as a share of the peak. The highest gives the task's fallback."""
+        """An estimate of the speed as a share of the peak. The highest gives the fallback."""
         return 1
 
     def rejects(self, config: Config) -> str | None:
@@ -62,7 +62,10 @@ class Template(ABC):
         return {knob: values[0] for knob, values in self.knobs().items()}
 
     def canonical(self, config: Config) -> Config:
-        """What each knob comes to for this shape, where several of its values do the same."""
+        """The configuration with each knob at its effective value for this shape.
+
+        Several values of a knob may give the same kernel, and then have the same effective value.
+        """
         return config
 
     def packs(self, config: Config, position: int) -> bool:
@@ -81,21 +84,21 @@ class Template(ABC):
         return array
 
     def packing(self, config: Config) -> Hashable:
-        """All that `pack` takes from a configuration. Worth overriding if packing is slow."""
+        """A key of all that `pack` reads from a configuration. Override it if packing is slow."""
         return tuple(config.items())
 
     def packed_size(self, config: Config, position: int) -> int:
-        """The elements that `pack` gives. Worth overriding if packing is slow."""
+        """The number of elements that `pack` gives. Override it if packing is slow."""
         operand = self.task.operands[position]
         zeros = np.broadcast_to(np.zeros((), operand.dtype), operand.shape)
         return self.pack(config, position, zeros).size
 
     def features(self, config: Config) -> dict[str, float]:
-        """What the cost model should know besides the knobs, in terms that suit every shape."""
+        """The cost model's features besides the knobs, in terms that suit every shape."""
         return {}
 
     def unrolled_size(self, config: Config) -> int:
-        """The multiply-adds in its unrolled loop. Worth overriding if that makes builds slow."""
+        """The multiply-adds in the unrolled loop. Override it if unrolling makes builds slow."""
         return 0
 
     @cached_property
@@ -119,7 +122,10 @@ class Template(ABC):
         return at_most(self.thread_counts(), self.task.multiplies // SMALL_JOB)
 
     def parallel(self, config: Config) -> int:
-        """The limit for a stage. Using every thread carries over to a machine that has more."""
+        """The thread limit of a parallel stage, or 0 for all threads.
+
+        So a schedule that uses every thread also does so on a machine that has more.
+        """
         return 0 if config["threads"] == self.target.threads else int(config["threads"])
 
     def balance(self, config: Config, items: int) -> dict[str, float]:
@@ -136,7 +142,7 @@ class GenericTemplate(Template):
 
 
 def doublings(limit: int) -> tuple[int, ...]:
-    """1, 2, 4 and so on, and then the limit itself."""
+    """The powers of two below `limit`, and then the limit itself."""
     return (*(1 << power for power in range((limit - 1).bit_length())), limit)
 
 
@@ -151,5 +157,5 @@ def at_most(values: Iterable[Any], limit: float) -> int:
 
 
 def filled(extent: int, size: int) -> float:
-    """The share of whole tiles that an extent fills."""
+    """The share of its tiles' area that `extent` fills, when cut into tiles of `size`."""
     return extent / (ceil_div(extent, size) * size)

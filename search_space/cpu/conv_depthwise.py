@@ -22,10 +22,12 @@ from tilewright.search_space.template import (
     up_to,
 )
 
-WIDEST = 15  # taps across, or padding: each is unrolled
+WIDEST = 15  # the most taps across, and padding on a side, since each is unrolled
 
 
 class Depthwise(LayerTemplate):
+    """The CPU template for a convolution with one input and one output channel in each group."""
+
     name = "conv.depthwise"
 
     @cached_property
@@ -134,7 +136,10 @@ class Depthwise(LayerTemplate):
 
     @property
     def _may_skip_padding(self) -> bool:
-        """Whether there is none, or all weights are known to be finite."""
+        """Whether taps over the padding may be left out.
+
+        They may if there is no padding, or if all weights are known to be finite.
+        """
         g, weights = self.geometry, self.task.operands[1]
         finite = weights.dtype != "float32" or (weights.constant and not g.op.plain)
         return finite or not (g.y.padded or g.x.padded)
@@ -143,7 +148,10 @@ class Depthwise(LayerTemplate):
         return Tiling(self.geometry.groups, config["vectors"] * self.lanes)
 
     def _across(self, b: KernelBuilder, size: int) -> Iterator[tuple[Index, int]]:
-        """The tiles of a row. Those that touch padding are unrolled, and can leave its taps out."""
+        """Yields (start, pixels) for each tile of an output row.
+
+        Tiles that touch the padding are unrolled, so that they can leave its taps out.
+        """
         x = self.geometry.x
         reach = (size - 1) * x.stride + (x.most_taps - 1) * x.step
         first = min(ceil_div(x.before, size * x.stride), x.outputs // size)

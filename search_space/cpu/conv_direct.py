@@ -19,6 +19,8 @@ THIN = 32  # with fewer input channels, testing each tap for padding costs more 
 
 
 class Direct(GemmTemplate):
+    """The CPU template that runs a convolution as an implicit GEMM."""
+
     name = "conv.direct"
 
     def applies(self) -> bool:
@@ -33,7 +35,10 @@ class Direct(GemmTemplate):
         return self.geometry.product
 
     def _sources(self) -> tuple[str, ...]:
-        """The input is read where it lies, or first copied into a padded channels-last frame."""
+        """The values of the knob `source`: read the input in place, or copy it first.
+
+        The copy is padded and channels-last.
+        """
         padded = self.geometry.y.padded or self.geometry.x.padded
         if self.task.operands[0].layout:
             return ("copy",) if padded else ("in_place", "copy")
@@ -98,7 +103,7 @@ class Direct(GemmTemplate):
         left = b.look_up(g.x.starts, px) + g.x.before * framed
         corners = [(n, top + y * g.y.stride, left + x * g.x.stride) for n, y, x in pixels]
         test_y, test_x = g.y.padded and not framed, g.x.padded and not framed
-        # Where a row of the window is contiguous, its taps run as one long one.
+        # Where a row of the window is contiguous in memory, one loop covers all of its taps.
         contiguous = image.step(2) * g.x.step == image.step(3) * tile.blocking.depth
         run = (
             g.x.most_taps

@@ -26,6 +26,8 @@ from tilewright.search_space.template import Config, Knobs, filled, up_to
 
 
 class AlongWidth(LayerTemplate):
+    """The CPU template whose vector lanes are neighbouring pixels of an output row."""
+
     name = "conv.width"
 
     @cached_property

@@ -44,7 +44,7 @@ from tilewright.search_space.template import (
 )
 
 LEAST_CHANNELS = 8  # in and out; with fewer, the transforms cost more than they save
-ONE_BLOCK = 50  # tiles that are still few, beside large weights
+ONE_BLOCK = 50  # the most tiles that form a single block when the weights are large
 CAUTION = 0.88  # an untuned layer takes on larger weights only for a clear gain
 
 
@@ -54,6 +54,8 @@ def _tile_sizes(sweep: Sweep) -> tuple[int, ...]:
 
 
 class Winograd(LayerTemplate):
+    """The CPU template for Winograd convolution with constant float weights."""
+
     name = "conv.winograd"
 
     @cached_property

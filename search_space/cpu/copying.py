@@ -1,4 +1,4 @@
-"""Loops that go through whole tensors, in whatever layouts those have."""
+"""Elementwise and copy loops over whole tensors, in any layout."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,7 +24,10 @@ def map_tensors(
 
 
 def copy_tensor(b: KernelBuilder, source: View, output: Output, lanes: int) -> None:
-    """A stage that copies, by way of small squares if the two are contiguous on different axes."""
+    """Emits a stage that copies a tensor.
+
+    If source and output are contiguous on different axes, it transposes in small squares.
+    """
     if not (arranged := as_planes(source, output)):
         map_tensors(b, [source], output, lanes, lambda value: value)
         return

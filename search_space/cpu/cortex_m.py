@@ -16,11 +16,14 @@ from tilewright.search_space.cpu.tiling import tile_heights
 from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.template import Config, at_most
 
-FLOAT_SUMS, INTEGER_SUMS = 8, 4  # that stay in registers, beside their operands and addresses
+FLOAT_SUMS, INTEGER_SUMS = 8, 4  # accumulators that fit in registers beside operands and addresses
 
 
 def _sums(template: LayerTemplate) -> int:
-    """Each sum has its own copy of the tail, and a function such as tanh is a long one."""
+    """The most accumulators that a fallback's register tile should have.
+
+    Each has its own copy of the epilogue, and a function such as tanh makes that long.
+    """
     isa = template.target.isa
     assert isinstance(isa, CortexM)
     if any(step.op.function in APPROXIMATED for step in template.task.epilogue):
@@ -31,11 +34,13 @@ def _sums(template: LayerTemplate) -> int:
 
 
 def _dividing(count: int, most: int) -> int:
-    """A tile that needs no second version for the edge."""
+    """The largest divisor of `count` up to `most`: a tile size that needs no edge code."""
     return max(size for size in range(1, most + 1) if count % size == 0)
 
 
 class _SmallGemm(GemmTemplate):
+    """The base of the microcontroller's GEMM templates, with a fallback that makes little code."""
+
     target_kinds = (TargetKind.MICROCONTROLLER,)
 
     def fallback(self) -> Config:
@@ -58,31 +63,42 @@ class _SmallGemm(GemmTemplate):
 
 
 class _SmallInt8(_SmallGemm, PackedInt8):
+    """The base of the microcontroller's templates on packed integers."""
+
     def _reads_words(self, channels: int) -> bool:
-        """A copy of the data, or weights of 16 bits, would cost more than words gain."""
+        """Whether the core has DSP instructions and can read the data in place as 32-bit words.
+
+        A copy of the data, or weights of 16 bits, would cost more than packed words gain.
+        """
         isa = self.target.isa
         return isinstance(isa, CortexM) and isa.dsp and self._has_words(channels)
 
 
 class SmallDirect(_SmallGemm, Direct):
-    pass
+    """The microcontroller template for a direct convolution."""
 
 
 class SmallDense(_SmallGemm, TiledDense):
-    pass
+    """The microcontroller template for a tiled dense layer."""
 
 
 class SmallIntegerConv(_SmallInt8, IntegerConv):
+    """The microcontroller template for an int8 convolution with DSP instructions."""
+
     def applies(self) -> bool:
         return super().applies() and self._reads_words(self.geometry.inputs)
 
 
 class SmallIntegerDense(_SmallInt8, IntegerDense):
+    """The microcontroller template for an int8 dense layer with DSP instructions."""
+
     def applies(self) -> bool:
         return super().applies() and self._reads_words(self.task.operands[0].shape[-1])
 
 
 class SmallDepthwise(Depthwise):
+    """The microcontroller template for a depthwise convolution."""
+
     target_kinds = (TargetKind.MICROCONTROLLER,)
 
     def estimated_efficiency(self) -> float:
@@ -94,6 +110,8 @@ class SmallDepthwise(Depthwise):
 
 
 class SmallDot(Dot):
+    """The microcontroller template for a dense layer as dot products."""
+
     target_kinds = (TargetKind.MICROCONTROLLER,)
 
     def fallback(self) -> Config:

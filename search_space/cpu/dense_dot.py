@@ -24,6 +24,8 @@ from tilewright.search_space.template import Config, Knobs, filled, up_to
 
 
 class Dot(LayerTemplate):
+    """The CPU template that computes each output of a dense layer as one dot product."""
+
     name = "dense.dot"
 
     @cached_property

@@ -16,6 +16,8 @@ from tilewright.search_space.template import Config
 
 
 class TiledDense(GemmTemplate):
+    """The CPU template that runs a dense layer as a blocked GEMM."""
+
     name = "dense.tiled"
 
     def applies(self) -> bool:
@@ -63,7 +65,7 @@ class TiledDense(GemmTemplate):
                 output.store_rows((batch, tile.rows[0], column), sums, across=1)
 
     def _copy_to_panels(self, b: KernelBuilder, config: Config, matrix: View) -> View:
-        """A stage that does at run time what `pack` does."""
+        """Emits a stage that packs run-time weights into panels, and returns a view of them."""
         p, blocking = self.product, self.blocking(config)
         panels = Tiling(p.columns, blocking.panel_width)
         copy = View.scratch(b, matrix.dtype, (p.batch, panels.count, p.depth, blocking.panel_width))

@@ -29,7 +29,7 @@ from tilewright.search_space.template import Config
 
 @dataclass(frozen=True)
 class Blocking:
-    """A product, cut up as a configuration says."""
+    """The division of a matrix product into blocks and tiles under one configuration."""
 
     product: Product
     config: Config
@@ -45,7 +45,10 @@ class Blocking:
 
     @cached_property
     def blocks(self) -> tuple[int, int]:
-        """The number along the rows and along the columns. The split side suits the threads."""
+        """The number of blocks along the rows and along the columns.
+
+        On the side that `split` names, it is rounded up to divide evenly among the threads.
+        """
 
         def count(side: str, tiles: int, per_block: int) -> int:
             sharing = self.config["threads"] if self.config["split"] == side else 1
@@ -69,7 +72,7 @@ class Blocking:
 
     @property
     def depth(self) -> int:
-        """The channels in one part of the depth."""
+        """The number of channels in one part of the depth."""
         return int(self.product.depth // self.config["depth_parts"])
 
     @property
@@ -79,7 +82,10 @@ class Blocking:
         )
 
     def pack(self, weights: Array) -> Array:
-        """[batch, taps, depth, columns] as [batch, panel, part, taps, depth, columns]."""
+        """Packs weights into panels.
+
+        [batch, taps, depth, columns] becomes [batch, panel, part, taps, depth, columns].
+        """
         p, width = self.product, self.panel_width
         if p.columns % width:
             weights = np.pad(weights, [(0, 0)] * 3 + [(0, -p.columns % width)])
@@ -89,7 +95,7 @@ class Blocking:
         return parts.transpose(0, 4, 2, 1, 3, 5)
 
     def packed(self, b: KernelBuilder, pointer: Value, batch: Shape) -> View:
-        """What `pack` made, as [*batch, all of the depth, columns]."""
+        """A view of the result of `pack`, as [*batch, all of the depth, columns]."""
         p, width, rank = self.product, self.panel_width, len(batch)
         pointer = ir.reinterpret(pointer, "int32") if p.terms > 1 else pointer
         view = View.dense(b, pointer, (*batch, ceil_div(p.columns, width), p.taps * p.depth, width))
@@ -121,17 +127,19 @@ class Blocking:
 
 @dataclass(frozen=True)
 class TilePosition:
+    """The position and size of one register tile in the product."""
+
     batch: Index
     row: Index
     rows: int
     column: Index
     columns: int
     part: Index
-    turn: Index  # its position in the inner loop
+    turn: Index  # the tile's position in the inner loop
 
 
 class Tile:
-    """The code for one register tile and one part of the depth."""
+    """Emits the code for one register tile and one part of the depth."""
 
     def __init__(
         self, b: KernelBuilder, blocking: Blocking, place: TilePosition, weights: View
@@ -160,12 +168,18 @@ class Tile:
                     total.set(b.load(address, count))
 
     def multiply(self, data: Sequence[Value], stride: int, tap: Index = 0, taps: int = 1) -> None:
-        """Adds `taps` neighbouring taps. Each row's channels start at data[row], `stride` apart."""
+        """Accumulates `taps` neighbouring taps.
+
+        Each row's channels start at `data[row]`, and are `stride` apart.
+        """
         lines = (tap * self.blocking.depth, taps * self.blocking.depth)
         self._panel.multiply(self.b, self.config, self._sums, data, stride, lines)
 
     def results(self) -> Iterator[tuple[Index, list[Value]]]:
-        """(column, sums of each row) after the last part. Earlier parts park their sums."""
+        """Yields (column, sums of each row) in the last part of the depth.
+
+        Earlier parts spill their partial sums to scratch instead.
+        """
         for last in self.b.branches(self.place.part >= self.config["depth_parts"] - 1):
             if last:
                 for offset, sums in self._sums.results(self.place.columns):
@@ -175,6 +189,7 @@ class Tile:
                     self.b.store(address, total.get())
 
     def _parking(self) -> Iterator[tuple[Variable, Value, int]]:
+        """Yields each accumulator with its spill address and its lane count."""
         assert self._parked is not None
         for row, sums in enumerate(self._sums.sums):
             for vector, (total, count) in enumerate(zip(sums, self._sums.lanes, strict=True)):

@@ -27,21 +27,23 @@ from tilewright.search_space.template import (
     up_to,
 )
 
-ADDRESSED_ROWS = 9  # the most whose addresses stay in registers, where each row has its own
-LEAST_DEPTH = 16  # of a part; any less, and parking the sums takes longer than making them
+ADDRESSED_ROWS = 9  # the most rows whose separate addresses all stay in registers
+LEAST_DEPTH = 16  # of a part; with less, spilling the sums takes longer than computing them
 PAGE = 4096  # bytes after which the sets of the first-level cache repeat
-WAYS = 8  # lines in one such set, and so rows that never push each other out
-HAND_OVER = 3  # reading what another core has just written, over reading a weight
+WAYS = 8  # cache lines in one such set, and so rows that never evict each other
+HAND_OVER = 3  # the cost of reading what another core just wrote, relative to a weight
 
 
 class GemmTemplate(LayerTemplate):
+    """The base of the CPU templates that run a layer as a blocked GEMM."""
+
     @property
     @abstractmethod
     def product(self) -> Product: ...
 
     @property
     def tile_target(self) -> Target:
-        """With as many registers as a tile can have."""
+        """The target, with its register count reduced to what a tile may use."""
         return self.target
 
     def blocking(self, config: Config) -> Blocking:
@@ -99,7 +101,10 @@ class GemmTemplate(LayerTemplate):
         }
 
     def _usual_parts(self, vectors: int) -> int:
-        """A panel shares the second-level cache with the rows, and with the next panel."""
+        """The fallback's `depth_parts`: enough that a panel fits well in the second-level cache.
+
+        A panel shares that cache with the rows, and with the next panel.
+        """
         p, choices, l2 = self.product, self.knobs()["depth_parts"], self.target.machine.l2
         panel = p.taps * p.depth * vectors * self.lanes * FLOAT
         if panel <= l2 // 4 or p.rows <= MOST_ROWS:
@@ -107,8 +112,10 @@ class GemmTemplate(LayerTemplate):
         return int(next((n for n in choices if panel <= int(n) * l2 // 8), choices[-1]))
 
     def _usual_tile(self) -> tuple[int, int]:
-        """A core that starts one FMA in a cycle can load an operand for each. There a narrow tile
-        is as fast, and so small that its tail overlaps with the sums of the next.
+        """The fallback's register tile, as (rows, vectors).
+
+        A core that starts one FMA in a cycle can load an operand for each. There a narrow tile is
+        as fast, and so small that its epilogue overlaps with the sums of the next.
         """
         p = self.product
         if self.target.cycles_per_vector > 1 and p.taps == p.terms == 1 and p.rows >= WAYS:

@@ -24,6 +24,8 @@ from tilewright.search_space.template import Config, GenericTemplate
 
 
 class _CpuGeneric(GenericTemplate):
+    """The base of the generic templates for a CPU or a microcontroller."""
+
     target_kinds = (TargetKind.CPU, TargetKind.MICROCONTROLLER)
 
 
@@ -53,7 +55,7 @@ class CpuTranspose(_CpuGeneric):
 
 
 class CpuReshape(_CpuGeneric):
-    """Copies a tensor as it lies, where a view of it will not do."""
+    """Copies a tensor in its stored order, where a view of it will not do."""
 
     name, operators = "generic.reshape", (Reshape,)
     op: Reshape

@@ -27,13 +27,15 @@ from tilewright.search_space.cpu.tiling import best_tile, product_cycles, too_ma
 from tilewright.search_space.matrices import Product, dense_product
 from tilewright.search_space.template import Config, Knobs
 
-SPEED = 2  # over multiplying a lane at a time, for each term of a word
+SPEED = 2  # the speed-up over multiplying a lane at a time, for each term of a word
 LINE_HEIGHTS = range(4, 17)
-BRIEF = 100  # words in one sum
-SLACK = 1.05  # in modelled cycles, which a single address makes up for
+BRIEF = 100  # the most words in a sum that counts as short
+SLACK = 1.05  # the factor in modelled cycles that using a single address makes up for
 
 
 class PackedInt8(GemmTemplate):
+    """The base of the templates that multiply several integer channels in each 32-bit lane."""
+
     @property
     def _fits(self) -> bool:
         data, weights = self.task.operands
@@ -47,7 +49,10 @@ class PackedInt8(GemmTemplate):
 
     @property
     def _signed(self) -> bool:
-        """Whether each byte of the data counts for 128 less. The weights end in what that costs."""
+        """Whether 128 is subtracted from each input byte, since Arm's `sdot` needs signed data.
+
+        The correction, 128 times each column's sum, follows the packed weights.
+        """
         return self.terms == 4 and bool(self.target.dot_product)
 
     @cached_property
@@ -67,13 +72,13 @@ class PackedInt8(GemmTemplate):
         return {**super().knobs(), "packing": ("panels",)}
 
     def _has_words(self, channels: int) -> bool:
-        """Whether the data can be read where it lies."""
+        """Whether the data can be read in place as 32-bit words."""
         data = self.task.operands[0]
         whole = all(count % 4 == 0 for count in (channels, *data.strides[:-1]))
         return self.terms == 4 and whole and not data.layout
 
     def _packed(self, config: Config, weights: Array) -> Array:
-        """From [batch, taps, channels, columns]."""
+        """Packs weights of shape [batch, taps, channels, columns] into panels of words."""
         batch, taps, channels, columns = weights.shape
         filled = np.pad(weights, [(0, 0), (0, 0), (0, -channels % self.terms), (0, 0)])
         terms = filled.reshape(batch, taps, -1, self.terms, columns).swapaxes(3, 4)
@@ -86,13 +91,19 @@ class PackedInt8(GemmTemplate):
         return packed.view(weights.dtype)
 
     def _compensation(self, b: KernelBuilder, config: Config, weights: Value, shape: Shape) -> View:
-        """What follows the panels for `_signed`: a number for each column of each matrix."""
+        """A view of the correction for `_signed`: a number for each column of each matrix.
+
+        It follows the panels in the packed weights.
+        """
         matrices = math.prod(shape) // self.product.columns
         panels = self.blocking(config).packed(b, weights, (matrices,))
         return View.dense(b, panels.pointer + math.prod(panels.shape), shape)
 
     def _scratch(self, b: KernelBuilder, shape: Shape, groups: int = 1) -> tuple[View, View]:
-        """Room for the data, as its numbers and as words. Zero weights meet what is left over."""
+        """Allocates scratch for a copy of the data, and returns views of it as elements and words.
+
+        The unused end of a last word needs no clearing, since its weights are zero.
+        """
         *outer, channels = shape
         words = View.scratch(b, "int32", (*outer, groups * self.product.depth))
         pointer = ir.reinterpret(words.pointer, "uint8" if self.terms == 4 else "int16")
@@ -104,6 +115,8 @@ class PackedInt8(GemmTemplate):
 
 
 class IntegerConv(PackedInt8, Direct):
+    """The CPU template for a direct convolution on packed integers."""
+
     name = "conv.int8"
 
     def applies(self) -> bool:
@@ -124,7 +137,10 @@ class IntegerConv(PackedInt8, Direct):
         return super()._sources() if self._has_words(self.geometry.inputs) else ("copy",)
 
     def fallback(self) -> Config:
-        """A copy of bytes is small, and a tap so short that testing it for padding would show."""
+        """The fallback, which reads a padded copy of the input if there is the choice.
+
+        A copy of bytes is small, and a tap is so short that testing it for padding is costly.
+        """
         return {**super().fallback(), "source": self._sources()[-1]}
 
     def pack_weights(self, config: Config, weights: Array) -> Array:
@@ -147,9 +163,9 @@ class IntegerConv(PackedInt8, Direct):
 
     @cached_property
     def _within_lines(self) -> list[int]:
-        """The heights of tiles that never cross into the next line, and so need only one address.
+        """The tile heights that never cross into the next image row, and so need one address.
 
-        Sums of bytes can be so brief that finding each pixel by itself would show.
+        Sums of bytes can be so short that computing each pixel's address is costly.
         """
         g = self.geometry
         heights = () if g.y.pointwise and g.x.pointwise else LINE_HEIGHTS
@@ -187,6 +203,8 @@ class IntegerConv(PackedInt8, Direct):
 
 
 class IntegerDense(PackedInt8, TiledDense):
+    """The CPU template for a dense layer on packed integers."""
+
     name = "dense.int8"
 
     def applies(self) -> bool:

@@ -11,7 +11,7 @@ from tilewright.search_space.template import Config
 
 PREFETCHES = ("none", "ahead", "next")
 LINE = 16  # floats in a cache line
-LANES = 4  # of a register that a multiplication can pick from
+LANES = 4  # lanes of a register that a multiply-by-lane instruction can pick from
 AHEAD = 512  # floats between a load and its prefetch, when that is a fixed distance
 
 
@@ -37,7 +37,10 @@ class Panel:
         row_step: int = 1,
         lines: tuple[Index, int] | None = None,
     ) -> None:
-        """Adds up all lines, or (first, count) of them. A row's values are `row_step` apart."""
+        """Accumulates all lines of the panel into `sums`, or (first, count) of them.
+
+        A row's values are `row_step` apart.
+        """
         first, count = lines or (0, self.steps)
         weights = self.start + first * self.stride
         ahead, pace = self._prefetching(config["prefetch"])
@@ -55,7 +58,7 @@ class Panel:
                     sums.step([row + k * row_step for row in rows], weights + k * self.stride)
 
     def _prefetching(self, mode: str) -> tuple[Value, int]:
-        """Where to start, and how far to move with each line."""
+        """The first address to prefetch, and how far that advances with each line."""
         if mode != "next":
             return self.start + AHEAD, self.stride if mode == "ahead" else 0
         # Each turn fetches a share of the next panel, so that memory is busy all the time.

@@ -1,4 +1,4 @@
-"""Copies of an image with its padding, for kernels that would rather not test each tap."""
+"""Padded copies of an image, which spare a kernel the bounds test at each tap."""
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir.builder import KernelBuilder
@@ -19,7 +19,7 @@ def framed(
 def copy_padded(
     b: KernelBuilder, g: Geometry, image: View, frame: View, lanes: int, threads: int
 ) -> None:
-    """A stage that copies an image into a frame of zeros, whose rows are each contiguous."""
+    """Emits a stage that copies an image into a zero-padded buffer with contiguous rows."""
     _, height, _, channels = frame.shape
     whole = 1 + sum((size - 1) * stride for axis in frame.axes[2:] for size, stride in axis)
     output = Output.converting(frame, image.dtype)

@@ -14,13 +14,16 @@ from tilewright.graph.tensor import ceil_div
 
 FLOAT = 4  # bytes
 MOST_ROWS = 14  # of a register tile
-ITEM_ELEMENTS = 4096  # a light operator's item of work
-SMALL_SWEEP = 4 * ITEM_ELEMENTS  # one thread does less than this by itself
+ITEM_ELEMENTS = 4096  # elements in one parallel work item of a generic kernel
+SMALL_SWEEP = 4 * ITEM_ELEMENTS  # less work than this runs on one thread
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles of `size` and a shorter last one, or, if `even`, tiles that differ by one at most."""
+    """The division of a range into tiles.
+
+    All have `size` but for a shorter last one. If `even`, their sizes differ by one at most.
+    """
 
     extent: int
     size: int
@@ -32,7 +35,7 @@ class Tiling:
 
     @property
     def lengths(self) -> list[tuple[int, int]]:
-        """(length, number of such tiles), the longer first."""
+        """The distinct tile lengths as (length, number of such tiles), the longer first."""
         if self.even:
             short, longer = divmod(self.extent, self.count)
             kinds = [(short + 1, longer), (short, self.count - longer)]
@@ -41,12 +44,15 @@ class Tiling:
         return [(length, number) for length, number in kinds if length and number]
 
     def start(self, tile: Index) -> Index:
-        """Of an even tile. The tile after the last starts at the extent."""
+        """The start of a tile in an even tiling. The tile after the last starts at the extent."""
         short, longer = divmod(self.extent, self.count)
         return tile * short + (ir.smaller(tile, longer) if longer else 0)
 
     def cases(self, b: KernelBuilder, tile: Index) -> Iterator[tuple[Index, int]]:
-        """A tile's start and length. Each length gets its own code, so that edges cost nothing."""
+        """Yields a tile's (start, length), in a branch for each distinct length.
+
+        Each length gets its own code, so that edges cost nothing.
+        """
         (long, number), *rest = self.lengths
         for is_long in b.branches(tile < number if rest else True):
             if is_long:
@@ -64,14 +70,14 @@ def share(total: int, parts: int, part: Index) -> tuple[Index, Index]:
 
 
 def widths(count: int, lanes: int) -> list[int]:
-    """The vectors that hold `count` values."""
+    """The lane counts of the vectors that hold `count` values."""
     return [min(lanes, count - start) for start in range(0, count, lanes)]
 
 
 def sweep(
     b: KernelBuilder, rows: int, length: int, width: int, cost: int = 1
 ) -> Iterator[tuple[Index, Index, int]]:
-    """A stage that visits a matrix, `width` elements at a time: yields (row, column, lanes).
+    """Emits a stage over a matrix, `width` elements at a time, and yields (row, column, lanes).
 
     `cost` is the work for each element.
     """
@@ -85,7 +91,11 @@ def sweep(
 
 
 def registers_needed(target: Target, rows: int, vectors: int) -> int:
-    """The sums, the shorter side's operands, one for the other side, and one if there is no FMA."""
+    """The vector registers that a tile needs.
+
+    They hold the sums, the shorter side's operands, one operand of the other side, and a product if
+    there is no FMA.
+    """
     if target.isa.by_lane:  # each row keeps several steps' values, while the weights go by
         return rows * vectors + rows + 2
     return rows * vectors + min(rows, vectors) + 1 + ("fma" not in target.isa.features)
@@ -100,7 +110,7 @@ def too_many_registers(target: Target, rows: int, vectors: int) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def product_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -> float:
-    """A model of one step of a product's depth, over all of its tiles.
+    """The modelled cycles for one step of a product's depth, over all of its tiles.
 
     The core has two FMA units with a latency of four, and two load ports.
     """
@@ -112,20 +122,27 @@ def product_cycles(rows: int, vectors: int, tile_rows: int, tile_vectors: int) -
 
 
 def memory_cycles(target: Target, computing: float, weight_bytes: int) -> float:
-    """Adds reading the weights from memory, which mostly overlaps with the arithmetic."""
+    """The `computing` cycles plus those for reading the weights, which mostly overlap."""
     reading = weight_bytes / (target.bytes_per_cycle * target.cycles_per_vector)
     return max(computing, reading) + min(computing, reading) / 4
 
 
 def tile_heights(rows: int, most: int = MOST_ROWS) -> tuple[int, ...]:
-    """Tiles are evened out, so of the heights that give the same number only the least counts."""
+    """The distinct heights of register tiles for `rows` rows, up to `most`.
+
+    Tiles are evened out, so of the heights that give the same number of tiles only the least
+    counts.
+    """
     return tuple(sorted({Tiling(rows, n + 1, even=True).lengths[0][0] for n in range(most)}))
 
 
 def best_tile(
     target: Target, rows: int, vectors: int, heights: Sequence[int] = ()
 ) -> tuple[int, int]:
-    """The fastest in the model. Among equals, the one that loads least, weights above all."""
+    """The (rows, vectors) of the register tile with the fewest modelled cycles.
+
+    Among equals it takes the one that loads least, weights above all.
+    """
     tiles = itertools.product(heights or tile_heights(rows), range(1, min(vectors, 8) + 1))
     return min(
         (tile for tile in tiles if not too_many_registers(target, *tile)),
@@ -142,7 +159,7 @@ def tile_features(target: Target, rows: int, vectors: int) -> dict[str, float]:
 
 
 class RegisterTile:
-    """Rows by vectors of running sums. Each lane of an operand holds `terms` numbers."""
+    """A tile of accumulators, rows by vectors. Each lane of an operand holds `terms` numbers."""
 
     def __init__(
         self, b: KernelBuilder, dtype: str, rows: int, lanes: Sequence[int], terms: int = 1
@@ -172,7 +189,10 @@ class RegisterTile:
             self.add(row, vector, left(row), right(vector))
 
     def steps(self, scalars: Sequence[Value], lines: Sequence[Value]) -> None:
-        """A step for each line. A row's scalars lie side by side, and are loaded as one vector."""
+        """Accumulates one `step` for each of `lines`.
+
+        A row's scalars lie side by side, and are loaded as one vector.
+        """
         left = [self._b.load(address, len(lines)) for address in scalars]
         for lane, line in enumerate(lines):
             for vector, count in enumerate(self.lanes):
@@ -181,7 +201,7 @@ class RegisterTile:
                     self.add(row, vector, ir.pick(values, lane), right)
 
     def results(self, count: int) -> Iterator[tuple[int, list[Value]]]:
-        """For each vector: its offset, and each row's sums. Lanes past `count` are dropped."""
+        """Yields each vector's offset and each row's sums for it, without lanes past `count`."""
         offset = 0
         for vector, lanes in enumerate(self.lanes):
             kept = min(lanes, count - offset)

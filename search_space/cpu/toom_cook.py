@@ -35,6 +35,8 @@ Line = Sequence[Value]
 
 @dataclass(frozen=True)
 class Filtering:
+    """The transforms of F(outputs, taps) along one axis."""
+
     outputs: int
     taps: int
 
@@ -47,7 +49,10 @@ class Filtering:
         return POINTS[self.products]
 
     def kernel_matrix(self) -> Array:
-        """[products, taps]: evaluates the filter, and takes on interpolation's divisions."""
+        """The weight transform, as a matrix [products, taps].
+
+        It evaluates the filter at each point, and includes the divisions of the interpolation.
+        """
         rows = [
             [p**tap / math.prod(p - q for q in self._points if q != p) for tap in range(self.taps)]
             for p in self._points
@@ -55,8 +60,10 @@ class Filtering:
         return np.array([*rows, np.eye(self.taps)[-1]])
 
     def spread(self, data: Line) -> list[Value]:
-        """The input transform. Each result weighs the data by the polynomial whose roots are all
-        the other points. For opposite points its even and odd parts are the same, but for sign.
+        """Applies the input transform to one line of a tile.
+
+        Each result weighs the data by the polynomial whose roots are all the other points. For
+        opposite points its even and odd parts are the same, but for sign.
         """
         results = []
         for point in (*self._points, math.inf):

@@ -54,7 +54,7 @@ class GuardTables:
 
     @staticmethod
     def size(g: Geometry, lanes: int) -> int:
-        """The floats that all the tables take."""
+        """The number of floats that all the tables take."""
         return sum(map(_in_whole_lines, GuardTables.shapes(g, lanes)))
 
     @staticmethod
@@ -119,7 +119,7 @@ def _anchors(sweep: Sweep, outputs: int) -> list[range]:
 class TileEnergy:
     """Sums the energy of a tile, and that of a few small boxes in it, the anchors.
 
-    Every window contains an anchor. So if each anchor has enough energy, no window needs a look.
+    Every window contains an anchor. So if each anchor has enough energy, no window needs a check.
     """
 
     def __init__(self, b: KernelBuilder, plan: Plan, channels: int) -> None:
@@ -131,7 +131,7 @@ class TileEnergy:
         self._sums = [_Sum(b, channels, plan.target.lanes) for _ in (*self._anchors, self._rest)]
 
     def add(self, columns: Sequence[Sequence[Value]], gains: Value) -> None:
-        """Takes one vector of channels of each pixel of the tile."""
+        """Accumulates the energy of one vector of channels from each pixel of the tile."""
         for total, pixels in zip(self._sums, (*self._anchors, self._rest), strict=True):
             if pixels:
                 total.add(_squares([columns[x][y] for x, y in pixels]), gains)
@@ -148,14 +148,14 @@ class TileEnergy:
 
 @contextmanager
 def unless(b: KernelBuilder, condition: Value) -> Iterator[None]:
-    """A block for when a comparison fails, as any comparison with NaN does."""
+    """Opens a block that runs when a comparison is false, as any comparison with NaN is."""
     with b.when(ir.binary("xor", condition, True)):
         yield
 
 
 @dataclass(frozen=True)
 class DirectOutput:
-    """The code for one output pixel of one phase and group, as a direct sum over its window."""
+    """Emits one output pixel of one phase and group, as a direct sum over its window."""
 
     b: KernelBuilder
     plan: Plan
@@ -165,7 +165,7 @@ class DirectOutput:
     position: tuple[Index, Index, Index]  # image, y, x, counted within the phase
 
     def replace_if_weak(self, output: Output, needed: Value, vectors: tuple[Index, Index]) -> None:
-        """Stores a range of its channels' vectors, unless its window has the needed energy."""
+        """Recomputes and stores a range of channel vectors, if the window lacks `needed` energy."""
         b, g, lanes = self.b, self.plan.geometry, self.plan.target.lanes
         (py, px, group), (n, y, x) = self.phase_and_group, self.position
         y, x = y * g.y.phases + py, x * g.x.phases + px

@@ -58,7 +58,7 @@ def emit_winograd(
 
 @dataclass(frozen=True)
 class _TileBlock:
-    """The code for one block of tiles, of one phase and group.
+    """Emits the code for one block of tiles, of one phase and group.
 
     Its scratch is `spread` [tile, point, input channel], `products` [tile, point, output channel]
     and `energies` [tile, 2], which holds what `TileEnergy.results` gives.
@@ -75,7 +75,9 @@ class _TileBlock:
 
     @contextmanager
     def each_tile(self, *passed: View | Index) -> Iterator[tuple["_TileBlock", Index, list[Any]]]:
-        """A loop in a routine: the transforms are slow to build, and few knobs change them.
+        """Emits a loop over the block's tiles, in a routine of its own.
+
+        The routine is separate because the transforms are slow to build, and few knobs change them.
 
         Yields the block, the tile and `passed`, as the routine sees them.
         """
@@ -93,7 +95,8 @@ class _TileBlock:
     def transform_input(self, image: View, tile: Index, spread: View, energies: View) -> None:
         b, plan, g, framed = self.b, self.plan, self.plan.geometry, self.plan.framed
         n, ty, tx = ir.unravel(tile, *plan.grid)
-        # In a frame, the pixels that a stride folds together lie side by side like more channels.
+        # In a padded copy, the pixels that a stride folds together are adjacent, like more
+        # channels.
         folded = g.x.stride if framed and g.groups == 1 else 1
         zeros, energy = b.zeros("float32", g.inputs), TileEnergy(b, plan, folded * g.inputs)
 
@@ -187,7 +190,7 @@ class _TileBlock:
             direct.replace_if_weak(output, needed, (first, end))
 
     def _store_row(self, output: Output, index: tuple[Index, ...], row: list[Value]) -> None:
-        """The last tile of a row may hang over the edge."""
+        """Stores one row of a tile's outputs, leaving out any beyond the image's edge."""
         b, sweep, (n, y, left, at) = self.b, self.plan.geometry.x, index
         inside = [_exists(sweep, self.plan.x, left + j * sweep.phases, j) for j in range(len(row))]
         for whole in b.branches(inside[-1]):

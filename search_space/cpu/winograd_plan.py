@@ -1,4 +1,4 @@
-"""How one configuration of the Winograd template cuts up a convolution, and what that costs."""
+"""The plan of a Winograd convolution: how a configuration tiles it, and what that costs."""
 
 import math
 from dataclasses import dataclass
@@ -18,17 +18,22 @@ TRANSFORM_CYCLES = 3.5  # for each vector that goes into the products, or comes 
 
 
 def folded_taps(sweep: Sweep) -> int:
-    """A stride is folded into the channels, which leaves a shorter filter with a stride of one."""
+    """The taps of the shorter, stride-one filter left by folding the stride into the channels."""
     return ceil_div(sweep.most_taps, sweep.stride)
 
 
 def pitch(count: int) -> int:
-    """Whole cache lines, and an odd number, so that a tile's points fall into different sets."""
+    """`count` floats rounded up to an odd number of cache lines.
+
+    That puts a tile's points into different cache sets.
+    """
     return (ceil_div(count, LINE) | 1) * LINE
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The tiling, buffer shapes and modelled cycles of one Winograd configuration."""
+
     geometry: Geometry
     config: Config
     target: Target
@@ -57,12 +62,12 @@ class Plan:
 
     @property
     def batch(self) -> Shape:
-        """The separate convolutions: one for each phase and group."""
+        """The shape of the batch of separate convolutions: one for each phase and group."""
         return self.geometry.y.phases, self.geometry.x.phases, self.geometry.groups
 
     @cached_property
     def grid(self) -> Shape:
-        """The tiles of the image, which are the rows of each point's product."""
+        """The tiles as (images, down, across). They are the rows of each point's product."""
         g = self.geometry
         return (
             g.batch,
@@ -80,7 +85,7 @@ class Plan:
 
     @cached_property
     def chunk(self) -> int:
-        """The column tiles that go through the products and the output transform together."""
+        """The number of column tiles that are multiplied and transformed back together."""
         most = min(
             self.config["column_block"], ceil_div(self.columns.count, self.config["column_parts"])
         )
@@ -92,7 +97,7 @@ class Plan:
 
     @property
     def column_parts(self) -> int:
-        """Parts of the columns that are separate items. Each repeats the input transform."""
+        """The number of parallel parts of the columns. Each repeats the input transform."""
         return int(min(self.config["column_parts"], self.chunks))
 
     @cached_property
@@ -120,7 +125,7 @@ class Plan:
 
     @property
     def packed_shape(self) -> Shape:
-        """The weights, in the order that they are read."""
+        """The shape of the packed weights, whose axes are in the order that they are read."""
         return *self.batch, self.chunks, self.points, self.chunk, self.depth, self.columns.size
 
     def pack(self, weights: Array) -> Array:
@@ -173,6 +178,6 @@ class Plan:
 
     @cached_property
     def cycles(self) -> float:
-        """A model of the whole kernel, summed over the threads."""
+        """The modelled cycles of the whole kernel, summed over the threads."""
         products = memory_cycles(self.target, self.product_cycles, self.weight_bytes)
         return self.transform_cycles + products

@@ -20,10 +20,12 @@ from tilewright.search_space.cuda.threads import each, powers, widest
 from tilewright.search_space.geometry import Geometry
 from tilewright.search_space.template import Config, Knobs, filled
 
-MOST_TAPS = 15  # across, since each is unrolled
+MOST_TAPS = 15  # the most taps across, since each is unrolled
 
 
 class GpuDepthwise(GpuTemplate):
+    """The GPU template for a depthwise convolution."""
+
     name = "cuda.conv.depthwise"
 
     @cached_property
@@ -111,7 +113,7 @@ class GpuDepthwise(GpuTemplate):
         return g.batch, g.y.outputs, ceil_div(g.x.outputs, config["pixels"]), g.groups
 
     def _reach(self, pixels: int) -> list[int]:
-        """The columns that a thread reads, from its first."""
+        """The input columns that a thread reads, as offsets from its first."""
         x = self.geometry.x
         return sorted(
             {at * x.stride + tx * x.step for at in range(pixels) for tx in range(x.most_taps)}

@@ -1,4 +1,4 @@
-"""What the templates for matrix products share: a layer, and how its weights are packed."""
+"""The base of the GPU's GEMM templates: a layer, and how its weights are packed."""
 
 import math
 from abc import abstractmethod
@@ -21,8 +21,10 @@ from tilewright.search_space.template import Config
 
 
 class GpuGemmTemplate(GpuTemplate):
+    """The base of the GPU templates that run a layer as a matrix product."""
+
     kind: ClassVar[type[GemmLayer]]
-    weights_along_depth: ClassVar[bool]  # as they are packed
+    weights_along_depth: ClassVar[bool]  # whether the depth is the packed weights' contiguous axis
 
     @abstractmethod
     def multiply(self, b: KernelBuilder, config: Config, matrices: Matrices) -> None: ...
@@ -36,13 +38,13 @@ class GpuGemmTemplate(GpuTemplate):
 
     @cached_property
     def product(self) -> Product:
-        """With the taps counted into the depth."""
+        """The layer's matrix product, with the taps counted into the depth."""
         p = self.layer.product
         return Product(p.batch, p.rows, p.columns, p.taps * p.depth)
 
     @cached_property
     def loaders(self) -> tuple[OperandLoader, OperandLoader]:
-        """For asking how the data and the weights lie, before there is a kernel."""
+        """The operand loaders of the data and the weights, to query layouts without a kernel."""
         b, (data, weights) = KernelBuilder(ir.SHORT_INDEX), self.task.operands
         pointer = b.argument(1, weights.dtype)
         matrices = self._matrices(View.of(b, 0, data), pointer, Output.of(b, self.task))
@@ -88,7 +90,7 @@ class GpuGemmTemplate(GpuTemplate):
 
 
 def store_run(matrices: Matrices, batch: Index, row: Index, column: Index, sums: Value) -> None:
-    """Neighbouring columns, in pieces as wide as the output allows."""
+    """Stores the sums of neighbouring columns, in vectors as wide as the output allows."""
     lanes = min(sums.lanes, matrices.widest)
     for first in range(0, sums.lanes, lanes):
         matrices.store(batch, row, column + first, ir.pick(sums, first, lanes))

@@ -22,10 +22,12 @@ from tilewright.search_space.cuda.threads import each, widest
 from tilewright.search_space.elements import as_images, as_lines, as_planes, picked, pooled
 from tilewright.search_space.template import Config, GenericTemplate
 
-TILE_ROWS = 8  # that a block moves at a time, of a square that it transposes
+TILE_ROWS = 8  # rows of a transposed square that a block moves at a time
 
 
 class _GpuGeneric(GenericTemplate):
+    """The base of the generic templates for a GPU."""
+
     target_kinds = (TargetKind.GPU,)
 
 
@@ -55,7 +57,7 @@ class GpuTranspose(_GpuGeneric):
 
 
 class GpuReshape(_GpuGeneric):
-    """Copies a tensor as it lies, where a view of it will not do."""
+    """Copies a tensor in its stored order, where a view of it will not do."""
 
     name, operators = "cuda.generic.reshape", (Reshape,)
     op: Reshape
@@ -162,7 +164,10 @@ def _map(
 
 
 def _copy(b: KernelBuilder, source: View, output: Output) -> None:
-    """A transposition goes through shared memory, so that both reads and writes are coalesced."""
+    """Emits a stage that copies a tensor.
+
+    A transposition goes through shared memory, so that both reads and writes are coalesced.
+    """
     planes = as_planes(source, output)
     if not planes or min(planes[0].shape[1:]) < TILE_ROWS or source.dtype != "float32":
         _map(b, [source], output, lambda value: value)

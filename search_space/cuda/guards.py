@@ -1,4 +1,4 @@
-"""Edges. A template guards every index, and the guards that cannot fail leave no code."""
+"""Bounds checks. A template guards every index, and a guard that cannot fail emits no code."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from tilewright.codegen.ir.builder import KernelBuilder
 
 
 def inside(index: Index, size: Index) -> Condition:
-    """0 <= index < size."""
+    """The condition 0 <= index < size, as a constant if the known bounds decide it."""
     (low, high), (least, most) = bounds(index), bounds(size)
     if high < 0 or low >= most:
         return False
@@ -19,7 +19,10 @@ def inside(index: Index, size: Index) -> Condition:
 
 @contextmanager
 def only_inside(b: KernelBuilder, index: Value, size: int) -> Iterator[Value]:
-    """A guarded block. It yields the index again, of which later guards then know the range."""
+    """Opens a block that runs if 0 <= index < size.
+
+    It yields the index with that range attached, which later guards can use.
+    """
     with b.when(inside(index, size)):
         yield Value("reinterpret", index.type, (index,), (0, size))
 
@@ -31,7 +34,10 @@ def masked(
     load: Callable[[], Value],
     fill: float = 0,
 ) -> Value:
-    """What `load` gives. Where the condition fails, it touches no memory and gives `fill`."""
+    """A predicated load: the value of `load`, or `fill` where the condition is false.
+
+    In that case it touches no memory.
+    """
     if isinstance(condition, bool):
         return load() if condition else ir.constant(fill, kind)
     value = b.variable(ir.constant(fill, kind))

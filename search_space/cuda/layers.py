@@ -22,14 +22,19 @@ from tilewright.search_space.matrices import Product, as_matrices, dense_product
 
 @dataclass(frozen=True)
 class Matrices:
+    """The two operand loaders of a matrix product, and the function that stores its results."""
+
     data: OperandLoader
     weights: OperandLoader
-    store: Callable[[Index, Index, Index, Value], None]  # batch, row, column; none beyond the edges
-    widest: int  # of what that takes
+    # Takes batch, row, column and value; skips what is out of bounds.
+    store: Callable[[Index, Index, Index, Value], None]
+    widest: int  # the most lanes that `store` takes
 
 
 @dataclass(frozen=True)
 class GemmLayer(ABC):
+    """A layer seen as a batch of matrix products."""
+
     task: Task
 
     op: ClassVar[type[Layer]]
@@ -41,17 +46,19 @@ class GemmLayer(ABC):
     @property
     @abstractmethod
     def weight_shape(self) -> Shape:
-        """[..., depth, columns]."""
+        """The shape of the weights as matrices: [..., depth, columns]."""
 
     @abstractmethod
     def arranged(self, weights: Array) -> Array:
-        """In that shape."""
+        """The weights rearranged into `weight_shape`."""
 
     @abstractmethod
     def matrices(self, data: View, weights: View, output: Output) -> Matrices: ...
 
 
 class DenseLayer(GemmLayer):
+    """A dense layer as a batch of matrix products."""
+
     op = Dense
 
     @cached_property
@@ -77,6 +84,8 @@ class DenseLayer(GemmLayer):
 
 
 class ConvLayer(GemmLayer):
+    """A convolution as an implicit GEMM, with one product for each phase and group."""
+
     op = Convolution
 
     @cached_property

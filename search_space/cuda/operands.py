@@ -14,16 +14,16 @@ from tilewright.search_space.geometry import Geometry
 
 
 class OperandLoader(ABC):
-    """An operand as [batch, outer, depth], where outer is its rows or its columns."""
+    """Loads an operand as [batch, outer, depth], where outer is its rows or its columns."""
 
     @abstractmethod
     def load(self, batch: Index, outer: Index, k: Index, lanes: int) -> Value:
-        """Zeros beyond its edges."""
+        """Loads `lanes` neighbouring elements, or zeros if they are out of bounds."""
 
     @property
     @abstractmethod
     def along_depth(self) -> bool:
-        """Whether memory and its vectors run that way, or along the outer axis."""
+        """Whether vector loads run along the depth, as opposed to the outer axis."""
 
     @property
     @abstractmethod
@@ -37,6 +37,8 @@ class OperandLoader(ABC):
 
 @dataclass(frozen=True)
 class Matrix(OperandLoader):
+    """The operand loader for a matrix that is stored in memory."""
+
     view: View
 
     def load(self, batch: Index, outer: Index, k: Index, lanes: int) -> Value:
@@ -62,7 +64,9 @@ class Matrix(OperandLoader):
 
 @dataclass(frozen=True)
 class Im2col(OperandLoader):
-    """A convolution's data: a row is a pixel of one output phase, the depth taps by channels.
+    """The operand loader for a convolution's data.
+
+    A row is a pixel of one output phase, and the depth is taps by channels.
 
     That makes an implicit GEMM: nothing is copied, and a transposed one has no inserted zeros.
     """

@@ -1,4 +1,4 @@
-"""Reductions on a GPU. A team of threads shares the terms of each result."""
+"""Reductions on a GPU. A group of threads shares the terms of each result."""
 
 import functools
 from collections.abc import Callable
@@ -16,13 +16,16 @@ from tilewright.search_space.cuda.threads import BLOCK, GroupThread, ThreadGroup
 from tilewright.search_space.elements import as_terms, finished, reduced, reducer
 from tilewright.search_space.row import Row, as_rows
 
-TERMS = 4  # for each member, where a team can be that large
-LONG = 16  # terms for each member, that are worth a part of their own
+TERMS = 4  # terms for each thread, where a group can be that large
+LONG = 16  # terms for each thread that justify a part of their own
 ENOUGH_BLOCKS = 256
 
 
 def emit_reduce(b: KernelBuilder, source: View, output: Output, op: Reduce) -> None:
-    """Where few results have many terms, a first stage reduces parts of them, in more blocks."""
+    """Emits a reduction, in one stage or two.
+
+    Where few results have many terms, a first stage reduces parts of them, in more blocks.
+    """
     source, output = as_terms(source, output, op)
     rows, length, terms = source.shape
     groups = _groups(rows * length, terms, abreast=length)
@@ -37,7 +40,10 @@ def emit_reduce(b: KernelBuilder, source: View, output: Output, op: Reduce) -> N
 def _reduce_parts(
     b: KernelBuilder, source: View, output: Output, op: Reduce, count: int = 0
 ) -> None:
-    """The output's last axis has the parts. A mean is a sum until the `count` is given."""
+    """Emits a stage that reduces each part of the terms, along the output's last axis.
+
+    A mean is left as a sum unless `count` is given.
+    """
     (rows, length, terms), parts = source.shape, output.shape[2]
     with _groups(rows * parts * length, ceil_div(terms, parts), abreast=length).launch(b) as member:
         row, part, column = ir.unravel(member.job, rows, parts, length)
@@ -64,7 +70,10 @@ def emit_rowwise(b: KernelBuilder, task: Task, inputs: list[View], output: Outpu
 
 
 def _groups(jobs: int, terms: int, abreast: int = 1) -> ThreadGroups:
-    """`abreast` neighbouring jobs read neighbouring values, so neighbouring threads take them."""
+    """The thread groups for `jobs` reductions of `terms` terms each.
+
+    `abreast` neighbouring jobs read neighbouring values, so neighbouring threads take them.
+    """
     abreast = powers(1, WARP, abreast)[-1]
     size = powers(1, MOST_THREADS // 2 // abreast, terms / TERMS)[-1]
     return ThreadGroups(jobs, size, max(BLOCK, size * abreast), spread=abreast > 1)
@@ -88,7 +97,7 @@ def _total(
         return masked(b, member.has_job & inside(index, terms), kind, lambda: term(index), start)
 
     def several(turn: Index) -> Value:
-        """All are asked for before any is waited for."""
+        """Combines `unroll` terms, issuing all their loads before it waits for any."""
         first = (part * turns + turn) * unroll * size + member.rank
         return functools.reduce(combine, [guarded(first + i * size) for i in range(unroll)])
 

@@ -1,4 +1,4 @@
-"""What a launch asks of a GPU, and a rough model of its time.
+"""The resource usage of a GPU launch, and a rough model of its time.
 
 The model only ranks configurations for a fallback, and gives the cost model a feature. Its
 constants are round figures for recent GPUs, and have not been fitted to measurements.
@@ -22,22 +22,24 @@ RESIDENT_BLOCKS = 16
 L2_BYTES = 24  # that reach a multiprocessor in a cycle
 LATENCY = 500  # cycles of a read that misses the first-level cache
 LAUNCH = 4000  # cycles
-SPARE_REGISTERS = 24  # for indices, conditions and the tail
+SPARE_REGISTERS = 24  # for indices, conditions and the epilogue
 _HALF_RATE = (60, 70, 75, 80)  # the capabilities that take two cycles over a warp's FMA
 
 
 @dataclass(frozen=True)
 class ResourceUsage:
+    """The resources that one launch uses, and the work in each step of its main loop."""
+
     blocks: int
     threads: int
     registers: int  # of a thread, as far as a template can foresee
     memory: int  # shared by a block, in bytes
-    steps: int  # of the main loop. The rest are for one of them
+    steps: int  # of the main loop; the counts below are for one step
     fmas: int  # of a thread
-    instructions: float  # its others
+    instructions: float  # a thread's other instructions
     transactions: float  # of a warp with shared memory and the first-level cache
-    far_bytes: float  # that a block reads from beyond that
-    overlapped: bool = False  # whether it computes while those are on their way
+    far_bytes: float  # bytes that a block reads from beyond the first-level cache
+    overlapped: bool = False  # whether it computes while those reads are in flight
     afterwards: float = 0  # the cycles of any further launch
 
     def problem(self) -> str | None:
@@ -50,12 +52,15 @@ class ResourceUsage:
         return None
 
     def resident(self, gpu: Gpu) -> int:
-        """The blocks that one multiprocessor holds at a time."""
+        """The number of blocks that one multiprocessor holds at a time."""
         by_threads = min(gpu.resident_threads, REGISTER_FILE // self.registers) // self.threads
         return max(1, min(by_threads, gpu.l1 // (self.memory + 1024), RESIDENT_BLOCKS))
 
     def cycles(self, gpu: Gpu) -> float:
-        """A step takes as long as its busiest unit, or as a warp that has to wait for memory."""
+        """The modelled cycles of the launch.
+
+        A step takes as long as its busiest unit, or as a warp that has to wait for memory.
+        """
         assigned, warps = ceil_div(self.blocks, gpu.multiprocessors), self.threads // WARP
         issue = max(self.fmas * fma_cycles(gpu), self.fmas + self.instructions)
         busy = _together(
@@ -85,7 +90,7 @@ class ResourceUsage:
 
 
 def _together(*cycles: float) -> float:
-    """Of things that overlap, though never perfectly."""
+    """The combined cycles of activities that overlap, though never perfectly."""
     return (3 * max(cycles) + sum(cycles)) / 4
 
 

@@ -1,10 +1,10 @@
 """The matrix product with a split reduction, for few rows or few columns.
 
-    for each small tile of the result, a team of threads:
+    for each small tile of the result, a group of threads (the knob `team` is its size):
         each member sums over every so many vectors of the depth, straight from global memory
-        the team adds up its members' sums, and the first one stores them
+        the group adds up its members' sums, and the first one stores them
 
-Nothing is staged, since there is too little to reuse. A team of one is a plain direct convolution.
+Nothing is staged, since there is too little to reuse. A group of one is a direct convolution.
 """
 
 import itertools
@@ -26,6 +26,8 @@ FEW = 32  # rows or columns; with more of both, there is enough to reuse in tile
 
 
 class Split(GpuGemmTemplate):
+    """The base of the GPU templates that split each sum across a group of threads."""
+
     weights_along_depth = True
 
     def applies(self) -> bool:
@@ -91,7 +93,7 @@ class Split(GpuGemmTemplate):
     def resource_usage(self, config: Config) -> ResourceUsage:
         groups, tile = self._groups(config), (config["thread_rows"], config["thread_columns"])
         depth, (_, batch, across) = config["unroll"] * config["vector"], self._tiles(config)
-        # Neighbouring teams differ in one of the two operands, and share the other.
+        # Neighbouring thread groups differ in one of the two operands, and share the other.
         by_rows = batch * across == 1
         instructions = transactions = far = addresses = 0.0
         for loader, count, differs in zip(self.loaders, tile, (by_rows, not by_rows), strict=True):
@@ -129,7 +131,10 @@ class Split(GpuGemmTemplate):
         }
 
     def _tiles(self, config: Config) -> tuple[int, int, int]:
-        """Phases and groups of one pixel are neighbours, since their data and results are."""
+        """The grid of tiles, as (row tiles, batch, column tiles).
+
+        Phases and groups of one pixel are neighbours, since their data and results are.
+        """
         p = self.product
         down = ceil_div(p.rows, config["thread_rows"])
         return down, p.batch, ceil_div(p.columns, config["thread_columns"])
@@ -147,8 +152,12 @@ def _lanes(loader: OperandLoader, vector: int) -> int:
 
 
 class SplitConv(Split):
+    """The GPU template for a convolution with a split reduction."""
+
     name, kind = "cuda.conv.split", ConvLayer
 
 
 class SplitDense(Split):
+    """The GPU template for a dense layer with a split reduction."""
+
     name, kind = "cuda.dense.split", DenseLayer

@@ -1,4 +1,4 @@
-"""One operand's slab in shared memory: `step` of the depth, by `extent` rows or columns.
+"""One operand's shared-memory tile: `step` of the depth, by `extent` rows or columns.
 
 It lies depth-major, so that a thread reads its rows as vectors. An operand that runs along the
 depth in memory is transposed on the way in. There, a warp stores to several groups of depth at
@@ -21,7 +21,7 @@ MOST_ABREAST = WARP // WIDEST  # threads along the depth; any more would misalig
 
 @dataclass(frozen=True)
 class SmemTile:
-    """All its sizes are powers of two."""
+    """The layout of a shared-memory tile, and its cooperative load. All sizes are powers of two."""
 
     loader: OperandLoader
     extent: int
@@ -35,7 +35,7 @@ class SmemTile:
 
     @property
     def share(self) -> int:
-        """The elements that each thread brings."""
+        """The number of elements that each thread loads."""
         return self.extent * self.step // self.threads
 
     @property
@@ -43,7 +43,7 @@ class SmemTile:
         return self.step // self.lanes * self._pitch
 
     def fetch(self, batch: Index, first: Index, k: Index, thread: Value) -> list[Value]:
-        """This thread's share, from global memory. Neighbouring threads read neighbours."""
+        """Loads this thread's share from global memory, coalesced with its neighbours' loads."""
         places = self._places(thread)
         return [
             self.loader.load(batch, first + at, k + depth, self.lanes) for at, depth, _ in places
@@ -52,7 +52,7 @@ class SmemTile:
     def stash(
         self, b: KernelBuilder, memory: Value, thread: Value, fetched: Iterator[Value]
     ) -> None:
-        """Takes as many values as `fetch` gives."""
+        """Stores this thread's share to shared memory. It takes as many values as `fetch` gives."""
         for _, _, offset in self._places(thread):
             value = ir.cast(next(fetched), memory.dtype)
             if not self.loader.along_depth:
@@ -62,11 +62,11 @@ class SmemTile:
                 b.store(memory + offset + lane * self.extent, ir.pick(value, lane))
 
     def line(self, memory: Value, k: int) -> Value:
-        """Where one step of the depth starts."""
+        """The address at which step `k` of the depth starts."""
         return memory + k // self.lanes * self._pitch + k % self.lanes * self.extent
 
     def skipping(self, memory: Value, times: Index, count: int) -> Value:
-        """The slab from `times * count` steps of the depth on."""
+        """The address of the tile from `times * count` steps of the depth on."""
         return memory + times * (count // self.lanes * self._pitch)
 
     @property
@@ -75,12 +75,12 @@ class SmemTile:
 
     @property
     def _pitch(self) -> int:
-        """From one group of `lanes` steps of the depth to the next."""
+        """The distance in elements from one group of `lanes` steps of the depth to the next."""
         plain = self.lanes * self.extent
         return plain + (WARP // self._abreast - plain) % WARP * self.loader.along_depth
 
     def _places(self, thread: Value) -> list[tuple[Index, Index, Index]]:
-        """For each load of a thread: its row or column, its depth, and its offset in the slab."""
+        """The (row or column, depth, offset in the tile) of each of a thread's loads."""
 
         def place(number: Index) -> tuple[Index, Index, Index]:
             if not self.loader.along_depth:

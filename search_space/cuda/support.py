@@ -1,4 +1,4 @@
-"""What the GPU target cannot compute."""
+"""Finds the tasks that the GPU target cannot compute."""
 
 from tilewright.graph.ops.layers import Convolution, Pool
 from tilewright.graph.task import Task
@@ -7,7 +7,7 @@ FARTHEST = 1 << 20  # coordinates have 32 bits, and run a whole tile past the la
 
 
 def unsupported(task: Task) -> str | None:
-    """The name of what it needs, if there is no kernel for that."""
+    """The name of a feature that the task needs and no GPU kernel has, or None."""
     window = task.op.window if isinstance(task.op, Convolution | Pool) else ()
     sizes = [size for s in window for size in (s.reach, s.stride, s.dilation, s.before, s.after)]
     if any(abs(size) > FARTHEST for size in sizes):

@@ -1,4 +1,4 @@
-"""What all GPU templates share: their limits, fallback and features follow from their demand."""
+"""The base of the GPU templates, whose limits, fallback and features follow from resource usage."""
 
 import itertools
 from abc import abstractmethod

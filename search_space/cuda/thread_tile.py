@@ -1,4 +1,4 @@
-"""One thread's sums, out of its block's tile."""
+"""One thread's register tile, a part of its block's tile."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,8 +11,10 @@ from tilewright.search_space.template import Config
 
 
 class ThreadTile:
-    """Its rows and columns come in runs of up to a vector, and neighbouring threads have
-    neighbouring runs. So a warp reads one stretch of shared memory, and stores whole sectors.
+    """The accumulators of one thread in a tiled matrix product.
+
+    Its rows and columns come in runs of up to a vector, and neighbouring threads have neighbouring
+    runs. So a warp reads one contiguous range of shared memory, and stores whole sectors.
     """
 
     def __init__(self, b: KernelBuilder, config: Config, dtype: str, thread: Value) -> None:
@@ -46,7 +48,7 @@ class ThreadTile:
                         total.set(ir.fma(x, weights, total.get()))
 
     def results(self, top: Index, left: Index) -> Iterator[tuple[Index, Index, Value]]:
-        """Each run of sums with its row and column, given those of the block's corner."""
+        """Yields (row, column, sums) for each run, given the position of the block's corner."""
         rows = [top + start + lane for start in self._runs[0] for lane in range(self._lanes[0])]
         for row, sums in zip(rows, self._sums, strict=True):
             for start, total in zip(self._runs[1], sums, strict=True):

@@ -1,4 +1,4 @@
-"""Ways to deal work out to threads: one result each, or one job for each team of them."""
+"""Maps work to GPU threads: one result for each thread, or one job for each group of them."""
 
 import functools
 import math
@@ -22,7 +22,10 @@ FAN_IN = 8  # values that one thread combines between two barriers
 
 
 def widest(*views: View, along: int = -1) -> int:
-    """The lanes of which all the views can move aligned vectors, from any multiple of that on."""
+    """The widest vector, in lanes, that all the views can access aligned along an axis.
+
+    That holds for an access at any multiple of the width.
+    """
     if any(view.dtype != "float32" for view in views):
         return 1
     multiples = [WIDEST, views[0].shape[along]]
@@ -38,7 +41,7 @@ def widest(*views: View, along: int = -1) -> int:
 def each(
     b: KernelBuilder, shape: Shape, lanes: int = 1, block: int = BLOCK
 ) -> Iterator[list[Index]]:
-    """A stage with a thread for each `lanes` elements of a box. Yields their coordinates."""
+    """Emits a stage with a thread for each `lanes` elements, and yields their coordinates."""
     count = math.prod(shape) // lanes
     block = min(block, ceil_div(count, WARP) * WARP)
     with (
@@ -51,7 +54,7 @@ def each(
 
 @dataclass(frozen=True)
 class GroupThread:
-    """A thread as one of a team. Even one whose team has no job must come to every barrier."""
+    """One thread of a thread group. It must reach every barrier, even if its group has no job."""
 
     b: KernelBuilder
     groups: "ThreadGroups"
@@ -63,7 +66,10 @@ class GroupThread:
     def all_reduce(
         self, combine: Callable[[Value, Value], Value], values: Sequence[Value]
     ) -> Callable[[int], Value]:
-        """Combines each value over the team. The result gives any member the total of any one."""
+        """Combines each value over the group, through shared memory.
+
+        Returns a function that gives any member the total of the value at a position.
+        """
         b, size, block, dtype = self.b, self.groups.size, self.groups.block, values[0].dtype
         if size == 1:
             return values.__getitem__
@@ -91,7 +97,7 @@ class GroupThread:
 
 @dataclass(frozen=True)
 class ThreadGroups:
-    """Each of `jobs` has `size` threads. That and `block` are powers of two."""
+    """A launch with `size` threads for each of `jobs`. `size` and `block` are powers of two."""
 
     jobs: int
     size: int
@@ -115,7 +121,7 @@ class ThreadGroups:
 
 
 def powers(least: int, most: int, enough: float = math.inf) -> tuple[int, ...]:
-    """Powers of two, up to the first that is enough."""
+    """Powers of two from `least`, up to the first that reaches `most` or `enough`."""
     values = [least]
     while values[-1] < min(most, enough):
         values.append(2 * values[-1])

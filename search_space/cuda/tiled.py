@@ -2,12 +2,12 @@
 
     for each tile of the result and part of the depth, a block:
         for each step of that part:
-            all threads copy a slab of the data and one of the weights to shared memory
+            all threads copy a tile of the data and one of the weights to shared memory
             each thread adds their product to its own small tile, in registers
 
-The next slabs are on their way to registers during the product. A second buffer for them saves the
+The next tiles are prefetched into registers during the product. A second buffer for them saves the
 barrier after it. With several parts, which give a small layer enough blocks, a second stage adds
-them up in a fixed order and applies the tail.
+them up in a fixed order and applies the epilogue.
 """
 
 import functools
@@ -44,7 +44,7 @@ MOST_PARTIAL_SUMS = 16 << 20
 
 @dataclass(frozen=True)
 class _Cut:
-    """How a configuration cuts up a product."""
+    """The division of a product into blocks and steps under one configuration."""
 
     row_tiles: int
     column_tiles: int
@@ -54,6 +54,8 @@ class _Cut:
 
 
 class Tiled(GpuGemmTemplate):
+    """The base of the GPU templates that stage both operands through shared memory."""
+
     weights_along_depth = False
 
     def knobs(self) -> Knobs:
@@ -194,8 +196,12 @@ class Tiled(GpuGemmTemplate):
 
 
 class GpuTiledConv(Tiled):
+    """The GPU template for a convolution as a tiled implicit GEMM."""
+
     name, kind = "cuda.conv.tiled", ConvLayer
 
 
 class GpuTiledDense(Tiled):
+    """The GPU template for a dense layer as a tiled GEMM."""
+
     name, kind = "cuda.dense.tiled", DenseLayer
