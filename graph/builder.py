@@ -1,4 +1,4 @@
-"""What importers and rewrites build nodes with."""
+"""The node builder that importers and rewrites use."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -98,7 +98,7 @@ class Builder:
         return x if order == tuple(range(x.rank)) else self._folded(Transpose(order), x)
 
     def merged_transpose(self, x: Node, order: Shape) -> Node:
-        """Like `transpose`, but two in a row become one or none."""
+        """Transposes `x`, merging with a transpose that produced it into one or none."""
         if isinstance(x.op, Transpose):
             return self.transpose(x.inputs[0], permuted(x.op.order, order))
         return self.transpose(x, order)
@@ -110,7 +110,7 @@ class Builder:
         return self.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1)))
 
     def sliced(self, x: Node, ranges: Mapping[int, range]) -> Node:
-        """`ranges` has, for some axes, the coordinates to keep."""
+        """Slices `x`. `ranges` has, for some axes, the coordinates to keep."""
         kept = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
         if kept == list(map(range, x.shape)):
             return x
@@ -132,7 +132,7 @@ class Builder:
         return self.reshape(self._folded(op, x, listed), replaced(x.shape, axis, *indices.shape))
 
     def padded(self, x: Node, axis: int, before: int, after: int) -> Node:
-        """With zeros, along one axis. A negative amount crops."""
+        """Pads `x` with zeros along one axis. A negative amount crops."""
         none = (0,) * x.rank
         return self.apply(Pad(replaced(none, axis, before), replaced(none, axis, after), 0), x)
 
@@ -147,7 +147,7 @@ class Builder:
         return self.constant(op.evaluate(*values))
 
     def reduce(self, function: str, x: Node, axes: Iterable[int]) -> Node:
-        """The axes stay, with size one."""
+        """Reduces `x` over some axes, which stay with size one."""
         axes = tuple(sorted({axis_of(x, axis) for axis in axes}))
         if x.size == 0 and function not in ("sum", "prod"):
             raise Unsupported("a tensor with no elements")
@@ -172,7 +172,7 @@ class Builder:
         return self.apply(op, *(self.with_rank(x, rank) for x in nodes))
 
     def quantise(self, x: Node, zero: Node) -> Node:
-        """To the type of the zero point."""
+        """Quantises `x` to the type of the zero point."""
         return self.math("quantise", x, zero)
 
     def cast(self, x: Node, dtype: str) -> Node:
@@ -187,7 +187,7 @@ class Builder:
 
 
 def is_known(node: Node) -> bool:
-    """Whether its value is fixed when compiling."""
+    """Whether a node's value is fixed when compiling."""
     return not any(isinstance(x.op, Input) for x in in_order([node]))
 
 

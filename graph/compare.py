@@ -1,4 +1,4 @@
-"""What it means for a result to be right."""
+"""Compares a result with its reference, within a tolerance."""
 
 import numpy as np
 
@@ -15,11 +15,12 @@ def allowed_error(expected: Array) -> float:
 
 
 def largest(x: Array) -> float:
+    """The largest finite magnitude in an array."""
     return float(np.abs(x).max(initial=0, where=np.isfinite(x)))
 
 
 def differs(got: Array, expected: Array, allowed: float) -> Array:
-    """Which elements are wrong. An expected NaN or infinity must be matched."""
+    """A mask of the elements that are wrong. An expected NaN or infinity must be matched."""
     if expected.dtype.kind != "f":
         return np.asarray(
             abs(got.astype(np.int64) - expected) > allowed if allowed else got != expected
@@ -32,6 +33,7 @@ def differs(got: Array, expected: Array, allowed: float) -> Array:
 
 
 def first_of(wrong: Array, got: Array, expected: Array) -> str | None:
+    """Describes the first element that the mask `wrong` marks, or returns None."""
     if not wrong.any():
         return None
     at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))

@@ -1,4 +1,4 @@
-"""Layers on 8-bit codes, in the form that kernels are fastest at: unsigned data, signed weights.
+"""Layers on 8-bit values, in the form that kernels run fastest: unsigned data, signed weights.
 
 No task holds a zero point, since calibrating a model again changes those.
 """
@@ -15,10 +15,11 @@ from tilewright.graph.ops.layers import Conv, Convolution, Layer
 from tilewright.graph.tensor import Array
 
 BYTES = ("int8", "uint8")
-SIGN = 128  # what a code and its zero point gain by becoming unsigned
+SIGN = 128  # added to a quantised value and its zero point to make them unsigned
 
 
 def unsigned(g: Builder, codes: Node) -> Node:
+    """Converts int8 values to uint8 by adding 128. Other types pass through."""
     if codes.dtype != "int8":
         return codes
     if codes.value is not None:
@@ -29,6 +30,7 @@ def unsigned(g: Builder, codes: Node) -> Node:
 
 
 def signed(g: Builder, codes: Node) -> Node:
+    """Converts uint8 values to int8 by subtracting 128."""
     return g.cast(g.math("xor", codes, SIGN), "int8")
 
 
@@ -37,7 +39,10 @@ def _is_flip(x: Node) -> bool:
 
 
 def channel_scales(op: Layer, scales: Array) -> Array | None:
-    """Of the results, from those of the weights. None if the terms of one sum differ in theirs."""
+    """The scale of each output channel, from the scales of the weights.
+
+    Returns None if the terms of one sum have different scales.
+    """
     if isinstance(op, Convolution):
         scales = op.by_group(scales)
         own = scales[(0,) * len(op.window)][:, :1]
@@ -48,9 +53,10 @@ def channel_scales(op: Layer, scales: Array) -> Array | None:
 def integer_layer(
     g: Builder, op: Layer, codes: Node, zero: Node, weights: Array, bias: Array | None = None
 ) -> Node:
-    """op(codes - zero, weights) + bias, in int32. The weights are less their zero point already.
+    """Builds op(data - zero, weights) + bias, in int32.
 
-    Codes and zero are uint8. The zero may be computed, and may differ from row to row.
+    The weights have their zero point subtracted already. The quantised data and `zero` are uint8.
+    The zero point may be computed at run time, and may differ from row to row.
     """
     fits = np.array_equal(weights.astype(np.int8), weights)
     constant = g.constant(weights, "int8" if fits else "int16")
@@ -66,7 +72,10 @@ def integer_layer(
 
 
 def _padded_first(g: Builder, op: Conv, codes: Node, zero: int) -> tuple[Conv, Node]:
-    """A convolution pads with the code 0, and that is not what stands for nothing here."""
+    """Moves a convolution's padding into a Pad that fills with the zero point.
+
+    A convolution pads with the quantised value 0, which here does not stand for a real zero.
+    """
     before, after = zip((0, 0), *((s.before, s.after) for s in op.window), (0, 0), strict=True)
     if not any(before + after):
         return op, codes
@@ -75,7 +84,7 @@ def _padded_first(g: Builder, op: Conv, codes: Node, zero: int) -> tuple[Conv, N
 
 
 def _from_ones(op: Layer, codes: Node, weights: Array) -> Array:
-    """What the layer makes of data that is all ones, in as small a shape as broadcasts to that."""
+    """The layer's result on data that is all ones, in the smallest shape that broadcasts to it."""
     if not isinstance(op, Convolution):
         return np.asarray(weights.sum(axis=-2, keepdims=True, dtype=np.int32))
     if isinstance(op, Conv) and not any(slide.before or slide.after for slide in op.window):

@@ -43,7 +43,7 @@ class Node:
 
     @property
     def operand(self) -> Operand:
-        """This value as the tasks that read it see it."""
+        """This value as an operand of the tasks that read it."""
         constant = isinstance(self.op, Constant)
         return Operand(self.shape, self.dtype, constant, within=self.task.result.within)
 
@@ -71,7 +71,10 @@ def apply(name: str, op: Op, *inputs: Node) -> Node:
 
 
 def in_order(results: Iterable[Node]) -> list[Node]:
-    """All that `results` depend on, operands first. It does not recurse: models can be deep."""
+    """All nodes that `results` depend on, in topological order.
+
+    It does not recurse, since models can be deep.
+    """
     done: dict[Node, None] = {}
     stack = list(results)[::-1]
     while stack:
@@ -91,6 +94,8 @@ Adjust = Callable[[Node, Array], Array]
 
 @dataclass(frozen=True)
 class Graph:
+    """A model as named input and output nodes."""
+
     inputs: Mapping[str, Node]
     outputs: Mapping[str, Node]
 
@@ -105,7 +110,7 @@ class Graph:
 
     @cached_property
     def _readers(self) -> dict[Node, list[int]]:
-        """As positions among the nodes."""
+        """The readers of each value, as positions in `nodes`."""
         readers = defaultdict(list)
         for position, node in enumerate(self.nodes):
             for x in node.inputs:
@@ -118,7 +123,10 @@ class Graph:
         return next((self.nodes[at] for at in positions if self.nodes[at] not in group), None)
 
     def shows_only_last(self, group: Sequence[Node]) -> bool:
-        """A kernel stores one value, so nothing outside its group may read any of the others."""
+        """Whether only the last node of a group is read from outside it.
+
+        A kernel stores one value, so only such a group can be fused.
+        """
         inside = Counter(x for member in group for x in member.inputs)
         return all(inside[member] == self.uses[member] for member in group[:-1])
 
@@ -142,7 +150,7 @@ class Graph:
     def trace(
         self, feeds: Mapping[str, Array], adjust: Adjust | None = None
     ) -> Iterator[tuple[Node, Array]]:
-        """Each node with its value in the NumPy reference. Only those still needed are kept."""
+        """Yields each node with its value in the NumPy reference. Dead values are freed."""
         values = {node: feeds[name] for name, node in self.inputs.items()}
         remaining = self.uses.copy()
         for node in self.nodes:

@@ -37,7 +37,7 @@ class Operand(TensorType):
 
     @property
     def span(self) -> int:
-        """The elements from its first to its last, gaps included."""
+        """The number of elements from its first to its last, gaps included."""
         return 1 + sum((n - 1) * s for n, s in zip(self.stored_shape, self.strides, strict=True))
 
     def from_stored(self, array: Array) -> Array:
@@ -80,14 +80,14 @@ class Task:
 
     @property
     def can_fault(self) -> bool:
-        """Whether its kernel takes, after the result, a flag to set for an index out of range."""
+        """Whether the kernel takes, after the result, a flag to set for an index out of range."""
         if not isinstance(self.op, Gather) or self.operands[1].constant:
             return False
         return self.operands[1].dtype != "uint8" or self.operands[0].shape[self.op.axis] < 256
 
     @cached_property
     def key(self) -> str:
-        """Canonical JSON. Logs are indexed by it, so what it gives for a task must never change."""
+        """The task as canonical JSON. Logs are indexed by it, so a task's key must never change."""
         fields = {
             "op": self.op.name,
             **self.op.attributes(),

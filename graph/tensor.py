@@ -76,7 +76,7 @@ class Op(ABC):
 
     @classmethod
     def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
-        """The operator that gave a key's fields. This serves for numbers, words and tuples."""
+        """Rebuilds the operator from a key's fields. This handles numbers, strings and tuples."""
         stored = fields.get("attributes", {}).items()
         return cls(**{name: tuple(x) if isinstance(x, list) else x for name, x in stored})
 

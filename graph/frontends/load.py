@@ -1,4 +1,4 @@
-"""From a model file to a graph with fixed shapes."""
+"""Loads a model file as a graph with fixed shapes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from tilewright.graph.tensor import Shape, ShapeError
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """An imported graph, with its file's name and hash, and any notices for the user."""
+
     name: str
     content_hash: str
     graph: Graph
@@ -32,7 +34,7 @@ def load_model(path: Path, input_shapes: str | Shapes | None = None) -> LoadedMo
 
 
 def load_models(paths: Sequence[Path], input_shapes: str | Shapes | None) -> list[LoadedModel]:
-    """Each model takes the shapes of the inputs that it has."""
+    """Loads several models. Each takes those of `input_shapes` that name its inputs."""
     given, files = parse_shapes(input_shapes), [read_model(path) for path in paths]
     names = [name for file in files for name in file.input_shapes]
     for name in given:

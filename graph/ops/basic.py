@@ -10,6 +10,8 @@ from tilewright.graph.tensor import Array, Op, Shape, TensorType, permuted, repl
 
 @dataclass(frozen=True)
 class Input(Op):
+    """An input of the graph, whose value arrives at run time."""
+
     type: TensorType
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -21,6 +23,8 @@ class Input(Op):
 
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
+    """A value that is known when compiling."""
+
     value: Array
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -32,6 +36,8 @@ class Constant(Op):
 
 @dataclass(frozen=True)
 class Reshape(Op):
+    """Gives a tensor another shape, with its elements in the same order."""
+
     shape: Shape
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -48,6 +54,8 @@ class Reshape(Op):
 
 @dataclass(frozen=True)
 class Transpose(Op):
+    """Permutes the axes of a tensor."""
+
     order: Shape
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -104,6 +112,8 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Concat(Op):
+    """Joins tensors along one axis."""
+
     axis: int
     in_place: tuple[bool, ...] = ()  # the operands that their producers write into the result
 

@@ -1,4 +1,4 @@
-"""The elementwise primitives. Importers spell other functions in terms of these."""
+"""The elementwise primitives. Importers express other functions in terms of these."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from tilewright.graph.tensor import Array, Op, TensorType, broadcast, require
 
 
 def _divide(a: Array, b: Array) -> Array:
-    """Integers round towards zero, as in ONNX, and dividing one by zero gives zero."""
+    """Divides as ONNX does: integers round towards zero. An integer over zero gives zero."""
     if a.dtype.kind == "f":
         return np.asarray(a / b)
     return np.asarray((a - np.fmod(a, b)) // b)
@@ -59,7 +59,7 @@ BITWISE: Mapping[str, Callable[..., Array]] = {
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
 }
-# Their operands may differ in type: codes, and their scales.
+# Their operands may differ in type: quantised values, and their scales.
 QUANTISED: Mapping[str, Callable[..., Array]] = {
     "quantise": fixed_point.quantise,
     "dequantise": fixed_point.dequantise,

@@ -10,7 +10,7 @@ FRACTION_BITS = 31  # of a multiplier
 
 
 def quantise(x: Array, zero: Array) -> Array:
-    """Rounds a tie to even, adds the zero point and saturates. NaN gives the lowest code."""
+    """Rounds ties to even, adds the zero point and saturates. NaN gives the type's lowest value."""
     limits = np.iinfo(zero.dtype)
     return np.asarray(np.fmin(np.fmax(np.rint(x) + zero, limits.min), limits.max))
 
@@ -25,7 +25,7 @@ def rescale(x: Array, multiplier: Array, shift: Array) -> Array:
 
 
 def rescale_once(x: Array, multiplier: Array, shift: Array) -> Array:
-    """Likewise, but the first division goes towards zero. So a shift from 1 up rounds just once."""
+    """`rescale` with the first division towards zero, so that a shift from 1 up rounds once."""
     product = x.astype(np.int64) * multiplier
     cut = np.sign(product) * (np.abs(product) >> FRACTION_BITS)
     return rounding_shift(cut.astype(np.int32), shift & 31)
@@ -38,7 +38,7 @@ def rescale_up(x: Array, multiplier: Array, shift: Array) -> Array:
 
 
 def weigh(a: Array, m: Array, b: Array, n: Array) -> Array:
-    """a * m + b * n, for codes a and b. It wraps around."""
+    """a * m + b * n in int32, for quantised values a and b. It wraps around."""
     return np.asarray(a.astype(np.int32) * m + b.astype(np.int32) * n)
 
 
@@ -54,7 +54,7 @@ def rounding_shift(x: Array, count: Array | int) -> Array:
 
 
 def as_fraction(factor: float) -> tuple[int, int]:
-    """(multiplier, exponent), such that the factor is multiplier / 2**31 * 2**exponent."""
+    """Splits a factor into (multiplier, exponent): multiplier / 2**31 * 2**exponent."""
     fraction, exponent = math.frexp(factor)
     multiplier = int(math.copysign(abs(fraction) * 2**FRACTION_BITS + 0.5, fraction))
     if multiplier == 2**FRACTION_BITS:

@@ -33,7 +33,7 @@ class WindowAxis:
         return min(ceil_div(room, self.stride) + 1, ceil_div(size + self.before, self.stride))
 
     def same_padding(self, size: int) -> int:
-        """On both sides together, for one position in each stride."""
+        """The total padding of both sides that gives one output for each stride of the input."""
         return max(0, (ceil_div(size, self.stride) - 1) * self.stride + self.reach - size)
 
     def spread(self, size: int) -> int:
@@ -93,7 +93,7 @@ class Layer(Op):
 
 @dataclass(frozen=True)
 class Convolution(Layer):
-    """What an ordinary and a transposed convolution have in common."""
+    """The base of ordinary and transposed convolutions."""
 
     window: Window
     groups: int = 1
@@ -133,7 +133,7 @@ class Convolution(Layer):
 
 @dataclass(frozen=True)
 class Conv(Convolution):
-    """Weights are [out, in / groups, *kernel]."""
+    """An ordinary convolution. Weights are [out, in / groups, *kernel]."""
 
     name = "conv2d"
 
@@ -162,7 +162,10 @@ class Conv(Convolution):
 
 @dataclass(frozen=True)
 class ConvTranspose(Convolution):
-    """Weights are [in, out / groups, *kernel]. Padding crops the output, or adds if negative."""
+    """A transposed convolution.
+
+    Weights are [in, out / groups, *kernel]. Padding crops the output, or adds if negative.
+    """
 
     name = "conv2d_transpose"
 
@@ -191,7 +194,7 @@ class ConvTranspose(Convolution):
 
 @dataclass(frozen=True)
 class Dense(Layer):
-    """[..., m, k] times [..., k, n], of equal rank, with the leading axes broadcast."""
+    """A matrix product of [..., m, k] and [..., k, n], of equal rank, leading axes broadcast."""
 
     name = "dense"
 

@@ -1,4 +1,4 @@
-"""Steps: the one small language of a kernel's prologue, row-wise body and epilogue.
+"""Steps: the representation of a kernel's prologue, row-wise body and epilogue.
 
 A list of steps works on a list of values. That starts as the inputs, and each step appends its
 result. An argument of a step is a position in the list, or a literal.
@@ -39,7 +39,7 @@ class Step(Generic[Operation]):
     def arguments_from(
         self, value_at: Callable[[int], Value], value_of: Callable[[Literal], Value]
     ) -> list[Value]:
-        """The arguments as arrays, types or IR values, by what the two functions give."""
+        """The arguments, with positions resolved by `value_at` and literals by `value_of`."""
         return [value_at(a) if isinstance(a, int) else value_of(a) for a in self.arguments]
 
     def arrays_from(self, values: Sequence[Array]) -> list[Array]:
@@ -58,7 +58,7 @@ Steps = tuple[Step[Elementwise | Reduce], ...]
 
 
 def evaluate_steps(steps: Steps, inputs: Sequence[Array]) -> Array:
-    """The last value, in NumPy."""
+    """Evaluates steps in NumPy, and returns the last value."""
     values = list(inputs)
     for step in steps:
         values.append(step.op.evaluate(*step.arrays_from(values)))

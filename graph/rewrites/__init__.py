@@ -25,7 +25,7 @@ def optimise(graph: Graph, level: int = MAX_LEVEL, alignment: int = 1, bare: boo
 
 
 def simplify(graph: Graph, level: int, bare: bool) -> Graph:
-    """The rewrites that come before regions are found. For `bare` metal, they avoid floats."""
+    """Applies the rewrites that precede finding regions. For `bare` metal, they avoid floats."""
     if bare:
         graph = graph.rewrite(requantise_in_integers)
     if level >= 1:
@@ -46,7 +46,7 @@ def find_regions(graph: Graph) -> tuple[Region, ...]:
 
 
 def fuse(graph: Graph, level: int, alignment: int, bare: bool) -> Graph:
-    """The rewrites that join operators into kernels.
+    """Applies the rewrites that join operators into kernels.
 
     Every tensor will start at a multiple of `alignment` bytes. For `bare` metal, the results of
     quantised layers stay narrow.

@@ -1,4 +1,4 @@
-"""Arithmetic that can be done once, when compiling."""
+"""Constant folding, and the folding of scales and shifts into layers."""
 
 from collections.abc import Callable
 

@@ -10,13 +10,17 @@ from tilewright.graph.ops.elementwise import COMPARISONS, FROM_LIBM, Elementwise
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.steps import Literal, Step
 
-MAX_EPILOGUE = 32  # a tail is repeated for each register of a tile, so long ones bloat the code
+# An epilogue is repeated for each register of a tile, so long ones bloat the code.
+MAX_EPILOGUE = 32
 DECODER = Elementwise("dequantise", "float32")
 THRESHOLDS = ("min", "max", *COMPARISONS)
 
 
 def fuse_epilogues(graph: Graph, integers: bool = False) -> Graph:
-    """With `integers`, a layer's tail does not go on from its codes to floats."""
+    """Fuses elementwise operators into the epilogues of their producers.
+
+    With `integers`, a layer's epilogue does not go on from quantised values to floats.
+    """
     groups = _groups(graph, integers)
     new: dict[Node, Node] = {}
     for node in graph.nodes:
@@ -28,11 +32,11 @@ def fuse_epilogues(graph: Graph, integers: bool = False) -> Graph:
 
 
 def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
-    """The nodes of each kernel, by its last node. Heavy layers pick their tails first."""
+    """The nodes of each kernel, by its last node. Layers take their epilogues first."""
     free = {node for node in graph.nodes if node.inputs}
 
     def decoding(reader: Node, members: Sequence[Node]) -> list[Node]:
-        """The steps that decode another quantised operand, whose codes are smaller."""
+        """The nodes that dequantise another operand, which is smaller to read while quantised."""
         return [
             x
             for x in reader.inputs

@@ -1,6 +1,6 @@
 """Requantises in fixed point what ONNX defines in floats, for cores that are slow at those.
 
-A result that is almost half way between two codes may get the other one.
+A result that is almost half way between two quantised values may get the other one.
 """
 
 from collections.abc import Callable
@@ -18,12 +18,12 @@ from tilewright.graph.tensor import Array
 
 NEAR = 0.01  # of a step: how far a bias may move in becoming a whole number
 LARGEST_TERM = 2 * 255 * 255  # of a sum, with its share of the zero point
-LONGEST = 16  # steps from a layer to its codes
+LONGEST = 16  # the most steps from a layer to its quantised result
 
 
 @dataclass(frozen=True)
 class _Line:
-    """sums * slope + offset, kept between two bounds."""
+    """An affine function of a layer's sums, sums * slope + offset, clamped to two bounds."""
 
     sums: Node
     reach: int  # no sum is larger
@@ -57,7 +57,7 @@ def requantise_in_integers(node: Node, sole: Callable[[Node], bool]) -> Node:
 
 
 def _line(g: Builder, x: Node, steps: int) -> _Line | None:
-    """None unless x is such a function of an integer layer."""
+    """`x` as a clamped affine function of an integer layer's sums, or None if it is not one."""
     if x.op == Elementwise("cast", "float32"):
         ones, reach = np.ones((1,) * x.rank), _reach(x.inputs[0])
         return _Line(x.inputs[0], reach, ones, 0 * ones) if reach else None
@@ -77,6 +77,7 @@ def _line(g: Builder, x: Node, steps: int) -> _Line | None:
 
 
 def _reach(sums: Node) -> int | None:
+    """A bound on the magnitude of an integer layer's sums, or None for any other node."""
     if isinstance(sums.op, Layer):
         return LARGEST_TERM * sums.task.multiplies // sums.size if sums.dtype == "int32" else None
     if sums.op == Elementwise("add", "int32") and (bias := sums.inputs[1].value) is not None:

@@ -47,7 +47,7 @@ def _before_transpose(op: Op, order: Shape) -> Op | None:
 
 
 def drop_idle_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
-    """A transpose that moves only axes of size one moves no data."""
+    """Replaces a transpose by a reshape if it moves only axes of size one, and so no data."""
     if isinstance(node.op, Transpose):
         (x,) = node.inputs
         moved = [axis for axis in node.op.order if x.shape[axis] > 1]

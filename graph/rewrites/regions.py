@@ -19,7 +19,8 @@ class Region:
     inputs: tuple[Node, ...]  # each is computed before any of the results
     results: tuple[Node, ...]
     default: str  # the name of the form that it has in the graph
-    rebuilds: Mapping[str, Rebuild]  # the other forms, by name; logs refer to these names for good
+    # The other forms, by names that logs store and so must never change.
+    rebuilds: Mapping[str, Rebuild]
 
     @cached_property
     def id(self) -> str:

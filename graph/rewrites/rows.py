@@ -1,6 +1,6 @@
 """Joins reductions of the last axis, and the arithmetic between them, into one kernel.
 
-It goes by structure and not by pattern, so it does not matter how an exporter spelt them.
+It goes by structure and not by pattern, so it does not matter how an exporter wrote them.
 """
 
 from collections.abc import Mapping
@@ -38,7 +38,11 @@ def _reduces_rows(node: Node) -> bool:
 
 
 def _group(graph: Graph, head: Node, taken: set[Node]) -> list[Node]:
-    """Up to the first whole tensor after the last of several reductions. More become its tail."""
+    """The nodes to fuse with `head`, or none if there are not several reductions.
+
+    They end at the first full-size tensor after the last reduction. Later elementwise nodes become
+    the epilogue.
+    """
     whole, members = head.inputs[0].shape, [head]
     group: list[Node] = []
     while len(members) < MOST_STEPS and (reader := graph.next_reader(members)):
