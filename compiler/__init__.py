@@ -1,1 +1,1 @@
-"""From a graph and a log to a library: tasks, their schedules, and the memory plan."""
+"""Compiles a graph and a log into a library: tasks, their schedules, and the memory plan."""

@@ -96,7 +96,7 @@ def _types(values: Mapping[str, Node]) -> dict[str, TensorType]:
 
 
 class _Weights:
-    """The constants of a program, one after another."""
+    """Lays out the constants of a program, one after another."""
 
     def __init__(self, granule: int) -> None:
         self._granule = granule

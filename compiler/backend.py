@@ -1,4 +1,4 @@
-"""What differs between the kinds of target when a whole model is compiled and linked."""
+"""The backends: the steps of compiling and linking that differ between kinds of target."""
 
 import shutil
 from collections import defaultdict
@@ -29,7 +29,7 @@ from tilewright.search_space.cuda.support import unsupported
 
 @dataclass(frozen=True)
 class LinkRequest:
-    """All that goes into one library."""
+    """The inputs for linking one library."""
 
     program: Program
     module: ModuleName
@@ -55,7 +55,7 @@ class Backend:
 
     @property
     def assembly_comment(self) -> str:
-        """What starts a comment in the target's assembly."""
+        """The characters that start a comment in the target's assembly."""
         return "#" if self.target.isa.architecture == X86 else "//"
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
@@ -108,7 +108,7 @@ class MicrocontrollerBackend(Backend):
         return "@"
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
-        """Names the integer layers whose sums become floats. Only a fused graph shows them."""
+        """Warns of integer layers whose sums become floats, which only a fused graph shows."""
         to_float = Elementwise("cast", "float32")
         names = [
             node.name

@@ -103,7 +103,10 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
 def _newest_first(
     log: TuningLog, task_id: str, platform: Platform, model_id: str
 ) -> Iterator[Verdict]:
-    """A task's verdicts. The newest nearly always serves, so the others are read on demand."""
+    """Yields a task's verdicts, newest first.
+
+    The newest is nearly always usable, so the others are read on demand.
+    """
     if newest := log.winner(task_id, platform, [model_id]):
         yield newest
         yield from log.verdicts(task_id, platform, [model_id])

@@ -104,7 +104,8 @@ def write_library(
     header_path, dump_paths = _companions(job)
     tasks = tuple(_reported(task, choice, workload) for task, choice in choices.items())
     if job.strict:
-        # What has a generic kernel needs no record, so a log stays whole when that gains knobs.
+        # A task with a generic kernel needs no record, so that a log stays complete when its
+        # operator gains a template with knobs.
         needed = {t.id for t in choices if not workload.registry.has_generic(t.op, target.kind)}
         _require_tuned([task for task in tasks if task.id in needed])
     backend = Backend.of(target)
@@ -166,13 +167,13 @@ def _check(job: CompileJob) -> None:
 
 
 def _companions(job: CompileJob) -> tuple[Path, dict[str, Path]]:
-    """Where the header and the dumps go."""
+    """The paths of the header and of the dumps."""
     dump_paths = {kind: job.output.with_suffix(DUMP_SUFFIXES[kind]) for kind in job.dump_code}
     return job.output.with_suffix(".h"), dump_paths
 
 
 def _library_id(job: CompileJob, workload: Workload, target: Target) -> str:
-    """What tells this library's header from another's. Tuning again does not change it."""
+    """A hash that tells this library's header from another's. Tuning again does not change it."""
     parts = (job.output.name, job.module.name, workload.model_id, target.name, target.threads)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 

@@ -1,4 +1,4 @@
-"""Gives every value a place, and lets values that are never alive together share one."""
+"""Plans memory: gives every value a place, shared between values whose lifetimes are disjoint."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +15,8 @@ Packing = tuple[dict[Node, int], int]  # each value's offset, and the size of th
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The order of a graph's kernels, and where each value is stored."""
+
     steps: Sequence[Node]  # those that need a kernel, in order
     places: Mapping[Node, Place]  # of all values but constants
     arena_bytes: int
@@ -34,7 +36,10 @@ def _needs_kernel(node: Node) -> bool:
 
 
 def _homes(graph: Graph) -> dict[Node, Home]:
-    """A reshape is another view of its operand, and a part of a concatenation may lie in it."""
+    """The owner of each value's memory, and the offset into it.
+
+    A reshape is another view of its operand, and a part of a concatenation may lie in the result.
+    """
     homes = {node: (node, 0) for node in graph.nodes}
     for node in reversed(graph.nodes):
         if isinstance(node.op, Concat):
@@ -48,7 +53,7 @@ def _homes(graph: Graph) -> dict[Node, Home]:
 
 
 def plan_memory(graph: Graph, granule: int = ALIGNMENT, tight: bool = False) -> MemoryPlan:
-    """With `tight`, it takes longer to find a smaller arena."""
+    """Plans a graph's memory. With `tight`, it takes longer to find a smaller arena."""
     steps, homes = list(filter(_needs_kernel, graph.nodes)), _homes(graph)
     owned = {node: Place("input", index=i) for i, node in enumerate(graph.inputs.values())}
     for index, node in enumerate(graph.outputs.values()):
@@ -79,7 +84,7 @@ def plan_memory(graph: Graph, granule: int = ALIGNMENT, tight: bool = False) -> 
 
 
 def _by_birth(lives: Mapping[Node, Life], sizes: Mapping[Node, int]) -> Packing:
-    """In order of birth, each value takes the lowest gap that fits among those still alive."""
+    """Packs values in order of first use, each in the lowest gap among those still live."""
     offsets, size = {}, 0
     alive: list[tuple[int, int, int]] = []  # start, end, last read
     for node, (born, dies) in lives.items():
@@ -91,7 +96,7 @@ def _by_birth(lives: Mapping[Node, Life], sizes: Mapping[Node, int]) -> Packing:
 
 
 def _by_size(lives: Mapping[Node, Life], sizes: Mapping[Node, int]) -> Packing:
-    """Likewise, but the largest choose first, and so never land behind a gap that is too small."""
+    """Packs values largest first, so that none lands behind a gap that is too small for it."""
     offsets: dict[Node, int] = {}
     for node in sorted(lives, key=lambda node: -sizes[node]):
         born, dies = lives[node]

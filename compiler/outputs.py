@@ -18,7 +18,7 @@ def _has_manifest(path: Path) -> bool:
 
 
 def _is_whole_header(path: Path) -> bool:
-    """Whether it starts and ends as a generated header does, and so has no code appended."""
+    """Whether a file starts and ends as a generated header does, and so has no code appended."""
     if not _STARTS_AS_HEADER.recognise(path):
         return False
     with open_text(path) as file:

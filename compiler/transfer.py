@@ -1,4 +1,4 @@
-"""Finds the winners of operators that are nearly the same as one at hand."""
+"""Transfers winning schedules between tasks that are nearly the same."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from tilewright.search_space.registry import BUILT_IN, Registry
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import NoSuchSchedule, Space
 
-NEAR = 2.0  # times as many outputs, or as few
+NEAR = 2.0  # the largest ratio between the output counts of two such tasks
 LEAST_GAIN = 1.03  # over the source's own fallback; a smaller one does not carry over
 
 
@@ -27,7 +27,7 @@ class Transferred:
 
 @dataclass(frozen=True)
 class NearbyWinners:
-    """The tasks that have a winner on one platform."""
+    """Finds schedules to transfer, among the tasks that have a winner on one platform."""
 
     log: TuningLog
     platform: Platform
@@ -65,7 +65,10 @@ class NearbyWinners:
 
 
 def _distance(task: Task, other: Task) -> float:
-    """The ratio of their sizes, if they do the same thing and differ only in the first operand."""
+    """The ratio of two tasks' output sizes, from 1 up.
+
+    It is infinite unless they do the same thing and differ only in the first operand's shape.
+    """
 
     def kind(t: Task) -> object:
         data, *others = t.operands

@@ -28,6 +28,8 @@ CODES = ("int8", "uint8", "int16", "uint16")
 
 @dataclass(frozen=True)
 class ReferenceRun:
+    """One set of inputs, with the outputs that the NumPy reference gives for it."""
+
     inputs: Tensors
     outputs: Tensors
 
@@ -87,7 +89,10 @@ def reference_runs(graph: Graph) -> list[ReferenceRun]:
 
 
 def _coverage(value: Array, must_be_finite: bool) -> float:
-    """How well a run checks a value, from 0 to 1. Most need only not be NaN throughout."""
+    """How well a run checks a value, from 0 to 1.
+
+    Unless it `must_be_finite`, a value need only not be NaN throughout.
+    """
     if must_be_finite:
         return min(1, float(np.isfinite(value).mean()) / FINITE_SHARE)
     return float(not np.isnan(value).all())
@@ -133,9 +138,9 @@ def _rounds_to_codes(node: Node) -> bool:
 def _quantised_tolerance(
     graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array
 ) -> float:
-    """How far an output may be off that depends on floats which are quantised at run time.
+    """The tolerance for an output that depends on floats which are quantised at run time.
 
-    A float that differs in its last bit can give the next code, and later layers spread that. How
+    A float that differs in its last bit can round the other way, and later layers spread that. How
     far is found by running the reference with every such float a little off.
     """
     if expected.dtype.kind != "f" and expected.dtype.name not in CODES:

@@ -49,9 +49,10 @@ class Workload:
         return workload
 
     def with_alternatives(self, wanted: Mapping[str, str]) -> "Workload":
-        """The same model with these alternatives, by region id. Any other region has its default.
+        """The same model with these alternatives, by region id.
 
-        So has one whose alternative is unknown, as in a log from a later release.
+        Any other region has its default, as has one whose alternative is unknown, such as in a log
+        from a later release.
         """
         known = {r.id: wanted[r.id] for r in self.regions if wanted.get(r.id) in r.rebuilds}
         return self if known == self.alternatives else replace(self, alternatives=known)
@@ -105,12 +106,12 @@ class Workload:
 
     @cached_property
     def model_id(self) -> str:
-        """What a log knows the model by: a hash of its content and its input shapes."""
+        """The model's id in a log: a hash of its content and its input shapes."""
         return hashlib.sha256((self.model.content_hash + self._inputs).encode()).hexdigest()[:32]
 
     @cached_property
     def record(self) -> ModelRecord:
-        """The model as a log describes it."""
+        """The model's record for a log."""
         uses = tuple(
             TaskUse(task.id, task.key, task.title, self.tasks[task], self.layers(task))
             for task in self.all_tasks
