@@ -1,4 +1,4 @@
-"""Where a log is: in a file, or on a server whose password must never be shown.
+"""The address of a log: a file, or a server whose password must never be shown.
 
 No error here quotes a malformed address, since it is unclear which part of one is the password.
 """
@@ -24,6 +24,8 @@ MAX_PORT = 65535
 
 @dataclass(frozen=True)
 class Server:
+    """The address of a log on a PostgreSQL server. Printing it hides the password."""
+
     url: sa.URL
 
     def __repr__(self) -> str:

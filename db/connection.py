@@ -22,7 +22,10 @@ Purpose = Literal["read", "write", "upgrade"]
 
 
 class Database:
-    """An export is read into a scratch database, so that all queries work on it too."""
+    """A connection to a log, with its format checked.
+
+    An export is read into a scratch database, so that all queries work on it too.
+    """
 
     def __init__(self, address: Address, purpose: Purpose = "read") -> None:
         self.address, self._store = address, _store(address, purpose)
@@ -51,7 +54,10 @@ class Database:
 
     @contextmanager
     def bulk_transaction(self) -> Iterator[sa.Connection]:
-        """For writing very many rows. Ids are random, so the indexes should stay in memory."""
+        """A transaction for writing very many rows.
+
+        Ids are random, so SQLite gets a cache large enough to keep the indexes in memory.
+        """
         with self.transaction(write=True) as connection:
             if isinstance(self._store, SqliteFile):
                 connection.exec_driver_sql(f"PRAGMA cache_size = -{BULK_CACHE_BYTES >> 10}")
@@ -61,14 +67,17 @@ class Database:
         return ADDED_IN.get(table.name, "") <= self.revision
 
     def columns(self, table: sa.Table) -> dict[str, sa.ColumnElement[Any]]:
-        """Reading never migrates, so those that are newer than the log read as null."""
+        """A table's columns, by name.
+
+        Reading never migrates, so those that are newer than the log read as null.
+        """
         return {
             name: column if ADDED_IN.get(str(column), "") <= self.revision else sa.null()
             for name, column in table.c.items()
         }
 
     def shrink(self) -> None:
-        """Gives the room of deleted rows back. A server does so by itself."""
+        """Frees the disk space of deleted rows. A server does so by itself."""
         if isinstance(self._store, SqliteFile):
             with self._wording(), self._engine.connect() as connection:
                 connection.exec_driver_sql("VACUUM")
@@ -90,7 +99,7 @@ class Database:
         return REVISIONS[-1]
 
     def _check_version(self, purpose: Purpose) -> str:
-        """Returns the format that the log had."""
+        """Checks the log's format, migrates it if `purpose` allows, and returns the one it had."""
         with self.transaction(write=purpose != "read") as connection:
             tables = sa.inspect(connection).get_table_names()
             if VERSION_TABLE not in tables and (tables or purpose != "write"):

@@ -25,7 +25,7 @@ _WANTED = {str: "text", int: "a whole number", float: "a number", bool: "true or
 
 
 class _BadLine(Exception):
-    pass
+    """A line of an export is invalid. The message says why."""
 
 
 def as_lines(rows: Iterable[Row]) -> Iterator[str]:
@@ -36,7 +36,10 @@ def as_lines(rows: Iterable[Row]) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[Row]:
-    """Lines may be repeated and in any order, as after joining two exports."""
+    """Yields the checked rows of an export.
+
+    Lines may be repeated and in any order, as after joining two exports.
+    """
     readers = {table.name: _Reader(table) for table in TABLES}
     ids: set[tuple[str, str]] = set()
     missed: dict[tuple[str, str], int] = {}  # with the first line that refers to each
@@ -67,7 +70,7 @@ def read_lines(path: Path) -> Iterator[Row]:
 
 
 def _fields(line: str) -> dict[str, Any] | None:
-    """None for a header or an empty line."""
+    """Parses one line of an export. Returns None for a header or an empty line."""
     if not (line := line.lstrip("\ufeff").strip()):
         return None
     if line.startswith(("<<<<<<<", "=======", ">>>>>>>")):
@@ -88,6 +91,8 @@ def _fields(line: str) -> dict[str, Any] | None:
 
 
 class _Reader:
+    """Checks the fields of a line against one table's columns."""
+
     def __init__(self, table: sa.Table) -> None:
         self.table = table
         self.links = {key.parent.name: key.column.table.name for key in table.foreign_keys}

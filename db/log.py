@@ -41,7 +41,7 @@ class TuningLog:
         return {row.id: row.description for row in self.rows(sa.select(schema.machines))}
 
     def platforms(self, task_ids: Sequence[str]) -> list[Platform]:
-        """Where any of these tasks has a winner, the most recently tuned first."""
+        """The platforms on which any of these tasks has a winner, the most recently tuned first."""
         v = schema.verdicts.c
         where = (v.machine_id, v.target, v.threads)
         query = sa.select(*where).where(v.task_id.in_(task_ids)).group_by(*where)

@@ -15,6 +15,8 @@ PATIENCE = {"connect_timeout": "10", "keepalives_idle": "60", "keepalives_interv
 
 @dataclass(frozen=True)
 class PostgresServer:
+    """The PostgreSQL side of `Database`: its engine, locking and error messages."""
+
     server: Server
 
     @property
@@ -48,7 +50,7 @@ class PostgresServer:
         return engine
 
     def begin(self, connection: sa.Connection, write: bool) -> None:
-        """As in SQLite, writers take turns, and a reader sees one moment of the log."""
+        """Starts a transaction. As in SQLite, writers take turns, and a reader sees a snapshot."""
         if write:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({WRITERS_LOCK})")
         else:

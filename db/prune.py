@@ -16,12 +16,18 @@ DAY = 24 * 3600 * 10**6
 
 @dataclass(frozen=True)
 class Pruned:
+    """The numbers of trials that pruning deleted and kept."""
+
     deleted: int
     kept: int
 
 
 def prune(address: Address, keep: int, days: int, dry_run: bool = False) -> Pruned:
-    """Spares each task's `keep` fastest trials, those of the last `days`, and every verdict."""
+    """Deletes trials, except each task's `keep` fastest and those of the last `days`.
+
+    It also keeps every trial that has a verdict, and any failure that is the latest trial of its
+    code.
+    """
     if keep < 1 or days < 0:
         raise InputError(
             "Pruning keeps at least one trial. Give --keep from 1, --keep-days from 0."

@@ -1,4 +1,4 @@
-"""What goes into the log, and comes back out."""
+"""The records that are written to the log and read from it."""
 
 import json
 import math
@@ -24,7 +24,7 @@ def duration(seconds: object) -> float | None:
 
 @dataclass(frozen=True)
 class Platform:
-    """Where a time was measured. It counts as tuned there and nowhere else."""
+    """The machine, target and thread count of a measurement. A task is tuned only for those."""
 
     machine_id: str
     target: str  # the instruction set, then any extension and `direct`, each after a plus
@@ -75,7 +75,7 @@ class Trial:
 
 
 class Outcome(NamedTuple):
-    """What a search needs of a trial. A long log has very many."""
+    """The fields of a trial that a search needs, kept few since a long log has very many."""
 
     template: str
     template_version: int

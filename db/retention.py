@@ -1,4 +1,4 @@
-"""The rows that `compile`'s choices rest on. Pruning spares them, and `export --best` is them."""
+"""Finds the rows that `compile`'s choices depend on, which `prune` and `export --best` keep."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
@@ -73,7 +73,10 @@ def among(table: sa.Table, ids: Ids) -> Iterator[sa.ColumnElement[bool]]:
 
 
 def _in_force(connection: sa.Connection, barred: Set[object]) -> Iterator[Any]:
-    """The newest verdict for each model and for all, and the one before any that may be barred."""
+    """Yields the verdicts in force: the newest for each model, and the newest for all models.
+
+    Where one may be barred by a failure, it also yields the one before.
+    """
     t, v = schema.trials.c, schema.verdicts.c
     columns = (v.id, v.trial_id, v.model_id, t.status, t.code_hash, t.knobs)
     query = sa.select(*columns, *(v[name] for name in PLACE)).join_from(

@@ -22,7 +22,10 @@ BLANKS = {
 
 
 def add_rows(connection: sa.Connection, rows: Iterable[Row]) -> None:
-    """No row may come long before one that it refers to, where the database checks that."""
+    """Inserts rows in batches, skipping those that the log has.
+
+    No row may come long before one that it refers to, where the database checks that.
+    """
     waiting: dict[sa.Table, list[Mapping[str, Any]]] = {table: [] for table in TABLES}
 
     def flush() -> None:
@@ -53,7 +56,10 @@ def _insertion(table: sa.Table, dialect: str) -> sa.Executable:
 
 
 def _storable(value: object) -> object:
-    """PostgreSQL refuses a NUL, and every database a name that is not Unicode."""
+    """The value with any characters that a database would refuse replaced.
+
+    PostgreSQL refuses a NUL, and every database a name that is not Unicode.
+    """
     if isinstance(value, str) and ("\0" in value or not value.isascii()):
         return value.replace("\0", "\N{REPLACEMENT CHARACTER}").encode(errors="replace").decode()
     return value

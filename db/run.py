@@ -20,10 +20,12 @@ def new_id() -> str:
 
 
 def now() -> int:
+    """The time in microseconds since the epoch."""
     return time.time_ns() // 1000
 
 
 def at(table: sa.Table, task_id: str, platform: Platform) -> list[sa.ColumnElement[bool]]:
+    """The conditions that select a table's rows for one task on one platform."""
     return [
         table.c[name] == value for name, value in {"task_id": task_id, **vars(platform)}.items()
     ]
@@ -36,7 +38,8 @@ class Run:
     id: str
     platform: Platform
     database: Database
-    by_task: Mapping[str, Platform] = field(default_factory=dict)  # where that is another one
+    # The platforms of tasks, where they differ from `platform`.
+    by_task: Mapping[str, Platform] = field(default_factory=dict)
     _gathering: list[object] = field(default_factory=list)  # one for each open `together`
     _unwritten: list[Row] = field(default_factory=list)
 
@@ -105,7 +108,10 @@ class Run:
 def _newest_row(
     connection: sa.Connection, table: sa.Table, place: Mapping[str, object]
 ) -> dict[str, object]:
-    """The start of a row that overrides all others of its place, even if a clock was set back."""
+    """The id, time and place of a new row that overrides all others of that place.
+
+    Its time is later than theirs even if a clock was set back.
+    """
     newest = sa.select(sa.func.max(table.c.created_at))
     last = connection.scalar(newest.where(*(table.c[name] == x for name, x in place.items())))
     created_at = max(now(), last + 1 if isinstance(last, int) else 0)

@@ -18,7 +18,9 @@ REMEDY = "Give a log that `tilewright tune` wrote."
 
 @dataclass(frozen=True)
 class SqliteFile:
-    """SQLite's rollback journal is kept, and not WAL: the log is then one file that can be copied,
+    """The SQLite side of `Database`: its engine, locking and error messages.
+
+    SQLite's rollback journal is kept, and not WAL: the log is then one file that can be copied,
     committed, or read from a read-only folder.
     """
 
@@ -99,7 +101,7 @@ def _check_no_foreign_journal(path: Path) -> None:
 
 
 def is_export(path: Path) -> bool:
-    """False for a SQLite file, and an error for anything else."""
+    """Whether a file is a JSON Lines export rather than SQLite. Raises if it is neither."""
     start = read_start(path, "tuning log", REMEDY)
     if start.startswith(b"SQLite format 3\0"):
         return False

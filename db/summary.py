@@ -1,4 +1,4 @@
-"""What a log holds, for `log show`."""
+"""Summarises a log, for `log show`."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -54,7 +54,7 @@ class RegionSummary:
 
 @dataclass(frozen=True)
 class LogSummary:
-    """All that `log show` prints."""
+    """The summary of a log that `log show` prints."""
 
     runs: int
     machines: dict[str, object]

@@ -1,4 +1,4 @@
-"""Whole logs out and in: `log export`, `import` and `merge`."""
+"""Copies whole logs: `log export`, `import` and `merge`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -19,13 +19,16 @@ from tilewright.files import check_destination, replacing
 
 
 def exported(source: Address, best: bool = False) -> Iterator[str]:
-    """The same log gives the same lines, and a new row changes no other line."""
+    """Yields the lines of a log's export.
+
+    The same log gives the same lines, and a new row changes no other line.
+    """
     with Database(source) as database, database.transaction() as connection:
         yield from as_lines(_rows(database, connection, best))
 
 
 def export(source: Address, output: Path, best: bool = False) -> int:
-    """Returns the number of rows."""
+    """Writes a log's export to a file, and returns the number of rows."""
     check_destination(output, file_of(source))
     with replacing(output, EXPORT) as draft:
         return sum(bool(draft.write(line.encode())) for line in exported(source, best)) - 1
@@ -56,7 +59,7 @@ def _rows(database: Database, connection: sa.Connection, best: bool = False) -> 
 
 
 def _with_slowdowns(connection: sa.Connection, rows: Iterator[Row]) -> Iterator[Row]:
-    """As the migration from the first format fills them in."""
+    """Adds slowdowns to rows of the first format, as its migration would."""
     t = schema.trials.c
     place = [t[name] for name in PLACE]
     query = sa.select(*place, sa.func.min(t.seconds)).group_by(*place)
@@ -88,7 +91,10 @@ def _best_rows(database: Database, connection: sa.Connection) -> Iterator[Row]:
 
 
 def _order(table: sa.Table) -> list[str]:
-    """A task's rows stay together, so that two people's changes seldom meet in git."""
+    """The columns that an export sorts a table by.
+
+    A task's rows stay together, so that two people's changes seldom conflict in git.
+    """
     place = PLACE if "task_id" in table.c and "id" in table.c else ()
     return [name for name in (*place, "created_at") if name in table.c] + [
         column.name for column in table.primary_key
@@ -96,7 +102,7 @@ def _order(table: sa.Table) -> list[str]:
 
 
 def _read(connection: sa.Connection, table: sa.Table, query: Any) -> Iterator[Row]:
-    """A time that is damaged is left out, as every other reader does."""
+    """Yields a query's rows. A damaged time becomes None, as for every other reader."""
     names = table.c.keys()
     times = [c.name for c in table.c if isinstance(c.type, sa.Double) and c.nullable]
     with connection.execute(query.execution_options(yield_per=AT_ONCE)) as rows:

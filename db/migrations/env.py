@@ -1,4 +1,4 @@
-"""Alembic runs this, inside the transaction that `connection.py` has opened."""
+"""Alembic's entry point. It runs inside the transaction that `connection.py` has opened."""
 
 from alembic import context
 
