@@ -23,13 +23,13 @@ class MeasureRequest:
 
 @dataclass(frozen=True)
 class MeasureResult:
-    """What came of one candidate. It leaves out the schedule, which the sender has."""
+    """The result for one candidate. It leaves out the schedule, which the sender has."""
 
-    request: int  # its position in the batch
-    candidate: int  # its position in that request
+    request: int  # the request's position in the batch
+    candidate: int  # the candidate's position in that request
     code: MachineCode | Failure
     outcome: Timing | Failure | None  # None if the same code has been timed before
-    seconds: float  # that the machine spent on it
+    seconds: float  # the time that the machine spent on it
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from tilewright.measure.runner import Runner
 from tilewright.notices import notices
 
 PAUSE_SECONDS = 0.1
-PATIENCE_SECONDS = 3  # the wait for one busy period, if the run has no deadline
+PATIENCE_SECONDS = 3  # the longest wait for one busy period, if the run has no deadline
 LONGEST_WAIT_SECONDS = 300  # the wait otherwise, and at most half of the time that is left
-BRIEF_SECONDS = 0.5  # even an idle machine has busy periods this short, so they get no mention
+BRIEF_SECONDS = 0.5  # even an idle machine has busy periods this short, so they go unreported
 IDLE_CHECKS = 3  # in a row, that end a busy period
 REPEATS = 2  # of a disturbed measurement
 

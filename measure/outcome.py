@@ -1,4 +1,4 @@
-"""What can come of measuring a candidate."""
+"""The outcomes of measuring a candidate: a timing or a failure."""
 
 import statistics
 from dataclasses import dataclass

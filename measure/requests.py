@@ -1,4 +1,4 @@
-"""All that a worker process can be asked to do. A request is pickled, and runs itself there."""
+"""The requests that a worker process serves. Each is pickled, and runs itself there."""
 
 import time
 from abc import ABC, abstractmethod

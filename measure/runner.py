@@ -25,7 +25,7 @@ class Runner(ABC):
     deadline: float  # on that clock; past it, calls raise OutOfTime
 
     def __init__(self, target: Target, timeout: float, builders: int, device_count: int) -> None:
-        """One machine builds `builders` candidates at once, and times `device_count`."""
+        """Sets up a runner whose machines each build `builders` and time `device_count` at once."""
         self.target, self.timeout = target, timeout
         self.builders, self.device_count = builders, device_count
         self.deadline = math.inf
@@ -35,7 +35,7 @@ class Runner(ABC):
 
     @abstractmethod
     def call(self, request: Request[Answer]) -> Answer | Failure:
-        """A worker's answer, from a machine on which no other `tune` worked meanwhile."""
+        """Returns a worker's answer to a request, run while no other `tune` used that machine."""
 
     def now(self) -> float:
         return time.monotonic()

@@ -14,7 +14,7 @@ _NO_ACCESS = 0
 
 
 class Guarded:
-    """`slots` buffers of up to `capacity` bytes, each between two guards."""
+    """Memory for `slots` buffers of up to `capacity` bytes, each between guard pages."""
 
     def __init__(self, capacity: int, slots: int = 1) -> None:
         self.capacity = ceil_div(max(capacity, 1), mmap.PAGESIZE) * mmap.PAGESIZE
@@ -26,7 +26,10 @@ class Guarded:
             self._protect(slot * self.stride, GUARD, _NO_ACCESS)
 
     def holding(self, array: Array, at_end: bool) -> Array:
-        """A read-only copy. A buffer touches one guard or the other, so checks run both ways."""
+        """A read-only copy of an array, against the guard at the start or at the end.
+
+        A buffer can touch only one of its guards, so checks run both ways.
+        """
         copy = self._span(0, array.nbytes, at_end).view(array.dtype).reshape(array.shape)
         used = ceil_div(array.nbytes, mmap.PAGESIZE) * mmap.PAGESIZE
         start = GUARD + (self.capacity - used if at_end else 0)
@@ -36,7 +39,7 @@ class Guarded:
         return copy
 
     def poisoned(self, count: int, at_end: bool, poison: int = POISON) -> Array:
-        """Fills every slot, and returns the first."""
+        """Fills `count` bytes of every slot with poison, and returns those of the first."""
         self._protect(GUARD, self.capacity, mmap.PROT_READ | mmap.PROT_WRITE)
         for slot in range(self.slots):
             self._span(slot, count, at_end).fill(poison)

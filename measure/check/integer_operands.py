@@ -1,4 +1,4 @@
-"""Operands for the tail of an integer layer, under which its results show an error in a sum.
+"""Test operands for an integer layer's epilogue, under which an error in a sum shows.
 
 With random scales, nearly every result would saturate or round to nothing. So each operand is
 chosen where it is first used, to keep the values inside the thresholds that come next.
@@ -22,7 +22,7 @@ RESCALES = {
     "rescale_up": 1,
 }  # with the bits that each shifts anyway
 SCALINGS = ("mul", "div", "weigh", "dequantise", "shift_right", *RESCALES)
-LOOKED_AT = 4000  # results that are enough to choose by
+LOOKED_AT = 4000  # results that are sampled to choose the operands
 
 
 def integer_operands(task: Task, sums: Array, rng: np.random.Generator) -> list[Array]:
@@ -53,7 +53,7 @@ def _fitting(
     window: tuple[float, float],
     rng: np.random.Generator,
 ) -> Array | None:
-    """None where any values will do."""
+    """Values for one operand that keep a step's results in `window`, or None if any will do."""
     mean, deviation = (other.mean(), other.std() or 1) if other.size else (0, 1)
     shrink = deviation * DEVIATIONS / (window[1] - window[0])
     near_one, noise = rng.uniform(0.8, 1.2, operand.shape), rng.uniform(-1, 1, operand.shape)

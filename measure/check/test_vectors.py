@@ -1,4 +1,4 @@
-"""The data that a candidate is checked on, chosen so that no error can hide.
+"""Test vectors: the data that a candidate is checked on, chosen so that errors show.
 
 A ReLU turns half of all sums into zero, and a wrong sum with them. So the first vector is searched
 for: of several scales and shifts, it takes the one under which most outputs respond to their sum.
@@ -24,7 +24,7 @@ from tilewright.runtime.samples import sample_array
 SCALES = (1.0, 2.0**-1, 2.0**-3, 2.0**3, 2.0**-7, 2.0**7)
 SHIFTS = (0.0, 6.0, -6.0)  # of the epilogue's operands, in standard deviations
 ROUNDING = 3e-5  # how far a right sum may be off, as a share of the largest
-NUDGE = 1e-2  # the same, for an error that has to show
+NUDGE = 1e-2  # the size of an error that has to show, as a share of the largest sum
 SEARCHED = 20_000  # outputs that are enough to judge a scale and a shift by
 OUTLIERS = np.array([2.0**16, -(2.0**40), np.inf, np.nan])  # times the largest ordinary value
 

@@ -12,11 +12,13 @@ from tilewright.graph.tensor import Array
 from tilewright.measure.check.guarded import POISON, Guarded
 from tilewright.measure.check.test_vectors import TestVector
 
-OTHER_POISON = 0x55  # an integer may rightly equal one poison, but hardly both
+OTHER_POISON = 0x55  # a correct integer may equal one poison, but hardly both
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The addresses of kernels' arguments and scratch in a workspace, and the result's buffer."""
+
     arguments: list[list[int]]  # for each kernel
     scratch: tuple[int, int, int]
     result: Array  # its bytes
@@ -36,7 +38,7 @@ def input_arrays(task: Task, vector: TestVector, packed: Mapping[int, Array]) ->
 
 
 def result_problem(vector: TestVector, result: Operand, raw: Array, poison: int) -> str | None:
-    """What is wrong with the bytes that a kernel left in a poisoned buffer."""
+    """Describes what is wrong with the bytes that a kernel left in a poisoned buffer, if any."""
     values = _elements(raw, result)
     problem = vector.problem(values)
     if result.within and not problem:
@@ -60,7 +62,10 @@ def _with_gaps(array: Array, operand: Operand) -> Array:
 
 
 class Workspace:
-    """Buffers are kept from one candidate to the next, since fresh pages are slow."""
+    """Guarded buffers for kernels' arguments and scratch.
+
+    They are kept from one candidate to the next, since fresh pages are slow.
+    """
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -69,7 +74,10 @@ class Workspace:
     def lay_out(
         self, builds: Sequence[Built], vector: TestVector, packed: Mapping[int, Array], at_end: bool
     ) -> Layout:
-        """Kernels that are compared use the same memory, since where it lies affects the time."""
+        """Places a test vector, a poisoned result and scratch in memory for some kernels.
+
+        Kernels that are compared use the same memory, since where it lies affects the time.
+        """
         task = builds[0].schedule.template.task
         arrays = input_arrays(task, vector, packed)
         common = [self._holding(i, x, at_end) for i, x in enumerate(arrays)]

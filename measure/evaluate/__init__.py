@@ -1,1 +1,1 @@
-"""What runs inside a worker process: it checks and times kernels, models and libraries."""
+"""The code inside a worker process that checks and times kernels, models and libraries."""

@@ -1,4 +1,4 @@
-"""How kernels are checked, timed and raced on any hardware.
+"""The base evaluator, which checks, times and races kernels on any hardware.
 
 This runs inside a worker, where a crash costs only that process.
 """
@@ -20,8 +20,8 @@ from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.timing.cold_cache import CacheState, RotatingWeights
 from tilewright.measure.timing.race import Contender, Race, compare, run_race
 
-FEWEST_SAMPLES, MOST_SAMPLES = 5, 25  # of a kernel that has no rival
-ENOUGH_SECONDS = 0.004  # of those, once there are the fewest
+FEWEST_SAMPLES, MOST_SAMPLES = 5, 25  # of a kernel that has no baseline
+ENOUGH_SECONDS = 0.004  # the total of those samples at which to stop, once there are the fewest
 LONG_SECONDS = 0.05  # a run this long needs no warming up
 VECTOR_BYTES = 512 << 20  # kept for the tasks that were measured last
 PACKED_BYTES = 192 << 20
@@ -74,7 +74,7 @@ class Evaluator(ABC, Generic[Kernel]):
         return lambda: False
 
     def turn(self, sampler: Contender) -> Contender:
-        """One turn of a race."""
+        """Wraps a sampler so that a call is one turn of a race: by default, one sample."""
         return sampler
 
     @abstractmethod
@@ -151,6 +151,7 @@ def _vector_bytes(vectors: tuple[TestVector, ...]) -> int:
 
 
 def _alone(sample: Contender) -> tuple[float, ...]:
+    """Samples the time of a kernel that has no baseline."""
     first = sample()
     samples = [first] if first > LONG_SECONDS else [sample()]
     while len(samples) < MOST_SAMPLES:

@@ -32,7 +32,7 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
         self._kernels = LruCache[LoadedKernel](LOADED_KERNELS, lambda _: 1, LoadedKernel.close)
 
     def is_busy(self) -> bool:
-        """Asks for every core for a moment, and sees whether it has to wait for them."""
+        """Whether the cores are contended. It occupies them all briefly, and measures waiting."""
         launches, waiting = (
             LaunchList.idle(self.target.threads),
             ContentionMeter(self.target.threads),

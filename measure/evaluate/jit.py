@@ -20,6 +20,8 @@ def link_harness() -> bytes:
 
 
 class _Stage(ctypes.Structure):
+    """One parallel stage of a kernel, as the C harness takes it."""
+
     _fields_ = (
         ("function", ctypes.c_void_p),
         ("items", ctypes.c_int32),
@@ -29,7 +31,7 @@ class _Stage(ctypes.Structure):
 
 
 class LoadedKernel:
-    """Its code is freed with it."""
+    """A kernel's object code, loaded into this process until `close` frees it."""
 
     def __init__(self, code: MachineCode, target: Target) -> None:
         self._context = llvm.create_context()
@@ -49,7 +51,10 @@ class LoadedKernel:
 
 
 class LaunchList:
-    """Kernels with the addresses of their arguments, and (shared, local, stride) of the scratch."""
+    """The stages of some kernels, with the addresses of their arguments.
+
+    `scratch` is (shared address, local address, stride between the threads' local parts).
+    """
 
     def __init__(
         self, calls: Sequence[tuple[LoadedKernel, Sequence[int]]], scratch: tuple[int, int, int]
@@ -77,6 +82,8 @@ class LaunchList:
 
 
 class Harness:
+    """The C timing harness, loaded with a thread pool of its own."""
+
     def __init__(self, library: bytes, threads: int) -> None:
         self._library = load_copy(io.BytesIO(library))
         pointer = ctypes.c_void_p
@@ -94,7 +101,10 @@ class Harness:
         )
 
     def run(self, launches: LaunchList, each: int | None = None) -> float:
-        """Returns the seconds that it took."""
+        """Runs the launches, and returns the seconds that they took.
+
+        `each` is the address of an array that gets the seconds of each stage.
+        """
         what = (launches.stages, len(launches.stages), launches.arguments)
         return float(self._run(self._runner, *what, *launches.scratch, each))
 

@@ -21,7 +21,10 @@ LONG_SECONDS = 0.05  # a run this long needs no warming up
 
 
 class Unusable(Exception):
-    """That is the library's fault, so unlike a TilewrightError it does not end the run."""
+    """A library cannot be loaded or run.
+
+    That is the library's fault, so unlike a TilewrightError it does not end the run.
+    """
 
 
 def run_library(library: bytes, inputs: Sequence[Tensors]) -> list[Tensors]:
@@ -30,7 +33,7 @@ def run_library(library: bytes, inputs: Sequence[Tensors]) -> list[Tensors]:
 
 
 def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
-    """Its rounds are `LOADS` equal parts. Each loads both anew, in the other order."""
+    """Races two libraries in `LOADS` equal parts. Each part loads both anew, in swapped order."""
     parts: list[Race] = []
     rounds, disturbed = 0, False
     for load in range(LOADS):

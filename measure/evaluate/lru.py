@@ -1,4 +1,4 @@
-"""Keeps what was slow to make, for as long as it is among the latest used."""
+"""A least-recently-used cache with a limit on the total size of its values."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class LruCache(Generic[T]):
-    """Holds values whose sizes add up to `limit`, and always the last one."""
+    """Holds values whose sizes add up to at most `limit`, and always the one used last."""
 
     def __init__(
         self,

@@ -35,7 +35,8 @@ class TimingProgram:
     def of(program: Program) -> "TimingProgram":
         tables, offset = {}, 0
         for array in program.weights:
-            if array.dtype != np.float32 and array.strides != (0,):  # nor hollow weights
+            # Nor the stand-ins of `without_weights`.
+            if array.dtype != np.float32 and array.strides != (0,):
                 tables[offset] = np.ascontiguousarray(array)
             offset += aligned(array.nbytes)
         inputs, outputs = list(program.inputs.values()), list(program.outputs.values())

@@ -26,6 +26,8 @@ REPEATS = 5
 
 @dataclass(frozen=True)
 class Limits:
+    """A machine's peak arithmetic rate and memory bandwidth."""
+
     flops_per_second: float
     bytes_per_second: float
 
@@ -73,7 +75,10 @@ def _reading(lanes: int, floats: int) -> ir.Kernel:
 
 
 def _best_time(kernel: ir.Kernel, target: Target, buffers: Sequence[Array]) -> float:
-    """Python's threads run it, one on each buffer, so that no C compiler is needed."""
+    """The best time of a kernel that runs on every buffer at once.
+
+    Python's threads run it, one on each buffer, so that no C compiler is needed.
+    """
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)
     together = threading.Barrier(len(buffers))
     with closing(LoadedKernel(generate(kernel, target.isa), target)) as loaded:

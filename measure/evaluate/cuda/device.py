@@ -21,7 +21,8 @@ from tilewright.measure.evaluate.lru import LruCache
 HOLD_STEPS = 768  # for each launch that is to queue up; at 24 cycles each, about 10 microseconds
 LONGEST_HOLD = 20  # steps, as a power of two
 ATTEMPTS = 3
-KEPT_MODULES = 2000  # enough for the leaders of all tasks, which race again inside their models
+# Enough for the fastest candidates of all tasks, which race again in their models.
+KEPT_MODULES = 2000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class DeviceLaunch:
 
 @dataclass(frozen=True)
 class Memory:
-    """It is freed with this."""
+    """An allocation of device memory, which is freed when this object is."""
 
     address: int
     size: int
@@ -44,7 +45,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A kernel's stages. It keeps their code loaded."""
+    """A kernel's stages on the device. Their code stays loaded while this object lives."""
 
     stages: Sequence[tuple[Any, Launch]]
     modules: object
@@ -57,8 +58,11 @@ class Loaded:
 
 
 class Device:
+    """A GPU through pycuda: its memory, its loaded code, and timed launches."""
+
     def __init__(self, ordinal: int, target: Target) -> None:
-        os.environ["CUDA_CACHE_DISABLE"] = "1"  # or candidates would push all else out of it
+        # Or candidates would evict all else from the driver's cache.
+        os.environ["CUDA_CACHE_DISABLE"] = "1"
         os.environ["CUDA_LAUNCH_BLOCKING"] = "0"
         self._ordinal, self._events = ordinal, list[Any]()
         self._modules = LruCache[Any](KEPT_MODULES, lambda _: 1)
@@ -82,7 +86,10 @@ class Device:
 
     @contextmanager
     def _blaming_the_gpu(self, always: bool = False) -> Iterator[None]:
-        """Another program may have taken its memory, and no trial should fail for that."""
+        """Turns running out of memory, or with `always` any driver error, into the run's error.
+
+        Another program may have taken the GPU's memory, and no trial should fail for that.
+        """
         kind = self._driver.Error if always else self._driver.MemoryError
         try:
             yield
@@ -110,7 +117,7 @@ class Device:
         return array
 
     def load(self, code: MachineCode) -> Loaded:
-        """The driver compiles the PTX now, as it will when a library starts."""
+        """Loads a kernel. The driver compiles its PTX now, as it will when a library starts."""
         with self._blaming_the_gpu():
             modules = {name: self._module(name, ptx) for name, ptx in code.objects}
             functions = {name: module.get_function(name) for name, module in modules.items()}
@@ -150,7 +157,7 @@ class Device:
             events[-1].synchronize()
             if in_time or power >= LONGEST_HOLD:
                 break
-        # Events tick about every half microsecond, and nothing takes no time.
+        # Events tick about every half microsecond, so a time of zero is raised to a minimum.
         return [max(b.time_since(a) * 1e-3, 1e-7) for a, b in itertools.pairwise(events)]
 
 

@@ -23,6 +23,8 @@ MARGIN = 64 << 10
 
 @dataclass(frozen=True)
 class Buffer:
+    """A range of device memory between two margins of poison."""
+
     device: Device
     address: int
     size: int
@@ -38,12 +40,16 @@ class Buffer:
 
 @dataclass(frozen=True)
 class DeviceLayout:
+    """The addresses of kernels' arguments on a GPU, with their result and scratch buffers."""
+
     arguments: list[list[int]]  # for each kernel
     result: Buffer
     scratch: Buffer
 
 
 class DeviceWorkspace:
+    """Poisoned device buffers for kernels' arguments, kept from one candidate to the next."""
+
     def __init__(self, device: Device) -> None:
         self._device, self._memory = device, dict[object, Memory]()
 
@@ -81,6 +87,8 @@ class DeviceWorkspace:
 
 
 class DeviceRotatingWeights(RotatingWeights):
+    """Rotating weights in a GPU's memory."""
+
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device = device
