@@ -1,4 +1,4 @@
-"""How long a run may take."""
+"""The budget of a run, and the parsing of durations."""
 
 import math
 import re
@@ -32,6 +32,8 @@ def parse_duration(given: str | float, flag: str) -> float:
 
 @dataclass(frozen=True)
 class Budget:
+    """The limits on a run's time and trials. A limit that was not given is None."""
+
     started: float  # on the monotonic clock
     seconds: float | None = None
     trials: int | None = None
@@ -43,7 +45,7 @@ class Budget:
 
     @property
     def is_open(self) -> bool:
-        """True if nothing was given, so that the run has to stop by itself."""
+        """Whether no limit was given, so that the run has to stop by itself."""
         return self.seconds is None and self.trials is None and self.early_stopping is None
 
     def spent_share(self, done: int, now: float, end: float) -> float:

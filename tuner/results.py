@@ -1,4 +1,4 @@
-"""What a run says about itself, while it goes on and when it is over."""
+"""The progress and the results that a run reports."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -19,7 +19,7 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True)
 class TunedTask:
-    """What a run has done for one task."""
+    """The result of a run for one task."""
 
     id: str
     title: str

@@ -1,4 +1,4 @@
-"""One task's part of the log, during a run."""
+"""Reads and writes one task's part of the log, during a run."""
 
 import json
 from collections import Counter
@@ -19,6 +19,8 @@ RECENT_WINNERS = 4
 
 
 class TaskLog:
+    """One task's view of the log, with counts of this run's trials and failures."""
+
     def __init__(self, context: TuneContext, log: TuningLog, run: Run) -> None:
         self.run, self._log = run, log
         self._space, self._cache = context.space, context.cache
@@ -29,7 +31,7 @@ class TaskLog:
         self._codes: set[int] = set()  # only hashes, since a run may go on for days
 
     def history(self) -> list[Outcome]:
-        """Of earlier runs, the newest first."""
+        """The outcomes of the task's trials in earlier runs, the newest first."""
         outcomes = self._log.outcomes(self._space.task.id, self.platform)
         self._codes.update(hash(outcome.code_hash) for outcome in outcomes)
         return outcomes
@@ -41,7 +43,7 @@ class TaskLog:
         return self._log.winner(self._space.task.id, self.platform, model_ids)
 
     def recent_winners(self) -> list[Trial]:
-        """The latest trial of each one's code."""
+        """The latest trial of each recent winner's code."""
         task_id = self._space.task.id
         verdicts = self._log.verdicts(task_id, self.platform, most=RECENT_WINNERS)
         codes = dict.fromkeys(verdict.trial.code_hash or "" for verdict in verdicts)
@@ -95,7 +97,7 @@ class TaskLog:
         return trial
 
     def _is_sound(self, trial: Trial) -> bool:
-        """A verdict for a record that is damaged would be of no use to `compile`."""
+        """Whether a trial's schedule can be restored, without which a verdict is of no use."""
         try:
             self._space.restore(trial.template, decoded(trial.knobs))
         except NoSuchSchedule:

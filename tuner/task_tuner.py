@@ -55,7 +55,7 @@ class TaskTuner:
         task_log: TaskLog,
         monitor: LoadMonitor,
     ) -> None:
-        """`count` is the number of layers that run the task."""
+        """Sets up the search for a task that `count` layers run."""
         self.space, self.count, self.task_log = context.space, count, task_log
         self.weight = float(count)  # how much its time matters
         self.selector = TaskSelector(context, runner, task_log, monitor)
@@ -194,7 +194,7 @@ class TaskTuner:
     def _log_trial(
         self, proposal: Proposal, built: Built | Failure, timing: RelativeTiming
     ) -> tuple[Trial, float | None]:
-        """Returns the trial, and its time over the incumbent's, however rough that is."""
+        """Logs a trial. Returns it with its time over the incumbent's, even if disturbed."""
         if isinstance(built, Built):
             timing = self._repeated_if_doubtful(built, timing)
         predicted = (proposal.predicted_slowdown or 0) * self._fallback_seconds or None
@@ -257,10 +257,10 @@ class TaskTuner:
 
 
 def _may_be_bad_luck(outcome: Timing | Failure) -> bool:
-    """Whether it is a crash or a hang, which may be the fault of the baseline or the machine."""
+    """Whether an outcome is a crash or a hang, which the baseline or the machine may cause."""
     return isinstance(outcome, Failure) and outcome.kind != "wrong_result"
 
 
 def is_informative(trial: Trial | Outcome) -> bool:
-    """Whether a trial says anything. One that was timed on a busy machine is as good as untried."""
+    """Whether a trial failed or has a slowdown. One timed on a busy machine counts as untried."""
     return trial.status != "ok" or duration(trial.slowdown) is not None

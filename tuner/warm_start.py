@@ -1,4 +1,4 @@
-"""What earlier runs found: for a task at hand, and for any other that the log has."""
+"""Reads earlier results from the log, for the tasks at hand and for others, to start a search."""
 
 import math
 from collections import defaultdict
@@ -17,14 +17,17 @@ from tilewright.tuner.cost_model.features import TuneContext
 
 Results = dict[Schedule, float | None]  # each one's slowdown, or None where it failed
 
-OWN_RESULTS, MOST_OF_ONE_TASK = 1200, 200  # recalled for the tasks at hand
-OTHER_TASKS, OTHER_RESULTS = 24, 32  # from each of those
+OWN_RESULTS, MOST_OF_ONE_TASK = 1200, 200  # sampled for the tasks at hand
+OTHER_TASKS, OTHER_RESULTS = 24, 32  # other tasks that are read, and results from each
 NEWEST = 400  # trials of another task that are read
-BEST_SHARE = 0.3  # of what is recalled; the rest is spread over all outcomes
+BEST_SHARE = 0.3  # of a sample; the rest is spread over all outcomes
 
 
 def sample_history(space: Space, outcomes: Sequence[Outcome], most: int) -> Results:
-    """The fastest and an even sample of the others. `outcomes` has the newest first."""
+    """About `most` of a task's results: the fastest, and an even sample of the others.
+
+    `outcomes` has the newest first.
+    """
     latest: dict[tuple[str, str], float | None] = {}
     for o in outcomes:
         slowdown = duration(o.slowdown) if o.status == "ok" else None
@@ -44,7 +47,10 @@ def sample_history(space: Space, outcomes: Sequence[Outcome], most: int) -> Resu
 def transfer_records(
     log: TuningLog, here: Platform, task_ids: Sequence[str], registry: Registry = BUILT_IN
 ) -> Iterator[tuple[TuneContext, Results]]:
-    """Results for other shapes, and from other CPUs or GPUs. The likest and newest come first."""
+    """Yields results for other shapes, and from other CPUs or GPUs.
+
+    The most similar come first, and among those the newest.
+    """
     others = [(t, p) for t, p in log.tuned() if p.without_extension != here or t.id not in task_ids]
     others = [(task, platform) for task, platform in others if on_gpu(platform) == on_gpu(here)]
     others.sort(key=lambda pair: (pair[0].id not in task_ids, pair[1].without_extension != here))

@@ -1,4 +1,4 @@
-"""What the cost model sees of a schedule. Nothing in it depends on the epilogue."""
+"""The cost model's features of a schedule. None of them depends on the epilogue."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Features = dict[str, float]
 
 @dataclass(frozen=True, eq=False)
 class TuneContext:
-    """A task on some hardware in one state of the caches. Only times from the same one compare."""
+    """A task on some hardware in one cache state. Times compare only within one context."""
 
     space: Space
     cache: CacheState

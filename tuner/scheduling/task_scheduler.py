@@ -1,4 +1,4 @@
-"""Deals out the trials of each batch to the tasks that should gain most from them."""
+"""Divides the trials of each batch among the tasks that should gain most from them."""
 
 import math
 import statistics
@@ -23,13 +23,19 @@ Proposals = dict[TaskTuner, list[Proposal]]
 
 
 class TaskScheduler:
+    """Chooses the tasks of each batch by expected gain, and decides when a task is finished."""
+
     def __init__(
         self, model_seconds: Mapping[TaskTuner, float], budget: Budget, workers: int
     ) -> None:
-        """`model_seconds` has, for each task, the time of the smallest model that runs it."""
+        """Sets up the scheduler for the tasks in `model_seconds`.
+
+        That has, for each task, the time of the smallest model that runs it.
+        """
         self._model_seconds, self._budget, self._workers = model_seconds, budget, workers
         self._exhausted: set[TaskTuner] = set()
-        self._descended: dict[TaskTuner, object] = {}  # each with its incumbent of then
+        # Each with its incumbent at the end of its descent.
+        self._descended: dict[TaskTuner, object] = {}
 
     @property
     def exhausted(self) -> bool:
@@ -37,7 +43,7 @@ class TaskScheduler:
 
     @property
     def has_wasted_enough(self) -> bool:
-        """True once a run that has to stop by itself has wasted enough trials on a busy machine."""
+        """Whether a run without a budget has wasted enough trials on a busy machine to end."""
         wasted = sum(tuner.gain_estimate.wasted for tuner in self._model_seconds)
         return self._budget.seconds is None and self._budget.trials is None and wasted >= PATIENCE
 
@@ -85,6 +91,7 @@ class TaskScheduler:
         return counts
 
     def _room(self, tuner: TaskTuner) -> float:
+        """The most trials that a task may get in one batch."""
         since_winner = tuner.gain_estimate.since_winner + tuner.gain_estimate.pending
         patience = (self._budget.early_stopping or math.inf) - since_winner
         return min(patience, max(TRIALS_PER_ROUND, self._workers, tuner.gain_estimate.effort // 8))
@@ -103,7 +110,7 @@ class TaskScheduler:
         return tuner not in self._exhausted and self._room(tuner) > 0
 
     def _is_settled(self, tuner: TaskTuner) -> bool:
-        """Whether only a last descent is worth its while. Never, if there is a budget to spend."""
+        """Whether a task should get only a final descent. Never true if the run has a budget."""
         gain_estimate = tuner.gain_estimate
         slight = tuner.expected_gain() < WORTHWHILE * self._model_seconds[tuner]
         hopeless = gain_estimate.since_winner >= PATIENCE or (

@@ -12,7 +12,7 @@ DIFFERENT_KNOBS = 3
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A schedule that is known to be right, and the trial that showed it. Equal code is equal."""
+    """A schedule that has passed its check, with that trial. Those with the same code are equal."""
 
     built: Built
     trial: Trial
@@ -25,6 +25,8 @@ class Candidate:
 
 
 class TopK:
+    """The `KEPT` fastest candidates of a task, ranked by slowdown."""
+
     def __init__(self) -> None:
         self._ranked: list[tuple[float, Candidate]] = []
 
@@ -38,7 +40,10 @@ class TopK:
         self._ranked = [pair for pair in self._ranked if pair[1] != candidate]
 
     def varied(self, count: int) -> list[Candidate]:
-        """The fastest that are not near twins, since twins would fare alike in the model too."""
+        """Up to `count` of the fastest candidates, which differ from each other in several knobs.
+
+        Near duplicates would perform alike in the model too.
+        """
         chosen: list[Candidate] = []
         for slowdown, candidate in self._ranked:
             if slowdown <= self._ranked[0][0] * WITHIN and all(

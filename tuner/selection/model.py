@@ -82,6 +82,7 @@ class ModelSelector:
         return (len(self.workload.variants) - 1) * longest_race(self.model_seconds)
 
     def seconds_for(self, runs: int) -> float:
+        """The time needed to set the model up and run it `runs` times."""
         return SETUP_SECONDS + runs * self.model_seconds
 
     def promising_tasks(self) -> set[Task]:

@@ -19,7 +19,8 @@ from tilewright.tuner.cost_model.features import TuneContext
 from tilewright.tuner.selection.candidates import Candidate, TopK
 from tilewright.tuner.task_log import TaskLog
 
-FAR_AHEAD = 0.8  # of the fallback's time; whoever beats such an incumbent need not race that
+# A challenger that beats an incumbent with this slowdown or less need not race the fallback.
+FAR_AHEAD = 0.8
 
 
 class _MachineBusy(Exception):
@@ -84,7 +85,7 @@ class TaskSelector:
     def challenge(self, challenger: Candidate) -> float | None:
         """Races a new candidate, and promotes it if it wins. Returns its slowdown in that race.
 
-        On a busy machine nobody is promoted. The next run races the fastest trial of the log.
+        On a busy machine nothing is promoted. The next run races the fastest trial of the log.
         """
         with suppress(_MachineBusy):
             return self._challenge(challenger)
@@ -146,7 +147,7 @@ class TaskSelector:
 
     def _challenge(self, challenger: Candidate) -> float | None:
         """Races the incumbent, then the fallback, so that narrow wins cannot add up to a loss."""
-        if self.incumbent is None:  # the fallback failed, so there is nobody to beat
+        if self.incumbent is None:  # the fallback failed, so there is nothing to race
             self._promote(challenger, challenger.trial.seconds or 0, None)
         if self.incumbent is None or challenger == self.incumbent:
             return None
