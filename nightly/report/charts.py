@@ -38,6 +38,8 @@ STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart's title and caption, with its image if there was anything to draw."""
+
     title: str
     caption: str
     image: str | None = None  # a data URL
@@ -138,7 +140,7 @@ def trend(lines: Mapping[str, Sequence[Point]], what: str) -> Chart:
 
 
 def _axes(left: float = 0.14, bottom: float = 0.13) -> Any:
-    """With fixed margins, since fitting them would take as long again as drawing."""
+    """A new figure's axes, with fixed margins, since fitting them would double the drawing time."""
     return Figure(figsize=(5, 3.7)).add_axes((left, bottom, 0.94 - left, 0.98 - bottom))
 
 

@@ -1,4 +1,4 @@
-"""What the charts show. No query here reads more than an index or a sample of the trials."""
+"""The data of the charts. No query here reads more than an index or a sample of the trials."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,6 +21,8 @@ LATEST = 2**57  # microseconds, in the year 6536; a later date is damage
 
 @dataclass(frozen=True)
 class Point:
+    """One night or run in a trend chart."""
+
     moment: datetime
     seconds: float
     level: float  # its time over the first night's, from races alone wherever there were any
@@ -28,7 +30,7 @@ class Point:
 
 
 def progress(log: TuningLog, operator: TaskRow) -> list[tuple[int, float]]:
-    """The trials so far, and the winner's time over the fallback's, for each new winner."""
+    """A point for each new winner: (trials so far, its time over the fallback's)."""
     v, t = schema.verdicts.c, schema.trials.c
     query = sa.select(v.created_at, v.seconds, v.fallback_seconds).order_by(v.created_at)
     query = query.where(*at(schema.verdicts, operator.id, operator.platform), v.model_id.is_(None))
@@ -55,7 +57,7 @@ def predictions(log: TuningLog, operators: Sequence[TaskRow]) -> list[tuple[floa
 
 
 def library_times(log: TuningLog, section: Section) -> dict[str, list[Point]]:
-    """For each library of a nightly job, the time of what stood published after each night."""
+    """The time of each nightly library's published version after each night, by library."""
     if not log.database.has(schema.nights):
         return {}
     n, lines = schema.nights.c, defaultdict[str, list[Point]](list)
@@ -68,7 +70,10 @@ def library_times(log: TuningLog, section: Section) -> dict[str, list[Point]]:
 
 
 def _after(last: Point | None, night: Any) -> Point:
-    """A machine's speed drifts from night to night, so the level moves by the ratio in a race."""
+    """The point for a night, given the one before.
+
+    A machine's speed drifts from night to night, so the level moves by the ratio in a race.
+    """
     moment, previous = _moment(night.created_at), duration(night.previous_seconds)
     level = last.level if last else 1
     if night.outcome == "published":
@@ -81,7 +86,7 @@ def _after(last: Point | None, night: Any) -> Point:
 
 
 def layer_times(log: TuningLog, section: Section) -> dict[str, list[Point]]:
-    """For each model, the sum of its winners at the end of each run."""
+    """The sum of each model's winners' times at the end of each run, by model."""
     v, place = schema.verdicts.c, section.platform
     targets = {operator.id: operator.platform.target for operator in section.operators}
     query = sa.select(v.run_id, v.task_id, v.target, v.seconds, v.created_at).order_by(v.created_at)

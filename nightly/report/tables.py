@@ -32,7 +32,7 @@ class TaskRow:
     seconds: float | None
     fallback_seconds: float | None
     flops_per_second: float | None
-    tuned: bool  # whether any candidate but the fallback was timed on a quiet machine
+    tuned: bool  # whether any candidate but the fallback was timed on an idle machine
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ModelRow:
     timed_layers: int
     seconds: float | None
     fallback_seconds: float | None
-    tuned: bool  # whether any of its layers is
+    tuned: bool  # whether any of its layers is tuned
     regions: tuple[RegionChoice, ...]
 
 
@@ -61,7 +61,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Section:
-    """All that the report says about one platform."""
+    """The report's data for one platform."""
 
     platform: Platform  # its integer tasks may add an extension
     machine: str
@@ -70,7 +70,7 @@ class Section:
     models: tuple[ModelRow, ...]
     operators: tuple[TaskRow, ...]  # those that take most of the models' time come first
     failures: dict[str, list[Failed]]
-    too_busy: bool  # to tune, in the latest run
+    too_busy: bool  # whether the machine was too busy to tune in the latest run
 
     @property
     def tuned(self) -> bool:
