@@ -1,4 +1,4 @@
-"""`tilewright log`."""
+"""The `tilewright log` commands: show, export, merge, prune and upgrade."""
 
 import sys
 from itertools import groupby
