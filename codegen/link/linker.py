@@ -30,7 +30,7 @@ STUBS: Mapping[str, Sequence[str]] = {
     "libm.so.6": [f"{name}f" for name in FROM_LIBM],
 }
 SAME_IN_EVERY_LIBRARY = {"pool.c": ("pool.h",)}  # sources with their headers, compiled once
-OLDEST_GLIBC = "2.17"  # that a library from zig runs with
+OLDEST_GLIBC = "2.17"  # the oldest that a library linked by zig runs with
 INSTALL = "Install one (`apt install gcc` or `dnf install gcc`), or name yours in CC."
 CROSS = "Run `pip install '.[cross]'` in Tilewright's folder, or name one with --cross-compiler."
 
@@ -167,7 +167,10 @@ def _link(compiler: Sequence[str], folder: Path, sources: list[str]) -> str | No
 
 
 def _run(command: list[str], folder: Path, output: str) -> str | None:
-    """Returns what went wrong. Names are relative, so that no path gets into the library."""
+    """Runs a compiler command in `folder`. Returns what went wrong, or None.
+
+    Names are relative, so that no path gets into the library.
+    """
     command = [*command, "-o", output]
     # zig's cache does not see the files that assembly includes, and would give an older model's.
     settings = {**os.environ, "ZIG_LOCAL_CACHE_DIR": str(folder / "cache")}
