@@ -108,8 +108,8 @@ class Replay:
     def _time(self, schedule):
         return self._recorded(schedule)[2].seconds
 
-    def _timing(self, schedule, rival):
-        ratio = rival and _noisy(self._time(schedule) / self._time(rival.schedule))
+    def _timing(self, schedule, baseline):
+        ratio = baseline and _noisy(self._time(schedule) / self._time(baseline.schedule))
         return Timing(self._recorded(schedule)[2].samples, ratio)
 
 

@@ -86,9 +86,9 @@ def merge(
     added = transfer.merge(list(map(log_address, logs)), destination)
     if as_json:
         print_json({"log": str(destination), "added": added})
-    elif news := {table: count for table, count in added.items() if count}:
-        each = ", ".join(f"{table} {count:,}" for table, count in news.items())
-        say(f"Added {counted(sum(news.values()), 'row')} to {destination}: {each}.")
+    elif nonzero := {table: count for table, count in added.items() if count}:
+        each = ", ".join(f"{table} {count:,}" for table, count in nonzero.items())
+        say(f"Added {counted(sum(nonzero.values()), 'row')} to {destination}: {each}.")
     else:
         say(f"Added nothing: {destination} has it all.")
 

@@ -70,7 +70,7 @@ def plan_memory(graph: Graph, granule: int = ALIGNMENT, tight: bool = False) -> 
             if owner.inputs and owner not in owned:
                 lives[owner] = lives.get(owner, (time,))[0], time
     sizes = {node: aligned(node.task.result.nbytes, granule) for node in lives}
-    packings = [_by_birth(lives, sizes), *([_by_size(lives, sizes)] if tight else [])]
+    packings = [_by_first_use(lives, sizes), *([_by_size(lives, sizes)] if tight else [])]
     offsets, arena_bytes = min(packings, key=lambda packing: packing[1])
     owned.update({node: Place("arena", offset) for node, offset in offsets.items()})
     places = {
@@ -83,15 +83,15 @@ def plan_memory(graph: Graph, granule: int = ALIGNMENT, tight: bool = False) -> 
     return MemoryPlan(steps, places, arena_bytes, None)
 
 
-def _by_birth(lives: Mapping[Node, Life], sizes: Mapping[Node, int]) -> Packing:
+def _by_first_use(lives: Mapping[Node, Life], sizes: Mapping[Node, int]) -> Packing:
     """Packs values in order of first use, each in the lowest gap among those still live."""
     offsets, size = {}, 0
     alive: list[tuple[int, int, int]] = []  # start, end, last read
-    for node, (born, dies) in lives.items():
-        alive = [entry for entry in alive if entry[2] >= born]
+    for node, (first_use, last_use) in lives.items():
+        alive = [entry for entry in alive if entry[2] >= first_use]
         offsets[node] = offset = _lowest_gap((entry[:2] for entry in alive), sizes[node])
         size = max(size, offset + sizes[node])
-        alive.append((offset, offset + sizes[node], dies))
+        alive.append((offset, offset + sizes[node], last_use))
     return offsets, size
 
 
@@ -99,8 +99,8 @@ def _by_size(lives: Mapping[Node, Life], sizes: Mapping[Node, int]) -> Packing:
     """Packs values largest first, so that none lands behind a gap that is too small for it."""
     offsets: dict[Node, int] = {}
     for node in sorted(lives, key=lambda node: -sizes[node]):
-        born, dies = lives[node]
-        met = [x for x in offsets if lives[x][0] <= dies and born <= lives[x][1]]
+        first_use, last_use = lives[node]
+        met = [x for x in offsets if lives[x][0] <= last_use and first_use <= lives[x][1]]
         offsets[node] = _lowest_gap(((offsets[x], offsets[x] + sizes[x]) for x in met), sizes[node])
     return offsets, max((offsets[node] + sizes[node] for node in offsets), default=0)
 

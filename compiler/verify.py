@@ -23,7 +23,7 @@ FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the 
 ROUNDING = 1e-5  # relative noise that stands in for rounding
 NOISY_RUNS = 12  # of the reference, at most, to explain a difference
 MARGIN = 2  # over what such noise does to a quantised output
-CODES = ("int8", "uint8", "int16", "uint16")
+QUANTISED_TYPES = ("int8", "uint8", "int16", "uint16")
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ def first_problem(
         feeds = reference.inputs
         for name, expected in reference.outputs.items():
             wrong = differs(result[name], expected, allowed_error(expected))
-            if wrong.any() and any(map(_rounds_to_codes, in_order([graph.outputs[name]]))):
+            if wrong.any() and any(map(_quantises_at_run_time, in_order([graph.outputs[name]]))):
                 wrong &= differs(
                     result[name], expected, _quantised_tolerance(graph, feeds, name, expected)
                 )
@@ -131,7 +131,7 @@ def _unverifiable(cause: str) -> TilewrightError:
     )
 
 
-def _rounds_to_codes(node: Node) -> bool:
+def _quantises_at_run_time(node: Node) -> bool:
     return node.op == Elementwise("quantise", node.dtype) and not is_known(node)
 
 
@@ -143,13 +143,13 @@ def _quantised_tolerance(
     A float that differs in its last bit can round the other way, and later layers spread that. How
     far is found by running the reference with every such float a little off.
     """
-    if expected.dtype.kind != "f" and expected.dtype.name not in CODES:
+    if expected.dtype.kind != "f" and expected.dtype.name not in QUANTISED_TYPES:
         return 0
     moves = [largest(expected) / 128 if expected.dtype.kind == "f" else 1]  # a step
     for factor in (1 + ROUNDING, 1 - ROUNDING):
 
         def nudged(node: Node, _: object, factor: float = factor) -> Node:
-            if not _rounds_to_codes(node):
+            if not _quantises_at_run_time(node):
                 return node
             x, zero = node.inputs
             return node.reading((Builder(node.name).math("mul", x, factor), zero))

@@ -48,7 +48,7 @@ class Database:
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sa.Connection]:
-        with self._wording(), self._engine.begin() as connection:
+        with self._translating_errors(), self._engine.begin() as connection:
             self._store.begin(connection, write)
             yield connection
 
@@ -79,14 +79,14 @@ class Database:
     def shrink(self) -> None:
         """Frees the disk space of deleted rows. A server does so by itself."""
         if isinstance(self._store, SqliteFile):
-            with self._wording(), self._engine.connect() as connection:
+            with self._translating_errors(), self._engine.connect() as connection:
                 connection.exec_driver_sql("VACUUM")
 
     def close(self) -> None:
         self._engine.dispose()
 
     @contextmanager
-    def _wording(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except sa.exc.DBAPIError as error:

@@ -41,13 +41,13 @@ def prune(address: Address, keep: int, days: int, dry_run: bool = False) -> Prun
             sa.select(schema.verdicts.c.trial_id),
             sa.select(t.id).where(is_last_failure()).correlate(None),
         )
-        doomed = (t.id.in_(needless), t.created_at < max(0, now() - days * DAY))
+        deletable = (t.id.in_(needless), t.created_at < max(0, now() - days * DAY))
         with database.transaction() if dry_run else database.bulk_transaction() as connection:
             total = connection.scalar(count) or 0
             if dry_run:
-                deleted = connection.scalar(count.where(*doomed)) or 0
+                deleted = connection.scalar(count.where(*deletable)) or 0
             else:
-                deleted = connection.execute(schema.trials.delete().where(*doomed)).rowcount
+                deleted = connection.execute(schema.trials.delete().where(*deletable)).rowcount
         if deleted and not dry_run:
             try:
                 database.shrink()

@@ -18,20 +18,20 @@ BYTES = ("int8", "uint8")
 SIGN = 128  # added to a quantised value and its zero point to make them unsigned
 
 
-def unsigned(g: Builder, codes: Node) -> Node:
+def unsigned(g: Builder, data: Node) -> Node:
     """Converts int8 values to uint8 by adding 128. Other types pass through."""
-    if codes.dtype != "int8":
-        return codes
-    if codes.value is not None:
-        return g.constant(codes.value.view(np.uint8) ^ SIGN)
-    if codes.op == Elementwise("cast", "int8") and _is_flip(codes.inputs[0]):
-        return codes.inputs[0].inputs[0]
-    return g.math("xor", g.cast(codes, "uint8"), SIGN)
+    if data.dtype != "int8":
+        return data
+    if data.value is not None:
+        return g.constant(data.value.view(np.uint8) ^ SIGN)
+    if data.op == Elementwise("cast", "int8") and _is_flip(data.inputs[0]):
+        return data.inputs[0].inputs[0]
+    return g.math("xor", g.cast(data, "uint8"), SIGN)
 
 
-def signed(g: Builder, codes: Node) -> Node:
+def signed(g: Builder, data: Node) -> Node:
     """Converts uint8 values to int8 by subtracting 128."""
-    return g.cast(g.math("xor", codes, SIGN), "int8")
+    return g.cast(g.math("xor", data, SIGN), "int8")
 
 
 def _is_flip(x: Node) -> bool:
@@ -51,7 +51,7 @@ def channel_scales(op: Layer, scales: Array) -> Array | None:
 
 
 def integer_layer(
-    g: Builder, op: Layer, codes: Node, zero: Node, weights: Array, bias: Array | None = None
+    g: Builder, op: Layer, data: Node, zero: Node, weights: Array, bias: Array | None = None
 ) -> Node:
     """Builds op(data - zero, weights) + bias, in int32.
 
@@ -61,32 +61,32 @@ def integer_layer(
     fits = np.array_equal(weights.astype(np.int8), weights)
     constant = g.constant(weights, "int8" if fits else "int16")
     if zero.value is not None and zero.size == 1 and zero.value.any() and isinstance(op, Conv):
-        op, codes = _padded_first(g, op, codes, zero.value.item())
-    y = g.apply(op, codes, constant)
+        op, data = _padded_first(g, op, data, zero.value.item())
+    y = g.apply(op, data, constant)
     if zero.value is None:
-        from_ones = g.constant(_from_ones(op, codes, weights))
+        from_ones = g.constant(_from_ones(op, data, weights))
         y = g.math("sub", y, g.math("mul", g.cast(zero, "int32"), from_ones))
     elif zero.value.any():
-        bias = (0 if bias is None else bias) - zero.value * _from_ones(op, codes, weights)
+        bias = (0 if bias is None else bias) - zero.value * _from_ones(op, data, weights)
     return y if bias is None else g.math("add", y, g.constant(bias.astype(np.int32)))
 
 
-def _padded_first(g: Builder, op: Conv, codes: Node, zero: int) -> tuple[Conv, Node]:
+def _padded_first(g: Builder, op: Conv, data: Node, zero: int) -> tuple[Conv, Node]:
     """Moves a convolution's padding into a Pad that fills with the zero point.
 
     A convolution pads with the quantised value 0, which here does not stand for a real zero.
     """
     before, after = zip((0, 0), *((s.before, s.after) for s in op.window), (0, 0), strict=True)
     if not any(before + after):
-        return op, codes
+        return op, data
     window = tuple(replace(slide, before=0, after=0) for slide in op.window)
-    return replace(op, window=window), g.apply(Pad(before, after, zero), codes)
+    return replace(op, window=window), g.apply(Pad(before, after, zero), data)
 
 
-def _from_ones(op: Layer, codes: Node, weights: Array) -> Array:
+def _from_ones(op: Layer, data: Node, weights: Array) -> Array:
     """The layer's result on data that is all ones, in the smallest shape that broadcasts to it."""
     if not isinstance(op, Convolution):
         return np.asarray(weights.sum(axis=-2, keepdims=True, dtype=np.int32))
     if isinstance(op, Conv) and not any(slide.before or slide.after for slide in op.window):
         return np.asarray(weights.reshape(len(weights), -1).sum(axis=1, dtype=np.int32))
-    return op.evaluate(np.ones((1, *codes.shape[1:]), np.uint8), weights)
+    return op.evaluate(np.ones((1, *data.shape[1:]), np.uint8), weights)

@@ -9,7 +9,7 @@ from tilewright.codegen import ir
 from tilewright.codegen.llvm import loops
 from tilewright.codegen.llvm.instructions import (
     in_memory,
-    spell,
+    llvm_type,
 )
 from tilewright.codegen.llvm.intrinsics import expansions_of
 from tilewright.codegen.llvm.writer import PLACEHOLDER, FunctionWriter, Module, Named
@@ -66,14 +66,14 @@ class _CpuFunction(FunctionWriter):
         return self._defined(f"hidden void {PLACEHOLDER}({self._passed(routine.parameters)})")
 
     def _passed(self, values: tuple[ir.Value, ...]) -> str:
-        own = [f"{spell(value.type)} {self._name(value)}" for value in values]
+        own = [f"{llvm_type(value.type)} {self._name(value)}" for value in values]
         return ", ".join(["ptr %arguments", "ptr %shared", *own])
 
     def _call(self, routine: ir.Routine) -> None:
         unit = _Unit(self._unit.isa, self._unit.routines)
         module = unit.module([_CpuFunction(unit).routine(routine)])
         unit.routines.append(module)
-        types = ", ".join(["ptr", "ptr", *(spell(value.type) for value in routine.values)])
+        types = ", ".join(["ptr", "ptr", *(llvm_type(value.type) for value in routine.values)])
         self._globals[module.symbol] = f"declare hidden void @{module.symbol}({types})"
         self._emit(f"call void @{module.symbol}({self._passed(routine.values)})")
 
@@ -112,7 +112,7 @@ class _CpuFunction(FunctionWriter):
         (origin, outer), depth = self._named(pointer), self._named(index)[1]
         if outer >= depth:
             return None
-        walker = loops.Walker(origin, spell(in_memory(pointer.type)), step)
+        walker = loops.InductionPointer(origin, llvm_type(in_memory(pointer.type)), step)
         return self._blocks[depth].walkers.setdefault(walker, f"%v{next(self._serial)}"), depth
 
     def _expression(self, value: ir.Value) -> Named:

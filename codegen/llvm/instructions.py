@@ -35,7 +35,7 @@ CALLS = ("call", *_INTRINSICS)
 
 
 @cache
-def spell(type_: Type) -> str:
+def llvm_type(type_: Type) -> str:
     if type_.pointer:
         return "ptr"
     scalar = _SCALARS[type_.dtype]
@@ -51,7 +51,7 @@ def in_memory(type_: Type) -> Type:
 def literal(number: float, type_: Type) -> str:
     if type_.lanes > 1:
         scalar = Type(type_.dtype)
-        return f"splat ({spell(scalar)} {literal(number, scalar)})"
+        return f"splat ({llvm_type(scalar)} {literal(number, scalar)})"
     if type_.dtype == "float32":  # LLVM takes a float as the bits of the equal double
         return "0x" + struct.pack(">d", float(np.float32(number))).hex()
     if type_.dtype == "intc":  # its arithmetic wraps
@@ -62,17 +62,17 @@ def literal(number: float, type_: Type) -> str:
 def callee(value: Value) -> str:
     """The result type and name of the function behind a value."""
     if value.op == "call":
-        return f"{spell(value.type)} @{value.detail}"
+        return f"{llvm_type(value.type)} @{value.detail}"
     suffix = "f32" if value.lanes == 1 else f"v{value.lanes}f32"
-    return f"{spell(value.type)} @llvm.{_INTRINSICS[value.op]}.{suffix}"
+    return f"{llvm_type(value.type)} @llvm.{_INTRINSICS[value.op]}.{suffix}"
 
 
 def instruction(value: Value, names: list[str]) -> str:
     """The one instruction that computes a value from its named arguments."""
-    typed = [f"{spell(arg.type)} {name}" for arg, name in zip(value.args, names, strict=True)]
+    typed = [f"{llvm_type(arg.type)} {name}" for arg, name in zip(value.args, names, strict=True)]
     source = value.args[0].type
     if value.op == "add" and source.pointer:
-        return f"getelementptr {spell(in_memory(source))}, {', '.join(typed)}"
+        return f"getelementptr {llvm_type(in_memory(source))}, {', '.join(typed)}"
     if value.op in _BINARY:
         kind = 0 if source.dtype == "float32" else 1 if source.dtype.startswith("int") else 2
         return f"{_BINARY[value.op][kind]} {typed[0]}, {names[1]}"
@@ -84,9 +84,9 @@ def instruction(value: Value, names: list[str]) -> str:
         case "select":
             return f"select {', '.join(typed)}"
         case "cast":
-            return f"{_conversion(source.dtype, value.dtype)} {typed[0]} to {spell(value.type)}"
+            return f"{_conversion(source.dtype, value.dtype)} {typed[0]} to {llvm_type(value.type)}"
         case "reinterpret":
-            return f"bitcast {typed[0]} to {spell(value.type)}"
+            return f"bitcast {typed[0]} to {llvm_type(value.type)}"
         case "lane":
             return f"extractelement {typed[0]}, i32 {value.detail}"
         case "shuffle":

@@ -14,7 +14,7 @@ ROLLED = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.unroll.disable"}'
 MOST_CARRIED = 4  # pointers that are worth an addition each; any more share an index
 
 
-class Walker(NamedTuple):
+class InductionPointer(NamedTuple):
     """An induction pointer: `origin + counter * step`, in elements of a type."""
 
     origin: str
@@ -61,7 +61,7 @@ class SteppedLoop:
     label: str
     start: str
     stop: str
-    walkers: Mapping[Walker, str]  # with their names
+    walkers: Mapping[InductionPointer, str]  # with their names
     innermost: bool
 
     def around(self, body: Sequence[str]) -> list[str]:

@@ -18,7 +18,7 @@ from tilewright.codegen.llvm.instructions import (
     in_memory,
     instruction,
     literal,
-    spell,
+    llvm_type,
 )
 from tilewright.codegen.llvm.intrinsics import USUAL, Expansions
 
@@ -39,8 +39,8 @@ class Module:
 
     @staticmethod
     def of(triple: str, parts: list[str], attributes: str, plan: str = "") -> "Module":
-        head, epilogue = f'target triple = "{triple}"', f"attributes #0 = {{ {attributes} }}"
-        text = "\n".join([head, *parts, epilogue])
+        head, footer = f'target triple = "{triple}"', f"attributes #0 = {{ {attributes} }}"
+        text = "\n".join([head, *parts, footer])
         symbol = "tw_" + hashlib.sha256((text + plan).encode()).hexdigest()[:16]
         return Module(symbol, text.replace(PLACEHOLDER, f"@{symbol}"))
 
@@ -49,7 +49,8 @@ class Module:
 class _Block:
     lines: list[str] = field(default_factory=list)
     computed: dict[str, str] = field(default_factory=dict)  # names, by their instruction
-    walkers: dict[loops.Walker, str] = field(default_factory=dict)  # of a loop's body, with names
+    # Those of a loop's body, with their names.
+    walkers: dict[loops.InductionPointer, str] = field(default_factory=dict)
 
 
 class FunctionWriter:
@@ -118,14 +119,16 @@ class FunctionWriter:
         match statement:
             case ir.Load(result, address):
                 stored, depth = in_memory(result.type), len(self._blocks) - 1
-                text = f"load {spell(stored)}, {self._address(address, stored, 'read')}"
+                text = f"load {llvm_type(stored)}, {self._address(address, stored, 'read')}"
                 name = self._compute(text, depth, reuse=False)
                 if result.dtype == "bool":
-                    name = self._compute(f"icmp ne {spell(stored)} {name}, zeroinitializer", depth)
+                    name = self._compute(
+                        f"icmp ne {llvm_type(stored)} {name}, zeroinitializer", depth
+                    )
                 self._names[result] = name, depth
             case ir.Store(address, value):
                 value = ir.cast(value, in_memory(value.type).dtype)
-                what = f"{spell(value.type)} {self._name(value)}"
+                what = f"{llvm_type(value.type)} {self._name(value)}"
                 self._emit(f"store {what}, {self._address(address, value.type, 'write')}")
             case ir.Loop(counter, start, stop, body):
                 self._loop(counter, self._name(start), self._name(stop), body)
@@ -152,7 +155,9 @@ class FunctionWriter:
                 return literal(value.detail, value.type)
             case "variable":
                 name = f"%variable{next(self._serial)}"
-                self._blocks[0].lines.insert(0, f"{name} = alloca {spell(in_memory(value.detail))}")
+                self._blocks[0].lines.insert(
+                    0, f"{name} = alloca {llvm_type(in_memory(value.detail))}"
+                )
                 return name
             case "table":
                 return self._table(value)
@@ -162,10 +167,9 @@ class FunctionWriter:
         name, element = f"@table{len(self._globals)}", ir.Type(value.dtype)
         content = "zeroinitializer"
         if any(value.detail):
-            content = (
-                f"[{', '.join(f'{spell(element)} {literal(x, element)}' for x in value.detail)}]"
-            )
-        shape = f"[{len(value.detail)} x {spell(element)}]"
+            typed = (f"{llvm_type(element)} {literal(x, element)}" for x in value.detail)
+            content = f"[{', '.join(typed)}]"
+        shape = f"[{len(value.detail)} x {llvm_type(element)}]"
         self._globals[name] = (
             f"{name} = private constant {shape} {content}, align {self.table_alignment}"
         )
@@ -179,12 +183,12 @@ class FunctionWriter:
         if value.op in ("splat", "vector"):
             return self._vector(value, names, depth), depth
         if value.op in CALLS:
-            parameters = ", ".join(spell(arg.type) for arg in value.args)
+            parameters = ", ".join(llvm_type(arg.type) for arg in value.args)
             self._globals[callee(value)] = f"declare {callee(value)}({parameters})"
         return self._compute(instruction(value, names), depth), depth
 
     def _vector(self, value: ir.Value, scalars: list[str], depth: int) -> str:
-        whole, part, result = spell(value.type), spell(value.args[0].type), "poison"
+        whole, part, result = llvm_type(value.type), llvm_type(value.args[0].type), "poison"
         for lane, scalar in enumerate(scalars):
             text = f"insertelement {whole} {result}, {part} {scalar}, i32 {lane}"
             result = self._compute(text, depth)

@@ -59,7 +59,7 @@ class OnnxOpBuilder(Scope):
         return self.onnx("Resize", x, None, None, size, axes=(1, 2), **mode)
 
 
-def slides(x: Node, kernel: Shape, strides: Shape, dilations: Shape = ()) -> Window:
+def unpadded_window(x: Node, kernel: Shape, strides: Shape, dilations: Shape = ()) -> Window:
     """Checks a kernel, its strides and dilations, and returns their window without padding."""
     if len(kernel) > 2:
         raise Unsupported(f"a {len(kernel)}-D kernel")
@@ -79,7 +79,7 @@ def same(window: Window, size: Shape) -> Window:
     )
 
 
-def spreading(window: Window, size: Shape, wanted: Shape, padded: bool) -> Window:
+def transposed_window(window: Window, size: Shape, wanted: Shape, padded: bool) -> Window:
     """The window of a transposed convolution from `size` to `wanted`.
 
     That convolution is the gradient of the one that takes `wanted` to `size`.

@@ -15,8 +15,8 @@ def quantise(x: Array, zero: Array) -> Array:
     return np.asarray(np.fmin(np.fmax(np.rint(x) + zero, limits.min), limits.max))
 
 
-def dequantise(codes: Array, zero: Array, scale: Array) -> Array:
-    return np.asarray((codes.astype(np.float32) - zero.astype(np.float32)) * scale)
+def dequantise(quantised: Array, zero: Array, scale: Array) -> Array:
+    return np.asarray((quantised.astype(np.float32) - zero.astype(np.float32)) * scale)
 
 
 def rescale(x: Array, multiplier: Array, shift: Array) -> Array:

@@ -14,7 +14,8 @@ from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
 from tilewright.runtime.samples import sample_array
 
-CODES, CURVES = (-128.0, 128.0), (-4.0, 4.0)  # where a result, or a function like tanh, responds
+# The ranges in which a quantised result, and a function like tanh, respond to their input.
+BYTE_RANGE, CURVE_RANGE = (-128.0, 128.0), (-4.0, 4.0)
 DEVIATIONS = 6  # that fit between the thresholds
 RESCALES = {
     "rescale": 0,
@@ -22,13 +23,13 @@ RESCALES = {
     "rescale_up": 1,
 }  # with the bits that each shifts anyway
 SCALINGS = ("mul", "div", "weigh", "dequantise", "shift_right", *RESCALES)
-LOOKED_AT = 4000  # results that are sampled to choose the operands
+SAMPLED_RESULTS = 4000  # results that are sampled to choose the operands
 
 
 def integer_operands(task: Task, sums: Array, rng: np.random.Generator) -> list[Array]:
     operands = task.epilogue_operands
     chosen = [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
-    some = np.unravel_index(rng.integers(sums.size, size=LOOKED_AT), sums.shape)
+    some = np.unravel_index(rng.integers(sums.size, size=SAMPLED_RESULTS), sums.shape)
     values = [np.broadcast_to(x, sums.shape)[some] for x in (sums, *chosen)]
     open_ = set(range(1, len(values)))
     for at, step in enumerate(task.epilogue):
@@ -89,12 +90,12 @@ def _window(later: Sequence[Step[Elementwise]]) -> tuple[float, float]:
     for step in later:
         function, last = step.op.function, step.arguments[-1]
         if function in APPROXIMATED:
-            return CURVES
+            return CURVE_RANGE
         if function in (*SCALINGS, "quantise"):
             break
         if function in ("max", "min") and isinstance(last, Literal) and np.isfinite(last.value):
             bounds.setdefault(function, last.value)
-    width = CODES[1] - CODES[0]
-    low = bounds.get("max", bounds.get("min", CODES[1]) - width)
+    width = BYTE_RANGE[1] - BYTE_RANGE[0]
+    low = bounds.get("max", bounds.get("min", BYTE_RANGE[1]) - width)
     high = bounds.get("min", low + width)
-    return (low, high) if low < high else CODES
+    return (low, high) if low < high else BYTE_RANGE

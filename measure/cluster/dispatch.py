@@ -68,7 +68,7 @@ class Dispatcher:
                 try:
                     reply = self._reply(worker, call)
                 except Lost:
-                    self._registry.link.check()
+                    self._registry.client.check()
                     notices.warning(f"The worker {worker} left. Another will do its work again.")
                     losses += 1
                     continue
@@ -92,7 +92,7 @@ class Dispatcher:
         request = agent.RemoteRequest(
             self._registry.release, self._target, self._timeout, left, call
         )
-        pending = self._registry.link.call(worker, agent.perform, request)
+        pending = self._registry.client.call(worker, agent.perform, request)
         try:
             while True:
                 if pending.done.wait(POLL_SECONDS):
@@ -140,12 +140,12 @@ class Dispatcher:
         still have the task's reference results.
         """
         hosts = [(self._hosts[name], worker) for name, worker in self.machines().items()]
-        self._mind_absence(bool(hosts))
+        self._check_absence(bool(hosts))
         rested = time.monotonic() - (0 if self.all_busy() else REST_SECONDS)
         free = [(h, w) for h, w in hosts if not h.taken and (not h.busy or h.returned <= rested)]
         return max(free, key=lambda pair: (not pair[0].busy, pair[0].returned), default=None)
 
-    def _mind_absence(self, present: bool) -> None:
+    def _check_absence(self, present: bool) -> None:
         if present:
             self._absent_since = None
         elif reasons := [

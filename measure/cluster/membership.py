@@ -27,26 +27,26 @@ class WorkerRegistry:
     """
 
     def __init__(self, address: str) -> None:
-        self.link, self.release = DaskClient(address), release()
+        self.client, self.release = DaskClient(address), release()
         self.workers: Mapping[str, Identity] = {}  # the usable ones, by address
         self._refused: dict[str, str] = {}  # the others, each with the reason
         self._asked: dict[str, Pending] = {}
         self._problem: TilewrightError | None = None
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._monitor, name="roster", daemon=True)
+        self._thread = threading.Thread(target=self._monitor, name="worker-registry", daemon=True)
 
     def __enter__(self) -> Self:
         try:
             self._first_look()
         except BaseException:
-            self.link.close()
+            self.client.close()
             raise
         self._thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._closing.set()
-        self.link.close()
+        self.client.close()
 
     @property
     def _refusals(self) -> str:
@@ -76,7 +76,7 @@ class WorkerRegistry:
         if self.workers and self._refused:
             notices.warning(f"Some workers are not used. {self._refusals}")
         if not self.workers:
-            address = self.link.address
+            address = self.client.address
             why = f"Start one with `dask worker {address}` where Tilewright is installed."
             if self._asked:
                 why = f"{counted(len(self._asked), 'worker')} did not answer. Try again when idle."
@@ -92,11 +92,11 @@ class WorkerRegistry:
             self._problem = error
 
     def _look(self) -> None:
-        present = self.link.workers()
+        present = self.client.workers()
         self.workers = {w: x for w, x in self.workers.items() if w in present}
         self._refused = {w: reason for w, reason in self._refused.items() if w in present}
         unknown = present - {*self.workers, *self._refused, *self._asked}
-        self._asked |= {worker: self.link.call(worker, agent.introduce) for worker in unknown}
+        self._asked |= {worker: self.client.call(worker, agent.introduce) for worker in unknown}
         for worker, pending in list(self._asked.items()):
             if worker not in present or pending.done.is_set():
                 with suppress(Lost, TimeoutError):  # it is asked again, if it is still there

@@ -114,10 +114,10 @@ class Evaluator(ABC, Generic[Kernel]):
     def _time(
         self, builds: Sequence[Built], kernels: Sequence[Kernel], cache: CacheState
     ) -> Timing:
-        (sampler, *rivals), disturbed = self._samplers(builds, kernels, cache), self.watching()
-        if not rivals:
+        (sampler, *baselines), disturbed = self._samplers(builds, kernels, cache), self.watching()
+        if not baselines:
             return Timing(_alone(sampler), None, disturbed())
-        race = compare(self.turn(rivals[0]), self.turn(sampler))
+        race = compare(self.turn(baselines[0]), self.turn(sampler))
         return Timing(race.challenger, race.ratio, disturbed())
 
     def _timing_data(self, builds: Sequence[Built]) -> tuple[TestVector, Mapping[int, Array]]:

@@ -17,7 +17,7 @@ from tilewright.measure.timing.cold_cache import CacheState, RotatingWeights
 from tilewright.measure.timing.contention import ContentionMeter
 from tilewright.measure.timing.race import Contender, turn
 
-LISTENING_SECONDS = 0.02  # several of the system's time slices
+BUSY_CHECK_SECONDS = 0.02  # several of the system's time slices
 LOADED_KERNELS = 48
 
 
@@ -37,7 +37,7 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
             LaunchList.idle(self.target.threads),
             ContentionMeter(self.target.threads),
         )
-        end = time.monotonic() + LISTENING_SECONDS
+        end = time.monotonic() + BUSY_CHECK_SECONDS
         while time.monotonic() < end:
             self.harness.run(launches)
         self.harness.rest()

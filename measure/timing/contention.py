@@ -20,7 +20,8 @@ class ContentionMeter:
     """
 
     def __init__(self, threads: int) -> None:
-        self._own_fault, self._cores = max(0, threads - usable_cores()), os.sched_getaffinity(0)
+        self._oversubscription = max(0, threads - usable_cores())
+        self._cores = os.sched_getaffinity(0)
         self._waited, self._stolen = _waited_seconds(), _stolen_ticks(self._cores)
         self._start = time.monotonic()
 
@@ -30,7 +31,7 @@ class ContentionMeter:
         waiting = (_waited_seconds() - self._waited) / seconds
         # A tick is as long as a trial, and the first may have been nearly full before.
         stolen = (_stolen_ticks(self._cores) - self._stolen - 1) * TICK_SECONDS / seconds
-        return waiting - self._own_fault > DISTURBED or stolen > STOLEN * len(self._cores)
+        return waiting - self._oversubscription > DISTURBED or stolen > STOLEN * len(self._cores)
 
 
 def _waited_seconds() -> float:

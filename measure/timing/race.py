@@ -108,12 +108,12 @@ def fixed_race(incumbent: Contender, challenger: Contender, rounds: int) -> Race
     return next(race for race, _ in _rounds(incumbent, challenger) if len(race.incumbent) == rounds)
 
 
-def compare(rival: Contender, candidate: Contender) -> Race:
-    """Times a trial's candidate against its baseline, `rival`.
+def compare(baseline: Contender, candidate: Contender) -> Race:
+    """Times a trial's candidate against its baseline.
 
     It goes on until their ratio is settled, or the rounds or the time for a trial run out.
     """
-    for race, seconds in _rounds(rival, candidate):
+    for race, seconds in _rounds(baseline, candidate):
         rounds, spent = len(race.incumbent), seconds > TRIAL_SECONDS
         if min(race.ratios) > CLEARLY_SLOWER and (rounds >= 2 or spent):
             break

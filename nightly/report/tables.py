@@ -187,7 +187,7 @@ class ReportTables:
             if verdict and (seconds := duration(verdict.seconds)):
                 timed, tuned = timed + counts[task_id], tuned + counts[task_id] * seconds
                 untuned += counts[task_id] * (duration(verdict.fallback_seconds) or seconds)
-        inputs = _spelt(decoded(row.inputs), ":")
+        inputs = _formatted(decoded(row.inputs), ":")
         layers = sum(counts.values())
         times = (tuned or None, untuned or None)
         regions = tuple(x.choice for x in self._log.choices(model_id=row.id, **vars(platform)))
@@ -205,7 +205,7 @@ class ReportTables:
             count,
             task.trials,
             task.template,
-            _spelt(task.knobs, "="),
+            _formatted(task.knobs, "="),
             seconds,
             task.fallback_seconds,
             2 * layer.multiplies / seconds if layer and seconds else None,
@@ -217,6 +217,6 @@ def _platform(task: TaskSummary) -> Platform:
     return Platform(task.machine, task.target, task.threads)
 
 
-def _spelt(values: object, sign: str) -> str:
+def _formatted(values: object, sign: str) -> str:
     pairs = values.items() if isinstance(values, dict) else ()
     return " ".join(f"{name}{sign}{str(value).replace(' ', '')}" for name, value in pairs)

@@ -158,13 +158,13 @@ class Tile:
             lanes = [blocking.lanes] * len(lanes)
         self._dtype = "float32" if weights.dtype == "float32" else "int32"
         self._sums = RegisterTile(b, self._dtype, place.rows, lanes, blocking.product.terms)
-        self._parked = None
+        self._spilled = None
         if self.config["depth_parts"] > 1:
             size = self.config["rows"] * blocking.column_tiles.size
             turns = blocking.block_tiles[self.config["order"] == "rows"]
-            self._parked = b.local(self._dtype, turns * size) + place.turn * size
+            self._spilled = b.local(self._dtype, turns * size) + place.turn * size
             with b.when(place.part > 0):
-                for total, address, count in self._parking():
+                for total, address, count in self._spill_slots():
                     total.set(b.load(address, count))
 
     def multiply(self, data: Sequence[Value], stride: int, tap: Index = 0, taps: int = 1) -> None:
@@ -185,13 +185,13 @@ class Tile:
                 for offset, sums in self._sums.results(self.place.columns):
                     yield self.place.column + offset, sums
             else:
-                for total, address, _ in self._parking():
+                for total, address, _ in self._spill_slots():
                     self.b.store(address, total.get())
 
-    def _parking(self) -> Iterator[tuple[Variable, Value, int]]:
+    def _spill_slots(self) -> Iterator[tuple[Variable, Value, int]]:
         """Yields each accumulator with its spill address and its lane count."""
-        assert self._parked is not None
+        assert self._spilled is not None
         for row, sums in enumerate(self._sums.sums):
             for vector, (total, count) in enumerate(zip(sums, self._sums.lanes, strict=True)):
                 slot = row * self.config["vectors"] + vector
-                yield total, self._parked + slot * self.blocking.lanes, count
+                yield total, self._spilled + slot * self.blocking.lanes, count

@@ -31,7 +31,7 @@ ADDRESSED_ROWS = 9  # the most rows whose separate addresses all stay in registe
 LEAST_DEPTH = 16  # of a part; with less, spilling the sums takes longer than computing them
 PAGE = 4096  # bytes after which the sets of the first-level cache repeat
 WAYS = 8  # cache lines in one such set, and so rows that never evict each other
-HAND_OVER = 3  # the cost of reading what another core just wrote, relative to a weight
+CROSS_CORE_COST = 3  # the cost of reading what another core just wrote, relative to a weight
 
 
 class GemmTemplate(LayerTemplate):
@@ -81,7 +81,7 @@ class GemmTemplate(LayerTemplate):
         weights, activations = p.taps * p.depth * p.columns, p.rows * (p.depth + p.columns)
         # Split by rows, every thread reads all the weights, but keeps its pixels between layers.
         enough_rows = p.rows >= 2 * rows * self.default_threads()
-        by_rows = p.rows > p.columns or (enough_rows and weights < HAND_OVER * activations)
+        by_rows = p.rows > p.columns or (enough_rows and weights < CROSS_CORE_COST * activations)
         # Weights that fit in the cache stay there while the rows go by. Larger ones pass through
         # once, a panel at a time, against as many rows as the cache can hold.
         resident = weights * FLOAT <= l2 // 4 and by_rows

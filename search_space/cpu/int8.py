@@ -29,7 +29,7 @@ from tilewright.search_space.template import Config, Knobs
 
 SPEED = 2  # the speed-up over multiplying a lane at a time, for each term of a word
 LINE_HEIGHTS = range(4, 17)
-BRIEF = 100  # the most words in a sum that counts as short
+SHORT_SUM = 100  # the most words in a sum that counts as short
 SLACK = 1.05  # the factor in modelled cycles that using a single address makes up for
 
 
@@ -178,7 +178,7 @@ class IntegerConv(PackedInt8, Direct):
     def _usual_tile(self) -> tuple[int, int]:
         p, usual, target = self.product, super()._usual_tile(), self.tile_target
         heights = [rows for rows in self._within_lines if not too_many_registers(target, rows, 1)]
-        if not heights or p.taps * p.depth > BRIEF:
+        if not heights or p.taps * p.depth > SHORT_SUM:
             return usual
         size = (p.rows, ceil_div(p.columns, self.lanes))
         lined = best_tile(target, *size, heights)

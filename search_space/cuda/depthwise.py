@@ -48,7 +48,7 @@ class GpuDepthwise(GpuTemplate):
             "unroll": tuple(n for n in range(1, 8) if g.y.most_taps % n == 0),  # rows of the window
         }
 
-    def shortlist(self) -> Knobs:
+    def fallback_knobs(self) -> Knobs:
         return {**self.knobs(), "vector": self.knobs()["vector"][-1:]}
 
     def pack_weights(self, config: Config, weights: Array) -> Array:

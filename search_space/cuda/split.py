@@ -44,7 +44,7 @@ class Split(GpuGemmTemplate):
             "unroll": powers(1, 8, p.depth),
         }
 
-    def shortlist(self) -> Knobs:
+    def fallback_knobs(self) -> Knobs:
         knobs = self.knobs()
         return {
             **knobs,

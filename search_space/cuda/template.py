@@ -21,7 +21,7 @@ class GpuTemplate(LayerTemplate):
     @abstractmethod
     def resource_usage(self, config: Config) -> ResourceUsage: ...
 
-    def shortlist(self) -> Knobs:
+    def fallback_knobs(self) -> Knobs:
         """The knobs with only those values that a fallback may have."""
         return self.knobs()
 
@@ -52,7 +52,7 @@ class GpuTemplate(LayerTemplate):
             resource_usage = self.resource_usage(config)
             return resource_usage.registers > FALLBACK_REGISTERS, resource_usage.cycles(self.gpu)
 
-        knobs = self.shortlist()
+        knobs = self.fallback_knobs()
         configs = (dict(zip(knobs, own, strict=True)) for own in itertools.product(*knobs.values()))
         return min((config for config in configs if not self.rejects(config)), key=cost)
 

@@ -72,7 +72,7 @@ class Tiled(GpuGemmTemplate):
             "unroll": powers(4, 32, max(8, p.depth)),
         }
 
-    def shortlist(self) -> Knobs:
+    def fallback_knobs(self) -> Knobs:
         knobs = self.knobs()
         # With no loop around the product, ptxas may put it off, and keep its terms in registers.
         step = (16 if self.product.depth > 16 else 8,)

@@ -10,7 +10,7 @@ import pytest
 
 from support.nets import Net
 from tilewright.graph.frontends.load import load_model
-from tilewright.graph.frontends.onnx.stretch import ORIGINS, ROUNDINGS, Stretch
+from tilewright.graph.frontends.onnx.stretch import ORIGINS, ROUNDINGS, AxisResize
 
 HALF = Fraction(1, 2)
 PAIRS = [(old, new) for old, new in itertools.product(range(1, 65), repeat=2) if old != new]
@@ -56,7 +56,7 @@ def test_sizes_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(m
     resize = peer(mode, rounding, by_sizes=True)
     for old, new in PAIRS:
         ratio = Fraction(new, old)
-        pixels = Stretch(old, new, np.float32(new) / old, ratio).nearest(mode, rounding)
+        pixels = AxisResize(old, new, np.float32(new) / old, ratio).nearest(mode, rounding)
         for at in np.flatnonzero(pixels != resize(old, new)).tolist():
             assert pixels[at] == exact_pixel(at, old, new, ratio, mode, rounding), (old, new)
 
@@ -69,7 +69,7 @@ def test_scales_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(
         scale = np.float32(wanted / old)
         if (new := int(scale * old)) in (0, old):
             continue
-        pixels = Stretch(old, new, scale).nearest(mode, rounding)
+        pixels = AxisResize(old, new, scale).nearest(mode, rounding)
         for at in np.flatnonzero(pixels != resize(old, scale)).tolist():
             for ratio in (Fraction(float(scale)), Fraction(wanted, old)):
                 assert pixels[at] == exact_pixel(at, old, new, ratio, mode, rounding), (old, new)

@@ -57,8 +57,8 @@ def test_in_replay_the_cost_model_needs_few_trials_and_a_third_of_chance(prior):
         times = candidates(recording)
         for tuner, own in needed.items():
             own += [trials_needed(replay(recording, times, tuner, s, prior, 100)) for s in range(5)]
-    guided, chance = map(statistics.median, needed.values())
-    assert guided <= min(32, chance / 3)
+    evolutionary, chance = map(statistics.median, needed.values())
+    assert evolutionary <= min(32, chance / 3)
 
 
 def test_the_prior_never_saw_the_operators_that_it_is_judged_on():
@@ -143,8 +143,8 @@ def test_of_schedules_that_seem_equally_fast_those_with_little_code_come_first(m
     monkeypatch.setattr(CostModel, "speeds", lambda _, __, schedules: np.ones(len(schedules)))
     drawn = [context.space.sample(rng) for _ in range(80)]
     first = [proposal.schedule for proposal in unhurried("xgb", context).follow(drawn, 8)]
-    bulks = [[s.template.unrolled_size(s.config) for s in group] for group in (first, drawn)]
-    assert max(bulks[0]) <= statistics.median(bulks[1])
+    sizes = [[s.template.unrolled_size(s.config) for s in group] for group in (first, drawn)]
+    assert max(sizes[0]) <= statistics.median(sizes[1])
 
 
 def test_the_model_starts_after_a_handful_of_trials():

@@ -44,7 +44,7 @@ class CostModel:
 
     def __init__(self, prior: Prior | None, seed: int) -> None:
         self._prior, self._seed = prior, seed % 2**31
-        self._examples, self._news = ReplayBuffer(MOST_RESULTS), 0
+        self._examples, self._new_results = ReplayBuffer(MOST_RESULTS), 0
         self._columns = {name: at for at, name in enumerate(prior.columns if prior else ())}
         self._rows: dict[Example, _Row] = {}
         self._booster: xgboost.Booster | None = None
@@ -54,7 +54,7 @@ class CostModel:
     def learn(self, context: TuneContext, schedule: Schedule, slowdown: float | None) -> None:
         """Records a result for the next training. A slowdown of None is a failure."""
         self._examples.add(context, schedule, slowdown)
-        self._news += 1
+        self._new_results += 1
 
     def fastest_schedules(self) -> list[Schedule]:
         return self._examples.fastest_schedules()
@@ -62,7 +62,7 @@ class CostModel:
     def train(self) -> None:
         """Retrains on the recorded results, if enough of them are new."""
         count = len(self._examples)
-        if count < FEWEST_RESULTS or self._news <= GROWTH * count:
+        if count < FEWEST_RESULTS or self._new_results <= GROWTH * count:
             return
         training_set = self._examples.training_set()
         matrix, guesses = self._encoded(training_set.examples)
@@ -76,7 +76,7 @@ class CostModel:
         data = xgboost.DMatrix(
             matrix, training_set.speeds, weight=training_set.weights, base_margin=start, nthread=1
         )
-        self._seed, self._news = (self._seed + 1) % 2**31, 0
+        self._seed, self._new_results = (self._seed + 1) % 2**31, 0
         self._booster = xgboost.train({**PARAMETERS, "seed": self._seed}, data, TREES)
 
     def speeds(self, context: TuneContext, schedules: Sequence[Schedule]) -> Array | None:

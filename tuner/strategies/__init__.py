@@ -44,12 +44,12 @@ def strategy_maker(
             model.learn(other, schedule, slowdown)
     shared = overhead or OverheadBudget()
 
-    def guided(context: TuneContext) -> Strategy:
+    def evolutionary(context: TuneContext) -> Strategy:
         return EvolutionarySearch(context, rng(context), model, shared)
 
     if name == "xgb":
-        return guided
+        return evolutionary
 
     from tilewright.tuner.strategies.tpe import TpeSearch
 
-    return lambda context: TpeSearch(context.space, rng(context), guided(context))
+    return lambda context: TpeSearch(context.space, rng(context), evolutionary(context))

@@ -22,8 +22,8 @@ class CandidateQueue:
 
     def __init__(self, speeds: Mapping[Schedule, float], recent: Iterable[Array]) -> None:
         self._scored = list(speeds.items())
-        bulks = np.array([s.template.unrolled_size(s.config) for s in speeds])
-        self._merits = np.array(list(speeds.values())) - UNROLL_PENALTY * bulks
+        sizes = np.array([s.template.unrolled_size(s.config) for s in speeds])
+        self._merits = np.array(list(speeds.values())) - UNROLL_PENALTY * sizes
         self._codes = np.array(list(map(knob_code, speeds))).reshape(-1, MOST_KNOBS).T.copy()
         self._novelty = np.full(len(speeds), MOST_NOVEL)
         for code in recent:

@@ -105,9 +105,9 @@ class EvolutionarySearch(Strategy):
         speeds = self._model.speeds(self._context, untried)
         return {} if speeds is None else dict(zip(untried, speeds.tolist(), strict=True))
 
-    def _picks(self, shortlist: CandidateQueue, exploration: float) -> Iterator[Proposal]:
+    def _picks(self, queue: CandidateQueue, exploration: float) -> Iterator[Proposal]:
         best = min(self._leaders.values(), default=1)
-        for schedule, speed in shortlist.picks(self.rng, exploration):
+        for schedule, speed in queue.picks(self.rng, exploration):
             yield Proposal(schedule, best / max(speed, SLOWEST))
 
     def is_untried(self, schedule: Schedule) -> bool:

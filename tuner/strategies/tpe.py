@@ -21,32 +21,32 @@ MOST_TRIALS, KEPT = 240, 120  # a study gets slower as it grows, so a long one s
 class TpeSearch(Strategy):
     """Searches with Optuna's TPE sampler.
 
-    Optuna's parameters are `template`, and that template's knobs as `template/knob`. The `opener`
-    strategy, if any, proposes until there are STARTUP_TRIALS results.
+    Optuna's parameters are `template`, and that template's knobs as `template/knob`. The
+    `startup_strategy`, if any, proposes until there are STARTUP_TRIALS results.
     """
 
     learns = True
 
-    def __init__(self, space: Space, rng: random.Random, opener: Strategy | None) -> None:
+    def __init__(self, space: Space, rng: random.Random, startup_strategy: Strategy | None) -> None:
         super().__init__(space, rng)
-        self._opener = opener
+        self._startup_strategy = startup_strategy
         self._results: dict[Schedule, float] = {}
         self._asked: dict[Schedule, optuna.Trial] = {}
         self._start_study()
 
     def mark(self, schedule: Schedule) -> None:
         super().mark(schedule)
-        if self._opener:
-            self._opener.mark(schedule)
+        if self._startup_strategy:
+            self._startup_strategy.mark(schedule)
 
     def propose(self, count: int) -> Iterator[Proposal]:
         for trial in self._asked.values():  # the machine was busy, so it has no result
             self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
         self._asked.clear()
         if len(self._results) >= STARTUP_TRIALS:
-            self._opener = None
-        if self._opener:
-            yield from (Proposal(p.schedule) for p in self._opener.propose(count))
+            self._startup_strategy = None
+        if self._startup_strategy:
+            yield from (Proposal(p.schedule) for p in self._startup_strategy.propose(count))
         if len(self._study.get_trials(deepcopy=False)) > MOST_TRIALS:
             self._start_study()
         for _ in range(count * ATTEMPTS):

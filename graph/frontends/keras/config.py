@@ -56,11 +56,11 @@ class KerasLayer:
     def is_operation(self) -> bool:
         return self.kind.startswith(OPERATION_PREFIXES)
 
-    def family(self) -> Iterator["KerasLayer"]:
+    def descendants(self) -> Iterator["KerasLayer"]:
         """Yields this layer, and recursively the inner layers that it needs."""
         yield self
         for layer in self.needed:
-            yield from layer.family()
+            yield from layer.descendants()
 
     @cached_property
     def needed(self) -> tuple["KerasLayer", ...]:
@@ -140,7 +140,7 @@ def declared_shape(layer: KerasLayer) -> Any:
 def _sequential(model: KerasLayer) -> KerasLayer:
     chain = list(map(parse_layer, model.settings["layers"]))
     if chain[0].kind != INPUT:
-        first = next(x for x in chain[0].family() if x.kind != MODEL)
+        first = next(x for x in chain[0].descendants() if x.kind != MODEL)
         built = model.entry.get("build_config") or {}
         shape = model.settings.get("build_input_shape") or built.get("input_shape")
         settings = {"batch_shape": shape}

@@ -28,7 +28,7 @@ def dialect_of(name: str, backend: str, model: KerasLayer) -> Dialect:
     if not (numbers := re.match(r"\d+(\.\d+){0,2}", name)):
         raise ValueError(name)
     version = tuple(map(int, numbers[0].split(".")))
-    layers = list(model.family())
+    layers = list(model.descendants())
     data_formats = frozenset(str(layer.settings.get("data_format")) for layer in layers)
     origins: str | None = "half_pixel"
     if name == "2.2.4-tf":

@@ -77,7 +77,7 @@ def read_keras(path: Path, zipped: bool) -> KerasFile:
                 "not in the file. Build it as a Sequential or Functional model, or export it to "
                 "ONNX or TFLite."
             )
-        check_node_count(path, sum(len(layer.calls) for layer in model.family()))
+        check_node_count(path, sum(len(layer.calls) for layer in model.descendants()))
         layers = {layer.name: layer for layer in model.inner}
         shapes = {name: _shape(layers[name]) for name in model.inputs}
         dialect = dialect_of(saved.version, saved.backend, model)

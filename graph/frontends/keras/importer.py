@@ -35,7 +35,9 @@ class _Stopped(Exception):
 def import_keras(file: KerasFile, input_shapes: Mapping[str, Shape]) -> Graph:
     diagnostics, model = Diagnostics(file.path), file.model
     refused = [
-        (what, layer.name) for layer in model.family() for what in problems(layer, file.dialect)
+        (what, layer.name)
+        for layer in model.descendants()
+        for what in problems(layer, file.dialect)
     ]
     for what, where in refused:
         diagnostics.refuse(what, where)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.graph.frontends.keras.converter import Kind, LayerScope, counted
-from tilewright.graph.frontends.onnx_op_builder import same, slides, spreading
+from tilewright.graph.frontends.onnx_op_builder import same, transposed_window, unpadded_window
 from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Pool, Window
 from tilewright.graph.tensor import Shape, require
@@ -23,7 +23,7 @@ def _each(sizes: Sizes, count: int) -> Shape:
 
 
 def _window(x: Node, kernel: Shape, padding: str, strides: Sizes, dilations: Sizes = 1) -> Window:
-    window = slides(x, kernel, _each(strides, len(kernel)), _each(dilations, len(kernel)))
+    window = unpadded_window(x, kernel, _each(strides, len(kernel)), _each(dilations, len(kernel)))
     require(padding in ("valid", "same", "causal"), f"its padding is {padding!r}")
     if padding == "causal":
         return tuple(replace(slide, before=slide.reach - 1) for slide in window)
@@ -96,7 +96,7 @@ def conv_transpose(
         else:
             last = (slide.reach % 2 if padding == "same" else slide.reach) + extra
         wanted.append((n - 1) * slide.stride + last)
-    op = ConvTranspose(spreading(window, size, tuple(wanted), padding == "same"))
+    op = ConvTranspose(transposed_window(window, size, tuple(wanted), padding == "same"))
     return _biased(g, g.apply(op, x, w))
 
 

@@ -15,7 +15,7 @@ from tilewright.graph.tensor import Array, Shape, Unsupported, replaced
 # The settings of the layers that do nothing outside training. Every Keras saves the first of each.
 RANDOM = ("seed", "rng_type")
 DROPOUT = ("rate", "noise_shape", *RANDOM)
-IDLE = {
+TRAINING_ONLY = {
     "Identity": (),
     "ActivityRegularization": ("l1", "l2"),
     "GaussianNoise": ("stddev", *RANDOM),
@@ -122,12 +122,12 @@ def flatten(g: LayerScope, x: Node) -> Node:
     return g.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
 
 
-def _idle(settings: tuple[str, ...]) -> Kind:
+def _training_only(settings: tuple[str, ...]) -> Kind:
     return Kind(lambda g, x: x, ignored=settings, always_saved=settings[:1], any_type=True)
 
 
 def _augmentation(settings: tuple[str, ...]) -> Kind:
-    kind = _idle((*settings, *RANDOM, "data_format", "bounding_box_format"))
+    kind = _training_only((*settings, *RANDOM, "data_format", "bounding_box_format"))
     return replace(kind, casts=_casts_images)
 
 
@@ -142,7 +142,7 @@ _BY_RANK = {
 }
 LAYERS = {
     "InputLayer": Kind(lambda g, x: x, ignored=None, any_type=True),
-    **{name: _idle(settings) for name, settings in IDLE.items()},
+    **{name: _training_only(settings) for name, settings in TRAINING_ONLY.items()},
     **{name: _augmentation(settings) for name, settings in AUGMENTATIONS.items()},
     **{f"{name}{rank}D": kind for name, kind in _BY_RANK.items() for rank in (1, 2)},
     "Flatten": _on_images(flatten),

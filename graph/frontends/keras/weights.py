@@ -72,8 +72,10 @@ def _by_name(layer: KerasLayer, paths: Sequence[str]) -> list[list[str]] | None:
 
     Most paths name their layer, and this works in whatever order the file's Keras wrote them.
     """
-    families = [{member.name for member in inner.family()} for inner in layer.inner]
-    shares = [[p for p in paths if names.intersection(p.split("/")[2:-1])] for names in families]
+    descendant_names = [{member.name for member in inner.descendants()} for inner in layer.inner]
+    shares = [
+        [p for p in paths if names.intersection(p.split("/")[2:-1])] for names in descendant_names
+    ]
     wanted = [sum(_counts(inner)) for inner in layer.inner]
     # A layer that should have no weights gets its share too, so that it is refused for them.
     fits = all(count in (0, len(own)) for own, count in zip(shares, wanted, strict=True))

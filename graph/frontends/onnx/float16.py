@@ -8,7 +8,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.model import Node
 
 
-class Halves:
+class Float16Casts:
     """Casts float16 operands to float32, and tracks the unrounded value of each result.
 
     A result gets a cast to float16, which only the model's outputs and `takes_float16` converters

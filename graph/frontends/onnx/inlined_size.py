@@ -14,7 +14,7 @@ Size = Counter[str | None]
 
 
 @dataclass(frozen=True)
-class _Body:
+class _SizeUnit:
     """What each part of a model counts for by itself, without the nodes inside it."""
 
     node: Callable[[onnx.NodeProto], int]
@@ -24,7 +24,7 @@ class _Body:
 
 def inlined_nodes(model: onnx.ModelProto, levels: list[Functions]) -> int:
     """The number of nodes after inlining, including those in subgraphs."""
-    unit = _Body(lambda node: 1, lambda attribute: 0, lambda function: 0)
+    unit = _SizeUnit(lambda node: 1, lambda attribute: 0, lambda function: 0)
     return _Measure(unit, levels).nodes(model.graph.node)[None]
 
 
@@ -51,7 +51,7 @@ def inlined_bytes(model: onnx.ModelProto, levels: list[Functions]) -> int:
         calls = (node for node in all_nodes(function.node) if callee(node) in functions)
         return int(sum(x.ByteSize() for x in function.value_info) + sum(map(node_bytes, calls)))
 
-    unit = _Body(node_bytes, attribute_bytes, function_bytes)
+    unit = _SizeUnit(node_bytes, attribute_bytes, function_bytes)
     return _Measure(unit, levels).nodes(model.graph.node)[None]
 
 
@@ -67,7 +67,7 @@ class _Measure:
     Each function is measured once, after all those that it calls.
     """
 
-    def __init__(self, unit: _Body, levels: list[Functions]) -> None:
+    def __init__(self, unit: _SizeUnit, levels: list[Functions]) -> None:
         self._unit = unit
         self._functions: dict[Key, _Function] = {}
         for level in reversed(levels):

@@ -88,14 +88,14 @@ def _without_division(g: Builder, x: Node) -> Node:
 
     A division there can take as long as the layer's sums.
     """
-    if x.op != DIVIDE or (scale := x.inputs[1].value) is None or not _is_in_a_tail(x):
+    if x.op != DIVIDE or (scale := x.inputs[1].value) is None or not _is_in_an_epilogue(x):
         return x
     with np.errstate(all="ignore"):
         inverse = 1 / scale
     return g.math("mul", x.inputs[0], g.constant(inverse)) if np.isfinite(inverse).all() else x
 
 
-def _is_in_a_tail(x: Node) -> bool:
+def _is_in_an_epilogue(x: Node) -> bool:
     reached = [x]
     for node in reached:
         if isinstance(node.op, Layer) and node.dtype == "int32":

@@ -15,7 +15,7 @@ from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Unsupported, broadcast, ceil_div, replaced, require
 
-CODES = (*BYTES, "int16", "uint16")
+QUANTISED_TYPES = (*BYTES, "int16", "uint16")
 FLOAT = 1  # ONNX's number for the type
 
 
@@ -51,7 +51,7 @@ def quantize(
     saturate: int = 1,  # concerns only the 8-bit floats, which are refused
 ) -> Node:
     dtype = zero.dtype if zero else dtype_name(output_dtype) if output_dtype else "uint8"
-    if dtype not in CODES:
+    if dtype not in QUANTISED_TYPES:
         raise Unsupported(f"{dtype} data")
     only_floats(x, scale)
     scale, zero = (_spread(g, p, x, axis, block_size) for p in (scale, zero or g.number(0, dtype)))
@@ -69,7 +69,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
-    if x.dtype not in (*CODES, "int32"):
+    if x.dtype not in (*QUANTISED_TYPES, "int32"):
         raise Unsupported(f"{x.dtype} data")
     only_floats(scale)
     given = (scale, zero or g.number(0, x.dtype))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.graph.builder import axes_of
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
-from tilewright.graph.frontends.onnx.stretch import HALF, ORIGINS, ROUNDINGS, Stretch
+from tilewright.graph.frontends.onnx.stretch import HALF, ORIGINS, ROUNDINGS, AxisResize
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Array, Shape, replaced, require
 
@@ -22,14 +22,14 @@ class Filter:
     antialias: bool
     exclude_outside: bool
 
-    def reach(self, stretch: Stretch) -> int:
+    def reach(self, stretch: AxisResize) -> int:
         """How many old pixels on each side go into a new one."""
         return math.ceil((1 if self.cubic is None else 2) / self._narrowing(stretch))
 
-    def _narrowing(self, stretch: Stretch) -> float:
+    def _narrowing(self, stretch: AxisResize) -> float:
         return min(float(stretch.scale), 1) if self.antialias else 1
 
-    def taps(self, stretch: Stretch, origins: Array) -> tuple[Array, Array]:
+    def taps(self, stretch: AxisResize, origins: Array) -> tuple[Array, Array]:
         """The indices and the weights, as [tap, new pixel]."""
         reach, narrowing = self.reach(stretch), self._narrowing(stretch)
         indices = np.floor(origins).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
@@ -56,22 +56,22 @@ def _blended(g: Scope, x: Node, axis: int, indices: Array, weights: Array) -> No
     return functools.reduce(functools.partial(g.math, "add"), terms)
 
 
-def _by_scales(sizes: Shape, scales: Array) -> list[Stretch]:
+def _by_scales(sizes: Shape, scales: Array) -> list[AxisResize]:
     require(scales.shape == (len(sizes),), f"its scales do not fit {len(sizes)} axes")
     require(bool(np.all((scales > 0) & (scales < 2**31))), "one of its scales is out of range")
     pairs = zip(sizes, scales.astype(np.float32), strict=True)
-    return [Stretch(size, int(scale * size), scale) for size, scale in pairs]
+    return [AxisResize(size, int(scale * size), scale) for size, scale in pairs]
 
 
-def _by_sizes(sizes: Shape, wanted: Shape, policy: str) -> list[Stretch]:
+def _by_sizes(sizes: Shape, wanted: Shape, policy: str) -> list[AxisResize]:
     require(len(wanted) == len(sizes), f"its sizes do not fit {len(sizes)} axes")
     ratios = list(map(Fraction, wanted, sizes))
     scales = [np.float32(new) / size for new, size in zip(wanted, sizes, strict=True)]
     if policy == "stretch":
-        return list(map(Stretch, sizes, wanted, scales, ratios))
+        return list(map(AxisResize, sizes, wanted, scales, ratios))
     choose = min if policy == "not_larger" else max
     scale, ratio = choose(scales), choose(ratios)
-    return [Stretch(size, int(scale * size + HALF), scale, ratio) for size in sizes]
+    return [AxisResize(size, int(scale * size + HALF), scale, ratio) for size in sizes]
 
 
 def resize(

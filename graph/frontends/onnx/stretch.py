@@ -22,7 +22,7 @@ LARGEST_DENOMINATOR = 4096  # of a ratio that a float32 scale is taken to stand 
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AxisResize:
     """The resizing of one axis: its size before and after, and its scale.
 
     The scale is `ratio` exactly if that is given, or else a float32 from the file.

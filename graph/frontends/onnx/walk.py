@@ -12,7 +12,7 @@ from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Scope
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
-from tilewright.graph.frontends.onnx.float16 import Halves
+from tilewright.graph.frontends.onnx.float16 import Float16Casts
 from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, subgraphs
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import ShapeError, Unsupported, require
@@ -25,7 +25,8 @@ class Walk:
     """Converts the nodes of one file, and reports what is unsupported to `Diagnostics`."""
 
     def __init__(self, file: OnnxFile, diagnostics: Diagnostics) -> None:
-        self._file, self._diagnostics, self._halves = file, diagnostics, Halves(file.opset)
+        self._file, self._diagnostics = file, diagnostics
+        self._float16_casts = Float16Casts(file.opset)
         self._expansion = Expansion()
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
@@ -99,11 +100,13 @@ class Walk:
         with well_formed():
             if not standard:
                 return [converter(g, *operands, **attributes)]
-            given = operands if converter.takes_float16 else self._halves.widened(g, operands)
+            given = (
+                operands if converter.takes_float16 else self._float16_casts.widened(g, operands)
+            )
             made = converter.convert(g, *given, **attributes)
         results = [made] if isinstance(made, Node) else made
         if not converter.takes_float16:
-            results = self._halves.narrowed(g, node.op_type, operands, results)
+            results = self._float16_casts.narrowed(g, node.op_type, operands, results)
         return [x if x.size else g.constant(np.empty(x.shape, x.dtype)) for x in results]
 
     def _scope(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Scope:

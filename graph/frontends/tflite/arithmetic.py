@@ -12,8 +12,8 @@ from tilewright.graph.frontends.tflite.fixed_math import ONE, half_inverse
 from tilewright.graph.frontends.tflite.operator import SHORT_INTEGERS, Operator, copied
 from tilewright.graph.frontends.tflite.quantisation import (
     HIGHEST,
-    Coded,
     Quantisation,
+    QuantisedTensor,
     looked_up,
     rescaled,
 )
@@ -33,11 +33,13 @@ AS_IN_ONNX = {
 }
 
 
-def spelt(name: str, **attributes: object) -> Callable[..., Node]:
+def via_onnx(name: str, **attributes: object) -> Callable[..., Node]:
     return lambda g, *operands: g.onnx(name, *operands, **attributes)
 
 
-def _aligned(g: OnnxOpBuilder, a: Coded, b: Coded, bits: int) -> tuple[Node, Node, float]:
+def _aligned(
+    g: OnnxOpBuilder, a: QuantisedTensor, b: QuantisedTensor, bits: int
+) -> tuple[Node, Node, float]:
     """Rescales both operands to a common scale. Returns them, and that scale."""
     common = 2 * float(max(a.grid.scale, b.grid.scale))
     x, y = (
@@ -47,8 +49,10 @@ def _aligned(g: OnnxOpBuilder, a: Coded, b: Coded, bits: int) -> tuple[Node, Nod
     return x, y, common / (1 << bits)
 
 
-def _integer_sum(function: str, g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
-    def as_in_litert(a: Coded, b: Coded) -> Node:
+def _integer_sum(
+    function: str, g: OnnxOpBuilder, grid: Quantisation, a: QuantisedTensor, b: QuantisedTensor
+) -> Node:
+    def as_in_litert(a: QuantisedTensor, b: QuantisedTensor) -> Node:
         x, y, scale = _aligned(g, a, b, SUM_BITS)
         return rescaled(g, g.math(function, x, y), scale / float(grid.scale))
 
@@ -57,12 +61,16 @@ def _integer_sum(function: str, g: OnnxOpBuilder, grid: Quantisation, a: Coded, 
     return as_plane(g, as_in_litert, grid, (a, b), slopes) or as_in_litert(a, b)
 
 
-def _integer_product(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
+def _integer_product(
+    g: OnnxOpBuilder, grid: Quantisation, a: QuantisedTensor, b: QuantisedTensor
+) -> Node:
     factor = float(a.grid.scale) * float(b.grid.scale) / float(grid.scale)
     return rescaled(g, g.math("mul", a.steps(g), b.steps(g)), factor)
 
 
-def _integer_quotient(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
+def _integer_quotient(
+    g: OnnxOpBuilder, grid: Quantisation, a: QuantisedTensor, b: QuantisedTensor
+) -> Node:
     """Quantised DIV, rounded as in LiteRT.
 
     LiteRT shifts the dividend up as far as it goes, and multiplies by the divisor's inverse.
@@ -90,7 +98,7 @@ def _integer_quotient(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) 
 
 
 def _comparison(compare: Callable[..., Node]) -> Operator:
-    def from_codes(g: OnnxOpBuilder, *operands: Coded) -> Node:
+    def from_quantised(g: OnnxOpBuilder, *operands: QuantisedTensor) -> Node:
         """Compares quantised operands as LiteRT does.
 
         It rounds both real values to multiples of 1/256, so close ones count as equal.
@@ -101,7 +109,7 @@ def _comparison(compare: Callable[..., Node]) -> Operator:
         require(fits, "one of its scales is too large")
         return compare(g, *(rescaled(g, *pair) for pair in zip(widened, scales, strict=True)))
 
-    return Operator(compare, from_codes=from_codes, needs_scale=BYTES)
+    return Operator(compare, from_quantised=from_quantised, needs_scale=BYTES)
 
 
 def squared_difference(g: OnnxOpBuilder, a: Node, b: Node) -> Node:
@@ -109,12 +117,16 @@ def squared_difference(g: OnnxOpBuilder, a: Node, b: Node) -> Node:
     return g.math("mul", difference, difference)
 
 
-def _integer_squared_difference(g: OnnxOpBuilder, grid: Quantisation, a: Coded, b: Coded) -> Node:
+def _integer_squared_difference(
+    g: OnnxOpBuilder, grid: Quantisation, a: QuantisedTensor, b: QuantisedTensor
+) -> Node:
     x, y, scale = _aligned(g, a, b, SQUARE_BITS)
     return rescaled(g, squared_difference(g, x, y), scale**2 / float(grid.scale))
 
 
-def _integer_prelu(g: OnnxOpBuilder, grid: Quantisation, x: Coded, slope: Coded) -> Node:
+def _integer_prelu(
+    g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor, slope: QuantisedTensor
+) -> Node:
     steps, scale = x.steps(g), float(x.grid.scale)
     sloped = g.math("mul", steps, slope.steps(g))
     below = rescaled(g, sloped, scale * float(slope.grid.scale) / float(grid.scale))
@@ -143,24 +155,24 @@ def select(g: OnnxOpBuilder, condition: Node, a: Node, b: Node) -> Node:
 
 
 OPERATORS = {
-    **{name: Operator(spelt(twin)) for name, twin in AS_IN_ONNX.items()},
-    "ADD": Operator(spelt("Add"), functools.partial(_integer_sum, "add"), needs_scale=BYTES),
+    **{name: Operator(via_onnx(twin)) for name, twin in AS_IN_ONNX.items()},
+    "ADD": Operator(via_onnx("Add"), functools.partial(_integer_sum, "add"), needs_scale=BYTES),
     "CAST": CAST,
-    "DIV": Operator(spelt("Div"), _integer_quotient, needs_scale=SHORT_INTEGERS),
-    "EQUAL": _comparison(spelt("Equal")),
+    "DIV": Operator(via_onnx("Div"), _integer_quotient, needs_scale=SHORT_INTEGERS),
+    "EQUAL": _comparison(via_onnx("Equal")),
     "FLOOR_DIV": Operator(floor_div, ignores_scales=True),
-    "FLOOR_MOD": Operator(spelt("Mod"), ignores_scales=True),
-    "GREATER": _comparison(spelt("Greater")),
-    "GREATER_EQUAL": _comparison(spelt("GreaterOrEqual")),
-    "LESS": _comparison(spelt("Less")),
-    "LESS_EQUAL": _comparison(spelt("LessOrEqual")),
-    "MAXIMUM": Operator(spelt("Max"), moves=copied),
-    "MINIMUM": Operator(spelt("Min"), moves=copied),
-    "MUL": Operator(spelt("Mul"), _integer_product, needs_scale=BYTES),
+    "FLOOR_MOD": Operator(via_onnx("Mod"), ignores_scales=True),
+    "GREATER": _comparison(via_onnx("Greater")),
+    "GREATER_EQUAL": _comparison(via_onnx("GreaterOrEqual")),
+    "LESS": _comparison(via_onnx("Less")),
+    "LESS_EQUAL": _comparison(via_onnx("LessOrEqual")),
+    "MAXIMUM": Operator(via_onnx("Max"), moves=copied),
+    "MINIMUM": Operator(via_onnx("Min"), moves=copied),
+    "MUL": Operator(via_onnx("Mul"), _integer_product, needs_scale=BYTES),
     "NOT_EQUAL": _comparison(lambda g, a, b: g.onnx("Not", g.math("equal", a, b))),
-    "PRELU": Operator(spelt("PRelu"), _integer_prelu, needs_scale=SHORT_INTEGERS),
+    "PRELU": Operator(via_onnx("PRelu"), _integer_prelu, needs_scale=SHORT_INTEGERS),
     "SELECT": Operator(select, moves=copied),
-    "SELECT_V2": Operator(spelt("Where"), moves=copied),
+    "SELECT_V2": Operator(via_onnx("Where"), moves=copied),
     "SQUARED_DIFFERENCE": Operator(squared_difference, _integer_squared_difference),
-    "SUB": Operator(spelt("Sub"), functools.partial(_integer_sum, "sub"), needs_scale=BYTES),
+    "SUB": Operator(via_onnx("Sub"), functools.partial(_integer_sum, "sub"), needs_scale=BYTES),
 }

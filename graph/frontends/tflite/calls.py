@@ -11,8 +11,8 @@ from tilewright.graph.frontends.tflite.file import OperatorCall, Tensor, dtype_n
 from tilewright.graph.frontends.tflite.operator import Operator
 from tilewright.graph.frontends.tflite.quantisation import (
     HIGHEST,
-    Coded,
     Quantisation,
+    QuantisedTensor,
     Value,
     from_stored,
     looked_up,
@@ -75,7 +75,7 @@ def _check_type(dtype: str, result: Tensor) -> None:
 
 
 def _type_of(x: Value) -> str:
-    return x.grid.dtype if isinstance(x, Coded) else x.dtype
+    return x.grid.dtype if isinstance(x, QuantisedTensor) else x.dtype
 
 
 def _activation(call: OperatorCall, result: Tensor) -> int:
@@ -103,20 +103,20 @@ class _Kernel:
         """
         g, operator, result = self.g, self.operator, results[0]
         grids = [Quantisation.of(tensor) for tensor in results]
-        coded = any(isinstance(x, Coded) for x in operands)
+        coded = any(isinstance(x, QuantisedTensor) for x in operands)
         if operator.ignores_scales or not (coded or any(grids)):
             made = self._real([stored(g, x) if x else None for x in operands])
             return [self._cast(y, result) for y in made]
         gives_codes = result.dtype in BYTES and (operator.integer or operator.moves)
-        if coded and operator.from_codes and not gives_codes:
-            return [self._cast(operator.from_codes(g, *operands, **self.options), result)]
+        if coded and operator.from_quantised and not gives_codes:
+            return [self._cast(operator.from_quantised(g, *operands, **self.options), result)]
         if not operator.quantises:
             self._check_codes(operands, result)
         if operator.moves:
             return self._moved(operands, grids[0] or Quantisation.absent(result.dtype))
         if not grids[0]:
             raise Unsupported(f"quantised operands and a result of {result.dtype} without a scale")
-        return [Coded(self._computed(operands, grids[0]), grids[0])]
+        return [QuantisedTensor(self._computed(operands, grids[0]), grids[0])]
 
     def _real(self, operands: Sequence[Node | None]) -> Sequence[Node]:
         made = self.operator.real(self.g, *operands, **self.options)
@@ -140,39 +140,39 @@ class _Kernel:
         def codes(x: Value | None) -> Node | None:
             if isinstance(x, Node) and x.dtype in BYTES:
                 x = from_stored(g, x, Quantisation.absent(x.dtype))
-            return moves(g, x, grid) if isinstance(x, Coded) else x
+            return moves(g, x, grid) if isinstance(x, QuantisedTensor) else x
 
         nodes = [codes(x) for x in operands]
         if at is not None and not any(nodes[at:]):
             # LiteRT pads signed data that has no scale as plain integers.
             plain = isinstance(operands[0], Node) and grid.signed
             nodes[at:] = [g.number(SIGN if plain else grid.zero, "uint8")]
-        return [Coded(y, grid) for y in self._real(nodes)]
+        return [QuantisedTensor(y, grid) for y in self._real(nodes)]
 
     def _computed(self, operands: Operands, grid: Quantisation) -> Node:
         g, operator = self.g, self.operator
         if any(isinstance(x, Node) and x.dtype in BYTES for x in operands):
             raise Unsupported("8-bit data that has no scale")
-        coded = [x for x in operands if isinstance(x, Coded)]
+        coded = [x for x in operands if isinstance(x, QuantisedTensor)]
         if coded and operator.integer:
             return g.math("add", operator.integer(g, grid, *operands, **self.options), grid.zero)
 
         def real(*values: Value | None) -> Node:
-            floats = [x.decoded(g) if isinstance(x, Coded) else x for x in values]
+            floats = [x.decoded(g) if isinstance(x, QuantisedTensor) else x for x in values]
             return self._real(floats)[0]
 
         if operator.pointwise:
             # LiteRT's tables multiply by the inverse of the scale, which matters at a tie.
             inverse = float(1 / grid.scale)
             return looked_up(
-                g, coded[0], lambda x: grid.nearest_codes(g, g.math("mul", real(x), inverse))
+                g, coded[0], lambda x: grid.round_to_quantised(g, g.math("mul", real(x), inverse))
             )
         return grid.encoded(g, real(*operands))
 
 
 def _activated(g: OnnxOpBuilder, y: Value, activation: int) -> Value:
-    if isinstance(y, Coded):
-        return Coded(_clamped(g, y, activation), y.grid)
+    if isinstance(y, QuantisedTensor):
+        return QuantisedTensor(_clamped(g, y, activation), y.grid)
     if activation == NONE:
         return y
     if y.dtype in BYTES:
@@ -184,10 +184,10 @@ def _activated(g: OnnxOpBuilder, y: Value, activation: int) -> Value:
     return y
 
 
-def _clamped(g: OnnxOpBuilder, y: Coded, activation: int) -> Node:
+def _clamped(g: OnnxOpBuilder, y: QuantisedTensor, activation: int) -> Node:
     """The quantised values in uint8, clamped to the activation's bounds."""
     ends, codes = (0, HIGHEST), y.codes
-    bounds = ends if activation == NONE else map(y.grid.code_of, BOUNDS[activation])
+    bounds = ends if activation == NONE else map(y.grid.quantise_scalar, BOUNDS[activation])
     for function, code, end in zip(("max", "min"), bounds, ends, strict=True):
         if code != end or codes.dtype == "int32":
             codes = g.math(function, codes, code)
@@ -198,6 +198,6 @@ def _declared(g: OnnxOpBuilder, y: Value, result: Tensor) -> Value:
     """A result with the scale and zero point that the file declares. Its integers are kept."""
     _check_type(_type_of(y), result)
     grid = Quantisation.of(result)
-    if grid and isinstance(y, Coded):
-        return Coded(y.codes, grid)
+    if grid and isinstance(y, QuantisedTensor):
+        return QuantisedTensor(y.codes, grid)
     return from_stored(g, stored(g, y), grid)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.operator import Operator
-from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation, rescaled
+from tilewright.graph.frontends.tflite.quantisation import Quantisation, QuantisedTensor, rescaled
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import INTEGERS, Unsupported
 
@@ -26,12 +26,12 @@ def _floats(g: OnnxOpBuilder, x: Node) -> Node:
     return x
 
 
-def _requantised(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
+def _requantised(g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor) -> Node:
     if x.grid.scale == grid.scale:
         return x.steps(g)
     return rescaled(g, x.steps(g), float(x.grid.scale) / float(grid.scale))
 
 
 CAST = Operator(lambda g, x: x, ignores_scales=True, cast=_cast)
-DEQUANTIZE = Operator(_floats, from_codes=lambda g, x: x.decoded(g))
+DEQUANTIZE = Operator(_floats, from_quantised=lambda g, x: x.decoded(g))
 QUANTIZE = Operator(_floats, _requantised, quantises=True)

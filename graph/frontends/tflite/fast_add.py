@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilewright.graph.builder import Builder
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Quantisation
+from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Quantisation, QuantisedTensor
 from tilewright.graph.model import Node
 
 NUDGES = sorted(itertools.product(range(-3, 4), repeat=2), key=lambda pair: math.hypot(*pair))
@@ -20,9 +20,9 @@ LIMIT = 2**31
 
 def as_plane(
     g: Builder,
-    exact: Callable[[Coded, Coded], Node],
+    exact: Callable[[QuantisedTensor, QuantisedTensor], Node],
     grid: Quantisation,
-    operands: tuple[Coded, Coded],
+    operands: tuple[QuantisedTensor, QuantisedTensor],
     slopes: Sequence[float],
 ) -> Node | None:
     """Builds (a * m + b * n + offset) >> shift, with constants that reproduce `exact`.
@@ -30,7 +30,10 @@ def as_plane(
     Returns None if no such constants are found.
     """
     every = np.meshgrid(*[np.arange(HIGHEST + 1)] * 2, sparse=True)
-    pair = (Coded(g.constant(own, "uint8"), x.grid) for own, x in zip(every, operands, strict=True))
+    pair = (
+        QuantisedTensor(g.constant(own, "uint8"), x.grid)
+        for own, x in zip(every, operands, strict=True)
+    )
     steps = g.known(exact(*pair), "table").astype(np.int64)
     shift = min(int(math.log2(LIMIT / (np.abs(steps).max() + 2))), 30)
     # Beyond the quantised range, any result on the same side will do.

@@ -9,12 +9,17 @@ import numpy as np
 from tilewright.graph.builder import is_known
 from tilewright.graph.frontends.onnx.cells import LSTM, Gates, unrolled
 from tilewright.graph.frontends.onnx.converter import only_floats
-from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder, same, slides, spreading
+from tilewright.graph.frontends.onnx_op_builder import (
+    OnnxOpBuilder,
+    same,
+    transposed_window,
+    unpadded_window,
+)
 from tilewright.graph.frontends.tflite import quantised_layers
 from tilewright.graph.frontends.tflite.operator import Operator, copied
 from tilewright.graph.frontends.tflite.quantisation import (
-    Coded,
     Quantisation,
+    QuantisedTensor,
     Value,
     node_of,
     rounded,
@@ -29,7 +34,7 @@ SAME, TANH = 0, 4  # the schema's numbers
 
 
 def _window(x: Node, kernel: Shape, padding: int, strides: Shape, dilations: Shape = ()) -> Window:
-    window = slides(x, kernel, strides, dilations)
+    window = unpadded_window(x, kernel, strides, dilations)
     return same(window, x.shape[1:3]) if padding == SAME else window
 
 
@@ -62,8 +67,8 @@ def _transposed(
     g: OnnxOpBuilder, x: Node, w: Node, shape: Node, *, padding: int, stride_h: int, stride_w: int
 ) -> Arranged:
     w, wanted = g.transpose(w, (3, 0, 1, 2)), g.integers(shape, "output shape")[1:3]
-    window = slides(x, w.shape[2:], (stride_h, stride_w))
-    return ConvTranspose(spreading(window, x.shape[1:3], wanted, padding == SAME)), x, w
+    window = unpadded_window(x, w.shape[2:], (stride_h, stride_w))
+    return ConvTranspose(transposed_window(window, x.shape[1:3], wanted, padding == SAME)), x, w
 
 
 def _fully_connected(
@@ -98,7 +103,7 @@ def _layer(
     shape_first: bool = False,
     rounds_once: bool = False,
     one_scale: bool = False,
-    asymmetric: Callable[[Node, Coded], bool] = lambda x, w: True,
+    asymmetric: Callable[[Node, QuantisedTensor], bool] = lambda x, w: True,
 ) -> Operator:
     """A convolution or a matrix product.
 
@@ -120,10 +125,10 @@ def _layer(
 
     def split(
         g: OnnxOpBuilder, operands: tuple[Value | None, ...], options: dict[str, object]
-    ) -> tuple[Any, Coded, Any, Arranger]:
+    ) -> tuple[Any, QuantisedTensor, Any, Arranger]:
         """The data, the weights, the bias, and what arranges the layer for given weights."""
         x, w, bias, more = parts(operands)
-        if not isinstance(w, Coded):
+        if not isinstance(w, QuantisedTensor):
             raise Unsupported("quantised data and weights that have no scale")
         return x, w, bias, lambda weights: arrange(g, node_of(x), weights, *more, **options)
 
@@ -137,16 +142,16 @@ def _layer(
 
     def hybrid(g: OnnxOpBuilder, *operands: Value | None, **options: object) -> Node:
         x, w, bias, arranged = split(g, operands, options)
-        if isinstance(x, Coded):
+        if isinstance(x, QuantisedTensor):
             raise Unsupported("quantised data and a result that has no scale")
         only_floats(x)
         wanted = options.get("asymmetric_quantize_inputs", asymmetric(x, w))
         return quantised_layers.hybrid(g, arranged, w, bias, bool(wanted))
 
-    return Operator(real, integer, from_codes=hybrid, settings_of=arrange)
+    return Operator(real, integer, from_quantised=hybrid, settings_of=arrange)
 
 
-def _grouped_or_by_channel(x: Node, w: Coded) -> bool:
+def _grouped_or_by_channel(x: Node, w: QuantisedTensor) -> bool:
     """Whether a convolution has groups, or weights whose scales are not all the same."""
     return x.shape[-1] != w.codes.shape[-1] or bool(np.ptp(w.grid.scales))
 
@@ -170,7 +175,9 @@ def _pool(function: str) -> Callable[..., Node]:
     return real
 
 
-def _integer_average(g: OnnxOpBuilder, grid: Quantisation, x: Coded, **options: int) -> Node:
+def _integer_average(
+    g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor, **options: int
+) -> Node:
     """Quantised AVERAGE_POOL_2D, which ignores the scales.
 
     Sums of so few bits are exact in floats, and so are ties.
@@ -226,7 +233,7 @@ OPERATORS = {
     "TRANSPOSE_CONV": _layer(_transposed, shape_first=True),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": Operator(
         lstm,
-        from_codes=_quantised_lstm,
+        from_quantised=_quantised_lstm,
         limits="The plain cell, in floats. Its state is zero at the start of every run",
     ),
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilewright.graph.frontends.common.diagnostics import keywords
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
-from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation
+from tilewright.graph.frontends.tflite.quantisation import Quantisation, QuantisedTensor
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Unsupported
 
@@ -22,7 +22,7 @@ class Operator:
     first of these that applies is used:
 
     - If it `ignores_scales`, `real` works on the integers as the file stores them.
-    - `from_codes(g, *operands, **options)` gives a result that is not quantised, such as floats.
+    - `from_quantised(g, *operands, **options)` gives an unquantised result, such as floats.
     - If it `moves` data, `real` works on the quantised values that `moves(g, operand, grid)` gives
       for each operand, where `grid` is the result's `Quantisation`.
     - `integer(g, grid, *operands, **options)` gives the quantised result less its zero point.
@@ -33,8 +33,8 @@ class Operator:
     real: Callable[..., Node | Sequence[Node]]
     integer: Callable[..., Node] | None = None
     ignores_scales: bool = False
-    from_codes: Callable[..., Node] | None = None
-    moves: Callable[[OnnxOpBuilder, Coded, Quantisation], Node] | None = None
+    from_quantised: Callable[..., Node] | None = None
+    moves: Callable[[OnnxOpBuilder, QuantisedTensor, Quantisation], Node] | None = None
     fill_operand: int | None = None  # if this one is absent, it pads with the zero point
     pointwise: bool = False
     quantises: bool = False  # its result is int8 or uint8, whatever its operand's type
@@ -50,12 +50,12 @@ class Operator:
         return keywords(self.settings_of or self.real)
 
 
-def copied(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
+def copied(g: OnnxOpBuilder, x: QuantisedTensor, grid: Quantisation) -> Node:
     """An operand's quantised values as they are, for a kernel that ignores scales."""
     return x.codes
 
 
-def on_same_grid(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
+def same_quantisation(g: OnnxOpBuilder, x: QuantisedTensor, grid: Quantisation) -> Node:
     """An operand's quantised values, which must have the result's scale and zero point."""
     if not x.grid.matches(grid):
         raise Unsupported("an operand whose scale or zero point is not that of its result")

@@ -69,21 +69,21 @@ class Quantisation:
         pairs = (self.scales, other.scales), (self.zeros, other.zeros)
         return all(np.array_equal(a.ravel(), b.ravel()) for a, b in pairs)
 
-    def code_of(self, real: float) -> int:
+    def quantise_scalar(self, real: float) -> int:
         """The quantised value nearest to a real threshold, such as an activation's bound."""
         steps = float(np.float32(real) / self.scale)
         return int(np.clip(self.zero + np.trunc(steps + np.copysign(0.5, steps)), 0, HIGHEST))
 
     def encoded(self, g: Builder, x: Node) -> Node:
-        return self.nearest_codes(g, g.math("div", x, float(self.scale)))
+        return self.round_to_quantised(g, g.math("div", x, float(self.scale)))
 
-    def nearest_codes(self, g: Builder, steps: Node) -> Node:
+    def round_to_quantised(self, g: Builder, steps: Node) -> Node:
         """Rounds floats that are already divided by the scale to quantised values."""
         return g.quantise(rounded(g, steps), g.number(self.zero, "uint8"))
 
 
 @dataclass(frozen=True)
-class Coded:
+class QuantisedTensor:
     """A quantised tensor: its values in `codes`, and their scale and zero point in `grid`."""
 
     codes: Node
@@ -99,26 +99,26 @@ class Coded:
         return g.math("sub", g.cast(self.codes, "int32"), self.grid.zero)
 
 
-Value = Node | Coded
+Value = Node | QuantisedTensor
 
 
 def node_of(x: Value) -> Node:
-    return x.codes if isinstance(x, Coded) else x
+    return x.codes if isinstance(x, QuantisedTensor) else x
 
 
 def stored(g: Builder, x: Value) -> Node:
     """A value in the type that it has in the file."""
-    return signed(g, x.codes) if isinstance(x, Coded) and x.grid.signed else node_of(x)
+    return signed(g, x.codes) if isinstance(x, QuantisedTensor) and x.grid.signed else node_of(x)
 
 
 def from_stored(g: Builder, x: Node, grid: Quantisation | None) -> Value:
     """The inverse of `stored`."""
-    return Coded(unsigned(g, x), grid) if grid else x
+    return QuantisedTensor(unsigned(g, x), grid) if grid else x
 
 
-def looked_up(g: Builder, x: Coded, function: Callable[[Coded], Node]) -> Node:
+def looked_up(g: Builder, x: QuantisedTensor, function: Callable[[QuantisedTensor], Node]) -> Node:
     """Applies a function of one quantised value, by a table of 256 made when compiling."""
-    every = Coded(g.constant(np.arange(HIGHEST + 1), "uint8"), x.grid)
+    every = QuantisedTensor(g.constant(np.arange(HIGHEST + 1), "uint8"), x.grid)
     return g.gather(g.constant(g.known(function(every), "table")), x.codes, 0)
 
 

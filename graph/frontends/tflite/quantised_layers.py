@@ -8,8 +8,8 @@ import numpy as np
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.quantisation import (
     HIGHEST,
-    Coded,
     Quantisation,
+    QuantisedTensor,
     rescaled,
     rescaled_above_zero,
     rounded,
@@ -27,7 +27,7 @@ def integer(
     g: OnnxOpBuilder,
     arranged: Arranger,
     data: Quantisation,
-    w: Coded,
+    w: QuantisedTensor,
     bias: Node | None,
     result: Quantisation,
     once: bool,
@@ -36,10 +36,10 @@ def integer(
     # Of the kernels for signed weights, only matrix products with one scale read their zero point.
     is_product = isinstance(arranged(w.codes)[0], Dense)
     if w.grid.signed and not (is_product and w.grid.scales.size == 1):
-        w = Coded(w.codes, replace(w.grid, zeros=np.full_like(w.grid.zeros, SIGN)))
+        w = QuantisedTensor(w.codes, replace(w.grid, zeros=np.full_like(w.grid.zeros, SIGN)))
     if w.codes.value is None:
         op, x, other = arranged(g.cast(w.steps(g), "int16"))
-        sums = g.apply(op, g.cast(Coded(x, data).steps(g), "int16"), other)
+        sums = g.apply(op, g.cast(QuantisedTensor(x, data).steps(g), "int16"), other)
         sums, scales = g.math("add", sums, bias) if bias else sums, np.asarray(w.grid.scale)
     else:
         op, x, weights, scales = _constant(
@@ -58,7 +58,7 @@ def integer(
 
 
 def hybrid(
-    g: OnnxOpBuilder, arranged: Arranger, w: Coded, bias: Node | None, asymmetric: bool
+    g: OnnxOpBuilder, arranged: Arranger, w: QuantisedTensor, bias: Node | None, asymmetric: bool
 ) -> Node:
     """Builds a layer with quantised weights and float data.
 
@@ -105,7 +105,7 @@ def _not_zero(g: OnnxOpBuilder, x: Node) -> Node:
 
 
 def _constant(
-    g: OnnxOpBuilder, arranged: Arranger, w: Coded, centred: Array
+    g: OnnxOpBuilder, arranged: Arranger, w: QuantisedTensor, centred: Array
 ) -> tuple[Layer, Node, Array, Array]:
     """The operator, its data, its weights, and the scale of each output channel."""
     op, x, weights = arranged(g.constant(centred))

@@ -7,10 +7,15 @@ import numpy as np
 
 from tilewright.graph.builder import axis_of
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
-from tilewright.graph.frontends.tflite.arithmetic import spelt
+from tilewright.graph.frontends.tflite.arithmetic import via_onnx
 from tilewright.graph.frontends.tflite.fixed_math import by_inverse_root
 from tilewright.graph.frontends.tflite.operator import SHORT_INTEGERS, Operator, copied
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Quantisation, by_fraction
+from tilewright.graph.frontends.tflite.quantisation import (
+    HIGHEST,
+    Quantisation,
+    QuantisedTensor,
+    by_fraction,
+)
 from tilewright.graph.frontends.tflite.softmax import integer_log_softmax, integer_softmax, softmax
 from tilewright.graph.integer_layers import SIGN
 from tilewright.graph.model import Node
@@ -42,7 +47,7 @@ def _reduction(function: str) -> Callable[..., Node]:
 
 def _sum_or_mean(function: str) -> Operator:
     def integer(
-        g: OnnxOpBuilder, grid: Quantisation, x: Coded, axes: Node, *, keep_dims: bool
+        g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor, axes: Node, *, keep_dims: bool
     ) -> Node:
         total = _reduction("sum")(g, x.steps(g), axes, keep_dims=keep_dims)
         multiplier, exponent = as_fraction(float(x.grid.scale) / float(grid.scale))
@@ -56,7 +61,7 @@ def _sum_or_mean(function: str) -> Operator:
 
 
 def _integer_product(
-    g: OnnxOpBuilder, grid: Quantisation, x: Coded, axes: Node, *, keep_dims: bool
+    g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor, axes: Node, *, keep_dims: bool
 ) -> Node:
     """Quantised REDUCE_PROD.
 
@@ -78,7 +83,7 @@ def _integer_product(
     order = (*gone, *(axis for axis in range(x.codes.rank) if axis not in gone))
     rows = g.reshape(g.transpose(x.codes, order), (count, x.codes.size // count))
     product, *factors = (
-        g.cast(Coded(g.sliced(rows, {0: range(at, at + 1)}), x.grid).steps(g), "int64")
+        g.cast(QuantisedTensor(g.sliced(rows, {0: range(at, at + 1)}), x.grid).steps(g), "int64")
         for at in range(count)
     )
     for factor in factors:
@@ -106,14 +111,14 @@ def _position(function: str) -> Operator:
         best = g.reduce(function, numbers, g.integers(axis, "axis"))
         return first("max", g, g.cast(g.math("equal", x, best), "int32"), axis)
 
-    def from_codes(g: OnnxOpBuilder, x: Coded, axis: Node) -> Node:
+    def from_quantised(g: OnnxOpBuilder, x: QuantisedTensor, axis: Node) -> Node:
         """The position of the extreme quantised value. As in LiteRT, scales are ignored."""
         unit = Quantisation(
             np.ones((), np.float32), np.asarray(x.grid.zero, np.uint8), x.grid.signed
         )
-        return first(function, g, Coded(x.codes, unit).decoded(g), axis)
+        return first(function, g, QuantisedTensor(x.codes, unit).decoded(g), axis)
 
-    return Operator(real, from_codes=from_codes, cast=OnnxOpBuilder.cast)
+    return Operator(real, from_quantised=from_quantised, cast=OnnxOpBuilder.cast)
 
 
 def l2_normalisation(g: OnnxOpBuilder, x: Node) -> Node:
@@ -121,7 +126,7 @@ def l2_normalisation(g: OnnxOpBuilder, x: Node) -> Node:
     return g.math("div", x, g.math("max", norm, LEAST_NORM))
 
 
-def _integer_l2_normalisation(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
+def _integer_l2_normalisation(g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor) -> Node:
     fixed = (grid.scale, grid.zero) == (2**-NORM_BITS, SIGN)
     require(fixed, "its result must have the scale 1/128 and the middle code as its zero point")
     steps = x.steps(g)
@@ -153,7 +158,7 @@ OPERATORS = {
     "CUMSUM": Operator(cumulative_sum),
     "L2_NORMALIZATION": Operator(l2_normalisation, _integer_l2_normalisation),
     "LOCAL_RESPONSE_NORMALIZATION": Operator(local_response),
-    "LOG_SOFTMAX": Operator(spelt("LogSoftmax"), integer_log_softmax),
+    "LOG_SOFTMAX": Operator(via_onnx("LogSoftmax"), integer_log_softmax),
     "MEAN": _sum_or_mean("mean"),
     "REDUCE_ALL": Operator(_reduction("min")),
     "REDUCE_ANY": Operator(_reduction("max")),

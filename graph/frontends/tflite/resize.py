@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.operator import Operator, copied
-from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation
+from tilewright.graph.frontends.tflite.quantisation import Quantisation, QuantisedTensor
 from tilewright.graph.integer_layers import SIGN
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Shape, replaced, require
@@ -70,7 +70,7 @@ def _unsigned_bilinear(
 
 
 def _integer_bilinear(
-    g: OnnxOpBuilder, grid: Quantisation, x: Coded, size: Node, **options: bool
+    g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor, size: Node, **options: bool
 ) -> Node:
     """Quantised RESIZE_BILINEAR, which ignores the scales."""
     _check_alignment(**options)

@@ -9,9 +9,9 @@ import numpy as np
 from tilewright.graph.builder import axis_of, check_weight_bytes
 from tilewright.graph.frontends.onnx.indexing import split
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
-from tilewright.graph.frontends.tflite.arithmetic import spelt
-from tilewright.graph.frontends.tflite.operator import Operator, copied, on_same_grid
-from tilewright.graph.frontends.tflite.quantisation import Coded, Quantisation, stored
+from tilewright.graph.frontends.tflite.arithmetic import via_onnx
+from tilewright.graph.frontends.tflite.operator import Operator, copied, same_quantisation
+from tilewright.graph.frontends.tflite.quantisation import Quantisation, QuantisedTensor, stored
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Shape, Unsupported, replaced, require
 
@@ -142,19 +142,19 @@ def batch_to_space(g: OnnxOpBuilder, x: Node, blocks: Node, crops: Node) -> Node
     return _padded(g, y, [(-before, -after) for before, after in _pairs(g, y, crops, 1)], None)
 
 
-def _requantised_part(g: OnnxOpBuilder, x: Coded, grid: Quantisation) -> Node:
+def _requantised_part(g: OnnxOpBuilder, x: QuantisedTensor, grid: Quantisation) -> Node:
     """The quantised values of an operand of CONCATENATION, on the result's scale.
 
     Only the unsigned kernel requantises. The signed one needs equal scales and zero points.
     """
     if grid.signed or x.grid.matches(grid):
-        return on_same_grid(g, x, grid)
+        return same_quantisation(g, x, grid)
     factor = x.grid.scale * (1 / grid.scale)
     scaled = g.math("mul", g.cast(x.codes, "float32"), float(factor))
-    return grid.nearest_codes(g, g.math("sub", scaled, float(x.grid.zero * factor)))
+    return grid.round_to_quantised(g, g.math("sub", scaled, float(x.grid.zero * factor)))
 
 
-def _decoded_embeddings(g: OnnxOpBuilder, indices: Node, table: Coded) -> Node:
+def _decoded_embeddings(g: OnnxOpBuilder, indices: Node, table: QuantisedTensor) -> Node:
     """EMBEDDING_LOOKUP from a quantised table, with a float result.
 
     LiteRT reads the table as signed and without a zero point, whatever the file says.
@@ -185,12 +185,12 @@ def concatenation(g: OnnxOpBuilder, *parts: Node, axis: int) -> Node:
 
 # These copy quantised values, even where the scales of the operand and the result differ.
 COPYING: dict[str, Callable[..., Node | list[Node]]] = {
-    "BROADCAST_TO": spelt("Expand"),
+    "BROADCAST_TO": via_onnx("Expand"),
     "DEPTH_TO_SPACE": lambda g, x, *, block_size: g.as_image(
         "DepthToSpace", x, blocksize=block_size
     ),
     "GATHER": lambda g, x, indices, *, axis=0: g.onnx("Gather", x, indices, axis=axis),
-    "GATHER_ND": spelt("GatherND"),
+    "GATHER_ND": via_onnx("GatherND"),
     "RESHAPE": reshape,
     "REVERSE_V2": reverse,
     "SLICE": slice_,
@@ -201,15 +201,15 @@ COPYING: dict[str, Callable[..., Node | list[Node]]] = {
     "SPLIT_V": split_unevenly,
     "SQUEEZE": lambda g, x, *, squeeze_dims=(): g.onnx("Squeeze", x, axes=squeeze_dims),
     "STRIDED_SLICE": strided_slice,
-    "TILE": spelt("Tile"),
+    "TILE": via_onnx("Tile"),
     "TRANSPOSE": lambda g, x, order: g.transpose(
         x, tuple(axis_of(x, a) for a in g.integers(order, "order"))
     ),
 }
 # LiteRT refuses these where the scales differ.
-ON_SAME_GRID: dict[str, Callable[..., Node | list[Node]]] = {
+SAME_QUANTISATION: dict[str, Callable[..., Node | list[Node]]] = {
     "BATCH_TO_SPACE_ND": batch_to_space,
-    "EXPAND_DIMS": spelt("Unsqueeze"),
+    "EXPAND_DIMS": via_onnx("Unsqueeze"),
     "FILL": lambda g, shape, x: g.onnx("Expand", x, shape),
     "MIRROR_PAD": mirror_pad,
     "PACK": lambda g, *parts, axis=0: g.stacked(parts, axis),
@@ -217,15 +217,17 @@ ON_SAME_GRID: dict[str, Callable[..., Node | list[Node]]] = {
 }
 OPERATORS = {
     **{name: Operator(real, moves=copied) for name, real in COPYING.items()},
-    **{name: Operator(real, moves=on_same_grid) for name, real in ON_SAME_GRID.items()},
+    **{name: Operator(real, moves=same_quantisation) for name, real in SAME_QUANTISATION.items()},
     "CONCATENATION": Operator(concatenation, moves=_requantised_part),
     "EMBEDDING_LOOKUP": Operator(
-        lambda g, indices, x: g.gather(x, indices, 0), from_codes=_decoded_embeddings, moves=copied
+        lambda g, indices, x: g.gather(x, indices, 0),
+        from_quantised=_decoded_embeddings,
+        moves=copied,
     ),
     "PAD": Operator(pad, moves=copied, fill_operand=2),
     "PADV2": Operator(pad, moves=copied, fill_operand=2),
     "RANGE": Operator(range_),
-    "SHAPE": Operator(spelt("Shape"), ignores_scales=True, cast=OnnxOpBuilder.cast),
-    "SPACE_TO_BATCH_ND": Operator(space_to_batch, moves=on_same_grid, fill_operand=3),
+    "SHAPE": Operator(via_onnx("Shape"), ignores_scales=True, cast=OnnxOpBuilder.cast),
+    "SPACE_TO_BATCH_ND": Operator(space_to_batch, moves=same_quantisation, fill_operand=3),
     "ZEROS_LIKE": Operator(lambda g, x: g.expand(g.number(0, x.dtype), x.shape)),
 }

@@ -15,7 +15,12 @@ from tilewright.graph.frontends.tflite.fixed_math import (
     logarithm,
     shifted_down,
 )
-from tilewright.graph.frontends.tflite.quantisation import HIGHEST, Coded, Quantisation, rescaled
+from tilewright.graph.frontends.tflite.quantisation import (
+    HIGHEST,
+    Quantisation,
+    QuantisedTensor,
+    rescaled,
+)
 from tilewright.graph.model import Node
 from tilewright.graph.ops.fixed_point import (
     FRACTION_BITS,
@@ -34,7 +39,9 @@ def softmax(g: OnnxOpBuilder, x: Node, *, beta: float) -> Node:
     return g.onnx("Softmax", x if beta == 1 else g.math("mul", x, beta))
 
 
-def integer_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded, *, beta: float) -> Node:
+def integer_softmax(
+    g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor, *, beta: float
+) -> Node:
     """Quantised SOFTMAX.
 
     The result is always in 256ths. The unsigned kernel does not check that the file agrees.
@@ -49,7 +56,7 @@ def integer_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded, *, beta: flo
     return g.math("sub", y, grid.zero) if grid.zero else y
 
 
-def integer_log_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
+def integer_log_softmax(g: OnnxOpBuilder, grid: Quantisation, x: QuantisedTensor) -> Node:
     fixed = (grid.scale, grid.zero) == (2**-LOG_POINT, HIGHEST)
     require(fixed, "its result must have the scale 1/16 and the highest code as its zero point")
     gaps, scale = _gaps(g, x), float(x.grid.scale)
@@ -65,7 +72,7 @@ def integer_log_softmax(g: OnnxOpBuilder, grid: Quantisation, x: Coded) -> Node:
     return g.math("where", g.math("less", gaps, limit), y, -HIGHEST)
 
 
-def _gaps(g: OnnxOpBuilder, x: Coded) -> Node:
+def _gaps(g: OnnxOpBuilder, x: QuantisedTensor) -> Node:
     """How far each quantised value lies below the largest of its row."""
     codes = g.cast(x.codes, "int32")
     return g.math("sub", g.reduce("max", codes, [-1]), codes)

@@ -74,7 +74,7 @@ class Device:
                 "this driver, or run Tilewright in the conda environment that it came with."
             ) from None
         self._driver = driver
-        with self._blaming_the_gpu(always=True):
+        with self._reporting_gpu_errors(always=True):
             driver.init()
             context = driver.Device(ordinal).retain_primary_context()
             context.push()
@@ -85,7 +85,7 @@ class Device:
             self.upload(self._hold_lengths.address, lengths)
 
     @contextmanager
-    def _blaming_the_gpu(self, always: bool = False) -> Iterator[None]:
+    def _reporting_gpu_errors(self, always: bool = False) -> Iterator[None]:
         """Turns running out of memory, or with `always` any driver error, into the run's error.
 
         Another program may have taken the GPU's memory, and no trial should fail for that.
@@ -101,7 +101,7 @@ class Device:
             ) from None
 
     def allocate(self, size: int) -> Memory:
-        with self._blaming_the_gpu():
+        with self._reporting_gpu_errors():
             owner = self._driver.mem_alloc(max(size, 1))
         return Memory(int(owner), size, owner)
 
@@ -118,7 +118,7 @@ class Device:
 
     def load(self, code: MachineCode) -> Loaded:
         """Loads a kernel. The driver compiles its PTX now, as it will when a library starts."""
-        with self._blaming_the_gpu():
+        with self._reporting_gpu_errors():
             modules = {name: self._module(name, ptx) for name, ptx in code.objects}
             functions = {name: module.get_function(name) for name, module in modules.items()}
         stages = [
@@ -130,7 +130,7 @@ class Device:
         return self._modules.get(symbol, lambda: self._driver.module_from_buffer(ptx + b"\0"))
 
     def run(self, steps: Sequence[DeviceLaunch]) -> None:
-        with self._blaming_the_gpu():  # a first launch may allocate
+        with self._reporting_gpu_errors():  # a first launch may allocate
             for step in steps:
                 _launch(step)
         self._driver.Context.synchronize()
