@@ -35,7 +35,7 @@ class TimingProgram:
     def of(program: Program) -> "TimingProgram":
         tables, offset = {}, 0
         for array in program.weights:
-            # Nor the stand-ins of `without_weights`.
+            # A stride of zero marks the stand-ins for weights that `without_weights` makes.
             if array.dtype != np.float32 and array.strides != (0,):
                 tables[offset] = np.ascontiguousarray(array)
             offset += aligned(array.nbytes)

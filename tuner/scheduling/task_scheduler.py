@@ -34,7 +34,7 @@ class TaskScheduler:
         """
         self._model_seconds, self._budget, self._workers = model_seconds, budget, workers
         self._exhausted: set[TaskTuner] = set()
-        # Each with its incumbent at the end of its descent.
+        # The tasks that have finished a descent, each with its incumbent at that time.
         self._descended: dict[TaskTuner, object] = {}
 
     @property

@@ -61,7 +61,7 @@ class Device:
     """A GPU through pycuda: its memory, its loaded code, and timed launches."""
 
     def __init__(self, ordinal: int, target: Target) -> None:
-        # Or candidates would evict all else from the driver's cache.
+        # Otherwise candidates would evict all else from the driver's cache.
         os.environ["CUDA_CACHE_DISABLE"] = "1"
         os.environ["CUDA_LAUNCH_BLOCKING"] = "0"
         self._ordinal, self._events = ordinal, list[Any]()
