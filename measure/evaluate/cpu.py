@@ -17,7 +17,7 @@ from tilewright.measure.timing.cold_cache import CacheState, RotatingWeights
 from tilewright.measure.timing.contention import ContentionMeter
 from tilewright.measure.timing.race import Contender, turn
 
-LISTENING_SECONDS = 0.02  # several of the system's time slices
+BUSY_CHECK_SECONDS = 0.02  # several of the system's time slices
 LOADED_KERNELS = 48
 
 
@@ -32,12 +32,12 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
         self._kernels = LruCache[LoadedKernel](LOADED_KERNELS, lambda _: 1, LoadedKernel.close)
 
     def is_busy(self) -> bool:
-        """Asks for every core for a moment, and sees whether it has to wait for them."""
+        """Whether the cores are contended. It occupies them all briefly, and measures waiting."""
         launches, waiting = (
             LaunchList.idle(self.target.threads),
             ContentionMeter(self.target.threads),
         )
-        end = time.monotonic() + LISTENING_SECONDS
+        end = time.monotonic() + BUSY_CHECK_SECONDS
         while time.monotonic() < end:
             self.harness.run(launches)
         self.harness.rest()

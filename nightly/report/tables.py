@@ -32,7 +32,7 @@ class TaskRow:
     seconds: float | None
     fallback_seconds: float | None
     flops_per_second: float | None
-    tuned: bool  # whether any candidate but the fallback was timed on a quiet machine
+    tuned: bool  # whether any candidate but the fallback was timed on an idle machine
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ModelRow:
     timed_layers: int
     seconds: float | None
     fallback_seconds: float | None
-    tuned: bool  # whether any of its layers is
+    tuned: bool  # whether any of its layers is tuned
     regions: tuple[RegionChoice, ...]
 
 
@@ -61,7 +61,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Section:
-    """All that the report says about one platform."""
+    """The report's data for one platform."""
 
     platform: Platform  # its integer tasks may add an extension
     machine: str
@@ -70,7 +70,7 @@ class Section:
     models: tuple[ModelRow, ...]
     operators: tuple[TaskRow, ...]  # those that take most of the models' time come first
     failures: dict[str, list[Failed]]
-    too_busy: bool  # to tune, in the latest run
+    too_busy: bool  # whether the machine was too busy to tune in the latest run
 
     @property
     def tuned(self) -> bool:
@@ -187,7 +187,7 @@ class ReportTables:
             if verdict and (seconds := duration(verdict.seconds)):
                 timed, tuned = timed + counts[task_id], tuned + counts[task_id] * seconds
                 untuned += counts[task_id] * (duration(verdict.fallback_seconds) or seconds)
-        inputs = _spelt(decoded(row.inputs), ":")
+        inputs = _formatted(decoded(row.inputs), ":")
         layers = sum(counts.values())
         times = (tuned or None, untuned or None)
         regions = tuple(x.choice for x in self._log.choices(model_id=row.id, **vars(platform)))
@@ -205,7 +205,7 @@ class ReportTables:
             count,
             task.trials,
             task.template,
-            _spelt(task.knobs, "="),
+            _formatted(task.knobs, "="),
             seconds,
             task.fallback_seconds,
             2 * layer.multiplies / seconds if layer and seconds else None,
@@ -217,6 +217,6 @@ def _platform(task: TaskSummary) -> Platform:
     return Platform(task.machine, task.target, task.threads)
 
 
-def _spelt(values: object, sign: str) -> str:
+def _formatted(values: object, sign: str) -> str:
     pairs = values.items() if isinstance(values, dict) else ()
     return " ".join(f"{name}{sign}{str(value).replace(' ', '')}" for name, value in pairs)

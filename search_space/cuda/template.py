@@ -1,4 +1,4 @@
-"""What all GPU templates share: their limits, fallback and features follow from their demand."""
+"""The base of the GPU templates, whose limits, fallback and features follow from resource usage."""
 
 import itertools
 from abc import abstractmethod
@@ -21,7 +21,7 @@ class GpuTemplate(LayerTemplate):
     @abstractmethod
     def resource_usage(self, config: Config) -> ResourceUsage: ...
 
-    def shortlist(self) -> Knobs:
+    def fallback_knobs(self) -> Knobs:
         """The knobs with only those values that a fallback may have."""
         return self.knobs()
 
@@ -52,7 +52,7 @@ class GpuTemplate(LayerTemplate):
             resource_usage = self.resource_usage(config)
             return resource_usage.registers > FALLBACK_REGISTERS, resource_usage.cycles(self.gpu)
 
-        knobs = self.shortlist()
+        knobs = self.fallback_knobs()
         configs = (dict(zip(knobs, own, strict=True)) for own in itertools.product(*knobs.values()))
         return min((config for config in configs if not self.rejects(config)), key=cost)
 

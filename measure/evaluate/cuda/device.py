@@ -21,7 +21,8 @@ from tilewright.measure.evaluate.lru import LruCache
 HOLD_STEPS = 768  # for each launch that is to queue up; at 24 cycles each, about 10 microseconds
 LONGEST_HOLD = 20  # steps, as a power of two
 ATTEMPTS = 3
-KEPT_MODULES = 2000  # enough for the leaders of all tasks, which race again inside their models
+# Enough for the fastest candidates of all tasks, which race again in their models.
+KEPT_MODULES = 2000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class DeviceLaunch:
 
 @dataclass(frozen=True)
 class Memory:
-    """It is freed with this."""
+    """An allocation of device memory, which is freed when this object is."""
 
     address: int
     size: int
@@ -44,7 +45,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A kernel's stages. It keeps their code loaded."""
+    """A kernel's stages on the device. Their code stays loaded while this object lives."""
 
     stages: Sequence[tuple[Any, Launch]]
     modules: object
@@ -57,8 +58,11 @@ class Loaded:
 
 
 class Device:
+    """A GPU through pycuda: its memory, its loaded code, and timed launches."""
+
     def __init__(self, ordinal: int, target: Target) -> None:
-        os.environ["CUDA_CACHE_DISABLE"] = "1"  # or candidates would push all else out of it
+        # Otherwise candidates would evict all else from the driver's cache.
+        os.environ["CUDA_CACHE_DISABLE"] = "1"
         os.environ["CUDA_LAUNCH_BLOCKING"] = "0"
         self._ordinal, self._events = ordinal, list[Any]()
         self._modules = LruCache[Any](KEPT_MODULES, lambda _: 1)
@@ -70,7 +74,7 @@ class Device:
                 "this driver, or run Tilewright in the conda environment that it came with."
             ) from None
         self._driver = driver
-        with self._blaming_the_gpu(always=True):
+        with self._reporting_gpu_errors(always=True):
             driver.init()
             context = driver.Device(ordinal).retain_primary_context()
             context.push()
@@ -81,8 +85,11 @@ class Device:
             self.upload(self._hold_lengths.address, lengths)
 
     @contextmanager
-    def _blaming_the_gpu(self, always: bool = False) -> Iterator[None]:
-        """Another program may have taken its memory, and no trial should fail for that."""
+    def _reporting_gpu_errors(self, always: bool = False) -> Iterator[None]:
+        """Turns running out of memory, or with `always` any driver error, into the run's error.
+
+        Another program may have taken the GPU's memory, and no trial should fail for that.
+        """
         kind = self._driver.Error if always else self._driver.MemoryError
         try:
             yield
@@ -94,7 +101,7 @@ class Device:
             ) from None
 
     def allocate(self, size: int) -> Memory:
-        with self._blaming_the_gpu():
+        with self._reporting_gpu_errors():
             owner = self._driver.mem_alloc(max(size, 1))
         return Memory(int(owner), size, owner)
 
@@ -110,8 +117,8 @@ class Device:
         return array
 
     def load(self, code: MachineCode) -> Loaded:
-        """The driver compiles the PTX now, as it will when a library starts."""
-        with self._blaming_the_gpu():
+        """Loads a kernel. The driver compiles its PTX now, as it will when a library starts."""
+        with self._reporting_gpu_errors():
             modules = {name: self._module(name, ptx) for name, ptx in code.objects}
             functions = {name: module.get_function(name) for name, module in modules.items()}
         stages = [
@@ -123,7 +130,7 @@ class Device:
         return self._modules.get(symbol, lambda: self._driver.module_from_buffer(ptx + b"\0"))
 
     def run(self, steps: Sequence[DeviceLaunch]) -> None:
-        with self._blaming_the_gpu():  # a first launch may allocate
+        with self._reporting_gpu_errors():  # a first launch may allocate
             for step in steps:
                 _launch(step)
         self._driver.Context.synchronize()
@@ -150,7 +157,7 @@ class Device:
             events[-1].synchronize()
             if in_time or power >= LONGEST_HOLD:
                 break
-        # Events tick about every half microsecond, and nothing takes no time.
+        # Events tick about every half microsecond, so a time of zero is raised to a minimum.
         return [max(b.time_since(a) * 1e-3, 1e-7) for a, b in itertools.pairwise(events)]
 
 
