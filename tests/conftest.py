@@ -3,6 +3,7 @@ import os
 import shutil
 import sqlite3
 import tarfile
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ from tilewright.tuner import environment
 
 # A test that uses one of these starts a server, a browser, an emulator or a stand-in for a driver.
 SLOW_FIXTURES = {"server", "cluster", "browser", "arm_linux", "arm_board", "stand_in"}
+SLOW_FIXTURES |= {"postgresql", "stand-in"}  # as the parameters of fixtures that ask for those
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,20 @@ def _why_no_gpu():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Marks as slow what needs a slow fixture, and the cases outside a test's quick sample."""
+    sampled = defaultdict(list)
     for item in items:
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        if SLOW_FIXTURES & {*item.fixturenames} or parameters.get("new_log") == "postgresql":
+        values = getattr(getattr(item, "callspec", None), "params", {}).values()
+        words = {*item.fixturenames, *(value for value in values if isinstance(value, str))}
+        if words & SLOW_FIXTURES:
             item.add_marker("slow")
+        elif (sample := item.get_closest_marker("quick_sample")) and "gpu" not in item.keywords:
+            sampled[item.function, *sample.args].append(item)
+    for (_, count), cases in sampled.items():
+        quick = {len(cases) * turn // count for turn in range(count)}
+        for position, item in enumerate(cases):
+            if position not in quick:
+                item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -29,7 +29,7 @@ class Type(NamedTuple):
         return self.dtype + (f"x{self.lanes}" if self.lanes > 1 else "") + "*" * self.pointer
 
 
-class Region(NamedTuple):
+class ScratchSpan(NamedTuple):
     """A part of the scratch, in bytes."""
 
     offset: int

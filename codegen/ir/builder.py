@@ -158,7 +158,7 @@ class KernelBuilder:
         self._blocks.pop()
 
     def _reserve(self, kind: str, dtype: str, count: int) -> Value:
-        region = ir.Region(aligned(self._scratch[kind]), count * np.dtype(dtype).itemsize)
+        region = ir.ScratchSpan(aligned(self._scratch[kind]), count * np.dtype(dtype).itemsize)
         self._scratch[kind] = region.offset + region.size
         return Value(kind, Type(dtype, pointer=True), detail=region)
 

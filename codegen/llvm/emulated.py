@@ -33,7 +33,7 @@ class _Emulated(ThreadFunction):
     def _parameter(self, slot: int) -> str:
         return self._pointer_in("%parameters", slot)
 
-    def _block_memory(self, region: ir.Region) -> str:
+    def _block_memory(self, region: ir.ScratchSpan) -> str:
         return self._compute(f"getelementptr i8, ptr %memory, i64 {region.offset}", 0)
 
     def _address(self, address: ir.Value, moved: ir.Type, access: str) -> str:

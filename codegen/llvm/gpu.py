@@ -75,7 +75,7 @@ class ThreadFunction(FunctionWriter, ABC):
     def _parameter(self, slot: int) -> str: ...
 
     @abstractmethod
-    def _block_memory(self, region: ir.Region) -> str: ...
+    def _block_memory(self, region: ir.ScratchSpan) -> str: ...
 
     def _statement(self, statement: ir.Statement) -> None:
         match statement:
@@ -143,7 +143,7 @@ class _Real(ThreadFunction):
     def _parameter(self, slot: int) -> str:
         return f"%parameter{slot}"
 
-    def _block_memory(self, region: ir.Region) -> str:
+    def _block_memory(self, region: ir.ScratchSpan) -> str:
         name, shape = f"@memory{region.offset}", f"[{region.size} x i8]"
         self._globals[name] = (
             f"{name} = internal addrspace(3) global {shape} undef, align {VECTOR_BYTES}"

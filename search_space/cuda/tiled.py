@@ -84,7 +84,7 @@ class Tiled(GpuGemmTemplate):
         if config["unroll"] > config["step"]:
             return "it unrolls more than a step"
         if min(smem.share for smem in cut.smem_tiles) < 1:
-            return "it has more threads than a slab has elements"
+            return "it has more threads than a shared-memory tile has elements"
         if (parts - 1) * cut.steps * config["step"] >= self.product.depth:
             return "its last part is empty"
         if parts > 1 and self._partial_sums(config, cut) > MOST_PARTIAL_SUMS:

@@ -156,6 +156,7 @@ def test_bad_external_data(location, words, refused, tmp_path):
     assert words in refused("compile", folder / "m.onnx", "-o", "out.so")
 
 
+@pytest.mark.slow
 def test_altered_models_load_or_are_refused(tmp_path):
     n = Net()
     y = n.Conv(n.input(1, 2, 5, 5), n.weights(2, 1, 1, 1), pads=[1] * 4, strides=[2, 2], group=2)

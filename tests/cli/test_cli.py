@@ -60,6 +60,7 @@ def test_input_shapes_as_people_write_them():
     assert shapes == {"a:0": (1, 3, 2), "b/c": (None, 10), "scalar": ()}
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_table(model, tmp_path, monkeypatch):
     monkeypatch.setitem(processes.ENVIRONMENT, "TERM", "xterm")
     monkeypatch.setitem(processes.ENVIRONMENT, "COLUMNS", "120")

@@ -102,6 +102,7 @@ def test_each_untuned_task_has_its_reason(flags, reason, compile_with, tmp_path)
         "status = 'wrong_result'",
     ],
 )
+@pytest.mark.quick_sample(3)
 def test_a_corrupt_record_gives_way_to_the_fallback(damage, compile_with, model, log, sql, cli):
     sql(log, f"UPDATE trials SET {damage} WHERE {DENSE}")
     result = compile_with(verify=True)

@@ -18,6 +18,7 @@ def shared_log(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick_sample(13)
 def test_untuned(name, tmp_path):
     net, expected = case(name)
     for level in (0, 3):

@@ -116,6 +116,7 @@ def test_a_deep_graph_needs_no_recursion(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.quick_sample(3)
 def test_layouts_are_not_mixed_up_where_all_sizes_are_equal(seed, tmp_path):
     n = Net(seed=seed)
     size = int(n.rng.integers(3, 7))  # equal on three axes, so that a mixed-up layout still fits

@@ -147,6 +147,7 @@ STEPS = {
 
 @pytest.mark.parametrize("level", [0, 3])
 @pytest.mark.parametrize("step", STEPS)
+@pytest.mark.quick_sample(8)
 def test_a_count_is_exact_where_a_step_relies_on_it(tmp_path, step, level):
     n = Net()
     n.returning(STEPS[step](n, counting(n)))

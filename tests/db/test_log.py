@@ -97,7 +97,9 @@ def test_a_released_log_is_read_whole_and_can_grow(folder, tmp_path, cli, sql):
     before = set(sql(log, "SELECT id, knobs, samples FROM trials"))
     tilewright.tune(model, log, trials=1, threads=1, tuner="random")
     assert before < set(sql(log, "SELECT id, knobs, samples FROM trials"))
-    assert [task.id for task in compiled()] == list(recorded["winners"])
+    after = compiled()  # a new race may have changed an alternative, and with it the tasks
+    assert {task.id for task in after} <= recorded["trials"].keys()
+    assert {task.schedule for task in after} <= {"tuned", "stale"}
 
 
 def test_migration_relates_each_earlier_time_to_its_fallback(tmp_path, sql):

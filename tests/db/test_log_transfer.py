@@ -198,6 +198,7 @@ def scramble(log, sql, rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.quick_sample(2)
 def test_pruning_and_the_best_export_change_no_choice(seed, layers, new_log, cli, sql, tmp_path):
     def picks(address):
         with TuningLog(log_address(str(address))) as log:

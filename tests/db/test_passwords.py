@@ -91,6 +91,7 @@ def test_as_a_log(address, cli, model):
 
 
 @pytest.mark.parametrize("address", MALFORMED)
+@pytest.mark.quick_sample(9)
 def test_in_the_wrong_place(address, cli, model, library):
     tune = ("tune", "--op", DENSE, "-o", "log.db")
     for words in [
@@ -118,6 +119,7 @@ def test_a_usage_error_does_not_quote_a_url_with_a_user(cli):
 
 
 @pytest.mark.parametrize("address", MALFORMED)
+@pytest.mark.quick_sample(9)
 def test_in_a_job_file(address, cli):
     text, model = json.dumps(address), '[[models]]\npath = "m.onnx"\n'
     for content in [

@@ -52,6 +52,7 @@ def test_every_row_and_field_is_read(stored_log, cli):
     assert [old for old in released if not any(old.items() <= x.items() for x in exported)] == []
 
 
+@pytest.mark.quick_sample(2)
 def test_strict_compile_uses_the_stored_winners(stored_log, folder, cli):
     def compiled(*flags):
         done = cli("compile", folder / "model.onnx", "-o", folder / "m.so", "--json", *flags)

@@ -149,6 +149,7 @@ def evaluated(n, feeds, folder):
 
 
 @pytest.mark.parametrize("build", ONE_SAMPLE_BUILT_IN.values(), ids=ONE_SAMPLE_BUILT_IN)
+@pytest.mark.quick_sample(7)
 def test_each_sample_gets_the_result_that_it_gets_alone(build, tmp_path):
     n = Net()
     n.returning(build(n))

@@ -130,6 +130,7 @@ def test_indexing(tmp_path):
 
 @pytest.mark.parametrize("op", ["Gather", "GatherElements", "GatherND"])
 @pytest.mark.parametrize("index", [5, -6, 2**32, 2**63 - 1, -(2**63)])
+@pytest.mark.quick_sample(4)
 def test_an_index_out_of_range_is_an_error_and_the_next_run_is_right(op, index, tmp_path):
     n = Net()
     ids = n.input(values=[[4, -5]], dtype="int64")
@@ -178,6 +179,7 @@ FILTERS += [{"mode": "cubic", "cubic_coeff_a": -0.5, "exclude_outside": 1}]
 
 
 @pytest.mark.parametrize("how", FILTERS, ids=lambda how: "-".join(map(str, how.values())))
+@pytest.mark.quick_sample(3)
 def test_resize(how, tmp_path):
     n = Net(opset=19)
     outputs = []
@@ -205,6 +207,7 @@ def test_resize_in_old_opsets(opset, tmp_path):
 
 
 @pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.quick_sample(1)
 def test_normalisations(target, tmp_path):
     n = Net(opset=21)
     x, outputs = n.Add(n.input(2, 6, 5, 70), 30.0), []
@@ -235,6 +238,7 @@ def test_softmax_and_layer_norm_are_one_kernel_however_they_are_spelt(tmp_path):
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+@pytest.mark.quick_sample(3)
 def test_recurrent_layers(op, gates, direction, tmp_path):
     n, ways, lstm = Net(), 1 + (direction == "bidirectional"), op == "LSTM"
     x, flags = n.input(5, 3, 7), {"direction": direction, "hidden_size": 9, "count": 2 + lstm}

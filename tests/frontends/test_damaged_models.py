@@ -49,6 +49,7 @@ def test_every_truncation_is_refused(whole, tmp_path):
         assert is_refused(whole[:size], tmp_path / "model"), size
 
 
+@pytest.mark.quick_sample(1)
 def test_altered_bytes_raise_nothing_else(whole, tmp_path):
     rng, refused = random.Random(0), 0
     for _ in range(DRAWS):

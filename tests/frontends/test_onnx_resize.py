@@ -10,7 +10,7 @@ import pytest
 
 from support.nets import Net
 from tilewright.graph.frontends.load import load_model
-from tilewright.graph.frontends.onnx.stretch import ORIGINS, ROUNDINGS, AxisResize
+from tilewright.graph.frontends.onnx.axis_resize import ORIGINS, ROUNDINGS, AxisResize
 
 HALF = Fraction(1, 2)
 PAIRS = [(old, new) for old, new in itertools.product(range(1, 65), repeat=2) if old != new]
@@ -52,6 +52,7 @@ def peer(mode, rounding, by_sizes):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("mode", ORIGINS)
+@pytest.mark.quick_sample(5)
 def test_sizes_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(mode, rounding):
     resize = peer(mode, rounding, by_sizes=True)
     for old, new in PAIRS:
@@ -63,6 +64,7 @@ def test_sizes_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(m
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("mode", [mode for mode in ORIGINS if mode != "align_corners"])
+@pytest.mark.quick_sample(5)
 def test_scales_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(mode, rounding):
     resize = peer(mode, rounding, by_sizes=False)
     for old, wanted in PAIRS[::3]:

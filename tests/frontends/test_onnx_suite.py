@@ -26,6 +26,7 @@ def check_node_tests(cases, **flags):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.quick_sample(1)
 def test_no_node_test_is_wrong_and_the_listed_ones_pass(part):
     check_node_tests(node_cases()[part::PARTS])
 

@@ -155,6 +155,7 @@ def window(rng, rank, dilated=True):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.quick_sample(1)
 def test_windows(seed, tmp_path):
     n, outputs = Net(opset=22, seed=seed), []
     for _ in range(5):

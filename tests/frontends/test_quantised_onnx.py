@@ -30,6 +30,7 @@ def data_types(path):
     ("data", "weights", "per_channel"),
     [("QUInt8", "QInt8", True), ("QInt8", "QInt8", False), ("QUInt8", "QUInt8", False)],
 )
+@pytest.mark.quick_sample(2)
 def test_static_quantisation(form, data, weights, per_channel, tmp_path):
     net, types = (
         classifier(),

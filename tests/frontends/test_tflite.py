@@ -18,6 +18,7 @@ from tilewright.measure.check.test_vectors import make_test_vectors
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_sample(17)
 def test_it_matches_the_reference_kernels(name, tmp_path):
     built(name).check(tmp_path)
 

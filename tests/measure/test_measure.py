@@ -74,6 +74,7 @@ def test_a_candidate_is_timed_against_its_rival(runner):
     assert runner.call(TimeKernel(fast, CacheState())).ratio is None
 
 
+@pytest.mark.slow
 def test_many_workers_keep_their_results_in_order():
     faults = ["none", "raises", "slightly_off", "raises", "hangs", "dawdles", "none"]
     with LocalRunner(TARGET, timeout=60, workers=5) as many:
@@ -196,6 +197,7 @@ def test_what_was_used_last_is_kept_within_its_limit():
     assert recent.get("longer than all", lambda: "made again") == "longer than all"
 
 
+@pytest.mark.slow
 def test_a_worker_is_replaced_before_its_leaks_add_up(monkeypatch):
     monkeypatch.setattr("tilewright.measure.local.runner.MOST_BUILDS", 2)
     others, seen = set(processes.children(os.getpid())), []

@@ -65,6 +65,7 @@ def crash(b, result):
 
 
 @pytest.mark.real_workers
+@pytest.mark.slow
 def test_three_nights(folder, cli, sql, monkeypatch):
     job, log = write_job(folder, A, B, trials=50), folder / "tuning.db"
     assert cli("nightly", job).code == 0
@@ -116,6 +117,7 @@ def test_what_is_faster_is_published_and_the_rest_is_kept(folder, cli):
 
 
 @pytest.mark.real_workers
+@pytest.mark.slow
 def test_a_changed_model_is_published_though_slower_but_never_if_wrong(folder, cli, monkeypatch):
     cli("nightly", job := write_job(folder, A))
     write_dense(folder / "a.onnx", seed=3)
@@ -129,6 +131,7 @@ def test_a_changed_model_is_published_though_slower_but_never_if_wrong(folder, c
     assert (cli("nightly", job).code, outcomes(folder)) == (0, {"a.so": "published"})
 
 
+@pytest.mark.slow
 def test_a_published_library_that_is_wrong_or_altered_is_replaced(folder, cli, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, miscount)
@@ -171,6 +174,7 @@ def test_an_incumbent_that_has_gone_wrong_is_replaced(folder, cli, sql, machine)
 
 
 @pytest.mark.parametrize("failures", [2, 100])
+@pytest.mark.quick_sample(1)
 def test_a_winner_outlives_a_bad_night(failures, folder, cli, sql, machine):
     cli("nightly", write_job(folder, A, trials=50))
     left, job = iter(range(failures)), write_job(folder, A)
@@ -213,6 +217,7 @@ def test_a_night_on_fewer_cores_replaces_nothing(folder, cli, monkeypatch):
 
 
 @pytest.mark.parametrize("lost", ["a.h", "manifest.json", "a.so"])
+@pytest.mark.quick_sample(1)
 def test_a_lost_file_costs_no_other(lost, folder, cli, monkeypatch):
     cli("nightly", job := write_job(folder, A, B))
     first, path = published(folder), folder / "artifacts/current" / lost

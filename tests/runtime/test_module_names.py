@@ -81,6 +81,7 @@ def test_the_same_holds_for_firmware(build, tmp_path):
     assert_clash(build(("b", MAIN), ("c", OTHER), **how))
 
 
+@pytest.mark.slow
 def test_variants_have_names_of_their_own(build, tmp_path):
     code = """int main(void) {
         return model_1x21_input(0)->shape[0] != 1 || model_8x21_input(0)->shape[0] != 8;

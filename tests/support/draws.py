@@ -103,9 +103,3 @@ def draw_space(rng, target, template):
             continue
         if template(task, target).applies():
             return Space(task, target, BUILT_IN.with_only(template))
-
-
-def quick_then_slow(cases, count):
-    """Parameters of which only the first `count` run in `make test`."""
-    cases = list(cases)
-    return [*cases[:count], *(pytest.param(x, marks=pytest.mark.slow) for x in cases[count:])]

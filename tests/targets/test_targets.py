@@ -202,6 +202,7 @@ def encodings(library):
 
 @needs_avx2
 @pytest.mark.parametrize("name", [*hard.NAMES, "convolutions-int8", "softmax-int8"])
+@pytest.mark.quick_sample(5)
 def test_avx2_is_right_and_holds_no_avx512(name, tmp_path):
     net, expected = hard.case(name) if name in hard.NAMES else (lite.built(name), None)
     assert_same(net.compiled(tmp_path, target=V3), expected or net.expected())
@@ -232,6 +233,7 @@ def test_avx2_tiles_fill_its_registers_and_spill_none(layer):
 @needs_avx2
 @pytest.mark.parametrize("name", [V3, "llvm -mcpu=znver2"])
 @pytest.mark.real_workers
+@pytest.mark.quick_sample(1)
 def test_a_host_tunes_for_any_target_that_it_can_run(name, model, tmp_path):
     flags = {"target": name, "threads": 1}
     tuned = tilewright.tune(model, tmp_path / "log.db", trials=3, tuner="random", **flags)

@@ -45,6 +45,7 @@ def test_a_race_is_as_long_as_the_noise_demands():
     assert rounds(run_race, speed=1.5, noise=0.05) == 4
 
 
+@pytest.mark.slow
 def test_programs_that_take_the_cores_are_noticed(load):
     load.busy = None
     with LocalRunner(make_target(), timeout=10, workers=1) as runner, ExitStack() as stack:

@@ -13,7 +13,7 @@ from operators import HELD_OUT
 from recording import FOLDER, SUFFIX, Recording, load_all
 from replayed import candidates, replay, trials_needed
 from support.spaces import context_of
-from tilewright.search_space.cpu import Depthwise
+from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.schedule import Schedule
 from tilewright.tuner.cost_model import model as cost_model
 from tilewright.tuner.cost_model.model import CostModel

@@ -66,6 +66,7 @@ def test_the_lowest_time_ever_seen_is_not_a_winner(tmp_path, sql):
 
 
 @pytest.mark.real_workers
+@pytest.mark.slow
 def test_all_timing_holds_the_machine_lock(tmp_path, monkeypatch):
     timed, answer_of = set(), LocalRunner._answer
 
@@ -96,6 +97,7 @@ def test_each_trial_is_committed_before_the_next_is_timed(machine, tmp_path, sql
 
 
 @pytest.mark.parametrize("tuner", NAMES)
+@pytest.mark.quick_sample(2)
 def test_trials_add_to_the_log_and_never_repeat(tuner, model, tmp_path, sql):
     log = tmp_path / "log.db"
     for _ in range(2):
@@ -158,6 +160,7 @@ def test_an_operator_given_as_text_serves_a_model(tmp_path):
 
 
 @pytest.mark.parametrize(("how", "code"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_killed_run_leaves_a_sound_log_and_resumes(how, code, model, tmp_path, sql):
     log = tmp_path / "log.db"
     words = ["-m", "support.load", "tune", model, "-o", log, "--time", "10m"]
@@ -179,6 +182,7 @@ def test_a_killed_run_leaves_a_sound_log_and_resumes(how, code, model, tmp_path,
     assert sql(log, "SELECT count(*) FROM trials WHERE is_fallback") == [(3,)]
 
 
+@pytest.mark.slow
 def test_a_hanging_worker_dies_with_its_parent(tmp_path, sql):
     log = tmp_path / "log.db"
     script = f"""
@@ -211,6 +215,7 @@ def test_two_runs_write_one_log_while_compile_reads_it(model, tmp_path, sql):
     assert sql(log, "SELECT count(*) FROM trials GROUP BY run_id") == [(25,), (25,)]
 
 
+@pytest.mark.slow
 def test_a_script_on_one_core_with_no_main_guard(model, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""

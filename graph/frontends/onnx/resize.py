@@ -8,8 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from tilewright.graph.builder import axes_of
+from tilewright.graph.frontends.onnx.axis_resize import HALF, ORIGINS, ROUNDINGS, AxisResize
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
-from tilewright.graph.frontends.onnx.stretch import HALF, ORIGINS, ROUNDINGS, AxisResize
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Array, Shape, replaced, require
 

@@ -10,7 +10,6 @@ from networks import NETWORKS
 from support.cases.hard import NAMES, REAL, case, check_real_model
 from support.cases.onnx_nodes import node_cases, outcome, passing_names
 from support.cases.random_graphs import drawn_net
-from support.draws import quick_then_slow
 from support.nets import Net, assert_same, onnxruntime_outputs, small_net
 from support.spaces import generic_kernel
 from tilewright.codegen.ir.builder import KernelBuilder
@@ -28,7 +27,8 @@ def target(request):
     return request.param
 
 
-@pytest.mark.parametrize("name", quick_then_slow(NAMES[::-1], 4))
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.quick_sample(3)
 def test_a_hard_case(name, target, tmp_path):
     net, expected = case(name)
     assert_same(net.compiled(tmp_path, target=target), expected)
@@ -49,7 +49,8 @@ def test_a_benchmark_network_matches_onnx_runtime(name, target, tmp_path):
     assert_same(model.run(feeds).values(), onnxruntime_outputs(path, feeds))
 
 
-@pytest.mark.parametrize("seed", quick_then_slow(range(12), 1))
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.quick_sample(1)
 def test_a_random_graph(seed, target, tmp_path):
     net, expected = drawn_net(seed)
     for level in (0, 3):
@@ -75,6 +76,7 @@ def test_a_part_of_a_concatenation_that_would_be_misaligned_is_copied(axis, targ
     n.check(tmp_path, target=target)
 
 
+@pytest.mark.slow
 def test_a_concatenation_of_more_inputs_than_a_launch_has_parameters(target, tmp_path):
     n = Net()
     n.returning(n.Concat(*(n.input(1) for _ in range(520)), axis=0))

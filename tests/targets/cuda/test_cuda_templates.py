@@ -12,7 +12,7 @@ import pytest
 
 from networks import NETWORKS
 from support import emulated
-from support.draws import DRAWS, draw_space, quick_then_slow
+from support.draws import DRAWS, draw_space
 from support.spaces import GPU_TEMPLATES, generic_kernel, task_of
 from support.standin import PTXAS
 from support.warps import accesses
@@ -59,7 +59,9 @@ def check_on_device(template, draws):
 
 
 @each_template
-@pytest.mark.parametrize("seeds", quick_then_slow([range(3), range(3, 2 * DRAWS)], 1), ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(3), pytest.param(range(3, 2 * DRAWS), marks=pytest.mark.slow)], ids=str
+)
 def test_drawn_schedules_match_the_reference_when_emulated(template, seeds):
     bench = GpuEvaluator(emulated.EmulatedDevice())
     for schedule in drawn_schedules(template, emulated.TARGET, seeds):
