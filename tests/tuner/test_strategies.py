@@ -100,6 +100,7 @@ def test_a_strategy_offers_each_schedule_once_and_then_ends(tuner, prior):
 
 
 @pytest.mark.parametrize(("tuner", "lead"), [("xgb", 3), ("optuna", 1.5)])
+@pytest.mark.quick_sample(1)
 def test_learning_beats_chance_in_a_large_space(tuner, lead):
     def left(name):
         runs = (search(unhurried(name, context_of(DENSE), seed), 144) for seed in range(3))

@@ -144,8 +144,8 @@ def test_a_transposition_is_coalesced_and_has_no_bank_conflict():
     assert {access.sectors for access in found if not access.shared} == {(4, 4)}
 
 
-def test_slabs_would_have_conflicts_without_their_padding(monkeypatch):
-    unpadded = property(lambda slab: slab.lanes * slab.extent)
+def test_shared_memory_tiles_would_have_conflicts_without_their_padding(monkeypatch):
+    unpadded = property(lambda tile: tile.lanes * tile.extent)
     monkeypatch.setattr("tilewright.search_space.cuda.staging.SmemTile._pitch", unpadded)
     stage = space_of("dense m=128 k=768 n=3072").fallback.kernel().stages[0]
     assert max(access.conflicts for access in accesses(stage) if access.shared) == 4
