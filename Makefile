@@ -48,7 +48,7 @@ prior: $(READY)
 	$(BIN)/python benchmarks/search/prior.py
 
 operators: $(READY)
-	$(BIN)/python docs/operators.py > docs/operators.md
+	$(BIN)/python docs/reference/operators.py > docs/reference/operators.md
 
 snapshot: $(READY)
 	PYTHONPATH=tests:benchmarks $(BIN)/python tests/compiler/test_snapshot.py

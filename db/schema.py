@@ -1,4 +1,4 @@
-"""The log's tables. docs/log-format.md explains each column.
+"""The log's tables. docs/reference/log-format.md explains each column.
 
 Ids are hashes or UUIDs, never counters, so two logs merge by a plain union.
 """

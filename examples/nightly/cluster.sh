@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tunes a model through a Dask cluster on this machine: cluster.sh MODEL [flags of tune]
 # It binds to loopback, since a cluster runs whatever code it is sent. For other machines, see TLS
-# in docs/cluster.md.
+# in docs/guide/teams.md.
 set -euo pipefail
 private=(--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0)
 address=tcp://127.0.0.1:8786

@@ -117,7 +117,9 @@ class Diagnostics:
         for problem, places in self._unsupported.items():
             more = f" and {len(places) - 1} more" if len(places) > 1 else ""
             lines.append(f"  - {problem}, at {places[0]!r}{more}")
-        lines.append("Export the model without these. docs/operators.md lists what is supported.")
+        lines.append(
+            "Export the model without these. docs/reference/operators.md lists what is supported."
+        )
         return "\n".join(lines)
 
 

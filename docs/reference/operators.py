@@ -11,8 +11,8 @@ from tilewright.graph.frontends.tflite import catalogue as tflite
 HEAD = """\
 # Operators
 
-`make operators` generates this page from the code. [Models](models.md#operators) has the rules that
-hold for all of them."""
+`make operators` generates this page from the code. [Models](../guide/models.md#operators) has the
+rules that hold for all of them."""
 CONTROL = "| Control | `If` | Its condition must be known when compiling |"
 
 
