@@ -45,7 +45,7 @@ class Backend:
     target: Target
 
     library: ClassVar[FileKind] = SHARED_LIBRARY
-    is_tuned: ClassVar[bool] = True
+    is_tunable: ClassVar[bool] = True
     avoids_floats: ClassVar[bool] = False  # in quantised layers
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
 
@@ -99,7 +99,7 @@ class MicrocontrollerBackend(Backend):
     """The backend for a Cortex-M. It writes a static library, and needs no C compiler."""
 
     library = STATIC_LIBRARY
-    is_tuned = False
+    is_tunable = False
     avoids_floats = True
     verify_remedy = "Leave it out."
 

@@ -24,7 +24,7 @@ Status = Literal["tuned", "stale", "borrowed", "fallback"]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenKernel:
     """The kernel that a task is compiled with, and why it is not a tuned one, if it is not."""
 
     built: Built
@@ -38,8 +38,8 @@ def restore(space: Space, trial: Trial) -> Schedule:
     return space.restore(trial.template, decoded(trial.knobs))
 
 
-def fall_back(space: Space, reason: str) -> Choice:
-    return Choice(Built(space.fallback, space.fallback.build()), "fallback", reason)
+def fall_back(space: Space, reason: str) -> ChosenKernel:
+    return ChosenKernel(Built(space.fallback, space.fallback.build()), "fallback", reason)
 
 
 def choose_graph(log: TuningLog | None, workload: Workload, target: Target) -> Workload:
@@ -49,12 +49,14 @@ def choose_graph(log: TuningLog | None, workload: Workload, target: Target) -> W
     return workload.with_alternatives(log.alternatives(workload.model_id, platform_of(target)))
 
 
-def choose_all(log: TuningLog | None, workload: Workload, target: Target) -> dict[Task, Choice]:
+def choose_all(
+    log: TuningLog | None, workload: Workload, target: Target
+) -> dict[Task, ChosenKernel]:
     """A schedule for each task: its winner, else that of a near shape, else its fallback."""
     nearby = functools.cache(NearbyWinners)
 
-    def choice(space: Space) -> Choice:
-        if not workload.backend.is_tuned:
+    def choice(space: Space) -> ChosenKernel:
+        if not workload.backend.is_tunable:
             return fall_back(space, "a microcontroller is not tuned")
         if log is None:
             return fall_back(space, "no tuning log was given")
@@ -68,7 +70,7 @@ def choose_all(log: TuningLog | None, workload: Workload, target: Target) -> dic
     return {task: choice(Space(task, target, workload.registry)) for task in workload.tasks}
 
 
-def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
+def choose(space: Space, log: TuningLog, model_id: str) -> ChosenKernel:
     """The newest winner that still builds, or else the fallback.
 
     Earlier winners are the next best: each beat the fallback in a race, which a trial that merely
@@ -91,8 +93,8 @@ def choose(space: Space, log: TuningLog, model_id: str) -> Choice:
         if lost:
             notices.warning(f"Task {space.task.id}: {lost}; using the next best.")
         if built.code.hash == verdict.trial.code_hash:
-            return Choice(built, "tuned")
-        return Choice(
+            return ChosenKernel(built, "tuned")
+        return ChosenKernel(
             built,
             "stale",
             "its knobs now give other code than was timed; tune again, if only with --trials 0",
@@ -112,14 +114,16 @@ def _newest_first(
         yield from log.verdicts(task_id, platform, [model_id])
 
 
-def borrow(space: Space, nearby: NearbyWinners) -> Choice | None:
+def borrow(space: Space, nearby: NearbyWinners) -> ChosenKernel | None:
     """A near shape's winner, for a task that has never been tried on this platform."""
     if not nearby.log.has_trial(space.task.id, nearby.platform):
         for transferred in nearby.transfers(space):
             with suppress(Exception):  # whatever a record holds, the model must compile
                 built = Built(transferred.schedule, transferred.schedule.build())
                 source = f"{transferred.source.title} ({transferred.source.id})"
-                return Choice(built, "borrowed", f"never tuned here; these knobs won for {source}")
+                return ChosenKernel(
+                    built, "borrowed", f"never tuned here; these knobs won for {source}"
+                )
     return None
 
 

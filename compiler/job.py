@@ -17,7 +17,7 @@ from tilewright.codegen.targets.parse import read_target
 from tilewright.codegen.targets.target import Target, make_target, require_runnable
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.backend import Backend, LinkRequest
-from tilewright.compiler.choose import Choice, Status, choose_all, choose_graph
+from tilewright.compiler.choose import ChosenKernel, Status, choose_all, choose_graph
 from tilewright.compiler.outputs import DUMPS, HEADER
 from tilewright.compiler.platforms import choose_target, logged_machine
 from tilewright.compiler.workload import Workload
@@ -98,7 +98,7 @@ def run_compile(job: CompileJob) -> CompileResult:
 
 
 def write_library(
-    job: CompileJob, workload: Workload, target: Target, choices: Mapping[Task, Choice]
+    job: CompileJob, workload: Workload, target: Target, choices: Mapping[Task, ChosenKernel]
 ) -> CompileResult:
     """Links a workload with the chosen schedules, and writes all of the job's files."""
     header_path, dump_paths = _companions(job)
@@ -178,7 +178,7 @@ def _library_id(job: CompileJob, workload: Workload, target: Target) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:
+def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, ChosenKernel]]:
     with ExitStack() as stack:
         log = stack.enter_context(TuningLog(job.tuning_log)) if job.tuning_log else None
         machine = logged_machine(log, job.machine) if log and job.machine else None
@@ -190,13 +190,13 @@ def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, Choice]]:
         return workload, target, choose_all(log, workload, target)
 
 
-def _reported(task: Task, choice: Choice, workload: Workload) -> CompiledTask:
+def _reported(task: Task, choice: ChosenKernel, workload: Workload) -> CompiledTask:
     schedule = choice.built.schedule
     how = (choice.status, choice.reason, schedule.template.name, dict(schedule.config))
     return CompiledTask(task.id, task.title, workload.layers(task), *how)
 
 
-def _listed(step: Node, call: Call, choice: Choice | None) -> KernelInfo:
+def _listed(step: Node, call: Call, choice: ChosenKernel | None) -> KernelInfo:
     task, stages = step.task, len(call.code.launches)
     moved = sum(operand.nbytes for operand in (*task.inputs, task.result))
     if isinstance(task.op, Gather | Slice):  # they read no more than they give

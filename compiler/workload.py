@@ -29,7 +29,9 @@ class Workload:
     level: int
     unfused: Graph  # in which regions are found and rebuilt
     regions: tuple[Region, ...]
-    alternatives: Mapping[str, str] = field(default_factory=dict)  # by region, unless the default
+    # Both map a region's id to the name of an alternative, and leave out defaults.
+    alternatives: Mapping[str, str] = field(default_factory=dict)
+    logged: Mapping[str, str] = field(default_factory=dict)  # what an earlier race has chosen
 
     @staticmethod
     def of(
@@ -43,7 +45,7 @@ class Workload:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
         unfused = simplify(model.graph, level, backend.avoids_floats)
-        regions = find_regions(unfused) if level == MAX_LEVEL and backend.is_tuned else ()
+        regions = find_regions(unfused) if level == MAX_LEVEL and backend.is_tunable else ()
         workload = Workload(model, backend, registry, level, unfused, regions)
         backend.check(model.graph, workload.graph)
         return workload
@@ -66,24 +68,27 @@ class Workload:
     def tasks(self) -> Counter[Task]:
         """The distinct tasks to tune in the order that they run, and how often each does."""
         kind, nodes = self.backend.target.kind, self.graph.nodes
-        return Counter(node.task for node in nodes if self.registry.is_tuned(node.op, kind))
+        return Counter(node.task for node in nodes if self.registry.is_tunable(node.op, kind))
 
     @cached_property
-    def variants(self) -> tuple["Workload", ...]:
+    def candidate_graphs(self) -> tuple["Workload", ...]:
         """The graphs that a race chooses from, starting with this one.
 
-        Then comes each change of one region, and last that of all regions at once.
+        Then comes each change of one region, that of all regions at once, and the logged graph.
+        Regions can affect each other's fusion, so a combination may have tasks of its own.
         """
         changes = [{**self.alternatives, r.id: name} for r, name in self._other_alternatives()]
         if len(changes) > 1:
             changes.append({r.id: name for r, name in self._other_alternatives()})
+        if self.logged and self.logged not in (self.alternatives, *changes):
+            changes.append(dict(self.logged))
         return self, *map(self.with_alternatives, changes)
 
     @cached_property
     def all_tasks(self) -> Counter[Task]:
-        """The tasks of all variants, each with the most times that one of them runs it."""
+        """The tasks of all candidate graphs, each with the most times that one of them runs it."""
         tasks = Counter[Task]()
-        for variant in self.variants:
+        for variant in self.candidate_graphs:
             tasks |= variant.tasks
         return tasks
 
@@ -96,8 +101,12 @@ class Workload:
         )
 
     def layers(self, task: Task) -> tuple[str, ...]:
-        """The names of the layers that run a task: here, or else in a variant that has it."""
-        owner = self if task in self.tasks else next(v for v in self.variants if task in v.tasks)
+        """The names of the layers that run a task: here, or else in a graph that has it."""
+        owner = (
+            self
+            if task in self.tasks
+            else next(v for v in self.candidate_graphs if task in v.tasks)
+        )
         return tuple(node.name for node in owner.graph.nodes if node.task == task)
 
     @property

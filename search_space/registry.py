@@ -40,7 +40,7 @@ class Registry:
     def adding(self, *templates: type[Template]) -> "Registry":
         return Registry((*self.templates, *templates))
 
-    def with_only(self, *templates: type[Template]) -> "Registry":
+    def replacing_tunable(self, *templates: type[Template]) -> "Registry":
         """A registry that has these in place of all templates with knobs."""
         return Registry((*templates, *filter(_is_generic, self.templates)))
 
@@ -50,11 +50,11 @@ class Registry:
             t for t in self.templates if kind in t.target_kinds and isinstance(op, t.operators)
         )
 
-    def tuned_templates(self, kind: TargetKind) -> Templates:
+    def tunable_templates(self, kind: TargetKind) -> Templates:
         """All the templates with knobs for a kind of target."""
         return tuple(t for t in self.templates if kind in t.target_kinds and not _is_generic(t))
 
-    def is_tuned(self, op: Op, kind: TargetKind) -> bool:
+    def is_tunable(self, op: Op, kind: TargetKind) -> bool:
         """Whether an operator has a template with knobs, which makes its tasks ones to tune."""
         return not all(map(_is_generic, self.templates_for(op, kind)))
 
@@ -63,7 +63,7 @@ class Registry:
         return any(map(_is_generic, self.templates_for(op, kind)))
 
     def read_task(self, key: str) -> Task | None:
-        """The task of a key without its epilogue, or None if it is damaged or unknown here."""
+        """Parses a key and drops the epilogue. Returns None if it is damaged or unknown here."""
         return task_without_epilogue(key, {op.name: op for op in self._operators()})
 
     def _operators(self) -> set[type[Op]]:

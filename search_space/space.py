@@ -104,7 +104,7 @@ class Space:
 
     def _config(self, name: str, knobs: object) -> dict[str, Any]:
         if name not in self.templates:
-            raise NoSuchSchedule(f"its template {name!r} does not apply")
+            raise NoSuchSchedule(f"its template {name!r} does not apply or is not registered")
         if not isinstance(knobs, dict) or (self.knobs[name] and not knobs):
             raise NoSuchSchedule("its knobs are damaged")
         return {knob: knobs.get(knob, usual) for knob, usual in self.fallbacks[name].config.items()}

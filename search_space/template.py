@@ -71,7 +71,7 @@ class Template(ABC):
     def packs(self, config: Config, position: int) -> bool:
         """Whether the kernel reads an operand as `pack` lays it out, and not as it is stored.
 
-        Timing replaces a packed constant by other values, so it must not decide addresses.
+        Timing replaces a packed constant by other values, so no address may be taken from one.
         """
         return False
 
@@ -83,7 +83,7 @@ class Template(ABC):
         """
         return array
 
-    def packing(self, config: Config) -> Hashable:
+    def pack_cache_key(self, config: Config) -> Hashable:
         """A key of all that `pack` reads from a configuration. Override it if packing is slow."""
         return tuple(config.items())
 

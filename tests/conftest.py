@@ -177,7 +177,7 @@ def machine(request, monkeypatch):
 def only_template(monkeypatch):
     """A function that leaves the CPU one template, for `tune` and `compile` alike."""
     return lambda template: monkeypatch.setitem(
-        vars(BUILT_IN), "templates", BUILT_IN.with_only(template).templates
+        vars(BUILT_IN), "templates", BUILT_IN.replacing_tunable(template).templates
     )
 
 

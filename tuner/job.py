@@ -10,6 +10,7 @@ from pathlib import Path
 from time import monotonic
 
 from tilewright.codegen.targets.target import Target
+from tilewright.compiler.choose import choose_graph
 from tilewright.compiler.platforms import on_gpu, platform_of
 from tilewright.compiler.transfer import NearbyWinners
 from tilewright.compiler.workload import Workload
@@ -105,8 +106,12 @@ def tune_workloads(
 ) -> TuneResult:
     """Tunes workloads in place of the job's models. Each comes with how much its time matters."""
     workloads, budget, target = [workload for workload, _ in weighted], _budget(job), runner.target
-    counts = _chosen_tasks(workloads, job.tasks)
+    _check_task_ids(workloads, job.tasks)
     with TuningLog(job.output, write=True) as log:
+        workloads = [_with_logged_graph(workload, log, target) for workload in workloads]
+        weighted = list(zip(workloads, (weight for _, weight in weighted), strict=True))
+        counts = sum((workload.all_tasks for workload in workloads), Counter())
+        counts = Counter({t: n for t, n in counts.items() if not job.tasks or t.id in job.tasks})
         run = _start_run(job, workloads, runner, log)
         run = replace(run, by_task={task.id: platform_of(target, task) for task in counts})
         contexts = {_context(t, workloads, target): n for t, n in counts.items()}
@@ -201,16 +206,20 @@ def _budget(job: TuneJob) -> Budget:
     return Budget(job.started, seconds, job.trials, job.early_stopping)
 
 
-def _chosen_tasks(workloads: Sequence[Workload], ids: Sequence[str]) -> dict[Task, int]:
-    counts = sum((workload.all_tasks for workload in workloads), Counter())
-    known = [task.id for task in counts]
+def _with_logged_graph(workload: Workload, log: TuningLog, target: Target) -> Workload:
+    """The workload, with the graph that `compile` would take now among its candidates."""
+    logged = choose_graph(log, workload, target).alternatives
+    return replace(workload, logged=logged) if logged else workload
+
+
+def _check_task_ids(workloads: Sequence[Workload], ids: Sequence[str]) -> None:
+    known = [task.id for workload in workloads for task in workload.all_tasks]
     for wanted in ids:
         if wanted not in known:
             raise InputError(
                 f"There is no task {wanted!r}.{suggestion(wanted, known)} "
                 "`tilewright tasks MODEL` lists the ids."
             )
-    return {task: count for task, count in counts.items() if not ids or task.id in ids}
 
 
 def _context(task: Task, workloads: Sequence[Workload], target: Target) -> TuneContext:

@@ -53,8 +53,8 @@ class Session:
             for tuner in self.tuners:
                 if tuner.selector.unraced:
                     tuner.race()
-        fill = stopped == StopReason.TIME and not self._spare_seconds(total)
-        return stopped, list(self._race_models(total, fill))
+        use_all_time = stopped == StopReason.TIME and not self._spare_seconds(total)
+        return stopped, list(self._race_models(total, use_all_time))
 
     def _measure_fallbacks(self) -> None:
         """Gives each task an incumbent: its fallback, or a winner from the log."""
@@ -104,24 +104,26 @@ class Session:
         self.runner.measure_batches(next_batch)
         return stopped
 
-    def _race_models(self, total: float | None, fill: bool) -> Iterator[TunedModel]:
+    def _race_models(self, total: float | None, use_all_time: bool) -> Iterator[TunedModel]:
         shares = [self._race_seconds(selector, total) for selector in self.model_selectors]
         for at, selector in enumerate(self.model_selectors):
             # Like a fallback, a winner whose code has changed is measured whatever the budget.
-            if (stale := selector.possible and selector.has_stale_verdict()) or shares[at]:
+            if (stale := selector.can_race and selector.has_stale_verdict()) or shares[at]:
                 self.runner.deadline = math.inf if stale else self.budget.deadline + GRACE_SECONDS
-                if result := selector.run(self.budget.deadline - sum(shares[at + 1 :]), fill):
+                if result := selector.run(
+                    self.budget.deadline - sum(shares[at + 1 :]), use_all_time
+                ):
                     yield result
-            elif selector.possible and self.budget.trials != 0:
+            elif selector.can_race and self.budget.trials != 0:
                 name = selector.workload.model.name
                 notices.warning(f"There is too little time to race {name} whole. Give more --time.")
 
     def _race_seconds(self, selector: ModelSelector, total: float | None) -> float:
         """The seconds out of `total` for racing a model whole; none if it will not be raced."""
-        each = (total or 0) / max(1, sum(other.possible for other in self.model_selectors))
+        each = (total or 0) / max(1, sum(other.can_race for other in self.model_selectors))
         most = math.inf if total is None else each * MOST_MODEL_RACE_SHARE
         wanted = self.budget.trials != 0 and most >= selector.seconds_for(LEAST_RUNS)
-        if not selector.possible or not (wanted or selector.has_stale_verdict()):
+        if not selector.can_race or not (wanted or selector.has_stale_verdict()):
             return 0
         seconds = selector.seconds_for(WANTED_RUNS) + selector.graph_race_seconds
         return min(most, max(each * LEAST_MODEL_RACE_SHARE, seconds))

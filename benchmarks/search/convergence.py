@@ -26,7 +26,7 @@ from networks import NETWORKS
 
 RUNS = {
     "minute": {"time": 60},
-    "poor": {"time": 60, "prior": False, "registry": BUILT_IN.with_only(*poor.TEMPLATES)},
+    "poor": {"time": 60, "prior": False, "registry": BUILT_IN.replacing_tunable(*poor.TEMPLATES)},
     "busy": {"time": 60},
     "long": {"time": 600},
 }

@@ -99,7 +99,7 @@ class Evaluator(ABC, Generic[Kernel]):
     def _check(self, built: Built, kernel: Kernel) -> Failure | None:
         schedule, template = built.schedule, built.schedule.template
         vectors = self.prepare(template.task)
-        packing = (template.task, template.name, template.packing(schedule.config))
+        packing = (template.task, template.name, template.pack_cache_key(schedule.config))
         packed = {
             at: self._packed.get(
                 (*packing, at), functools.partial(schedule.packed, at, vectors[0].inputs[at])

@@ -74,7 +74,7 @@ class Section:
 
     @property
     def tuned(self) -> bool:
-        return any(operator.tuned for operator in self.operators)
+        return any(op.tuned for op in self.operators) or any(m.regions for m in self.models)
 
 
 class ReportTables:

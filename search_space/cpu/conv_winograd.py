@@ -151,7 +151,7 @@ class Winograd(LayerTemplate):
         tables = GuardTables.pack(self.geometry, self.lanes, weights)
         return np.concatenate([tables, self.plan(config).pack(weights).ravel()])
 
-    def packing(self, config: Config) -> Hashable:
+    def pack_cache_key(self, config: Config) -> Hashable:
         return config["tile_height"], config["tile_width"], self.plan(config).packed_shape
 
     def packed_size(self, config: Config, position: int) -> int:

@@ -61,7 +61,7 @@ class GpuGemmTemplate(GpuTemplate):
         packed[..., : arranged.shape[-1]] = arranged
         return packed
 
-    def packing(self, config: Config) -> tuple[()]:
+    def pack_cache_key(self, config: Config) -> tuple[()]:
         return ()
 
     def packed_size(self, config: Config, position: int) -> int:

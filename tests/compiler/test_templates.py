@@ -76,7 +76,7 @@ def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matr
     space = Space(
         only_task(LoadedModel("attention", "", Graph({}, {"y": y}))),
         target,
-        BUILT_IN.with_only(TiledDense),
+        BUILT_IN.replacing_tunable(TiledDense),
     )
     rng = random.Random(0)
     schedules = {s.config["packing"]: s for s in (space.sample(rng) for _ in range(40))}
@@ -179,6 +179,6 @@ def test_equal_packings_give_equal_weights():
     for schedule in winograd_neighbours():
         own = schedule.packed(1, weights)
         assert np.array_equal(
-            packed.setdefault(schedule.template.packing(schedule.config), own), own
+            packed.setdefault(schedule.template.pack_cache_key(schedule.config), own), own
         )
     assert 1 < len(packed) < len(winograd_neighbours())

@@ -115,7 +115,8 @@ def test_the_check_of_candidates_finds_a_kernel_without_its_guard():
     task = task_of("conv2d h=20 w=20 cin=16 cout=16 kernel=3 pad=1 tail=bias,relu")
     with LocalRunner(target, timeout=60) as runner:
         schedules = [
-            Space(task, target, BUILT_IN.with_only(kind)).fallback for kind in (Winograd, Unguarded)
+            Space(task, target, BUILT_IN.replacing_tunable(kind)).fallback
+            for kind in (Winograd, Unguarded)
         ]
         guarded, unguarded = (
             runner.call(TimeKernel(b, CacheState())) for b in runner.build(schedules)

@@ -46,7 +46,7 @@ def plant(monkeypatch, stage):
 
         return with_stage
 
-    for kind in BUILT_IN.with_only().templates:
+    for kind in BUILT_IN.replacing_tunable().templates:
         monkeypatch.setattr(kind, "emit", spoilt(kind.emit))
 
 

@@ -102,4 +102,4 @@ def draw_space(rng, target, template):
         except ShapeError:
             continue
         if template(task, target).applies():
-            return Space(task, target, BUILT_IN.with_only(template))
+            return Space(task, target, BUILT_IN.replacing_tunable(template))

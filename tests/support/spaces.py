@@ -9,8 +9,8 @@ from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 from tilewright.tuner.cost_model.features import TuneContext
 
-CPU_TEMPLATES = BUILT_IN.tuned_templates(TargetKind.CPU)
-GPU_TEMPLATES = BUILT_IN.tuned_templates(TargetKind.GPU)
+CPU_TEMPLATES = BUILT_IN.tunable_templates(TargetKind.CPU)
+GPU_TEMPLATES = BUILT_IN.tunable_templates(TargetKind.GPU)
 MACHINE = Machine("A CPU", "generic", (), l1=32 << 10, l2=512 << 10, l3=32 << 20)
 
 
@@ -21,7 +21,11 @@ def task_of(op):
 
 def context_of(op, templates=CPU_TEMPLATES):
     return TuneContext(
-        Space(task_of(op), make_target("x86-64-v3", 2, MACHINE), BUILT_IN.with_only(*templates)),
+        Space(
+            task_of(op),
+            make_target("x86-64-v3", 2, MACHINE),
+            BUILT_IN.replacing_tunable(*templates),
+        ),
         CacheState(),
     )
 

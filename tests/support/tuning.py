@@ -11,7 +11,9 @@ WINNER = """SELECT knobs FROM verdicts JOIN trials ON trials.id = trial_id
 
 
 def tune_planted(log, template, **settings):
-    return run_tune(TuneJob([], log, [DENSE], registry=BUILT_IN.with_only(template), **settings))
+    return run_tune(
+        TuneJob([], log, [DENSE], registry=BUILT_IN.replacing_tunable(template), **settings)
+    )
 
 
 def one_layer(folder, seed=0):

@@ -49,13 +49,13 @@ def recurrent():
 def test_every_variant_gives_what_onnx_runtime_does(build, tmp_path):
     net = build()
     workload = Workload.of(load_model(net.save(tmp_path / "m.onnx")), target=make_target())
-    assert len({frozenset(variant.tasks) for variant in workload.variants}) > 1
-    for variant in workload.variants:
+    assert len({frozenset(variant.tasks) for variant in workload.candidate_graphs}) > 1
+    for variant in workload.candidate_graphs:
         assert_same(in_process.run(variant, net.feeds), net.expected())
 
 
 def test_the_steps_of_a_recurrent_layer_share_their_merged_weights(tmp_path):
-    apart, *others = Workload.of(load_model(recurrent().save(tmp_path / "m.onnx"))).variants
+    apart, *others = Workload.of(load_model(recurrent().save(tmp_path / "m.onnx"))).candidate_graphs
     assert all(other.weight_bytes < 1.5 * apart.weight_bytes for other in others)
 
 
@@ -144,6 +144,21 @@ def test_an_alternative_of_a_later_release_gives_the_default(path, machine, sql)
     assert compiled_form(path, log) == "apart"
 
 
+def test_a_logged_combination_with_a_task_of_its_own_is_tuned(tmp_path, sql):
+    n = Net()
+    inputs = [n.input(4, depth) for depth in (8, 9, 10)]
+    for _ in range(2):
+        a, b, c = (n.MatMul(x, n.weights(n.feeds[x].shape[1], 4)) for x in inputs)
+        n.returning(n.Relu(n.Add(n.Mul(a, b), c)))
+    log = tune(path := n.save(tmp_path / "m.onnx")).log
+    sql(log, "UPDATE choices SET alternative = iif(title LIKE '%4x10%', 'apart', 'merged')")
+    flags = {"tuning_log": log, "threads": 1, "strict": True}
+    with pytest.raises(tilewright.TilewrightError, match="not tuned"):
+        n.compiled(tmp_path, **flags)
+    tilewright.tune(path, log, trials=0, threads=1)
+    assert_same(n.compiled(tmp_path, **flags), n.expected())
+
+
 def test_export_merge_prune_and_the_report_carry_it(path, machine, cli, new_log, tmp_path):
     script(machine, merged=1.5, in_model=4)
     older = tune(path, "older.db").log
@@ -160,7 +175,8 @@ def test_export_merge_prune_and_the_report_carry_it(path, machine, cli, new_log,
     assert (region["model"], region["alternative"]) == ("heads.onnx", "merged")
     assert "dense 6x32 -> 2, 3, 4 runs merged" in cli("log", "show", new_log).out
     cli("report", new_log, "-o", tmp_path / "report.html")
-    assert "<strong>merged</strong>" in (tmp_path / "report.html").read_text()
+    report = (tmp_path / "report.html").read_text()
+    assert "<strong>merged</strong>" in report and "Nothing has been tuned" not in report
 
 
 def test_a_nightly_job_compiles_the_chosen_graph(path, machine, cli, tmp_path):

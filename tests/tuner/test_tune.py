@@ -190,7 +190,7 @@ from pathlib import Path
 from support.planted import Hanging
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.tuner.job import TuneJob, run_tune
-registry = BUILT_IN.with_only(Hanging)
+registry = BUILT_IN.replacing_tunable(Hanging)
 run_tune(TuneJob([], Path({str(log)!r}), [{DENSE!r}], timeout="1h", registry=registry))
 """
     process = processes.start_python("-c", script)

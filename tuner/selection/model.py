@@ -1,10 +1,10 @@
 """The last stage of a run: graphs, and the fastest candidates of each task, race as whole models.
 
 First the graph that `compile` would give now races those with other alternatives for its regions.
-Then the winner gets its kernels. A kernel's time depends on its neighbours: on what they leave in
-the caches, and in which core's. So several versions of the model are profiled in turns, the
-fastest candidate of each task is put into one model, and that races the one before. The winner
-races the untuned model as well.
+Then kernels are chosen for the winning graph. A kernel's time depends on its neighbours: on what
+they leave in the caches, and in which core's. So several versions of the model are profiled in
+turns, and the fastest candidate of each task is put into one model. That model races the current
+one, and the winner races the untuned model as well.
 """
 
 import math
@@ -35,8 +35,9 @@ from tilewright.tuner.selection.task import TaskSelector
 EXTRA_CANDIDATES = 4  # of each task, besides its winners and its fallback
 SETUP_SECONDS = 0.5
 WANTED_RUNS, LEAST_RUNS = 300, 100  # of the model, for all of this stage
-UNTIMED_SECONDS, UNTIMED_ROUNDS = 3, 25  # of profiling, when there is no time to fill
-FAR_BEHIND = 1.25  # times the time of the tasks that an alternative would replace
+PROFILE_SECONDS, PROFILE_ROUNDS = 3, 25  # at most, unless it is to use all the time left
+# An alternative is skipped if its tasks take over this many times as long as those it replaces.
+FAR_BEHIND = 1.25
 
 Times = dict[Task, dict[Candidate, float]]
 
@@ -66,7 +67,7 @@ class ModelSelector:
     _assemblers: dict[Workload, Assembler] = field(default_factory=dict)
 
     @property
-    def possible(self) -> bool:
+    def can_race(self) -> bool:
         """Whether the model has several kernels, and a verdict for every one of its tasks."""
         ready = self._is_ready(self.workload) and self._is_ready(self._logged_graph)
         return ready and bool(self.workload.tasks) and self._kernel_count > 1
@@ -79,7 +80,7 @@ class ModelSelector:
     @property
     def graph_race_seconds(self) -> float:
         """The most time that the races between the model's graphs take."""
-        return (len(self.workload.variants) - 1) * longest_race(self.model_seconds)
+        return (len(self.workload.candidate_graphs) - 1) * longest_race(self.model_seconds)
 
     def seconds_for(self, runs: int) -> float:
         """The time needed to set the model up and run it `runs` times."""
@@ -87,25 +88,27 @@ class ModelSelector:
 
     def promising_tasks(self) -> set[Task]:
         """The tasks that are worth trials: all but those of alternatives that are far behind."""
-        graphs = [v for v in self.workload.variants if not self._is_far_behind(v, self.workload)]
-        return {task for graph in (*graphs, self._logged_graph) for task in graph.tasks}
+        graphs = [
+            v for v in self.workload.candidate_graphs if not self._is_far_behind(v, self.workload)
+        ]
+        return {task for workload in (*graphs, self._logged_graph) for task in workload.tasks}
 
     def has_stale_verdict(self) -> bool:
         """Whether the log's verdict for this model was for code that an upgrade has changed."""
         return any(self._model_id in s.stale_models for s in self._logged_selectors)
 
-    def run(self, end: float, fill: bool) -> TunedModel | None:
-        """Races the model, and ends by `end`. With `fill`, it uses all the time until then."""
+    def run(self, end: float, use_all_time: bool) -> TunedModel | None:
+        """Races the model, and ends by `end`. With `use_all_time`, it goes on until then."""
         try:
             idle, current = self.monitor.wait(), self._current(self._logged_graph)
-            alone = len(self._assignments(current)) == 1 and not self.workload.regions
-            if alone and not self.has_stale_verdict():
+            nothing_to_compare = len(self._assignments(current)) == 1 and not self.workload.regions
+            if nothing_to_compare and not self.has_stale_verdict():
                 return None
             if not idle:
                 raise _NotRaced("the machine was busy")
             evidence: list[object] = []
             current = self._select_graph(current, end, evidence)
-            times = self._profile(self._assignments(current), end, fill)
+            times = self._profile(self._assignments(current), end, use_all_time)
             return self._select_kernels(current, times, evidence)
         except (OutOfTime, _NotRaced) as error:
             cause = "the time ran out" if isinstance(error, OutOfTime) else error
@@ -134,22 +137,26 @@ class ModelSelector:
     def _kernel_count(self) -> int:
         return sum(bool(node.inputs) for node in self.workload.graph.nodes)
 
-    def _is_ready(self, graph: Workload) -> bool:
-        return all(task in self.selectors and self.selectors[task].verdict for task in graph.tasks)
+    def _is_ready(self, workload: Workload) -> bool:
+        return all(
+            task in self.selectors and self.selectors[task].verdict for task in workload.tasks
+        )
 
     def _seconds(self, counts: Counter[Task]) -> float:
         return sum(s.verdict.seconds * counts[t] for t, s in self.selectors.items() if s.verdict)
 
-    def _is_far_behind(self, graph: Workload, other: Workload) -> bool:
+    def _is_far_behind(self, workload: Workload, other: Workload) -> bool:
         """Whether the tasks in which a graph differs from another are known to be much slower."""
-        own, replaced = graph.tasks - other.tasks, other.tasks - graph.tasks
-        known = self._is_ready(graph) and self._is_ready(other)
+        own, replaced = workload.tasks - other.tasks, other.tasks - workload.tasks
+        known = self._is_ready(workload) and self._is_ready(other)
         return known and self._seconds(own) > FAR_BEHIND * self._seconds(replaced)
 
-    def _current(self, graph: Workload) -> Assignment:
+    def _current(self, workload: Workload) -> Assignment:
         """A graph with the kernels that `compile` would give it now."""
         model_id = self._model_id
-        return Assignment(graph, {t: self.selectors[t].current_for(model_id) for t in graph.tasks})
+        return Assignment(
+            workload, {t: self.selectors[t].current_for(model_id) for t in workload.tasks}
+        )
 
     def _untuned(self) -> Assignment:
         """The model as it is compiled without a log."""
@@ -160,16 +167,18 @@ class ModelSelector:
     def _select_graph(self, winner: Assignment, end: float, evidence: list[object]) -> Assignment:
         """Races each other graph against the winner so far, while there is time."""
         start = winner.workload
-        for variant in start.variants[1:]:
+        for changed in start.candidate_graphs[1:]:
             # Its change comes on top of those that have won so far.
-            changes = {c.region: c.alternative for c in variant.choices if c not in start.choices}
-            graph = winner.workload.with_alternatives({**winner.workload.alternatives, **changes})
+            changes = {c.region: c.alternative for c in changed.choices if c not in start.choices}
+            workload = winner.workload.with_alternatives(
+                {**winner.workload.alternatives, **changes}
+            )
             if self.runner.now() + self.seconds_for(LEAST_RUNS) / 2 > end:
                 break
-            if graph is winner.workload or not self._is_ready(graph):
+            if workload is winner.workload or not self._is_ready(workload):
                 continue
-            if not self._is_far_behind(graph, winner.workload):
-                race = self._race(winner, challenger := self._current(graph))
+            if not self._is_far_behind(workload, winner.workload):
+                race = self._race(winner, challenger := self._current(workload))
                 evidence.append({"against": changes, **race.rounds})
                 winner = challenger if race.won else winner
         return winner
@@ -189,12 +198,12 @@ class ModelSelector:
         versions = [Assignment(current.workload, candidates) for candidates in turns]
         return [*versions, self._untuned()] if current.workload.alternatives else versions
 
-    def _profile(self, assignments: Sequence[Assignment], end: float, fill: bool) -> Times:
+    def _profile(self, assignments: Sequence[Assignment], end: float, use_all_time: bool) -> Times:
         """Each candidate's mean time in the layers that ran it."""
         programs = list(map(self._program, assignments))
         left = end - self.runner.now()
-        enough = UNTIMED_SECONDS + 2 * longest_race(self.model_seconds)
-        limits = (left, math.inf) if fill else (min(left, enough), UNTIMED_ROUNDS)
+        enough = PROFILE_SECONDS + 2 * longest_race(self.model_seconds)
+        limits = (left, math.inf) if use_all_time else (min(left, enough), PROFILE_ROUNDS)
         profiles = self.runner.call(ProfileModels(programs, *limits))
         if isinstance(profiles, Failure):
             raise _NotRaced(f"{profiles.kind}: {profiles.text}")
@@ -249,10 +258,10 @@ class ModelSelector:
         builds = {task: candidate.built for task, candidate in assignment.candidates.items()}
         return TimingProgram.of(self._assembler(assignment.workload).without_weights(builds))
 
-    def _assembler(self, graph: Workload) -> Assembler:
-        if graph not in self._assemblers:
-            self._assemblers[graph] = Assembler(graph, self.runner.target)
-        return self._assemblers[graph]
+    def _assembler(self, workload: Workload) -> Assembler:
+        if workload not in self._assemblers:
+            self._assemblers[workload] = Assembler(workload, self.runner.target)
+        return self._assemblers[workload]
 
 
 def _fastest(current: Candidate, times: Mapping[Candidate, float]) -> Candidate:

@@ -100,7 +100,9 @@ LAYERS = {
 
 def space_of(layer, *templates):
     return Space(
-        task_of(layer), make_target("cuda:sm_90"), BUILT_IN.with_only(*templates or GPU_TEMPLATES)
+        task_of(layer),
+        make_target("cuda:sm_90"),
+        BUILT_IN.replacing_tunable(*templates or GPU_TEMPLATES),
     )
 
 
@@ -221,7 +223,7 @@ def test_200_sampled_configurations_assemble_within_the_limits(architecture, net
     for template in GPU_TEMPLATES:
         own = [task for task in tasks if template(task, target).applies()]
         spaces, wanted = (
-            [Space(t, target, BUILT_IN.with_only(template)) for t in rng.sample(own, 5)],
+            [Space(t, target, BUILT_IN.replacing_tunable(template)) for t in rng.sample(own, 5)],
             len(schedules) + 40,
         )
         while len(schedules) < wanted:
