@@ -6,6 +6,7 @@ import tarfile
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -13,6 +14,8 @@ import pytest
 from support.paths import FIXTURES
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# zig builds a C library on first use, which every test process would otherwise do again.
+os.environ["ZIG_GLOBAL_CACHE_DIR"] = str(Path(__file__).parents[1] / "build/zig-cache")
 
 import tilewright
 from support import arm, postgres, processes, standin

@@ -31,7 +31,7 @@ def serve(link: Connection, parent: int) -> None:
         try:
             request: Request[object] = link.recv()
         except (EOFError, ConnectionError):
-            return
+            os._exit(0)  # as if killed: an orderly exit would call into a GPU's driver again
         try:
             link.send((True, request.run(state)))
         except TilewrightError as error:

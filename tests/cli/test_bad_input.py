@@ -192,6 +192,7 @@ def test_altered_models_load_or_are_refused(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.quick_sample(3)
 def test_a_file_that_is_no_log(content, words, refused, model, log, sql):
     if isinstance(content, str):
         sql(log, content)

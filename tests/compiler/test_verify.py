@@ -36,6 +36,7 @@ PICKY = {
 
 
 @pytest.mark.parametrize("name", PICKY)
+@pytest.mark.quick_sample(4)
 def test_a_wrong_layer_is_found_where_normal_inputs_give_nan(name, tmp_path, monkeypatch):
     n = Net()
     model = n.returning(PICKY[name](n)).save(tmp_path / "net.onnx")

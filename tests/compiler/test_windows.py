@@ -56,6 +56,7 @@ def some_pixels(x, offset):
 
 
 @pytest.mark.parametrize("size", [5, 10, 15, 20, 30, 50, 100, 65535, 1e30, np.inf, np.nan])
+@pytest.mark.quick_sample(30)
 def test_a_value_outside_a_window_does_not_reach_its_output(layer, size):
     run, clean = layer
     before = run(clean)[1]
@@ -211,6 +212,7 @@ def test_only_a_layer_that_needs_a_plain_sum_gives_up_winograd(tmp_path, build, 
         ("ConvTranspose", (24, 8, 3, 3), {"dilations": [2, 1]}, True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:invalid value")  # in ONNX's reference, from inf times 0
 def test_a_non_finite_weight_reaches_the_outputs_that_its_definition_says(
     tmp_path, op, shape, attributes, constant, value
 ):

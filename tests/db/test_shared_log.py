@@ -39,6 +39,7 @@ with TuningLog(log_address(address), write=True) as log:
 """
 
 
+@pytest.mark.slow
 def test_four_writers_create_one_log_and_lose_nothing(new_log, sql):
     writers = [processes.start_python("-c", WRITER, new_log, me, stdin=-1) for me in range(4)]
     for writer in writers:

@@ -31,7 +31,7 @@ def check(model, original, folder, **flags):
 @pytest.mark.parametrize(
     "name", ["images", "pointwise", "sequences", "nested", "operations", "types", "zeros", "chain"]
 )
-@pytest.mark.quick_sample(9)
+@pytest.mark.quick_sample(7)
 def test_it_matches_keras(name, dialect, keras_files, tmp_path):
     model = keras_files / dialect.format(name)
     names = check(model, model, tmp_path, opt_level=0 if dialect == DIALECTS[0] else 3)

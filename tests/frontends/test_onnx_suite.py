@@ -14,7 +14,7 @@ from support.backend import TilewrightBackend
 from support.cases.onnx_nodes import node_cases, outcome, passing_names
 from support.nets import assert_same
 
-PARTS = 4  # so that several test processes can share the work
+PARTS = 6  # so that several processes can share the work, and `make test` can take one part
 LIGHT = sorted(Path(DATA_DIR, "light").glob("*.onnx"))
 
 

@@ -18,7 +18,7 @@ from tilewright.measure.check.test_vectors import make_test_vectors
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.quick_sample(17)
+@pytest.mark.quick_sample(13)
 def test_it_matches_the_reference_kernels(name, tmp_path):
     built(name).check(tmp_path)
 
@@ -47,6 +47,7 @@ def test_sums_of_the_largest_products_do_not_saturate(target, tmp_path):
 
 
 @pytest.mark.real_workers
+@pytest.mark.slow
 def test_an_integer_model_tunes(tmp_path):
     m = built("convolutions-int8")
     result = tilewright.tune(m.save(tmp_path / "net.tflite"), tmp_path / "log.db", trials=24)

@@ -174,7 +174,7 @@ def test_an_incumbent_that_has_gone_wrong_is_replaced(folder, cli, sql, machine)
 
 
 @pytest.mark.parametrize("failures", [2, 100])
-@pytest.mark.quick_sample(1)
+@pytest.mark.slow
 def test_a_winner_outlives_a_bad_night(failures, folder, cli, sql, machine):
     cli("nightly", write_job(folder, A, trials=50))
     left, job = iter(range(failures)), write_job(folder, A)
@@ -190,6 +190,7 @@ def test_a_winner_outlives_a_bad_night(failures, folder, cli, sql, machine):
     assert sql(folder / "tuning.db", WINNER) == [('{"fault":"none"}',)]
 
 
+@pytest.mark.slow
 def test_nothing_but_a_real_change_spares_a_slower_library_its_race(
     folder, cli, machine, monkeypatch
 ):
@@ -247,6 +248,7 @@ def test_a_model_that_breaks_the_tuner_does_not_stop_the_others(folder, cli, mon
     assert "a.so" in error and "planted" in error and summary(folder)["trials"] == 3
 
 
+@pytest.mark.slow
 def test_the_budget_follows_the_weights(tmp_path, cli, sql):
     for name, rows in [("a", 40), ("b", 41)]:
         write_dense(tmp_path / f"{name}.onnx", rows=rows)

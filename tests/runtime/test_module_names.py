@@ -89,6 +89,7 @@ def test_variants_have_names_of_their_own(build, tmp_path):
     assert_runs(build(("a-1x21 a-8x21 a-1x21", code)), tmp_path)
 
 
+@pytest.mark.slow
 def test_the_common_name_means_the_variant_that_a_file_includes(build, tmp_path):
     first = "int other(void);\nint main(void) { return model_input(0)->shape[0] != 1 || other(); }"
     second = """int other(void) {

@@ -74,7 +74,7 @@ def test_schedules_that_a_search_may_find(name, dtype, cpu, tmp_path, monkeypatc
 
     def drawn(space, reason):
         schedule = space.sample(rng)
-        return choose.Choice(Built(schedule, schedule.build()), "fallback", reason)
+        return choose.ChosenKernel(Built(schedule, schedule.build()), "fallback", reason)
 
     monkeypatch.setattr(choose, "fall_back", drawn)
     arm.check(lite.built(f"{name}-{dtype}"), tmp_path, cpu)

@@ -233,7 +233,7 @@ def test_avx2_tiles_fill_its_registers_and_spill_none(layer):
 @needs_avx2
 @pytest.mark.parametrize("name", [V3, "llvm -mcpu=znver2"])
 @pytest.mark.real_workers
-@pytest.mark.quick_sample(1)
+@pytest.mark.slow
 def test_a_host_tunes_for_any_target_that_it_can_run(name, model, tmp_path):
     flags = {"target": name, "threads": 1}
     tuned = tilewright.tune(model, tmp_path / "log.db", trials=3, tuner="random", **flags)
@@ -290,6 +290,7 @@ def test_an_emulators_times_never_enter_a_log(tmp_path):
         ("-o out.a --target cortex-m4 --strict", "Drop it"),
     ],
 )
+@pytest.mark.slow
 def test_flags_that_do_not_go_with_a_target(words, message, cli, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = cli("compile", model, *words.split())

@@ -28,15 +28,14 @@ def trial_count(sql, log):
     return sql(log, "SELECT count(*) FROM trials")[0][0] if ("trials",) in tables else 0
 
 
-@pytest.mark.real_workers
 def test_failures_are_counted_kept_and_never_win(tmp_path, sql, cli):
     log = tmp_path / "log.db"
-    result = tune_planted(log, planted.Planted, timeout=3)
+    result = tune_planted(log, planted.Planted)
     assert result.failures == {"wrong_result": 1, "crash": 1, "run_timeout": 1}
     assert (result.trials, result.stopped) == (4, "exhausted")
     assert sql(log, WINNER) == [('{"fault":"none"}',)]
     shown = cli("log", "show", log).out
-    for text in ("1 wrong_result", "differ from the reference", "signal 11", "--timeout"):
+    for text in ("1 wrong_result", "1 crash", "1 run_timeout", "such as: planted"):
         assert text in shown
 
 
