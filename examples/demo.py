@@ -42,7 +42,7 @@ def write_network(path):
     scores = helper.make_tensor_value_info(x, onnx.TensorProto.FLOAT, [1, 100])
     graph = helper.make_graph(nodes, "demo", [image], [scores], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
-    if path.exists() and onnx.load(path, load_external_data=False).graph != model.graph:
+    if Path(path).exists() and onnx.load(path, load_external_data=False).graph != model.graph:
         sys.exit(f"{path} is not the demo's network, so it is kept. Give another folder.")
     onnx.save(model, path)
 
