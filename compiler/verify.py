@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.compare import allowed_error, differs, first_of, largest
+from tilewright.graph.integer_layers import QUANTISED_TYPES
 from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
@@ -23,7 +24,6 @@ FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the 
 ROUNDING = 1e-5  # relative noise that stands in for rounding
 NOISY_RUNS = 12  # of the reference, at most, to explain a difference
 MARGIN = 2  # over what such noise does to a quantised output
-QUANTISED_TYPES = ("int8", "uint8", "int16", "uint16")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tilewright.graph.ops.layers import Conv, Convolution, Layer
 from tilewright.graph.tensor import Array
 
 BYTES = ("int8", "uint8")
+QUANTISED_TYPES = (*BYTES, "int16", "uint16")  # a scale means nothing on any other
 SIGN = 128  # added to a quantised value and its zero point to make them unsigned
 
 

@@ -9,13 +9,12 @@ from tilewright.graph.builder import axis_of, is_known
 from tilewright.graph.frontends.onnx import layers
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.frontends.onnx.declared import dtype_name
-from tilewright.graph.integer_layers import BYTES, integer_layer, signed, unsigned
+from tilewright.graph.integer_layers import BYTES, QUANTISED_TYPES, integer_layer, signed, unsigned
 from tilewright.graph.model import Node
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Unsupported, broadcast, ceil_div, replaced, require
 
-QUANTISED_TYPES = (*BYTES, "int16", "uint16")
 FLOAT = 1  # ONNX's number for the type
 
 

@@ -20,10 +20,10 @@ from tilewright.graph.frontends.common.diagnostics import (
 )
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.tflite.options import read_options
+from tilewright.graph.integer_layers import QUANTISED_TYPES
 from tilewright.graph.tensor import DTYPES, Array, Shape, replaced
 
 ABSENT = -1  # in place of an optional operand
-QUANTISED_TYPES = ("int8", "uint8", "int16", "uint16")  # on others, kernels ignore a scale
 # Positions in a table's index, of fields that the `tflite` package hides or does not have yet.
 _BUILTIN_CODE, _EXTERNAL_BUFFER = 10, 24
 
