@@ -11,7 +11,7 @@ import engines
 import tilewright
 from engines import print_row
 from networks import resnet50
-from tilewright.runtime.samples import sample_array
+from tilewright.runtime.random_inputs import sample_array
 
 MOST_STEPS = {".tflite": 1, ".onnx": 8}  # a float's last bit can flip a code, and that spreads
 

@@ -4,7 +4,6 @@ import itertools
 import os
 import shutil
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,23 +11,11 @@ import numpy as np
 
 from tilewright.cli.output import warn
 from tilewright.errors import InputError
-from tilewright.files import FileKind, read_start, replacing
+from tilewright.files import FileKind, replacing
 from tilewright.graph.tensor import Array
+from tilewright.runtime.samples import read_arrays
 
 MARK = b"Written by `tilewright run`."  # the comment of the archive
-REMEDY = 'Save the arrays by input name, as in numpy.savez("x.npz", **{"data": array}).'
-
-
-def read_arrays(path: Path) -> dict[str, Array]:
-    read_start(path, "inputs file", REMEDY)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
-                for name in archive.namelist()
-            }
-    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error):
-        raise InputError(f"{path} is damaged, or not an .npz file of numbers. {REMEDY}") from None
 
 
 def arrays_kind(arrays: Mapping[str, Array]) -> FileKind:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilewright.cli.arrays import arrays_kind, read_arrays, write_arrays
+from tilewright.cli.arrays import arrays_kind, write_arrays
 from tilewright.cli.options import AsJson
 from tilewright.cli.output import print_json, print_table, say, table, warn
 from tilewright.files import check_destination, check_replaceable
@@ -16,7 +16,8 @@ from tilewright.formatting import counted, seconds
 from tilewright.graph.tensor import Array
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import run_on_samples
+from tilewright.runtime.random_inputs import run_on_samples
+from tilewright.runtime.samples import read_arrays
 
 TIMING_SECONDS = 1.0
 MIN_RUNS = 10

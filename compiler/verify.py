@@ -17,7 +17,7 @@ from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
 from tilewright.graph.ops.layers import Layer, Pool
 from tilewright.graph.tensor import Array, ShapeError
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import Tensors, other_inputs, usual_inputs
+from tilewright.runtime.random_inputs import Tensors, other_inputs, usual_inputs
 
 FEWEST_RUNS = 2
 FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the search for inputs

@@ -1,5 +1,8 @@
 """Compares a result with its reference, within a tolerance."""
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 
 from tilewright.graph.tensor import Array
@@ -41,3 +44,30 @@ def first_of(wrong: Array, got: Array, expected: Array) -> str | None:
         f"{wrong.sum()} of {wrong.size} values differ from the reference; "
         f"at {list(at)} it is {got[at]:.7g} and should be {expected[at]:.7g}"
     )
+
+
+def relative_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> float:
+    """The error that a budget limits: the worst `relative_distance` of a call's outputs."""
+    return max(relative_distance(got[name], own) for name, own in expected.items())
+
+
+def relative_distance(got: Array, expected: Array) -> float:
+    """The L2 distance from the expected values, over their L2 norm.
+
+    It is infinite if any of these differs: a NaN, an infinity, a value that is not a float, or a
+    result that should be zero throughout.
+    """
+    if expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(got, expected) else math.inf
+    finite = np.isfinite(expected) & np.isfinite(got)
+    if not finite.all():
+        if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        got, expected = got[finite], expected[finite]
+    distance, norm = _norm(np.subtract(got, expected, dtype=np.float64)), _norm(expected)
+    return distance / norm if norm else math.inf if distance else 0.0
+
+
+def _norm(x: Array) -> float:
+    """The L2 norm in float64. It avoids BLAS, whose threads would compete with a model's."""
+    return math.sqrt(np.einsum("i,i->", x.ravel(), x.ravel(), dtype=np.float64))

@@ -122,21 +122,23 @@ class Task:
         def crossed(sizes: Sequence[int]) -> str:
             return "x".join(map(str, sizes))
 
-        name = getattr(self.op, "function", self.op.name)
-        words = [name, crossed(self.operands[0].shape) or "1"]
-        if isinstance(self.op, Convolution | Pool):
-            words.append("k" + crossed([axis.kernel for axis in self.op.window]))
+        op = self.op.unwrapped if isinstance(self.op, Layer) else self.op
+        words = [getattr(op, "function", op.name), crossed(self.operands[0].shape) or "1"]
+        if isinstance(op, Convolution | Pool):
+            words.append("k" + crossed([axis.kernel for axis in op.window]))
             for field in ("stride", "dilation"):
-                if max(values := [getattr(axis, field) for axis in self.op.window]) > 1:
+                if max(values := [getattr(axis, field) for axis in op.window]) > 1:
                     words.append(field[0] + crossed(values))
-        if isinstance(self.op, Convolution) and self.op.groups > 1:
-            words.append(f"g{self.op.groups}")
-        if isinstance(self.op, Convolution) and self.op.plain:
+        if isinstance(op, Convolution) and op.groups > 1:
+            words.append(f"g{op.groups}")
+        if isinstance(op, Convolution) and op.plain:
             words.append("plain")
-        if isinstance(self.op, Layer):
+        if isinstance(op, Layer):
             words += ["->", str(self.result.shape[-1])]
-        if isinstance(self.op, Layer) and self.operands[0].dtype != "float32":
+        if isinstance(op, Layer) and self.operands[0].dtype != "float32":
             words.append(self.operands[0].dtype)
+        if isinstance(self.op, Layer) and self.op.number_format:
+            words.append(self.op.number_format)
         if self.epilogue:
             steps = [f"+{step.op.function}" for step in self.epilogue]
             shown = (

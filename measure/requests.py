@@ -17,7 +17,7 @@ from tilewright.measure.evaluate.worker_state import WorkerState
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
-from tilewright.runtime.samples import Tensors
+from tilewright.runtime.random_inputs import Tensors
 from tilewright.search_space.schedule import Schedule
 
 TRUSTED_SECONDS = 600  # the time limit of work that runs no unchecked code

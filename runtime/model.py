@@ -4,7 +4,7 @@ import ctypes
 import os
 import struct
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -134,7 +134,7 @@ class Model:
         if library is None:
             raise InputError("This model is closed. Load it again.")
         if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._names:
-            raise InputError(self._naming_problem(inputs))
+            raise InputError(_naming_problem(inputs, self.inputs))
         arrays, results = [], {}  # comprehensions would show in the time of a tiny model
         for info, dtype in self._input_types:
             arrays.append(_checked(inputs[info.name], info, dtype))
@@ -162,23 +162,33 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _naming_problem(self, inputs: object) -> str:
-        names = [info.name for info in self.inputs]
-        wanted = f"Give exactly these inputs, by name: {', '.join(map(repr, names))}."
-        if not isinstance(inputs, Mapping):
-            return f"The inputs are a {type(inputs).__name__}, not a dict. {wanted}"
-        for name in inputs:
-            if name not in names:
-                return f"The model has no input {name!r}.{suggestion(str(name), names)} {wanted}"
-        missing = [repr(name) for name in names if name not in inputs]
-        return f"The input {', '.join(missing)} is missing. {wanted}"
-
 
 def _address(array: NDArray[Any]) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # faster than `.ctypes`
     except TypeError:  # it is read-only
         return array.ctypes.data
+
+
+def checked_inputs(
+    inputs: Mapping[str, ArrayLike], wanted: Sequence[TensorInfo]
+) -> dict[str, NDArray[Any]]:
+    """The inputs as a library takes them. Raises InputError if they do not fit."""
+    if inputs.keys() != {info.name for info in wanted}:
+        raise InputError(_naming_problem(inputs, wanted))
+    return {x.name: _checked(inputs[x.name], x, np.dtype(x.dtype)) for x in wanted}
+
+
+def _naming_problem(inputs: object, infos: Sequence[TensorInfo]) -> str:
+    names = [info.name for info in infos]
+    wanted = f"Give exactly these inputs, by name: {', '.join(map(repr, names))}."
+    if not isinstance(inputs, Mapping):
+        return f"The inputs are a {type(inputs).__name__}, not a dict. {wanted}"
+    for name in inputs:
+        if name not in names:
+            return f"The model has no input {name!r}.{suggestion(str(name), names)} {wanted}"
+    missing = [repr(name) for name in names if name not in inputs]
+    return f"The input {', '.join(missing)} is missing. {wanted}"
 
 
 def _checked(given: ArrayLike, info: TensorInfo, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Condition, Index
-from tilewright.graph.ops.layers import Conv, Convolution, WindowAxis
+from tilewright.graph.ops.layers import Conv, Convolution, Layer, WindowAxis
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.matrices import Product
@@ -119,7 +119,8 @@ class Geometry:
 
     @staticmethod
     def of(task: Task) -> "Geometry":
-        op, (batch, *size, channels) = task.op, task.operands[0].shape
+        assert isinstance(task.op, Layer)
+        op, (batch, *size, channels) = task.op.unwrapped, task.operands[0].shape
         assert isinstance(op, Convolution)
         sweep = Sweep.ordinary if isinstance(op, Conv) else Sweep.transposed
         y, x = [Sweep.ordinary(WindowAxis(), 1), *map(sweep, op.window, size)][-2:]

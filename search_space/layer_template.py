@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tilewright.codegen.ir import Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense
-from tilewright.graph.tensor import Array
+from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Layer
+from tilewright.graph.tensor import Array, Op
 from tilewright.search_space.template import Config, Template
 
 WEIGHTS = 1  # the position of that operand
@@ -16,7 +17,7 @@ WEIGHTS = 1  # the position of that operand
 class LayerTemplate(Template):
     """A template whose two operands are data, read as it is stored, and weights, which it packs."""
 
-    operators = (Conv, ConvTranspose, Dense)
+    operators: ClassVar[tuple[type[Op], ...]] = (Conv, ConvTranspose, Dense)
 
     @abstractmethod
     def pack_weights(self, config: Config, weights: Array) -> Array:
@@ -43,6 +44,12 @@ class LayerTemplate(Template):
     ) -> None:
         data, weights = inputs
         self.emit_layer(b, config, data, weights.pointer, output)
+
+    @property
+    def unwrapped_op(self) -> Layer:
+        """The task's convolution or matrix product, without any number format."""
+        assert isinstance(self.task.op, Layer)
+        return self.task.op.unwrapped
 
     @property
     def sum_dtype(self) -> str:

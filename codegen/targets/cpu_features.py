@@ -1,6 +1,7 @@
 """The CPU features that affect kernels, and the bits in which a CPU reports each.
 
-No other feature is listed, so that a microcode update does not change a machine's name.
+A machine's name is a hash of its X86_FEATURES or ARM_FEATURES, and logs know it by that name. So
+those two lists must never change. Any further feature that a kernel needs goes in UNNAMED_FEATURES.
 """
 
 from collections.abc import Iterable, Mapping
@@ -30,11 +31,16 @@ ARM_FEATURES: Mapping[str, Mapping[int, int]] = {
     "neon": {HWCAP: 1 << 1},
     "dotprod": {HWCAP: 1 << 20},
 }
+F16C, BF16 = "f16c", "avx512bf16"
+UNNAMED_FEATURES: Mapping[str, Mapping[int, int]] = {
+    F16C: {BASIC: 1 << 29},
+    BF16: {LATER: 1 << 5},
+}
 
 
 def needed_bits(features: Iterable[str]) -> list[int]:
     words = [0] * (HWCAP + 1)
     for feature in features:
-        for word, bits in {**X86_FEATURES, **ARM_FEATURES}[feature].items():
+        for word, bits in {**X86_FEATURES, **ARM_FEATURES, **UNNAMED_FEATURES}[feature].items():
             words[word] |= bits
     return words

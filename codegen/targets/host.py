@@ -5,13 +5,19 @@ import hashlib
 import json
 import platform
 import re
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright.codegen.targets.cpu_features import ARM_FEATURES, HWCAP, X86_FEATURES
+from tilewright.codegen.targets.cpu_features import (
+    ARM_FEATURES,
+    HWCAP,
+    UNNAMED_FEATURES,
+    X86_FEATURES,
+)
 from tilewright.errors import InputError
 
 AT_HWCAP = 16
@@ -28,10 +34,13 @@ class Machine:
     l1: int  # data cache sizes in bytes
     l2: int
     l3: int
+    # Not a part of its name or its description, so None for a machine that a log describes.
+    unnamed_features: tuple[str, ...] | None = field(default=None, compare=False, kw_only=True)
 
     @property
     def description(self) -> str:
-        return json.dumps(asdict(self), sort_keys=True, separators=(",", ":"))
+        fields = {name: x for name, x in asdict(self).items() if name != "unnamed_features"}
+        return json.dumps(fields, sort_keys=True, separators=(",", ":"))
 
     @property
     def name(self) -> str:
@@ -59,6 +68,7 @@ def this_machine() -> Machine:
         l1=caches.get(1, 32 << 10),
         l2=caches.get(2, 512 << 10),
         l3=caches.get(3, 8 << 20),
+        unnamed_features=_x86_features(UNNAMED_FEATURES),
     )
 
 
@@ -99,8 +109,12 @@ def _features() -> tuple[str, ...]:
     if platform.machine() == "aarch64":
         bits = ctypes.CDLL(None).getauxval(ctypes.c_ulong(AT_HWCAP))
         return tuple(name for name, own in ARM_FEATURES.items() if bits & own[HWCAP])
-    present = llvm.get_host_cpu_features()
-    return tuple(name for name in X86_FEATURES if present.get(name))
+    return _x86_features(X86_FEATURES)
+
+
+def _x86_features(names: Iterable[str]) -> tuple[str, ...]:
+    present = llvm.get_host_cpu_features() if platform.machine() == "x86_64" else {}
+    return tuple(name for name in names if present.get(name))
 
 
 def _caches() -> dict[int, int]:

@@ -6,6 +6,7 @@ from enum import Enum
 
 from tilewright.codegen.ir.builder import ALIGNMENT
 from tilewright.codegen.targets.cores import usable_cores
+from tilewright.codegen.targets.cpu_features import BF16, F16C
 from tilewright.codegen.targets.gpu import (
     CAPABILITIES,
     PRESENT,
@@ -29,6 +30,8 @@ _V4 = (*_V3, "avx512f", "avx512vl", "avx512bw", "avx512dq")
 _VNNI = {16: "avx512vnni", 8: "avxvnni"}  # by lanes
 _ON_A_MESH = {"skylake-avx512", "cascadelake", "cooperlake", "icelake-server", "sapphirerapids"}
 _ON_A_MESH |= {"skx", "emeraldrapids", "graniterapids"}
+# Intel's cores have the instruction too, but it is no faster there than two FMAs.
+_WITH_FAST_BF16 = {"znver4", "znver5"}
 INSTRUCTION_SETS = (  # of x86-64, widest first
     InstructionSet(V4, 16, 32, _V4),
     InstructionSet(V3, 8, 16, _V3),
@@ -110,6 +113,18 @@ class Target:
     @property
     def extensions(self) -> tuple[str, ...]:
         return self.vnni + self.dot_product
+
+    @property
+    def f16c(self) -> tuple[str, ...]:
+        """The x86 feature that converts float16. It is a part of x86-64-v3."""
+        return (F16C,) if self.isa.name in (V3, V4) else ()
+
+    @property
+    def bf16(self) -> tuple[str, ...]:
+        """The x86 feature that multiplies bfloat16, if kernels may use it and it is fast."""
+        reported = self.machine.unnamed_features
+        fast = self.isa.name == V4 and self.vnni and self.machine.core in _WITH_FAST_BF16
+        return (BF16,) if fast and (reported is None or BF16 in reported) else ()
 
     def _allowed(self, feature: str | None) -> tuple[str, ...]:
         offered = self.promised if self.portable else self.machine.features
@@ -221,6 +236,7 @@ def require_runnable(
         kind, machine = "CPU", this_machine()
     else:
         isa, kind, machine = target.isa, "GPU", visible_gpus(f"{what} needs a GPU. {remedy}")[0]
-    if not (isa.runs_on(machine) and {*extensions} <= {*machine.features}):
+    present = {*machine.features, *(machine.unnamed_features or ())}
+    if not (isa.runs_on(machine) and {*extensions} <= present):
         code = " with ".join((f"{isa.name} code", *extensions))
         raise InputError(f"{what} has to run {code}, which this {kind} cannot. {remedy}")

@@ -80,6 +80,16 @@ class Layer(Op):
     Its `attributes` leave defaults out, so that a new field changes no key.
     """
 
+    @property
+    def unwrapped(self) -> "Layer":
+        """The convolution or the matrix product itself, whatever number format is wrapped on it."""
+        return self
+
+    @property
+    def number_format(self) -> str:
+        """The name of the format that is wrapped on the layer, for people."""
+        return ""
+
     @abstractmethod
     def exact(self, data: Array, weights: Array) -> Array:
         """The result in float64, which also holds every sum of 8-bit products exactly."""

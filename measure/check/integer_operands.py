@@ -12,7 +12,7 @@ from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
 from tilewright.graph.ops.steps import Literal, Step
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
-from tilewright.runtime.samples import sample_array
+from tilewright.runtime.random_inputs import sample_array
 
 # The ranges in which a quantised result, and a function like tanh, respond to their input.
 BYTE_RANGE, CURVE_RANGE = (-128.0, 128.0), (-4.0, 4.0)

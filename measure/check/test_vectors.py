@@ -19,7 +19,7 @@ from tilewright.graph.ops.layers import Conv, Layer
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
 from tilewright.measure.check.integer_operands import integer_operands
-from tilewright.runtime.samples import sample_array
+from tilewright.runtime.random_inputs import sample_array
 
 SCALES = (1.0, 2.0**-1, 2.0**-3, 2.0**3, 2.0**-7, 2.0**7)
 SHIFTS = (0.0, 6.0, -6.0)  # of the epilogue's operands, in standard deviations

@@ -12,7 +12,7 @@ from tilewright.errors import TilewrightError
 from tilewright.measure.timing.contention import ContentionMeter
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Contender, Race, fixed_race, turn
 from tilewright.runtime.model import Model
-from tilewright.runtime.samples import Tensors, run_on_samples
+from tilewright.runtime.random_inputs import Tensors, run_on_samples
 
 LOADS = 3  # where a library lands in memory can move its time by a percent or two
 SECONDS, MOST_ROUNDS = 0.7, 60  # of each load

@@ -14,7 +14,7 @@ from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.evaluate.jit import LaunchList, LoadedKernel
 from tilewright.measure.timing.race import Contender, longest_race
-from tilewright.runtime.samples import sample_array
+from tilewright.runtime.random_inputs import sample_array
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 200
 USUAL = 0.25  # the quantile of a call's times, since a disturbance only ever adds to them

@@ -24,7 +24,7 @@ class Direct(GemmTemplate):
     name = "conv.direct"
 
     def applies(self) -> bool:
-        return isinstance(self.task.op, Convolution)
+        return isinstance(self.unwrapped_op, Convolution)
 
     @cached_property
     def geometry(self) -> Geometry:

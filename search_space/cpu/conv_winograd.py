@@ -66,7 +66,7 @@ class Winograd(LayerTemplate):
         return Plan(self.geometry, config, self.target)
 
     def applies(self) -> bool:
-        op, weights = self.task.op, self.task.operands[1]
+        op, weights = self.unwrapped_op, self.task.operands[1]
         if not (self.target.winograd and isinstance(op, Convolution)) or op.plain:
             return False
         g = self.geometry

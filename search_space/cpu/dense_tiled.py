@@ -21,7 +21,7 @@ class TiledDense(GemmTemplate):
     name = "dense.tiled"
 
     def applies(self) -> bool:
-        return isinstance(self.task.op, Dense)
+        return isinstance(self.unwrapped_op, Dense)
 
     @cached_property
     def product(self) -> Product:

@@ -7,7 +7,7 @@ import tilewright
 from support.nets import Net
 from tilewright.compiler.verify import first_problem, reference_runs
 from tilewright.graph.frontends.load import load_model
-from tilewright.runtime.samples import run_on_samples
+from tilewright.runtime.random_inputs import run_on_samples
 from tilewright.search_space.schedule import Schedule
 
 

@@ -11,7 +11,12 @@ from support.c_programs import EXAMPLE, build, run
 from support.nets import Net, assert_same, small_net
 from tilewright.codegen.link.linker import c_source
 from tilewright.codegen.targets import target
-from tilewright.codegen.targets.cpu_features import BASIC, X86_FEATURES, needed_bits
+from tilewright.codegen.targets.cpu_features import (
+    BASIC,
+    UNNAMED_FEATURES,
+    X86_FEATURES,
+    needed_bits,
+)
 from tilewright.codegen.targets.host import this_machine
 
 
@@ -85,13 +90,15 @@ def test_a_cpu_that_lacks_an_instruction_gets_a_message(model, tmp_path, monkeyp
 
 
 def test_a_library_finds_the_same_features_as_llvm(tmp_path):
-    bits = (str(needed_bits([name]))[1:-1] for name in X86_FEATURES)
+    names = [*X86_FEATURES, *UNNAMED_FEATURES]
+    bits = (str(needed_bits([name]))[1:-1] for name in names)
     asks = "".join(f"putchar(tw_cpu_has((const uint32_t[]){{{own}}}));" for own in bits)
     source = f"#include <stdio.h>\n{c_source('cpu.h')}\nint main(void) {{ {asks} }}\n"
     (tmp_path / "ask.c").write_text(source)
     build(tmp_path, "ask.c")
-    answers = zip(X86_FEATURES, run(tmp_path / "program").stdout, strict=True)
-    assert tuple(name for name, present in answers if present) == this_machine().features
+    answers = zip(names, run(tmp_path / "program").stdout, strict=True)
+    here = this_machine()
+    assert tuple(x for x, present in answers if present) == here.features + here.unnamed_features
 
 
 @pytest.mark.usefixtures("arm_linux")  # the same package has QEMU for x86-64

@@ -11,7 +11,7 @@ from tilewright.codegen.link.program import Place
 from tilewright.measure.evaluate.cuda.device import Device, DeviceLaunch, Memory
 from tilewright.measure.evaluate.cuda.evaluator import GpuEvaluator
 from tilewright.measure.evaluate.model import LoadedProgram, TimingProgram
-from tilewright.runtime.samples import sample_array
+from tilewright.runtime.random_inputs import sample_array
 
 PASSES = 4  # that are averaged, since one tick of an event is several percent of a small kernel
 
