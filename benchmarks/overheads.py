@@ -13,9 +13,9 @@ import engines
 import tilewright
 from networks import Sheet, mobilenet_v2, resnet50
 from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.link.jit import Harness, LaunchList, LoadedKernel, link_harness
 from tilewright.codegen.llvm.emit import generate
 from tilewright.codegen.targets.target import make_target
-from tilewright.measure.evaluate.jit import Harness, LaunchList, LoadedKernel, link_harness
 
 THREADS = 2
 IMAGE = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)

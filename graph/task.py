@@ -79,6 +79,13 @@ class Task:
         return self.operands[0].dtype != "float32"
 
     @property
+    def functions(self) -> list[str]:
+        """The names of all the elementwise functions and reductions in the kernel."""
+        steps = (*getattr(self.op, "steps", ()), *self.epilogue)
+        ops = (self.op, *(step.op for step in steps))
+        return [op.function for op in ops if hasattr(op, "function")]
+
+    @property
     def can_fault(self) -> bool:
         """Whether the kernel takes, after the result, a flag to set for an index out of range."""
         if not isinstance(self.op, Gather) or self.operands[1].constant:

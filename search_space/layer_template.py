@@ -9,9 +9,11 @@ from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Layer
 from tilewright.graph.tensor import Array, Op
+from tilewright.search_space.cpu.tiling import memory_cycles
 from tilewright.search_space.template import Config, Template
 
 WEIGHTS = 1  # the position of that operand
+USUAL_SHARE = 0.9  # of the arithmetic peak, that a float32 kernel with full vectors reaches
 
 
 class LayerTemplate(Template):
@@ -32,6 +34,12 @@ class LayerTemplate(Template):
     def packs_weights(self, config: Config) -> bool:
         """Whether the weights are packed. Only those that arrive at run time may not be."""
         return True
+
+    def estimated_cycles(self) -> float:
+        share = USUAL_SHARE * min(1, self.estimated_efficiency())
+        weights = self.task.operands[WEIGHTS]
+        computing = self.task.multiplies / self.lanes / 2 / share
+        return memory_cycles(self.target, computing, weights.nbytes * weights.constant)
 
     def packs(self, config: Config, position: int) -> bool:
         return position == WEIGHTS and self.packs_weights(config)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.rounding import Rounding
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Shape
 
@@ -18,6 +19,7 @@ class Product:
     depth: int
     taps: int = 1
     terms: int = 1  # numbers in each 32-bit element of the depth
+    rounding: Rounding | None = None  # of float operands, whose stored words are then the depth
 
 
 def batch_shape(task: Task) -> Shape:

@@ -11,10 +11,11 @@ from tilewright.search_space.cpu import generic as cpu_generic
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
-from tilewright.search_space.cpu.conv_winograd import Winograd
+from tilewright.search_space.cpu.conv_winograd import RoundedWinograd, Winograd
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
+from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
 from tilewright.search_space.cuda import generic as gpu_generic
 from tilewright.search_space.cuda.depthwise import GpuDepthwise
 from tilewright.search_space.cuda.split import SplitConv, SplitDense
@@ -83,6 +84,7 @@ def _require_unique(what: str, names: list[str]) -> None:
 BUILT_IN = Registry(
     (
         *(Direct, Winograd, Depthwise, AlongWidth, IntegerConv, TiledDense, Dot, IntegerDense),
+        *(RoundedConv, RoundedWinograd, RoundedDense),
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),

@@ -53,6 +53,13 @@ class Template(ABC):
         """An estimate of the speed as a share of the peak. The highest gives the fallback."""
         return 1
 
+    def estimated_cycles(self) -> float:
+        """The modelled cycles of the fallback, summed over the threads.
+
+        An error budget compares number formats by it where nothing has been timed.
+        """
+        return self.task.multiplies / self.lanes
+
     def rejects(self, config: Config) -> str | None:
         """Why a combination of values cannot work, if it cannot."""
         return None

@@ -16,7 +16,18 @@ from tilewright.codegen.elementwise.quantised import (
     rescale_up,
     weigh,
 )
-from tilewright.codegen.elementwise.transcendental import erf, exp, expm1, log, log1p, sigmoid, tanh
+from tilewright.codegen.elementwise.transcendental import (
+    erf,
+    exp,
+    expm1,
+    fast_exp,
+    fast_sigmoid,
+    log,
+    log1p,
+    odd_rational,
+    sigmoid,
+    tanh,
+)
 from tilewright.codegen.ir import (
     Value,
     binary,
@@ -29,6 +40,7 @@ from tilewright.codegen.ir import (
     unary,
     vector,
 )
+from tilewright.graph.ops import fast_math
 from tilewright.graph.ops.elementwise import FROM_LIBM, Elementwise
 from tilewright.graph.ops.steps import ElementwiseSteps, Literal
 
@@ -105,6 +117,10 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "erf": erf,
     "tanh": tanh,
     "sigmoid": sigmoid,
+    "fast_exp": fast_exp,
+    "fast_sigmoid": fast_sigmoid,
+    "fast_tanh": functools.partial(odd_rational, fast_math.TANH),
+    "fast_erf": functools.partial(odd_rational, fast_math.ERF),
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": functools.partial(compare, "equal"),

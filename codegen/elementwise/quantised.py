@@ -10,10 +10,11 @@ WHOLE = 1.5 * 2**23  # floats near this are whole numbers, and their low bits co
 
 
 def dot(x: Value, y: Value, total: Value, terms: int) -> Value:
-    """Adds to each lane of `total` the dot product of the `terms` integers in it in x and y.
+    """Adds to each lane of `total` the dot product of the `terms` numbers in it in x and y.
 
     Those are two int16, or four bytes: unsigned in x and signed in y. Nothing saturates. Arm's
     instructions differ from that in two ways, which `_neon_dot` in `llvm/intrinsics.py` describes.
+    If `total` is a float, the terms are two bfloat16.
     """
     return Value("dot", total.type, (x, y, total), terms)
 

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.codegen.elementwise.quantised import WHOLE
 from tilewright.codegen.ir import Value, binary, cast, compare, fma, reinterpret, select, unary
+from tilewright.graph.ops.fast_math import EXP2, OddRational
 
 LEAST_NORMAL = 2.0**-126
 ROOT_HALF_BITS = 0x3F3504F3  # of the square root of 1/2
@@ -90,3 +92,27 @@ def log1p(x: Value) -> Value:
     kept = whole - 1.0
     scaled = log(whole) * select(compare("equal", kept, x), 1.0, x / kept)
     return select(compare("equal", kept, 0.0), x, scaled)
+
+
+def fast_exp(x: Value) -> Value:
+    """e^x = 2^n * 2^r with 0 <= r < 1. Results below the normal floats become zero."""
+    power = _clamped(x * math.log2(math.e), -127.0, 128.0)  # where 2^n gets the bits of 0 and inf
+    n = unary("floor", power)
+    bits = binary("shift_left", reinterpret(n + (WHOLE + 127), "int32"), 23)
+    return polynomial(power - n, EXP2) * reinterpret(bits, "float32")
+
+
+def fast_sigmoid(x: Value) -> Value:
+    return binary("div", 1.0, fast_exp(unary("neg", x)) + 1.0)
+
+
+def odd_rational(function: OddRational, x: Value) -> Value:
+    inside = _clamped(x, -function.end, function.end)
+    square = inside * inside
+    return inside * polynomial(square, function.p) / polynomial(square, function.q)
+
+
+def _clamped(x: Value, low: float, high: float) -> Value:
+    """Limits x to a range. A NaN stays one."""
+    x = select(x < low, low, x)
+    return select(x > high, high, x)

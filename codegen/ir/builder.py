@@ -68,10 +68,14 @@ class KernelBuilder:
     def prefetch(self, address: Value) -> None:
         self._blocks[-1].append(ir.Prefetch(address))
 
-    def variable(self, start: Value) -> "Variable":
-        slot = Value("variable", Type(start.dtype, pointer=True), detail=start.type)
+    def variable(self, start: Value, in_memory: bool = False) -> "Variable":
+        """A variable. `in_memory` suits one that lies idle while a loop needs every register."""
+        if in_memory:
+            slot = self.local(start.dtype, start.lanes)
+        else:
+            slot = Value("variable", Type(start.dtype, pointer=True), detail=start.type)
         self.store(slot, start)
-        return Variable(self, slot)
+        return Variable(self, slot, start.lanes)
 
     @contextmanager
     def parallel(self, items: int, threads: int = 0) -> Iterator[Index]:
@@ -165,13 +169,14 @@ class KernelBuilder:
 
 @dataclass(frozen=True)
 class Variable:
-    """A mutable value, such as an accumulator in a loop. It is kept in a register."""
+    """A mutable value, such as an accumulator in a loop."""
 
     builder: KernelBuilder
     slot: Value
+    lanes: int
 
     def get(self) -> Value:
-        return self.builder.load(self.slot, self.slot.detail.lanes)
+        return self.builder.load(self.slot, self.lanes)
 
     def set(self, value: Value) -> None:
         self.builder.store(self.slot, value)

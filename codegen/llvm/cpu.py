@@ -11,7 +11,7 @@ from tilewright.codegen.llvm.instructions import (
     in_memory,
     llvm_type,
 )
-from tilewright.codegen.llvm.intrinsics import expansions_of
+from tilewright.codegen.llvm.intrinsics import INT16_DOT, expansions_of
 from tilewright.codegen.llvm.writer import PLACEHOLDER, FunctionWriter, Module, Named
 from tilewright.codegen.targets.isa import ARM, InstructionSet
 
@@ -44,7 +44,11 @@ class _Unit:
 
     def module(self, functions: list[str], plan: str = "") -> Module:
         parts = [*self.globals_.values(), *functions]
-        return Module.of(self.isa.triple, parts, cpu_attributes(self.isa), plan)
+        isa = self.isa
+        if any(INT16_DOT in name for name in self.globals_):
+            # Otherwise LLVM splits the instruction in two, which halves the speed of a full tile.
+            isa = replace(isa, features=(*isa.features, "fast-dpwssd"))
+        return Module.of(isa.triple, parts, cpu_attributes(isa), plan)
 
 
 class _CpuFunction(FunctionWriter):

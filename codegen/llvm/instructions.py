@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.codegen.ir import Type, Value
 
-_SCALARS = {"float32": "float", "float16": "i16", "bool": "i1", "intc": "i32"}
+_SCALARS = {"float32": "float", "float16": "i16", "bfloat16": "bfloat", "bool": "i1", "intc": "i32"}
 _SCALARS |= {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 # For floats, signed integers and unsigned integers.

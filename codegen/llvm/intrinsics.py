@@ -4,12 +4,16 @@ from collections.abc import Callable, Mapping
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Value, binary, cast, reinterpret, select, unary
+from tilewright.codegen.targets.cpu_features import BF16
 from tilewright.codegen.targets.isa import ARM, CortexM, InstructionSet
+from tilewright.codegen.targets.processors import DOT_PRODUCT
 from tilewright.graph.ops.fixed_point import FRACTION_BITS
 
 Expansions = Mapping[str, Callable[[Value], Value]]
 
 _PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}  # by lanes
+_VNNI = {"avx512vnni", "avxvnni"}
+INT16_DOT = "vpdpwssd"
 _SIGN, _SIGNS = -(2**31), 0x80808080 - 2**32  # of a word, and of its four bytes
 _ALL_WHOLE = 2.0**23  # no float from here on has a fraction
 
@@ -44,11 +48,37 @@ def _high_product_by_pairs(value: Value) -> Value:
 
 
 def _x86_dot(value: Value) -> Value:
+    """Expands `dot` of int16 for an x86 without VNNI, which multiplies and then adds."""
+    (x, y, total), lanes = value.args, value.lanes
+    a, b = (reinterpret(ir.splat(v, lanes), "int16") for v in (x, y))
+    return total + ir.call(f"llvm.x86.{_PAIRS[lanes]}", a, b, result=total.type)
+
+
+def _vnni_dot(value: Value) -> Value:
     (x, y, total), terms, lanes = value.args, value.detail, value.lanes
     a, b = (reinterpret(ir.splat(v, lanes), f"int{32 // terms}") for v in (x, y))
-    if terms == 4:
-        return ir.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total, a, b)
-    return total + ir.call(f"llvm.x86.{_PAIRS[lanes]}", a, b, result=total.type)
+    name = "vpdpbusd" if terms == 4 else INT16_DOT
+    return ir.call(f"llvm.x86.avx512.{name}.{32 * lanes}", total, a, b)
+
+
+def _bf16_dot(value: Value) -> Value:
+    (x, y, total), lanes = value.args, value.lanes
+    pairs = ir.Type("bfloat16", 2 * lanes)
+    a, b = (Value("reinterpret", pairs, (ir.splat(v, lanes),)) for v in (x, y))
+    return ir.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", total, a, b)
+
+
+def _emulated_dot(value: Value) -> Value:
+    """Expands `dot` of bytes or bfloat16 for a CPU that has no instruction for it."""
+    x, y, total = value.args
+    if total.dtype == "float32":
+        for half in (lambda v: v & -(2**16), lambda v: binary("shift_left", v, 16)):
+            total = ir.fma(reinterpret(half(x), "float32"), reinterpret(half(y), "float32"), total)
+        return total
+    for bits in (0, 8, 16, 24):
+        signed = binary("shift_right", binary("shift_left", y, 24 - bits), 24)
+        total += (binary("shift_right", x, bits) & 0xFF) * signed
+    return total
 
 
 def _neon_dot(value: Value) -> Value:
@@ -99,8 +129,7 @@ def _ceil(value: Value) -> Value:
     return unary("neg", unary("floor", unary("neg", value.args[0])))
 
 
-USUAL: Expansions = {"high_product": _high_product_by_pairs, "dot": _x86_dot}
-_NEON: Expansions = {"high_product": _high_product, "dot": _neon_dot}
+USUAL: Expansions = {"high_product": _high_product_by_pairs}
 _CORTEX_M: Expansions = {"high_product": _high_product, "dot": _dsp_dot}
 _ROUNDINGS: Expansions = {"round": _round, "floor": _floor, "ceil": _ceil}
 
@@ -108,4 +137,15 @@ _ROUNDINGS: Expansions = {"round": _round, "floor": _floor, "ceil": _ceil}
 def expansions_of(isa: InstructionSet) -> Expansions:
     if isinstance(isa, CortexM):
         return {**_CORTEX_M, **_ROUNDINGS}
-    return _NEON if isa.architecture == ARM else USUAL
+    features, is_arm = set(isa.features), isa.architecture == ARM
+
+    def dot(value: Value) -> Value:
+        if value.dtype == "float32":
+            return _bf16_dot(value) if BF16 in features else _emulated_dot(value)
+        if features & _VNNI:
+            return _vnni_dot(value)
+        if value.detail == 4 and DOT_PRODUCT not in features:
+            return _emulated_dot(value)
+        return _neon_dot(value) if is_arm else _x86_dot(value)
+
+    return {"high_product": _high_product if is_arm else _high_product_by_pairs, "dot": dot}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.graph.ops import fixed_point
+from tilewright.graph.ops.fast_math import FAST_MATH
 from tilewright.graph.tensor import Array, Op, TensorType, broadcast, require
 
 
@@ -50,6 +51,7 @@ FLOAT_ONLY: Mapping[str, Callable[..., Array]] = {
     "ceil": np.ceil,
     "round": np.rint,
     **FROM_LIBM,
+    **FAST_MATH,
 }
 APPROXIMATED = FLOAT_ONLY.keys() - {"sqrt", "floor", "ceil", "round"}  # to a few last bits
 BITWISE: Mapping[str, Callable[..., Array]] = {

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from tilewright.codegen.link.jit import Harness, LaunchList, LoadedKernel
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.graph.tensor import Array
 from tilewright.measure.check.test_vectors import TestVector
 from tilewright.measure.check.workspace import Workspace, poison_for, result_problem
 from tilewright.measure.evaluate.base import Evaluator
-from tilewright.measure.evaluate.jit import Harness, LaunchList, LoadedKernel
 from tilewright.measure.evaluate.lru import LruCache
 from tilewright.measure.timing.cold_cache import CacheState, RotatingWeights
 from tilewright.measure.timing.contention import ContentionMeter

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen.ir.builder import aligned
+from tilewright.codegen.link.jit import LaunchList, LoadedKernel
 from tilewright.codegen.link.program import Call, Place, Program
 from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.evaluate.cpu import CpuEvaluator
-from tilewright.measure.evaluate.jit import LaunchList, LoadedKernel
 from tilewright.measure.timing.race import Contender, longest_race
 from tilewright.runtime.random_inputs import sample_array
 

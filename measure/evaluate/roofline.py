@@ -12,11 +12,11 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.link.jit import LoadedKernel
 from tilewright.codegen.llvm.emit import generate
 from tilewright.codegen.targets.cores import usable_cores
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.tensor import Array
-from tilewright.measure.evaluate.jit import LoadedKernel
 
 CHAINS = 12  # independent sums: enough to fill the FMA units, and few enough for 16 registers
 STEPS = 3_000_000

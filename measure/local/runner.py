@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from multiprocessing.connection import wait
 from typing import Self
 
+from tilewright.codegen.link.jit import link_harness
 from tilewright.codegen.targets.cores import usable_cores
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.errors import TilewrightError
 from tilewright.graph.task import Task
 from tilewright.measure.batch import with_schedule
-from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.local.worker import Died, Raised, Worker
 from tilewright.measure.outcome import Failure, OutOfTime
 from tilewright.measure.requests import Answer, BuildKernel, IsBusy, MakeTestVectors, Request

@@ -15,10 +15,14 @@ import numpy as np
 
 from tilewright.codegen.ir import Value
 from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Convolution
+from tilewright.graph.ops.rounded import Rounded
+from tilewright.graph.ops.winograd import MOST_PRODUCTS
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.microkernel import PREFETCHES
+from tilewright.search_space.cpu.narrow_products import NarrowProducts
 from tilewright.search_space.cpu.padding import framed
 from tilewright.search_space.cpu.tiling import (
     FLOAT,
@@ -28,7 +32,6 @@ from tilewright.search_space.cpu.tiling import (
     tile_features,
     too_many_registers,
 )
-from tilewright.search_space.cpu.toom_cook import MOST_PRODUCTS
 from tilewright.search_space.cpu.winograd_guard import GuardTables
 from tilewright.search_space.cpu.winograd_kernel import emit_winograd
 from tilewright.search_space.cpu.winograd_plan import Plan, folded_taps
@@ -48,11 +51,6 @@ ONE_BLOCK = 50  # the most tiles that form a single block when the weights are l
 CAUTION = 0.88  # an untuned layer takes on larger weights only for a clear gain
 
 
-def _tile_sizes(sweep: Sweep) -> tuple[int, ...]:
-    taps = folded_taps(sweep)
-    return up_to(min(sweep.positions, MOST_PRODUCTS - taps + 1) if taps > 1 else 1)
-
-
 class Winograd(LayerTemplate):
     """The CPU template for Winograd convolution with constant float weights."""
 
@@ -65,12 +63,21 @@ class Winograd(LayerTemplate):
     def plan(self, config: Config) -> Plan:
         return Plan(self.geometry, config, self.target)
 
+    @property
+    def tile_target(self) -> Target:
+        """The target, with its register count reduced to what a tile may use."""
+        return self.target
+
+    def tile_sizes(self, sweep: Sweep) -> tuple[int, ...]:
+        taps = folded_taps(sweep)
+        return up_to(min(sweep.positions, MOST_PRODUCTS - taps + 1) if taps > 1 else 1)
+
     def applies(self) -> bool:
         op, weights = self.unwrapped_op, self.task.operands[1]
         if not (self.target.winograd and isinstance(op, Convolution)) or op.plain:
             return False
         g = self.geometry
-        sizes = [len(_tile_sizes(sweep)) for sweep in (g.y, g.x)]
+        sizes = [max(self.tile_sizes(sweep), default=0) for sweep in (g.y, g.x)]
         wide = min(g.inputs * g.y.stride * g.x.stride, g.outputs) >= LEAST_CHANNELS
         fits = g.y.step == g.x.step == 1 and min(sizes) >= 1 and max(sizes) >= 2
         return weights.constant and weights.dtype == "float32" and wide and fits
@@ -80,11 +87,14 @@ class Winograd(LayerTemplate):
         direct = memory_cycles(self.target, direct, self.task.operands[1].nbytes)
         return CAUTION * direct / self.plan(self.fallback()).cycles
 
+    def estimated_cycles(self) -> float:
+        return self.plan(self.fallback()).cycles / CAUTION
+
     def knobs(self) -> Knobs:
         g, vectors = self.geometry, ceil_div(self.geometry.outputs, self.lanes)
         return {
-            "tile_height": _tile_sizes(g.y),
-            "tile_width": _tile_sizes(g.x),
+            "tile_height": self.tile_sizes(g.y),
+            "tile_width": self.tile_sizes(g.x),
             "rows": up_to(MOST_ROWS),
             "vectors": up_to(min(vectors, 8)),
             "row_block": (1, 2, 3, 4, 6, 8, 12, 16),
@@ -99,14 +109,16 @@ class Winograd(LayerTemplate):
     def rejects(self, config: Config) -> str | None:
         if config["tile_height"] == config["tile_width"] == 1:
             return "a tile of one output saves nothing"
-        return too_many_registers(self.target, config["rows"], config["vectors"])
+        return too_many_registers(self.tile_target, config["rows"], config["vectors"])
 
     def fallback(self) -> Config:
         return self._fallback
 
     @cached_property
     def _fallback(self) -> Config:
-        sizes = itertools.product(_tile_sizes(self.geometry.y), _tile_sizes(self.geometry.x))
+        sizes = itertools.product(
+            self.tile_sizes(self.geometry.y), self.tile_sizes(self.geometry.x)
+        )
         configs = [self._config_for(*size) for size in sizes if size != (1, 1)]
         return min(configs, key=lambda config: self.plan(config).cycles)
 
@@ -114,11 +126,11 @@ class Winograd(LayerTemplate):
         g, knobs, threads = self.geometry, self.knobs(), self.default_threads()
         sized = self.plan({"tile_height": height, "tile_width": width})
         tiles = math.prod(sized.grid)
-        rows, vectors = best_tile(self.target, tiles, ceil_div(g.outputs, self.lanes))
+        rows, vectors = best_tile(self.tile_target, tiles, ceil_div(g.outputs, self.lanes))
         # Every block reads all the weights. If those come from beyond the second-level cache, it
         # needs more tiles to be worth that. With few tiles, the threads share out the columns, and
         # large weights pass through just once.
-        weight_bytes = sized.points * sized.depth * g.outputs * FLOAT
+        weight_bytes = sized.points * sized.steps * g.outputs * FLOAT
         block = 12 if weight_bytes < 1.25 * self.target.machine.l2 else 24
         few = tiles < 24 * threads
         if weight_bytes > 2 * self.target.machine.l2 and tiles <= ONE_BLOCK:
@@ -192,11 +204,50 @@ class Winograd(LayerTemplate):
             "transform_share": plan.transform_cycles / plan.cycles,
             "weight_bytes_per_cycle": plan.weight_bytes / plan.product_cycles,
             "far_weights_per_fma": plan.weight_bytes * passes / plan.product_cycles / 2,
-            "steps": plan.depth,
+            "steps": plan.steps,
             "unrolled_fmas": self.unrolled_size(config),
-            "panel_over_l1": plan.depth * plan.columns.size * FLOAT / machine.l1,
+            "panel_over_l1": plan.steps * plan.columns.size * FLOAT / machine.l1,
             "block_data_over_l2": scratch * FLOAT / machine.l2,
             "block_weights_over_l2": plan.weight_bytes / plan.column_parts / machine.l2,
             "rows_per_weight_pass": plan.rows.extent / plan.row_blocks,
             "columns_per_data_pass": plan.chunk * plan.columns.size,
         }
+
+
+class RoundedWinograd(Winograd):
+    """Winograd convolution under an error budget: with narrow products, or with larger tiles.
+
+    The tile's size decides the error, so it belongs to the task and is not searched for.
+    """
+
+    name = "conv.winograd_rounded"
+    operators = (Rounded,)
+    op: Rounded
+
+    def applies(self) -> bool:
+        return self.op.products.tile > 0 and super().applies()
+
+    def tile_sizes(self, sweep: Sweep) -> tuple[int, ...]:
+        return (self.op.products.tile,)
+
+    @cached_property
+    def _narrow(self) -> NarrowProducts | None:
+        rounding = self.op.products.rounding(self.geometry.inputs)
+        return NarrowProducts(rounding, self.target) if rounding else None
+
+    def plan(self, config: Config) -> Plan:
+        return Plan(
+            self.geometry, config, self.target, self._narrow.rounding if self._narrow else None
+        )
+
+    def fallback(self) -> Config:
+        usual = super().fallback()
+        return {**usual, "unroll": self._narrow.usual_unroll} if self._narrow else usual
+
+    @property
+    def tile_target(self) -> Target:
+        return self._narrow.tile_target if self._narrow else self.target
+
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        return self._narrow.features if self._narrow else ()

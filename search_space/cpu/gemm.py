@@ -22,6 +22,7 @@ from tilewright.codegen.ir.builder import KernelBuilder, Variable
 from tilewright.codegen.view import View
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.microkernel import Panel
+from tilewright.search_space.cpu.scaled_tile import float_tile
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, widths
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import Config
@@ -87,8 +88,8 @@ class Blocking:
         [batch, taps, depth, columns] becomes [batch, panel, part, taps, depth, columns].
         """
         p, width = self.product, self.panel_width
-        if p.columns % width:
-            weights = np.pad(weights, [(0, 0)] * 3 + [(0, -p.columns % width)])
+        if missing := -weights.shape[-1] % width:
+            weights = np.pad(weights, [(0, 0)] * 3 + [(0, missing)])
         parts = weights.reshape(
             len(weights), p.taps, self.config["depth_parts"], self.depth, -1, width
         )
@@ -147,7 +148,8 @@ class Tile:
         self.b, self.blocking, self.place, self.config = b, blocking, place, blocking.config
         self.rows = [place.row + row for row in range(place.rows)]
         self.first_channel = place.part * blocking.depth
-        steps = blocking.product.taps * blocking.depth
+        product = blocking.product
+        steps = product.taps * blocking.depth
         start = weights.address(place.batch, place.part * steps, place.column)
         reuse = (
             (place.turn, blocking.block_tiles[0]) if self.config["order"] == "columns" else (0, 1)
@@ -156,13 +158,15 @@ class Tile:
         lanes = widths(place.columns, blocking.lanes)
         if self.config["packing"] == "panels":  # padded with zeros, so whole vectors can be read
             lanes = [blocking.lanes] * len(lanes)
-        self._dtype = "float32" if weights.dtype == "float32" else "int32"
-        self._sums = RegisterTile(b, self._dtype, place.rows, lanes, blocking.product.terms)
+        if weights.dtype == "float32" or product.rounding:
+            self._sums = float_tile(b, place.rows, lanes, product.rounding, product.taps)
+        else:
+            self._sums = RegisterTile(b, "int32", place.rows, lanes, product.terms)
         self._spilled = None
         if self.config["depth_parts"] > 1:
             size = self.config["rows"] * blocking.column_tiles.size
             turns = blocking.block_tiles[self.config["order"] == "rows"]
-            self._spilled = b.local(self._dtype, turns * size) + place.turn * size
+            self._spilled = b.local(self._sums.dtype, turns * size) + place.turn * size
             with b.when(place.part > 0):
                 for total, address, count in self._spill_slots():
                     total.set(b.load(address, count))

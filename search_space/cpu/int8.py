@@ -23,7 +23,12 @@ from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.gemm import Tile
 from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.padding import copy_padded
-from tilewright.search_space.cpu.tiling import best_tile, product_cycles, too_many_registers
+from tilewright.search_space.cpu.tiling import (
+    best_tile,
+    in_halves,
+    product_cycles,
+    too_many_registers,
+)
 from tilewright.search_space.matrices import Product, dense_product
 from tilewright.search_space.template import Config, Knobs
 
@@ -85,7 +90,7 @@ class PackedInt8(GemmTemplate):
         words = np.ascontiguousarray(terms, f"int{32 // self.terms}").view(np.int32)[..., 0]
         packed = self.blocking(config).pack(words).ravel()
         if self.target.isa.by_lane and self.terms == 2:  # NEON takes a half of the vector at a time
-            packed = packed.view(np.int16).reshape(-1, self.lanes, 2).swapaxes(1, 2).ravel()
+            packed = in_halves(packed, self.lanes)
         if self._signed:
             packed = np.append(packed, SIGN * weights.sum(axis=(1, 2), dtype=np.int32))
         return packed.view(weights.dtype)

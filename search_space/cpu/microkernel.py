@@ -44,18 +44,21 @@ class Panel:
         first, count = lines or (0, self.steps)
         weights = self.start + first * self.stride
         ahead, pace = self._prefetching(config["prefetch"])
-        for start, unrolled in b.spans(count, config["unroll"]):
-            for offset in range(0, unrolled * pace, LINE):
-                b.prefetch(ahead + first * pace + start * pace + offset)
-            steps = [start + step for step in range(unrolled)]
-            if b.by_lane and row_step == 1:
-                for ks in (steps[at : at + LANES] for at in range(0, unrolled, LANES)):
-                    sums.steps(
-                        [row + ks[0] for row in rows], [weights + k * self.stride for k in ks]
-                    )
-            else:
-                for k in steps:
-                    sums.step([row + k * row_step for row in rows], weights + k * self.stride)
+        for tile, begin, length in sums.runs(rows, weights, self.stride, count):
+            data, own = [row + begin * row_step for row in rows], weights + begin * self.stride
+            fetched = ahead + first * pace + begin * pace
+            for start, unrolled in b.spans(length, config["unroll"]):
+                for offset in range(0, unrolled * pace, LINE):
+                    b.prefetch(fetched + start * pace + offset)
+                steps = [start + step for step in range(unrolled)]
+                if b.by_lane and row_step == 1:
+                    for ks in (steps[at : at + LANES] for at in range(0, unrolled, LANES)):
+                        tile.steps(
+                            [row + ks[0] for row in data], [own + k * self.stride for k in ks]
+                        )
+                else:
+                    for k in steps:
+                        tile.step([row + k * row_step for row in data], own + k * self.stride)
 
     def _prefetching(self, mode: str) -> tuple[Value, int]:
         """The first address to prefetch, and how far that advances with each line."""

@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise.quantised import dot
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import Target
-from tilewright.graph.tensor import ceil_div
+from tilewright.graph.tensor import Array, ceil_div
 
 FLOAT = 4  # bytes
 MOST_ROWS = 14  # of a register tile
@@ -72,6 +74,12 @@ def share(total: int, parts: int, part: Index) -> tuple[Index, Index]:
 def widths(count: int, lanes: int) -> list[int]:
     """The lane counts of the vectors that hold `count` values."""
     return [min(lanes, count - start) for start in range(0, count, lanes)]
+
+
+def in_halves(words: Array, lanes: int) -> Array:
+    """Rearranges each vector of int16 pairs as NEON reads it: all first ones, then all second."""
+    pairs = np.ascontiguousarray(words).view(np.int16).reshape(-1, lanes, 2)
+    return np.ascontiguousarray(pairs.swapaxes(1, 2)).view(np.int32).reshape(words.shape)
 
 
 def sweep(
@@ -162,18 +170,24 @@ class RegisterTile:
     """A tile of accumulators, rows by vectors. Each lane of an operand holds `terms` numbers."""
 
     def __init__(
-        self, b: KernelBuilder, dtype: str, rows: int, lanes: Sequence[int], terms: int = 1
+        self,
+        b: KernelBuilder,
+        dtype: str,
+        rows: int,
+        lanes: Sequence[int],
+        terms: int = 1,
+        in_memory: bool = False,
     ) -> None:
-        self._b, self._dtype, self.lanes, self._terms = b, dtype, lanes, terms
+        self._b, self.dtype, self.lanes, self._terms = b, dtype, lanes, terms
         zeros = [ir.constant(0, ir.Type(dtype, count)) for count in lanes]
-        self.sums = [[b.variable(zero) for zero in zeros] for _ in range(rows)]
+        self.sums = [[b.variable(zero, in_memory) for zero in zeros] for _ in range(rows)]
 
     def add(self, row: int, vector: int, x: Value, y: Value) -> None:
         total = self.sums[row][vector]
         if self._terms > 1:
             total.set(dot(x, y, total.get(), self._terms))
         else:
-            total.set(ir.fma(ir.cast(x, self._dtype), ir.cast(y, self._dtype), total.get()))
+            total.set(ir.fma(ir.cast(x, self.dtype), ir.cast(y, self.dtype), total.get()))
 
     def step(self, scalars: Sequence[Value], line: Value) -> None:
         """Adds the outer product of a scalar for each row, and the vectors that start at `line`.
@@ -199,6 +213,12 @@ class RegisterTile:
                 right = self._b.load(line + vector * self.lanes[0], count)
                 for row, values in enumerate(left):
                     self.add(row, vector, ir.pick(values, lane), right)
+
+    def runs(
+        self, scalars: Sequence[Value], lines: Value, stride: int, count: int
+    ) -> Iterator[tuple["RegisterTile", Index, int]]:
+        """Divides `count` steps into runs, and yields (tile to add them to, first step, steps)."""
+        yield self, 0, count
 
     def results(self, count: int) -> Iterator[tuple[int, list[Value]]]:
         """Yields each vector's offset and each row's sums for it, without lanes past `count`."""

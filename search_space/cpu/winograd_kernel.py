@@ -10,26 +10,33 @@ from tilewright.codegen import ir
 from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.winograd import Filtering
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.microkernel import Panel
-from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share
-from tilewright.search_space.cpu.toom_cook import Filtering, both_ways
+from tilewright.search_space.cpu.rounded_operands import Rounder
+from tilewright.search_space.cpu.scaled_tile import float_tile
+from tilewright.search_space.cpu.tiling import Tiling, share
+from tilewright.search_space.cpu.toom_cook import both_ways, input_transform, output_transform
 from tilewright.search_space.cpu.winograd_guard import DirectOutput, GuardTables, TileEnergy, unless
-from tilewright.search_space.cpu.winograd_plan import Plan
+from tilewright.search_space.cpu.winograd_plan import Plan, pitch
 from tilewright.search_space.geometry import Sweep
 
 
 def emit_winograd(
     b: KernelBuilder, plan: Plan, image: View, weights: Value, output: Output, threads: int
 ) -> None:
-    def scratch(*shape: int) -> View:
-        return View.dense(b, b.local("float32", math.prod(shape)), shape)
+    def scratch(*shape: int, dtype: str = "float32") -> View:
+        return View.dense(b, b.local(dtype, math.prod(shape)), shape)
 
     g, lanes = plan.geometry, plan.target.lanes
     tables = GuardTables.at(b, weights, g, lanes)
-    packed = View.dense(b, weights + GuardTables.size(g, lanes), plan.packed_shape)
-    spread, products = scratch(*plan.spread_shape), scratch(*plan.products_shape)
+    dtype = "int32" if plan.rounding else "float32"
+    panels = ir.reinterpret(weights + GuardTables.size(g, lanes), dtype)
+    packed = View.dense(b, panels, plan.packed_shape)
+    spread, products = scratch(*plan.spread_shape, dtype=dtype), scratch(*plan.products_shape)
     energies = scratch(plan.spread_shape[0], 2)
+    # Values that are to be rounded are transformed into scratch for a single tile first.
+    unrounded = [scratch(1, plan.points, pitch(plan.depth))] if plan.rounding else []
     chunks = Tiling(g.outputs, plan.chunk * plan.columns.size)
 
     with b.parallel(math.prod(plan.items), threads) as item:
@@ -38,7 +45,7 @@ def emit_winograd(
         own_chunks = share(plan.chunks, plan.column_parts, part)
         tiles = plan.rows.start(row_tiles[0]), plan.rows.start(row_tiles[1])
         block = _TileBlock(b, plan, tables, py, px, group, *tiles)
-        with block.each_tile(spread, energies) as (inside, tile, views):
+        with block.each_tile(spread, energies, *unrounded) as (inside, tile, views):
             inside.transform_input(image, tile, *views)
         with b.loop(*own_chunks) as chunk:
             block.multiply(packed, chunk, row_tiles, spread, products)
@@ -92,7 +99,10 @@ class _TileBlock:
             with self.b.loop(block.first, block.end) as tile:
                 yield block, tile, seen
 
-    def transform_input(self, image: View, tile: Index, spread: View, energies: View) -> None:
+    def transform_input(
+        self, image: View, tile: Index, spread: View, energies: View, unrounded: View | None = None
+    ) -> None:
+        floats = unrounded or spread
         b, plan, g, framed = self.b, self.plan, self.plan.geometry, self.plan.framed
         n, ty, tx = ir.unravel(tile, *plan.grid)
         # In a padded copy, the pixels that a stride folds together are adjacent, like more
@@ -120,15 +130,21 @@ class _TileBlock:
                 for x, x_inside in across
             ]
             depth = (fy * g.x.stride + fx) * g.inputs
-            target = spread.address(tile - self.first, 0, depth)
+            target = floats.address(tile - self.first, 0, depth)
             for channel, lanes in b.spans(folded * g.inputs, plan.target.lanes):
                 data = [[b.load(pixel + channel, lanes) for pixel in column] for column in columns]
                 energy.add(data, self.tables.gains.load((self.group, depth + channel), lanes))
-                results, at = both_ways(plan.y.spread, plan.x.spread, data), target + channel
+                results, at = both_ways(input_transform, plan.y, plan.x, data), target + channel
                 for point, value in enumerate(value for row in results for value in row):
-                    b.store(at + spread.offset(1, point), value)
+                    b.store(at + floats.offset(1, point), value)
         for slot, value in enumerate(energy.results()):
             energies.store((tile - self.first, slot), value)
+        if plan.rounding:
+            with b.loop(plan.points) as at_point:
+                Rounder(b, plan.rounding, plan.target).row(
+                    lambda channel, lanes: floats.load((0, at_point, channel), lanes),
+                    spread.address(tile - self.first, at_point, 0),
+                )
 
     def multiply(
         self,
@@ -147,11 +163,11 @@ class _TileBlock:
         )
         with b.loop(plan.points) as point, b.loop(tiles) as j, b.loop(*row_tiles) as i:
             start = packed.address(self.py, self.px, self.group, chunk, point, j, 0, 0)
-            panel = Panel(start, plan.columns.size, plan.depth, i - row_tiles[0], plan.turns)
+            panel = Panel(start, plan.columns.size, plan.steps, i - row_tiles[0], plan.turns)
             for row, count in plan.rows.cases(b, i):
                 rows = [row - self.first + r for r in range(count)]
                 for _, columns in plan.columns.cases(b, before + j):
-                    sums = RegisterTile(b, "float32", count, [lanes] * ceil_div(columns, lanes))
+                    sums = float_tile(b, count, [lanes] * ceil_div(columns, lanes), plan.rounding)
                     panel.multiply(
                         b, plan.config, sums, [spread.address(r, point, 0) for r in rows]
                     )
@@ -172,7 +188,7 @@ class _TileBlock:
             source = products.address(tile - self.first, 0, channel)
             data = [[b.load(source + products.offset(1, p), lanes) for p in own] for own in points]
             at = self.group * g.outputs + start + channel
-            for i, row in enumerate(both_ways(plan.y.gather, plan.x.gather, data)):
+            for i, row in enumerate(both_ways(output_transform, plan.y, plan.x, data)):
                 y = top + i * g.y.phases
                 with b.when(_exists(g.y, plan.y, y, i)):
                     self._store_row(output, (n, y, left, at), row)

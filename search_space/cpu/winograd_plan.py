@@ -7,10 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.codegen.targets.target import Target
+from tilewright.graph.ops.rounding import Rounding
+from tilewright.graph.ops.winograd import Filtering
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.microkernel import LINE
+from tilewright.search_space.cpu.narrow_products import NarrowProducts
+from tilewright.search_space.cpu.rounded_operands import packed_columns
 from tilewright.search_space.cpu.tiling import FLOAT, Tiling, memory_cycles, product_cycles
-from tilewright.search_space.cpu.toom_cook import Filtering
 from tilewright.search_space.geometry import Geometry, Sweep
 from tilewright.search_space.template import Config
 
@@ -37,6 +40,7 @@ class Plan:
     geometry: Geometry
     config: Config
     target: Target
+    rounding: Rounding | None = None  # of the transformed data and weights
 
     @cached_property
     def y(self) -> Filtering:
@@ -59,6 +63,11 @@ class Plan:
     def depth(self) -> int:
         g = self.geometry
         return g.y.stride * g.x.stride * g.inputs
+
+    @property
+    def steps(self) -> int:
+        """The lines of a panel of weights: one for each channel, or for each stored word."""
+        return self.rounding.stored_words if self.rounding else self.depth
 
     @property
     def batch(self) -> Shape:
@@ -117,7 +126,7 @@ class Plan:
 
     @property
     def spread_shape(self) -> Shape:
-        return self.turns * self.rows.size, self.points, pitch(self.depth)
+        return self.turns * self.rows.size, self.points, pitch(self.steps)
 
     @property
     def products_shape(self) -> Shape:
@@ -126,7 +135,7 @@ class Plan:
     @property
     def packed_shape(self) -> Shape:
         """The shape of the packed weights, whose axes are in the order that they are read."""
-        return *self.batch, self.chunks, self.points, self.chunk, self.depth, self.columns.size
+        return *self.batch, self.chunks, self.points, self.chunk, self.steps, self.columns.size
 
     def pack(self, weights: Array) -> Array:
         g, (sy, sx) = self.geometry, (self.geometry.y.stride, self.geometry.x.stride)
@@ -156,21 +165,29 @@ class Plan:
         )
         matrix = np.kron(self.y.kernel_matrix(), self.x.kernel_matrix()).astype(np.float32)
         # Not through BLAS, whose rounding differs between machines and thread counts.
-        return np.asarray(np.einsum("pt,btk->bpk", matrix, taps))
+        points = np.asarray(np.einsum("pt,btk->bpk", matrix, taps))
+        if not self.rounding:
+            return points
+        panels = points.reshape(-1, self.depth, self.columns.size)
+        return packed_columns(self.rounding, self.target, panels).view(np.float32)
 
     @cached_property
     def transform_cycles(self) -> float:
         vectors = [ceil_div(n, self.target.lanes) for n in (self.depth, self.geometry.outputs)]
         tiles = math.prod(self.batch) * self.rows.extent
-        return (
-            tiles * self.points * (vectors[0] * self.column_parts + vectors[1]) * TRANSFORM_CYCLES
-        )
+        cycles = (vectors[0] * self.column_parts + vectors[1]) * TRANSFORM_CYCLES
+        if self.rounding:
+            cycles += self.column_parts * NarrowProducts(self.rounding, self.target).row_cycles()
+        return tiles * self.points * cycles
 
     @cached_property
     def product_cycles(self) -> float:
         shape = (self.rows.extent, ceil_div(self.geometry.outputs, self.target.lanes))
         step = product_cycles(*shape, self.config["rows"], self.config["vectors"])
-        return math.prod(self.batch) * self.points * (self.depth + 4) * step
+        steps: float = self.depth
+        if self.rounding:
+            steps = 2 * NarrowProducts(self.rounding, self.target).vector_cycles
+        return math.prod(self.batch) * self.points * (steps + 4) * step
 
     @cached_property
     def weight_bytes(self) -> int:

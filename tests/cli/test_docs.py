@@ -10,13 +10,13 @@ from support.paths import REPOSITORY
 from support.spaces import CPU_TEMPLATES, GPU_TEMPLATES
 from tilewright.cli.main import make_app
 from tilewright.codegen import ir
+from tilewright.codegen.link.jit import link_harness
 from tilewright.codegen.targets.target import make_target
 from tilewright.codegen.view import View
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.measure.evaluate.cpu import CpuEvaluator
-from tilewright.measure.evaluate.jit import link_harness
 from tilewright.measure.outcome import Timing
 from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.nightly.job_schema import JOB_KEYS, MODEL_KEYS

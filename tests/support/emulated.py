@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.codegen.ir.builder import aligned
+from tilewright.codegen.link.jit import LoadedKernel
 from tilewright.codegen.link.linker import c_files, find_compiler, linked
 from tilewright.codegen.llvm.emit import generate
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Built
 from tilewright.measure.evaluate.cuda.device import Loaded, Memory
 from tilewright.measure.evaluate.cuda.evaluator import GpuEvaluator
-from tilewright.measure.evaluate.jit import LoadedKernel
 from tilewright.runtime.loader import load_copy
 
 TARGET = make_target("cuda-emulated")

@@ -7,13 +7,13 @@ import numpy as np
 
 import tilewright
 from tilewright.codegen.ir.builder import aligned
+from tilewright.codegen.link.jit import Harness, LaunchList, LoadedKernel, link_harness
 from tilewright.codegen.link.library import weight_bytes
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
-from tilewright.measure.evaluate.jit import Harness, LaunchList, LoadedKernel, link_harness
 
 FLAGS = {"opt_level", "input_shapes", "threads"}  # any other needs the real `compile`
 

@@ -1,0 +1,1 @@
+"""Chooses each kernel's number format under an error budget."""

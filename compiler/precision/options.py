@@ -1,0 +1,68 @@
+"""The number formats that each kernel of a model can take on a target, with their modelled times."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+from tilewright.codegen.targets.target import Target, TargetKind
+from tilewright.compiler.workload import Workload
+from tilewright.graph.model import Node
+from tilewright.graph.ops.fast_math import FAST_MATH, PREFIX
+from tilewright.graph.ops.layers import Layer
+from tilewright.graph.ops.rounded import Products, Rounded
+from tilewright.graph.rewrites.number_formats import FLOAT32, FORMATS
+from tilewright.graph.task import Task
+from tilewright.search_space.cpu.narrow_products import NarrowProducts
+from tilewright.search_space.registry import Registry
+
+Options = Mapping[int, Mapping[str, Node]]  # by position in the graph, and by format, float32 first
+Mix = Mapping[int, str]  # the format of each kernel that is not in float32, by position
+
+USUAL_CLOCK = 3e9  # cycles in a second
+STAGE_CYCLES = 3000  # to start one more parallel stage, and wait for it
+FUNCTION_CYCLES, FAST_FUNCTION_CYCLES = 9, 5  # for a vector
+# A format is worth timing if it is modelled to take less than this share of float32's time.
+PROMISING = 1.1
+
+
+def find_options(workload: Workload, target: Target) -> tuple[Options, dict[Task, float]]:
+    """The kernels that have a choice of format, and the modelled seconds of every task."""
+    estimate = functools.cache(functools.partial(_estimate, target, workload.registry))
+    offered = {name: own for name, own in FORMATS.items() if _is_offered(own.products, target)}
+    nodes = {at: node for at, node in enumerate(workload.graph.nodes) if node.inputs}
+    options = {}
+    for position, node in nodes.items():
+        own = {FLOAT32: node}
+        for name, number_format in offered.items():
+            changed = number_format.applied_to(node)
+            if changed is None or any(changed.task == other.task for other in own.values()):
+                continue
+            if estimate(changed.task) < PROMISING * estimate(node.task):
+                own[name] = changed
+        if len(own) > 1:
+            options[position] = own
+    formatted = (node for own in options.values() for node in own.values())
+    return options, {node.task: estimate(node.task) for node in (*nodes.values(), *formatted)}
+
+
+def _estimate(target: Target, registry: Registry, task: Task) -> float:
+    """The modelled seconds of a task's fallback. They are infinite if no template applies."""
+    vectors = cycles = task.result.size / target.lanes
+    if isinstance(task.op, Layer):
+        templates = [kind(task, target) for kind in registry.templates_for(task.op, target.kind)]
+        if not (applying := [template for template in templates if template.applies()]):
+            return math.inf
+        cycles = max(applying, key=lambda t: t.estimated_efficiency()).estimated_cycles()
+    if isinstance(task.op, Rounded) and not task.op.products.tile:
+        cycles += STAGE_CYCLES
+    for function in task.functions:
+        if function in FAST_MATH or PREFIX + function in FAST_MATH:
+            cycles += vectors * (FAST_FUNCTION_CYCLES if function in FAST_MATH else FUNCTION_CYCLES)
+    return cycles / target.threads / USUAL_CLOCK
+
+
+def _is_offered(products: Products | None, target: Target) -> bool:
+    if target.kind != TargetKind.CPU:
+        return False
+    rounding = products.rounding(depth=1) if products else None
+    return rounding is None or NarrowProducts(rounding, target).is_native

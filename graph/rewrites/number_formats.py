@@ -1,0 +1,120 @@
+"""The number formats that an error budget can give to a kernel of the fused graph.
+
+A format changes only a kernel's arithmetic. Its inputs and its result stay float32 and lie where
+they did, so each kernel's format can be chosen apart from the others'.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops import fast_math
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Conv, Convolution, Layer
+from tilewright.graph.ops.rounded import Products, Rounded
+from tilewright.graph.ops.rounding import LONGEST_GROUP
+from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.ops.steps import Step
+from tilewright.graph.ops.winograd import MOST_PRODUCTS, POINTS
+from tilewright.graph.task import Task
+from tilewright.graph.tensor import Op
+
+FLOAT32 = "float32"
+LEAST_DEPTH = 16  # with fewer channels, scaling a sum takes longer than computing it
+
+AnyOp = TypeVar("AnyOp", bound=Op)
+
+
+@dataclass(frozen=True)
+class NumberFormat:
+    """How a kernel rounds more than float32 does."""
+
+    products: Products | None = None
+    fast_math: bool = True  # for any exp, sigmoid, tanh and erf in the kernel
+
+    def applied_to(self, node: Node) -> Node | None:
+        """The node in this format, or None if the format does not suit it or changes nothing."""
+        changed = _with_products(node, self.products) if self.products else node
+        if changed and self.fast_math:
+            changed = replace(changed, task=_with_fast_math(changed.task))
+        return changed if changed and changed.task != node.task else None
+
+
+# By the names that logs store, which therefore must never change.
+FORMATS: Mapping[str, NumberFormat] = {
+    "fast-math": NumberFormat(),
+    "int16": NumberFormat(Products("int16")),
+    "int16/128": NumberFormat(Products("int16", 128), fast_math=False),
+    "int16/32": NumberFormat(Products("int16", 32), fast_math=False),
+    "bfloat16": NumberFormat(Products("bfloat16")),
+    "int8": NumberFormat(Products("int8")),
+    "int8/128": NumberFormat(Products("int8", 128)),
+    **{f"int16 winograd-{n}": NumberFormat(Products("int16", tile=n)) for n in (2, 4)},
+    **{f"float32 winograd-{n}": NumberFormat(Products(FLOAT32, tile=n)) for n in (2, 4, 6)},
+}
+
+
+def apply_formats(graph: Graph, formats: Mapping[int, str]) -> Graph:
+    """The graph with some of its nodes, given by position, in the named formats."""
+    new: dict[Node, Node] = {}
+    for position, node in enumerate(graph.nodes):
+        own = FORMATS[formats[position]].applied_to(node) if position in formats else node
+        assert own is not None
+        inputs = tuple(new.get(x, x) for x in own.inputs)
+        new[node] = own if inputs == own.inputs else replace(own, inputs=inputs)
+    return Graph(graph.inputs, {name: new[node] for name, node in graph.outputs.items()})
+
+
+def format_of(task: Task) -> str:
+    """A task's number format, for people: such as `int16/128`, or `float32 fast-math`."""
+    is_fast = any(function in fast_math.FAST_MATH for function in task.functions)
+    products = task.op.number_format if isinstance(task.op, Layer) else ""
+    return (products or task.operands[0].dtype) + " fast-math" * is_fast
+
+
+def _with_products(node: Node, products: Products) -> Node | None:
+    layer = node.op
+    if not isinstance(layer, Layer) or layer.number_format or node.task.is_integer:
+        return None
+    weights = node.inputs[1].value
+    if weights is not None and not np.isfinite(weights).all():
+        return None
+    depth = node.task.operands[0].shape[-1]
+    if isinstance(layer, Convolution):
+        depth //= layer.groups
+        if weights is None:
+            return None
+    if depth < LEAST_DEPTH or (products.tile and not _suits_tile(layer, products)):
+        return None
+    if depth <= products.group:
+        products = replace(products, group=LONGEST_GROUP)  # the same kernel, so the same task
+    return replace(node, task=replace(node.task, op=Rounded(layer, products)))
+
+
+def _suits_tile(layer: Layer, products: Products) -> bool:
+    if not isinstance(layer, Conv) or layer.plain or len(layer.window) != 2:
+        return False
+    if any(axis.stride > 1 or axis.dilation > 1 or axis.kernel == 1 for axis in layer.window):
+        return False
+    points = products.tile + max(axis.kernel for axis in layer.window) - 1
+    # The transforms multiply the error of rounding, so only float32 can have the largest tiles.
+    if products.dtype == FLOAT32:
+        return MOST_PRODUCTS < points <= max(POINTS)
+    return points <= MOST_PRODUCTS
+
+
+def _with_fast_math(task: Task) -> Task:
+    op = _fast(task.op)
+    if isinstance(op, Rowwise):
+        op = Rowwise(tuple(Step(_fast(step.op), step.arguments) for step in op.steps))
+    epilogue = tuple(Step(_fast(step.op), step.arguments) for step in task.epilogue)
+    return replace(task, op=op, epilogue=epilogue)
+
+
+def _fast(op: AnyOp) -> AnyOp:
+    if isinstance(op, Elementwise) and fast_math.PREFIX + op.function in fast_math.FAST_MATH:
+        return replace(op, function=fast_math.PREFIX + op.function)
+    return op

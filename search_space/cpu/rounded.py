@@ -1,0 +1,211 @@
+"""Convolutions and dense layers whose products are in int16, int8 or bfloat16.
+
+The kernel first rounds its float32 data into words. Taken as words, the layer is then a float one
+with fewer channels, and has the same loops.
+"""
+
+from abc import abstractmethod
+from dataclasses import replace
+from functools import cached_property, partial
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import Target
+from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.rounded import Rounded
+from tilewright.graph.ops.rounding import Rounding
+from tilewright.graph.tensor import Array, ceil_div
+from tilewright.search_space.cpu.conv_direct import Direct
+from tilewright.search_space.cpu.copying import copy_plane
+from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.cpu.gemm_template import GemmTemplate
+from tilewright.search_space.cpu.narrow_products import NarrowProducts
+from tilewright.search_space.cpu.rounded_operands import Rounder, packed_columns
+from tilewright.search_space.cpu.tiling import FLOAT, ITEM_ELEMENTS, Tiling, memory_cycles, share
+from tilewright.search_space.matrices import Product, dense_product
+from tilewright.search_space.template import Config, Knobs
+
+
+class RoundedGemm(GemmTemplate):
+    """The base of the templates that run a `Rounded` layer as a blocked GEMM."""
+
+    operators = (Rounded,)
+    op: Rounded
+
+    @property
+    @abstractmethod
+    def plain_product(self) -> Product:
+        """The product before its channels are put into words."""
+
+    def applies(self) -> bool:
+        return super().applies() and not self.op.products.tile
+
+    @cached_property
+    def rounding(self) -> Rounding:
+        return Rounding(self.op.products.dtype, self.plain_product.depth, self.op.products.group)
+
+    @cached_property
+    def narrow(self) -> NarrowProducts:
+        return NarrowProducts(self.rounding, self.target)
+
+    @cached_property
+    def product(self) -> Product:
+        rounding = self.rounding
+        return replace(
+            self.plain_product, depth=rounding.stored_words, terms=rounding.terms, rounding=rounding
+        )
+
+    @cached_property
+    def tile_target(self) -> Target:
+        return self.narrow.tile_target
+
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        return self.narrow.features
+
+    def knobs(self) -> Knobs:
+        knobs = super().knobs()
+        # A part of the depth holds whole groups, since the sums are integers within a group.
+        whole = self.rounding.groups if self.rounding.trailer else self.product.depth
+        parts = tuple(int(n) for n in knobs["depth_parts"] if whole % int(n) == 0)
+        return {**knobs, "depth_parts": parts, "packing": ("panels",)}
+
+    def fallback(self) -> Config:
+        return {**super().fallback(), "unroll": self.narrow.usual_unroll}
+
+    def estimated_cycles(self) -> float:
+        p, (data, weights) = self.product, self.task.operands
+        sums = self.task.multiplies / self.rounding.depth / self.plain_product.columns
+        computing = sums * ceil_div(p.columns, self.lanes) * self.narrow.vector_cycles
+        rounding = self._rounded_rows * self.narrow.row_cycles(strided=bool(data.layout))
+        if not weights.constant:
+            return computing + rounding + weights.size * self.narrow.weight_cycles
+        packed = weights.size / self.rounding.depth * p.depth * FLOAT
+        return memory_cycles(self.target, computing, int(packed)) + rounding
+
+    def packed_size(self, config: Config, position: int) -> int:
+        p, width = self.product, self.blocking(config).panel_width
+        return self._matrices * p.taps * p.depth * ceil_div(p.columns, width) * width
+
+    @property
+    def _matrices(self) -> int:
+        """The number of distinct matrices in the weights."""
+        return self.product.batch
+
+    @property
+    def _rounded_rows(self) -> int:
+        return self.task.operands[0].size // self.rounding.depth
+
+    def _packed(self, config: Config, weights: Array) -> Array:
+        """Packs weights [batch, taps, channels, columns] into panels of words."""
+        return self.blocking(config).pack(packed_columns(self.rounding, self.target, weights))
+
+    def _round_rows(self, b: KernelBuilder, config: Config, data: View, words: View) -> None:
+        """Emits a stage that rounds data [rows, groups * depth] into words of the same form."""
+        (rows, channels), depth = data.shape, self.rounding.depth
+        items = min(rows, ceil_div(rows * channels, ITEM_ELEMENTS))
+        rounder = Rounder(b, self.rounding, self.target)
+
+        def load(row: Index, first: Index, channel: Index, lanes: int) -> Value:
+            return data.load((row, first + channel), lanes)
+
+        with (
+            b.parallel(items, self.parallel(config)) as item,
+            b.loop(*share(rows, items, item)) as row,
+            b.loop(channels // depth) as group,
+        ):
+            start = words.address(row, group * self.product.depth)
+            rounder.row(partial(load, row, group * depth), start)
+
+
+class RoundedConv(RoundedGemm, Direct):
+    """The CPU template for a direct convolution with narrow products and constant weights."""
+
+    name = "conv.rounded"
+
+    def applies(self) -> bool:
+        return super().applies() and self.task.operands[1].constant
+
+    @property
+    def plain_product(self) -> Product:
+        return self.geometry.product
+
+    def pack_weights(self, config: Config, weights: Array) -> Array:
+        p, by_phase = self.plain_product, self.geometry.by_phase(weights)
+        return self._packed(config, by_phase.reshape(p.batch, p.taps, p.depth, p.columns))
+
+    def _sources(self) -> tuple[str, ...]:
+        return ("in_place",)  # a tap in the padding reads words of zero, with a scale of zero
+
+    @cached_property
+    def _steps(self) -> tuple[int, ...]:
+        """The distances between the pixels that are read. A strided 1x1 filter skips some."""
+        g = self.geometry
+        return (1, *(s.stride if s.most_taps == 1 and not s.padded else 1 for s in (g.y, g.x)), 1)
+
+    @property
+    def _rounded_rows(self) -> int:
+        return super()._rounded_rows // (self._steps[1] * self._steps[2])
+
+    def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
+        shape = (*image.shape[:3], self.geometry.groups * self.product.depth)
+        words = View.scratch(b, "int32", shape)
+        read = (
+            view.sliced((0,) * 4, self._steps, tuple(map(ceil_div, view.shape, self._steps)))
+            for view in (image, words)
+        )
+        self._round_rows(b, config, *(view.grouped(3, 1) for view in read))
+        return words
+
+
+class RoundedDense(RoundedGemm, TiledDense):
+    """The CPU template for a dense layer or a batched product, with narrow products."""
+
+    name = "dense.rounded"
+
+    @cached_property
+    def plain_product(self) -> Product:
+        return dense_product(self.task)
+
+    @property
+    def _can_read_in_place(self) -> bool:
+        return False
+
+    @property
+    def _matrices(self) -> int:
+        return self.task.operands[1].size // self.rounding.depth // self.product.columns
+
+    def pack_weights(self, config: Config, weights: Array) -> Array:
+        return self._packed(config, weights.reshape(-1, 1, *weights.shape[-2:]))
+
+    def emit_layer(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        words, rows = (
+            View.scratch(b, "int32", (*data.shape[:-1], self.product.depth)),
+            len(data.axes) - 1,
+        )
+        self._round_rows(b, config, data.grouped(rows, 1), words.grouped(rows, 1))
+        super().emit_layer(b, config, words, weights, output)
+
+    def _copy_to_panels(self, b: KernelBuilder, config: Config, matrix: View) -> View:
+        """Emits a stage that rounds run-time weights into panels, and returns a view of them."""
+        p, blocking, depth = self.product, self.blocking(config), self.rounding.depth
+        panels, vectors = ceil_div(p.columns, blocking.panel_width), Tiling(p.columns, self.lanes)
+        words = View.scratch(b, "int32", (p.batch, panels, p.depth, blocking.panel_width))
+        packed = blocking.packed(b, words.pointer, (p.batch,))
+        copy = View.dense(b, b.local("float32", depth * self.lanes), (depth, self.lanes))
+        with b.parallel(p.batch * vectors.count, self.parallel(config)) as item:
+            batch, vector = ir.unravel(item, p.batch, vectors.count)
+            for column, count in vectors.cases(b, vector):
+                if count < self.lanes:
+                    with b.loop(depth) as k:
+                        copy.store((k, 0), ir.constant(0, ir.Type("float32", self.lanes)))
+                start = (batch, 0, column)
+                copy_plane(b, matrix, start, Output(copy), (0, 0), (depth, count), self.lanes)
+            Rounder(b, self.rounding, self.target).columns(
+                lambda k: copy.load((k, 0), self.lanes),
+                lambda word: packed.address(batch, word, vector * self.lanes),
+            )
+        return packed
