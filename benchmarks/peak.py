@@ -12,7 +12,7 @@ import engines
 import tilewright
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.choose import choose_all
-from tilewright.compiler.job import CompileJob, write_library
+from tilewright.compiler.job import CompileJob, CompilePlan, write_library
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.graph.frontends.op_spec import model_of_op
@@ -41,7 +41,7 @@ def race(layer, name, seconds, folder):
     with TuningLog(path) as log:
         for label, records in (("untuned", None), ("tuned", log)):
             job = CompileJob(folder, folder / f"{label}.so")
-            write_library(job, workload, target, choose_all(records, workload, target))
+            write_library(job, CompilePlan(workload, target, choose_all(records, workload, target)))
             racers[label] = engines.tilewright_engine(job.output, 1)
     (task,) = workload.tasks
     x = np.random.default_rng(0).standard_normal(task.operands[0].shape, np.float32)

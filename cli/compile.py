@@ -7,11 +7,14 @@ from typing import Annotated
 from typer import Option
 
 from tilewright import api
+from tilewright.cli.accuracy import print_accuracy
 from tilewright.cli.options import (
     AsJson,
     InputShapes,
+    MaxError,
     ModelFile,
     NoWinograd,
+    Samples,
     TargetName,
     Threads,
     joined,
@@ -41,6 +44,8 @@ def compile_model(
     threads: Threads = None,
     input_shapes: InputShapes = None,
     no_winograd: NoWinograd = False,
+    max_error: MaxError = None,
+    samples: Samples = None,
     as_json: AsJson = False,
     cross_compiler: Annotated[
         str | None, Option(help="The C compiler that links for the target, with any flags.")
@@ -61,6 +66,8 @@ def compile_model(
         threads=threads,
         input_shapes=joined(input_shapes, " "),
         winograd=not no_winograd,
+        max_error=max_error,
+        samples=samples,
         cross_compiler=cross_compiler,
     )
     if as_json:
@@ -75,6 +82,8 @@ def compile_model(
         say(f"Tasks: {by_kind(Counter(task.schedule for task in result.tasks))}.")
     for region in result.regions:
         say(f"{region.title} runs {region.alternative} ({counted(len(region.layers), 'layer')}).")
+    if result.accuracy:
+        print_accuracy(result.accuracy)
     if result.verified:
         say("Verified against the NumPy reference.")
     files = ", ".join(map(str, (result.library, result.header, *result.dumps)))

@@ -23,6 +23,13 @@ InputShapes = Annotated[
 NoWinograd = Annotated[
     bool, Option("--no-winograd", help="Keep to direct arithmetic: smaller weights, less rounding.")
 ]
+MaxError = Annotated[
+    float | None,
+    Option("--max-error", help="Allow narrower numbers up to this relative error, such as 0.01."),
+]
+Samples = Annotated[
+    Path | None, Option("--samples", help="Real inputs: a folder of .npz files, one for each call.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 

@@ -7,7 +7,17 @@ from typer import Argument, Option
 
 from tilewright import api
 from tilewright.arguments import cluster_address
-from tilewright.cli.options import AsJson, InputShapes, NoWinograd, TargetName, Threads, joined
+from tilewright.cli.accuracy import print_mix
+from tilewright.cli.options import (
+    AsJson,
+    InputShapes,
+    MaxError,
+    NoWinograd,
+    Samples,
+    TargetName,
+    Threads,
+    joined,
+)
 from tilewright.cli.output import print_json, print_table, say, warn
 from tilewright.formatting import by_kind, gain, seconds
 
@@ -45,6 +55,8 @@ def tune(
     threads: Threads = None,
     input_shapes: InputShapes = None,
     no_winograd: NoWinograd = False,
+    max_error: MaxError = None,
+    samples: Samples = None,
     as_json: AsJson = False,
 ) -> None:
     """Search for fast schedules on this machine, and add them to a log."""
@@ -67,6 +79,8 @@ def tune(
                 threads=threads,
                 input_shapes=joined(input_shapes, " "),
                 winograd=not no_winograd,
+                max_error=max_error,
+                samples=samples,
                 cluster=cluster_address(cluster, "--cluster"),
                 machine=machine,
                 on_progress=on_progress,
@@ -88,6 +102,8 @@ def tune(
             say(f"Raced whole, {model.name} takes {best}, {ahead} over untuned.")
             for region in model.regions:
                 say(f"In {model.name}, {region.title} runs {region.alternative}.")
+        for mix in result.mixes:
+            print_mix(mix)
         ending = ENDINGS[result.stopped]
         say(f"Stopped after {result.seconds:.0f} s: {ending}. The log is {result.log}.")
     if result.busy_seconds >= 1:

@@ -15,7 +15,7 @@ from tilewright.codegen.targets.isa import X86
 from tilewright.codegen.targets.target import Target, TargetKind
 from tilewright.compiler.memory import MemoryPlan, plan_memory
 from tilewright.compiler.outputs import SHARED_LIBRARY, STATIC_LIBRARY
-from tilewright.compiler.verify import verify_library
+from tilewright.compiler.verify import Verification, verify_library
 from tilewright.errors import InputError
 from tilewright.files import FileKind
 from tilewright.graph.model import Graph
@@ -23,7 +23,7 @@ from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.rewrites import optimise
 from tilewright.notices import notices
-from tilewright.runtime.manifest import KernelInfo
+from tilewright.runtime.manifest import Accuracy, KernelInfo
 from tilewright.search_space.cuda.support import unsupported
 
 
@@ -35,7 +35,8 @@ class LinkRequest:
     module: ModuleName
     kernels: Sequence[KernelInfo]
     compiler: list[str]  # from the backend's `find_compiler`
-    reference: Graph | None  # to verify the library against
+    verification: Verification | None
+    accuracy: Accuracy | None
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,10 @@ class Backend:
 
     def link(self, request: LinkRequest, output: IO[bytes]) -> Footprint | None:
         """Writes the library. Returns the memory that it needs, where that is scarce."""
-        files = library_files(request.program, request.module, request.kernels)
+        files = library_files(request.program, request.module, request.kernels, request.accuracy)
         with linked(request.compiler, files) as built:
-            if request.reference:
-                verify_library(built, request.reference)
+            if request.verification:
+                verify_library(built, request.verification)
             with built.open("rb") as file:
                 shutil.copyfileobj(file, output)
             shutil.copymode(built, output.name)

@@ -1,7 +1,7 @@
 """Picks each task's schedule from the log, and says why if it is not a tuned one."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -52,10 +52,22 @@ def choose_graph(log: TuningLog | None, workload: Workload, target: Target) -> W
 def choose_all(
     log: TuningLog | None, workload: Workload, target: Target
 ) -> dict[Task, ChosenKernel]:
-    """A schedule for each task: its winner, else that of a near shape, else its fallback."""
+    """A kernel for each of a workload's tasks."""
+    choice = kernel_chooser(log, workload, target)
+    return {task: choice(task) for task in workload.tasks}
+
+
+def kernel_chooser(
+    log: TuningLog | None, workload: Workload, target: Target
+) -> Callable[[Task], ChosenKernel]:
+    """A function that gives a task its winner, else that of a near shape, else its fallback."""
     nearby = functools.cache(NearbyWinners)
 
-    def choice(space: Space) -> ChosenKernel:
+    @functools.cache
+    def choice(task: Task) -> ChosenKernel:
+        space = Space(task, target, workload.registry)
+        if not workload.registry.is_tunable(task.op, target.kind):
+            return fall_back(space, "it has no knobs")
         if not workload.backend.is_tunable:
             return fall_back(space, "a microcontroller is not tuned")
         if log is None:
@@ -67,7 +79,7 @@ def choose_all(
             return own
         return borrow(space, nearby(log, platform_of(target, space.task), space.registry)) or own
 
-    return {task: choice(Space(task, target, workload.registry)) for task in workload.tasks}
+    return choice
 
 
 def choose(space: Space, log: TuningLog, model_id: str) -> ChosenKernel:

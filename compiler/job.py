@@ -20,6 +20,9 @@ from tilewright.compiler.backend import Backend, LinkRequest
 from tilewright.compiler.choose import ChosenKernel, Status, choose_all, choose_graph
 from tilewright.compiler.outputs import DUMPS, HEADER
 from tilewright.compiler.platforms import choose_target, logged_machine
+from tilewright.compiler.precision.budget import ErrorBudget, check_budget, samples_for
+from tilewright.compiler.precision.choose import choose_mix
+from tilewright.compiler.verify import Verification
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
@@ -32,7 +35,9 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Gather, Slice
 from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.task import Task
-from tilewright.runtime.manifest import KernelInfo
+from tilewright.notices import notices
+from tilewright.runtime.manifest import Accuracy, KernelInfo
+from tilewright.runtime.samples import Sample
 
 DUMP_SUFFIXES = {"ir": ".ir", "ll": ".ll", "asm": ".s"}
 
@@ -55,6 +60,8 @@ class CompileJob:
     dump_code: Sequence[str] = ()
     winograd: bool = True
     cross_compiler: str | None = None
+    max_error: float | None = None
+    samples: Path | None = None
     variant: str = ""  # what tells it from the other libraries that a nightly job makes of a model
 
     @property
@@ -90,17 +97,46 @@ class CompileResult:
     extensions: tuple[str, ...] = ()  # of the instruction set, that the library also needs
     memory: Footprint | None = None  # for a microcontroller
     regions: tuple[RegionChoice, ...] = ()
+    accuracy: Accuracy | None = None  # under an error budget
+
+
+@dataclass(frozen=True)
+class CompilePlan:
+    """All that is decided about a library before it is linked."""
+
+    workload: Workload
+    target: Target
+    choices: Mapping[Task, ChosenKernel]
+    samples: Sequence[Sample] = ()
+    accuracy: Accuracy | None = None
+
+    @property
+    def verification(self) -> Verification:
+        max_error = self.accuracy.max_error if self.accuracy and self.workload.formats else None
+        return Verification(self.workload.model.graph, self.samples, max_error)
 
 
 def run_compile(job: CompileJob) -> CompileResult:
     _check(job)
-    return write_library(job, *_plan(job))
+    return write_library(job, _plan(job))
 
 
-def write_library(
-    job: CompileJob, workload: Workload, target: Target, choices: Mapping[Task, ChosenKernel]
-) -> CompileResult:
-    """Links a workload with the chosen schedules, and writes all of the job's files."""
+def plan_library(
+    job: CompileJob, log: TuningLog | None, workload: Workload, target: Target
+) -> CompilePlan:
+    """Chooses a workload's graph, its formats if the job has an error budget, and its kernels."""
+    samples = samples_for(workload.model.graph, job.samples) if job.samples else []
+    workload = choose_graph(log, workload, target)
+    if job.max_error is None:
+        return CompilePlan(workload, target, choose_all(log, workload, target), samples)
+    mix = choose_mix(log, workload, target, ErrorBudget.of(job.max_error, samples), job.strict)
+    return CompilePlan(mix.workload, target, mix.kernels, samples, mix.accuracy)
+
+
+def write_library(job: CompileJob, plan: CompilePlan) -> CompileResult:
+    """Links a plan, and writes all of the job's files."""
+    workload, target, choices = plan.workload, plan.target, plan.choices
+    in_float32 = workload.in_float32 or workload
     header_path, dump_paths = _companions(job)
     tasks = tuple(_reported(task, choice, workload) for task, choice in choices.items())
     if job.strict:
@@ -124,13 +160,13 @@ def write_library(
         path: (DUMPS[kind], _dump(kind, assembler.kernels(chosen), backend))
         for kind, path in dump_paths.items()
     }
-    library_id = _library_id(job, workload, target)
+    library_id = _library_id(job, in_float32, target)
     steps = zip(assembler.steps, program.calls, strict=True)
     listed = [_listed(step, call, choices.get(step.task)) for step, call in steps]
-    reference = workload.model.graph if job.verify else None
+    verification = plan.verification if job.verify else None
 
     with replacing(job.output, backend.library) as library:  # nothing is replaced until all is done
-        request = LinkRequest(program, job.module, listed, compiler, reference)
+        request = LinkRequest(program, job.module, listed, compiler, verification, plan.accuracy)
         memory = backend.link(request, library)
         library.flush()
         arena_bytes = memory.arena if memory else None
@@ -138,7 +174,9 @@ def write_library(
         replace_texts(texts)
     files = (job.output, header_path, (*dump_paths.values(),))
     where = (target.machine.name, target.name, target.threads)
-    return CompileResult(*files, *where, job.verify, tasks, extensions, memory, workload.choices)
+    return CompileResult(
+        *files, *where, job.verify, tasks, extensions, memory, in_float32.choices, plan.accuracy
+    )
 
 
 def _check(job: CompileJob) -> None:
@@ -150,6 +188,9 @@ def _check(job: CompileJob) -> None:
     for kind in job.dump_code:
         if kind not in DUMP_SUFFIXES:
             raise InputError(f"Cannot dump {kind!r}. Choose from {', '.join(DUMP_SUFFIXES)}.")
+    check_budget(job.max_error, job.samples)
+    if job.samples and job.max_error is None and not job.verify:
+        notices.warning("--samples has no effect without --max-error or --verify.")
     check_module_name(job.module_name)
     check_destination(job.output, job.model, file_of(job.tuning_log))
     wanted = read_target(job.target)
@@ -178,7 +219,7 @@ def _library_id(job: CompileJob, workload: Workload, target: Target) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, ChosenKernel]]:
+def _plan(job: CompileJob) -> CompilePlan:
     with ExitStack() as stack:
         log = stack.enter_context(TuningLog(job.tuning_log)) if job.tuning_log else None
         machine = logged_machine(log, job.machine) if log and job.machine else None
@@ -186,8 +227,7 @@ def _plan(job: CompileJob) -> tuple[Workload, Target, dict[Task, ChosenKernel]]:
         workload = Workload.of(load_model(job.model, job.input_shapes), job.opt_level, target)
         if log:
             target = choose_target(log, workload, target, job.target, job.threads, job.machine)
-        workload = choose_graph(log, workload, target)
-        return workload, target, choose_all(log, workload, target)
+        return plan_library(job, log, workload, target)
 
 
 def _reported(task: Task, choice: ChosenKernel, workload: Workload) -> CompiledTask:

@@ -20,7 +20,7 @@ def platform_of(target: Target, task: Task | None = None) -> Platform:
 
     Direct arithmetic and extensions have winners of their own, so that no run undoes another's.
     """
-    extension = _extension_of(target) if task and task.is_integer else ""
+    extension = _extension_of(target) if task and task.may_use_extensions else ""
     name = target.machine.name
     return Platform.of(name, target.isa.name, extension, not target.winograd, target.threads)
 

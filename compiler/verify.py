@@ -9,7 +9,14 @@ import numpy as np
 
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.builder import Builder, is_known
-from tilewright.graph.compare import allowed_error, differs, first_of, largest
+from tilewright.graph.compare import (
+    TOLERANCE,
+    allowed_error,
+    differs,
+    first_of,
+    largest,
+    relative_error,
+)
 from tilewright.graph.integer_layers import QUANTISED_TYPES
 from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.basic import Reduce
@@ -18,6 +25,7 @@ from tilewright.graph.ops.layers import Layer, Pool
 from tilewright.graph.tensor import Array, ShapeError
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, other_inputs, usual_inputs
+from tilewright.runtime.samples import Sample
 
 FEWEST_RUNS = 2
 FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the search for inputs
@@ -34,11 +42,47 @@ class ReferenceRun:
     outputs: Tensors
 
 
-def verify_library(library: Path, graph: Graph) -> None:
-    references = reference_runs(graph)
+@dataclass(frozen=True)
+class Verification:
+    """What a library is checked against: a graph's reference, on the user's samples if any."""
+
+    graph: Graph
+    samples: Sequence[Sample] = ()
+    max_error: float | None = None  # if the library may round more than float32 does
+
+    def references(self) -> list[ReferenceRun]:
+        if not self.samples:
+            return reference_runs(self.graph)
+        return list(map(self._reference, self.samples))
+
+    def problem(self, references: Sequence[ReferenceRun], results: Sequence[Tensors]) -> str | None:
+        """How a library's results differ from the references, if they do by too much."""
+        if self.max_error is None:
+            return first_problem(self.graph, references, results)
+        for sample, reference, result in zip(self.samples, references, results, strict=True):
+            # The budget is on top of what float32 rounding does, which the usual check allows.
+            error = relative_error(result, reference.outputs)
+            if error > self.max_error + TOLERANCE and first_problem(
+                self.graph, [reference], [result]
+            ):
+                return f"On {sample.path} its error is {error:.2g}, which is over the budget"
+        return None
+
+    def _reference(self, sample: Sample) -> ReferenceRun:
+        try:
+            return ReferenceRun(sample.inputs, self.graph.evaluate(sample.inputs))
+        except ShapeError:
+            raise InputError(
+                f"The sample {sample.path} leads the model to an index out of range. "
+                "Mend it or remove it."
+            ) from None
+
+
+def verify_library(library: Path, verification: Verification) -> None:
+    references = verification.references()
     with Model(library) as model:
         results = [model.run(reference.inputs) for reference in references]
-    if problem := first_problem(graph, references, results):
+    if problem := verification.problem(references, results):
         raise TilewrightError(
             f"The library is wrong, so it was not written. {problem}. "
             "Try without the log or with a lower -O, and report this."
@@ -81,7 +125,7 @@ def reference_runs(graph: Graph) -> list[ReferenceRun]:
     if not runs:
         raise InputError(
             "Random inputs lead this model to an index out of range, so it cannot be verified. "
-            "Compile it without --verify, and check it on real inputs."
+            "Give real ones with --samples."
         )
     if never := [node for node, score in best.items() if not score]:
         raise _unverifiable(f"{names[never[0]]} is NaN or infinite")
@@ -127,7 +171,7 @@ def first_problem(
 def _unverifiable(cause: str) -> TilewrightError:
     return TilewrightError(
         f"The library cannot be verified: on every input that was tried, {cause}. "
-        "Check the model, or compile it without --verify and check it on real inputs."
+        "Check the model, or give it real inputs with --samples."
     )
 
 

@@ -11,8 +11,9 @@ from tilewright.codegen.targets.target import Target, make_target
 from tilewright.compiler.backend import Backend
 from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.graph.frontends.load import LoadedModel
-from tilewright.graph.model import Graph
+from tilewright.graph.model import Graph, Node
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
+from tilewright.graph.rewrites.number_formats import FLOAT32, in_format
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
 from tilewright.graph.task import Task
 from tilewright.notices import notices
@@ -32,6 +33,10 @@ class Workload:
     # Both map a region's id to the name of an alternative, and leave out defaults.
     alternatives: Mapping[str, str] = field(default_factory=dict)
     logged: Mapping[str, str] = field(default_factory=dict)  # what an earlier race has chosen
+    # Under an error budget: the same model in float32, and the format of each node that differs
+    # from it, by its position in that model's graph.
+    in_float32: "Workload | None" = None
+    formats: Mapping[int, str] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -59,8 +64,33 @@ class Workload:
         known = {r.id: wanted[r.id] for r in self.regions if wanted.get(r.id) in r.rebuilds}
         return self if known == self.alternatives else replace(self, alternatives=known)
 
+    def with_formats(self, formats: Mapping[int, str]) -> "Workload":
+        """The same graph with some nodes in other number formats. Its regions are settled.
+
+        In a log it is a model of its own, so that its races decide nothing for the float32 one.
+        """
+        if not formats:
+            return self
+        settled = replace(self, regions=(), alternatives={}, logged={})
+        return replace(settled, in_float32=self, formats=formats)
+
+    @cached_property
+    def formatted_nodes(self) -> list[Node]:
+        """Each node in its number format, at the position that it has in float32."""
+        nodes = (self.in_float32 or self).graph.nodes
+        return [in_format(node, self.formats.get(at, FLOAT32)) for at, node in enumerate(nodes)]
+
+    @cached_property
+    def graph_id(self) -> str:
+        """A hash of the graph's tasks in their order, which tells what a position stands for."""
+        return hashlib.sha256(" ".join(x.task.id for x in self.graph.nodes).encode()).hexdigest()[
+            :32
+        ]
+
     @cached_property
     def graph(self) -> Graph:
+        if self.in_float32:
+            return self.in_float32.graph.with_nodes(self.formatted_nodes)
         graph = apply_alternatives(self.unfused, self.regions, self.alternatives)
         return fuse(graph, self.level, self.backend.target.alignment, self.backend.avoids_floats)
 
@@ -110,13 +140,18 @@ class Workload:
         return tuple(node.name for node in owner.graph.nodes if node.task == task)
 
     @property
+    def name(self) -> str:
+        return self.model.name + " (narrow formats)" * bool(self.formats)
+
+    @property
     def weight_bytes(self) -> int:
         return sum(node.value.nbytes for node in self.graph.nodes if node.value is not None)
 
     @cached_property
     def model_id(self) -> str:
-        """The model's id in a log: a hash of its content and its input shapes."""
-        return hashlib.sha256((self.model.content_hash + self._inputs).encode()).hexdigest()[:32]
+        """The model's id in a log: a hash of its content, its input shapes and any formats."""
+        text = self.model.content_hash + self._inputs + (self.graph_id if self.formats else "")
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property
     def record(self) -> ModelRecord:
@@ -125,7 +160,7 @@ class Workload:
             TaskUse(task.id, task.key, task.title, self.tasks[task], self.layers(task))
             for task in self.all_tasks
         )
-        name = self.model.name.encode(errors="replace").decode()  # a file name may be any bytes
+        name = self.name.encode(errors="replace").decode()  # a file name may be any bytes
         return ModelRecord(self.model_id, self.model.content_hash, name, self._inputs, uses)
 
     @property

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from tilewright.db import schema
 from tilewright.db.connection import Database
+from tilewright.db.mixes import BUDGET_REGION
 from tilewright.db.records import Platform, RegionChoice, decoded
 
 
@@ -18,6 +19,11 @@ class LoggedChoice:
     model_id: str
     platform: Platform
     choice: RegionChoice
+
+    @property
+    def is_mix(self) -> bool:
+        """Whether it holds the formats for an error budget, and is not about a region."""
+        return self.choice.region.startswith(BUDGET_REGION)
 
 
 def choices_in_force(

@@ -11,6 +11,7 @@ from tilewright.db import schema
 from tilewright.db.address import Address
 from tilewright.db.choices import LoggedChoice, choices_in_force
 from tilewright.db.connection import Database
+from tilewright.db.mixes import MixRecord
 from tilewright.db.records import ModelRecord, Night, Outcome, Platform, TaskUse, Trial, Verdict
 from tilewright.db.rows import Row, add_rows
 from tilewright.db.run import Run, at, new_id, now
@@ -118,6 +119,14 @@ class TuningLog:
 
     def choices(self, **where: object) -> list[LoggedChoice]:
         """The choices in force, of all regions or of those with some values in their columns."""
+        return [row for row in self._choices(where) if not row.is_mix]
+
+    def mixes(self, model_id: str, platform: Platform) -> list[MixRecord]:
+        """A model's formats in force for each error budget, the newest first."""
+        rows = self._choices({"model_id": model_id, **asdict(platform)})
+        return list(filter(None, (MixRecord.of(row.choice) for row in rows if row.is_mix)))
+
+    def _choices(self, where: Mapping[str, object]) -> list[LoggedChoice]:
         with self.database.transaction() as connection:
             return list(choices_in_force(self.database, connection, where))
 

@@ -139,6 +139,14 @@ class Graph:
             uses[new[node]] += self.uses[node]
         return Graph(self.inputs, {name: new[node] for name, node in self.outputs.items()})
 
+    def with_nodes(self, replacements: Sequence[Node]) -> "Graph":
+        """The graph with another node for each of `nodes`, which still reads the present ones."""
+        new: dict[Node, Node] = {}
+        for node, own in zip(self.nodes, replacements, strict=True):
+            inputs = tuple(new.get(x, x) for x in own.inputs)
+            new[node] = own if inputs == own.inputs else replace(own, inputs=inputs)
+        return Graph(self.inputs, {name: new[node] for name, node in self.outputs.items()})
+
     def evaluate(
         self, feeds: Mapping[str, Array], adjust: Adjust | None = None
     ) -> dict[str, Array]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.layers import Convolution, Layer, Pool
+from tilewright.graph.ops.rounded import Rounded
 from tilewright.graph.ops.steps import ElementwiseSteps, evaluate_steps
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
@@ -77,6 +78,13 @@ class Task:
     @property
     def is_integer(self) -> bool:
         return self.operands[0].dtype != "float32"
+
+    @property
+    def may_use_extensions(self) -> bool:
+        """Whether its kernels depend on a CPU's instructions for narrow products."""
+        return self.is_integer or (
+            isinstance(self.op, Rounded) and self.op.products.dtype != "float32"
+        )
 
     @property
     def functions(self) -> list[str]:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from tilewright.codegen.targets.cores import usable_cores
-from tilewright.compiler.choose import choose_all, choose_graph
-from tilewright.compiler.job import CompileJob, CompileResult, write_library
+from tilewright.compiler.job import CompileJob, CompileResult, plan_library, write_library
 from tilewright.compiler.platforms import platform_of
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import file_of
@@ -153,16 +152,15 @@ class Pipeline:
     def _compile_and_check(self, build: LibraryBuild, runner: Runner) -> None:
         library_spec, workload, store = build.library_spec, build.workload, self._store
         self._announce(f"Compiling, checking and racing {library_spec.library}.")
-        with TuningLog(self._job.log) as log:
-            workload = choose_graph(log, workload, build.target)
-            choices = choose_all(log, workload, build.target)
         job = CompileJob(
             library_spec.model,
             store.draft(library_spec.library),
             module_name=library_spec.module.common_name,
             variant=library_spec.module.variant,
         )
-        result = write_library(job, workload, build.target, choices)
+        with TuningLog(self._job.log) as log:
+            plan = plan_library(job, log, workload, build.target)
+        result = write_library(job, plan)
         self._entries[library_spec.library] = entry = _entry(build, result)
         before, path = (
             store.published.get(library_spec.library),

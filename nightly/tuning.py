@@ -15,7 +15,7 @@ from tilewright.formatting import platform_name
 from tilewright.nightly.job_file import Job, LibrarySpec, flags_to_keys
 from tilewright.tuner.environment import Environment
 from tilewright.tuner.gain import GainEstimate
-from tilewright.tuner.job import TuneJob, tune_workloads
+from tilewright.tuner.job import ModelToTune, TuneJob, tune_workloads
 from tilewright.tuner.results import Progress, TuneResult
 
 # What compiling, checking and racing a library is expected to take.
@@ -115,10 +115,7 @@ class TuningPhase:
     ) -> bool:
         """Tunes builds of one target together, and returns whether that worked."""
         job = TuneJob([], self._job.log, time=seconds, trials=trials, remeasure=remeasure)
-        weights: dict[str, float] = defaultdict(float)
-        for build in builds:
-            weights[build.workload.model_id] += build.library_spec.weight
-        workloads = {build.workload.model_id: build.workload for build in builds}
+        wanted = [ModelToTune(build.workload, build.library_spec.weight) for build in builds]
         before = self.trials
 
         def count(progress: Progress) -> None:
@@ -126,8 +123,7 @@ class TuningPhase:
 
         try:
             with environment.runner(target, self._job.timeout) as runner:
-                weighted = [(workloads[key], weight) for key, weight in weights.items()]
-                result = tune_workloads(job, weighted, runner, count)
+                result = tune_workloads(job, wanted, runner, count)
             if not remeasure and _was_too_busy(result):
                 with TuningLog(self._job.log, write=True) as log:
                     where = (platform_of(target), target.machine.description)

@@ -3,9 +3,10 @@
 import json
 import os
 import struct
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tilewright.errors import InputError
 
@@ -51,6 +52,32 @@ class KernelInfo:
 
 
 @dataclass(frozen=True)
+class LayerFormat:
+    """The number format of one kernel under an error budget."""
+
+    layer: str
+    title: str
+    format: str
+    wide: bool  # whether it multiplies in float32, though narrower products were on offer
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """An error budget, and the error and the formats of a library that was compiled for it."""
+
+    max_error: float
+    error: float  # the worst of the samples
+    samples: int
+    source: str  # of the formats: "tuned", or else chosen from "timed" or "estimated" times
+    emulated: bool  # whether another CPU's kernels for the same formats gave the error
+    layers: tuple[LayerFormat, ...]
+
+    @staticmethod
+    def parse(fields: Mapping[str, Any]) -> "Accuracy":
+        return Accuracy(**{**fields, "layers": tuple(LayerFormat(**x) for x in fields["layers"])})
+
+
+@dataclass(frozen=True)
 class Manifest:
     """A library's symbol prefix, target, threads, inputs, outputs and kernels."""
 
@@ -60,9 +87,11 @@ class Manifest:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     kernels: tuple[KernelInfo, ...]
+    accuracy: Accuracy | None = None
 
     def to_json(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}).encode()
+        fields = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps({"format": FORMAT, **fields}).encode()
 
 
 def read_manifest(file: BinaryIO, path: Path) -> Manifest:
@@ -76,7 +105,8 @@ def read_manifest(file: BinaryIO, path: Path) -> Manifest:
             )
             kernels = tuple(KernelInfo(**kernel) for kernel in fields["kernels"])
             about = fields["module"], fields["target"], fields["threads"]
-            return Manifest(*about, inputs, outputs, kernels)
+            accuracy = Accuracy.parse(fields["accuracy"]) if "accuracy" in fields else None
+            return Manifest(*about, inputs, outputs, kernels, accuracy)
     except (ValueError, LookupError, TypeError, struct.error):
         raise InputError(f"{path} is truncated, or not a compiled model. {REMEDY}") from None
     raise InputError(f"{path} was compiled by a newer Tilewright. Upgrade, or compile it again.")

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import read_start
 from tilewright.runtime.loader import load_copy, unload
-from tilewright.runtime.manifest import REMEDY, TensorInfo, architecture_of, read_manifest
+from tilewright.runtime.manifest import REMEDY, Accuracy, TensorInfo, architecture_of, read_manifest
 
 MAX_THREADS = 1024
 BAD_INDEX = 5  # the status of the C interface
@@ -82,6 +82,7 @@ class Model:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     threads: int
+    accuracy: Accuracy | None  # if it was compiled with an error budget
 
     def __init__(self, path: Path, threads: int | None = None) -> None:
         check_threads(threads)
@@ -107,7 +108,7 @@ class Model:
         context = library.take_context()
         library.idle.append(context)
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
-        self.threads = library.threads(context)
+        self.threads, self.accuracy = library.threads(context), manifest.accuracy
         self._library: _Library | None = library
         self._manifest = manifest
         self._names = {info.name for info in self.inputs}

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,10 +12,12 @@ from time import monotonic
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.choose import choose_graph
 from tilewright.compiler.platforms import on_gpu, platform_of
+from tilewright.compiler.precision.budget import ErrorBudget, check_budget, samples_for
 from tilewright.compiler.transfer import NearbyWinners
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
+from tilewright.db.mixes import MixRecord
 from tilewright.db.run import Run
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import check_destination
@@ -40,7 +42,8 @@ from tilewright.tuner.environment import (
     open_environment,
     require_extensions,
 )
-from tilewright.tuner.results import Progress, TuneResult
+from tilewright.tuner.results import Progress, TunedMix, TuneResult
+from tilewright.tuner.selection.formats import FormatSelector
 from tilewright.tuner.selection.model import ModelSelector
 from tilewright.tuner.session import Session
 from tilewright.tuner.strategies import LEARNERS, NAMES, strategy_maker
@@ -78,6 +81,17 @@ class TuneJob:
     cluster: str | None = None
     machine: str | None = None
     remeasure: bool = False  # the fallbacks and winners that the log already has
+    max_error: float | None = None
+    samples: Path | None = None
+
+
+@dataclass(frozen=True)
+class ModelToTune:
+    """A workload, how much its time matters, and any error budget."""
+
+    workload: Workload
+    weight: float = 1
+    error_budget: ErrorBudget | None = None
 
 
 def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResult:
@@ -95,32 +109,44 @@ def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResu
             workloads = {workload.model_id: workload for workload in rewritten}.values()
             for workload in workloads:
                 require_extensions(target, workload)
-            return tune_workloads(job, [(w, 1) for w in workloads], runner, on_progress)
+            return tune_workloads(
+                job,
+                [ModelToTune(w, 1, _error_budget(job, w)) for w in workloads],
+                runner,
+                on_progress,
+            )
 
 
 def tune_workloads(
     job: TuneJob,
-    weighted: Sequence[tuple[Workload, float]],
+    wanted: Sequence[ModelToTune],
     runner: Runner,
     on_progress: OnProgress,
 ) -> TuneResult:
-    """Tunes workloads in place of the job's models. Each comes with how much its time matters."""
-    workloads, budget, target = [workload for workload, _ in weighted], _budget(job), runner.target
-    _check_task_ids(workloads, job.tasks)
+    """Tunes workloads in place of the job's models."""
+    budget, target = _budget(job), runner.target
+    if not any(model.error_budget for model in wanted):  # before the log is created
+        _check_task_ids([model.workload for model in wanted], job.tasks)
     with TuningLog(job.output, write=True) as log:
-        workloads = [_with_logged_graph(workload, log, target) for workload in workloads]
-        weighted = list(zip(workloads, (weight for _, weight in weighted), strict=True))
-        counts = sum((workload.all_tasks for workload in workloads), Counter())
-        counts = Counter({t: n for t, n in counts.items() if not job.tasks or t.id in job.tasks})
+        monitor = LoadMonitor(runner, budget.deadline)
+        weights, mixes = _with_formats(job, wanted, log, runner, monitor)
+        # A model in narrow formats has its float32 fallbacks measured too, but not searched, so
+        # that the log also serves `--strict` without the budget.
+        workloads = [*weights, *(w for w, _ in mixes if w not in weights)]
+        _check_task_ids(workloads, job.tasks)
+        searched = sum((workload.all_tasks for workload in weights), Counter[Task]())
+        tasks = dict.fromkeys(task for workload in workloads for task in workload.all_tasks)
+        counts = {task: searched[task] for task in tasks if not job.tasks or task.id in job.tasks}
         run = _start_run(job, workloads, runner, log)
         run = replace(run, by_task={task.id: platform_of(target, task) for task in counts})
+        for workload, mix in mixes:
+            run.add_verdicts([], {}, {workload.model_id: [mix.as_choice()]})
         contexts = {_context(t, workloads, target): n for t, n in counts.items()}
-        monitor = LoadMonitor(runner, budget.deadline)
         tuners = _task_tuners(job, contexts, log, run, runner, monitor)
         for tuner in tuners:
-            tuner.weight = sum(w.all_tasks[tuner.space.task] * weight for w, weight in weighted)
+            tuner.weight = sum(w.all_tasks[tuner.space.task] * own for w, own in weights.items())
         selectors = {tuner.space.task: tuner.selector for tuner in tuners}
-        models = [ModelSelector(w, selectors, log, run, runner, monitor) for w in workloads]
+        models = [ModelSelector(w, selectors, run, runner, monitor) for w in weights]
         session = Session(tuners, models, budget, runner, monitor, run, on_progress, job.remeasure)
         try:
             stopped, raced = session.run()
@@ -139,7 +165,37 @@ def tune_workloads(
         tasks=tuple(tuner.report() for tuner in tuners),
         models=tuple(raced),
         busy_seconds=monitor.busy_seconds,
+        mixes=tuple(TunedMix(w.name, x.max_error, x.layers, x.points) for w, x in mixes),
     )
+
+
+def _error_budget(job: TuneJob, workload: Workload) -> ErrorBudget | None:
+    if job.max_error is None or job.samples is None:
+        return None
+    return ErrorBudget.of(job.max_error, samples_for(workload.model.graph, job.samples))
+
+
+def _with_formats(
+    job: TuneJob,
+    wanted: Sequence[ModelToTune],
+    log: TuningLog,
+    runner: Runner,
+    monitor: LoadMonitor,
+) -> tuple[dict[Workload, float], list[tuple[Workload, MixRecord]]]:
+    """The distinct workloads to search with their weights, and the mix of each error budget."""
+    distinct: dict[str, Workload] = {}
+    weights, mixes = defaultdict[Workload, float](float), []
+    for model in wanted:
+        workload = _with_logged_graph(model.workload, log, runner.target)
+        workload = distinct.setdefault(workload.model_id, workload)
+        if model.error_budget:
+            logged = workload.with_alternatives(workload.logged)
+            selector = FormatSelector(logged, model.error_budget, log, runner, monitor)
+            narrowed, mix = selector.select(keep_logged=job.trials == 0 or bool(job.tasks))
+            mixes.append((workload, mix))
+            workload = distinct.setdefault(narrowed.model_id, narrowed)
+        weights[workload] += model.weight
+    return weights, mixes
 
 
 def _start_run(job: TuneJob, workloads: Sequence[Workload], runner: Runner, log: TuningLog) -> Run:
@@ -197,6 +253,9 @@ def _check(job: TuneJob) -> None:
         raise InputError(f"Cannot stop after {job.early_stopping} trials. Give 1 or more.")
     if path := file_of(job.output):
         check_destination(path, *job.models)
+    check_budget(job.max_error, job.samples)
+    if job.samples and job.max_error is None:
+        notices.warning("--samples has no effect without --max-error.")
     parse_duration(job.timeout, "--timeout")
     _budget(job)
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from tilewright.db.mixes import MixPoint
 from tilewright.db.records import RegionChoice
+from tilewright.runtime.manifest import LayerFormat
 
 
 class StopReason(StrEnum):
@@ -41,6 +43,16 @@ class TunedModel:
 
 
 @dataclass(frozen=True)
+class TunedMix:
+    """The number formats that were chosen for a model under an error budget."""
+
+    name: str
+    max_error: float
+    layers: tuple[LayerFormat, ...]
+    points: tuple[MixPoint, ...]  # the chosen mix first
+
+
+@dataclass(frozen=True)
 class Progress:
     """The state of a run that is under way."""
 
@@ -65,3 +77,4 @@ class TuneResult:
     tasks: tuple[TunedTask, ...]
     models: tuple[TunedModel, ...]
     busy_seconds: float = 0.0  # for which other programs had the cores
+    mixes: tuple[TunedMix, ...] = ()

@@ -115,7 +115,7 @@ class Session:
                 ):
                     yield result
             elif selector.can_race and self.budget.trials != 0:
-                name = selector.workload.model.name
+                name = selector.workload.name
                 notices.warning(f"There is too little time to race {name} whole. Give more --time.")
 
     def _race_seconds(self, selector: ModelSelector, total: float | None) -> float:

@@ -7,6 +7,7 @@
 #pragma GCC visibility push(default)
 
 tw_pool *tw_bench_create(int threads) { return tw_pool_create(threads); }
+void tw_bench_destroy(tw_pool *pool) { tw_pool_destroy(pool); }
 void tw_bench_rest(tw_pool *pool) { tw_pool_rest(pool); }
 
 /* Runs the stages once and returns the seconds that took. */

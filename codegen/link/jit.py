@@ -11,7 +11,7 @@ from tilewright.codegen.link.linker import c_files, find_compiler, linked
 from tilewright.codegen.llvm.emit import MachineCode, target_machine
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.tensor import Array
-from tilewright.runtime.loader import load_copy
+from tilewright.runtime.loader import load_copy, unload
 
 
 def link_harness() -> bytes:
@@ -116,3 +116,8 @@ class Harness:
 
     def rest(self) -> None:
         self._library.tw_bench_rest(self._runner)
+
+    def close(self) -> None:
+        """Ends the threads, and unloads the library."""
+        self._library.tw_bench_destroy(self._runner)
+        unload(self._library)

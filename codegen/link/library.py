@@ -15,7 +15,7 @@ from tilewright.codegen.link.program import Program
 from tilewright.codegen.targets.cpu_features import needed_bits
 from tilewright.errors import InputError
 from tilewright.graph.tensor import Array, TensorType
-from tilewright.runtime.manifest import SECTION, KernelInfo, Manifest, TensorInfo
+from tilewright.runtime.manifest import SECTION, Accuracy, KernelInfo, Manifest, TensorInfo
 
 PAGE = 4096
 
@@ -34,7 +34,10 @@ def check_module_name(name: str) -> None:
 
 
 def library_files(
-    program: Program, module: ModuleName, kernels: Sequence[KernelInfo]
+    program: Program,
+    module: ModuleName,
+    kernels: Sequence[KernelInfo],
+    accuracy: Accuracy | None = None,
 ) -> dict[str, Content]:
     name = module.name
     engine = gpu_engine(program) if program.target.gpu else cpu_engine(program)
@@ -44,7 +47,7 @@ def library_files(
         "engine.h": filled(engine.template, name).encode(),
         "plan.h": "\n".join([*_common_plan(program, name), *engine.plan, ""]).encode(),
         "data.s": _DATA.encode(),
-        "manifest.json": _manifest(program, name, kernels),
+        "manifest.json": _manifest(program, name, kernels, accuracy),
         "weights.bin": weight_bytes(program.weights, program.target.granule),
         **c_files("cpu.h"),
         **engine.files,
@@ -71,13 +74,17 @@ def weight_bytes(weights: Sequence[Array], granule: int) -> Iterator[bytes | mem
     yield bytes(1)  # an assembler warns about an empty file
 
 
-def _manifest(program: Program, name: str, kernels: Sequence[KernelInfo]) -> bytes:
+def _manifest(
+    program: Program, name: str, kernels: Sequence[KernelInfo], accuracy: Accuracy | None
+) -> bytes:
     def described(tensors: Mapping[str, TensorType]) -> tuple[TensorInfo, ...]:
         return tuple(TensorInfo(key, value.shape, value.dtype) for key, value in tensors.items())
 
     target = program.target
     inputs, outputs = described(program.inputs), described(program.outputs)
-    return Manifest(name, target.name, target.threads, inputs, outputs, tuple(kernels)).to_json()
+    return Manifest(
+        name, target.name, target.threads, inputs, outputs, tuple(kernels), accuracy
+    ).to_json()
 
 
 def _common_plan(program: Program, name: str) -> Iterator[str]:

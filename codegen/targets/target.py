@@ -229,6 +229,15 @@ def _machine_like(processor: Processor, isa: InstructionSet) -> Machine:
     return Machine(ANY_MODEL, processor.name, features, processor.l1, processor.l2, USUAL_L3)
 
 
+def can_run(
+    isa: InstructionSet, extensions: tuple[str, ...], machine: Machine | None = None
+) -> bool:
+    """Whether a machine, by default this one, has an instruction set and some further features."""
+    machine = machine or this_machine()
+    present = {*machine.features, *(machine.unnamed_features or ())}
+    return isa.runs_on(machine) and {*extensions} <= present
+
+
 def require_runnable(
     target: Target, what: str, remedy: str, extensions: tuple[str, ...] = ()
 ) -> None:
@@ -236,7 +245,6 @@ def require_runnable(
         kind, machine = "CPU", this_machine()
     else:
         isa, kind, machine = target.isa, "GPU", visible_gpus(f"{what} needs a GPU. {remedy}")[0]
-    present = {*machine.features, *(machine.unnamed_features or ())}
-    if not (isa.runs_on(machine) and {*extensions} <= present):
+    if not can_run(isa, extensions, machine):
         code = " with ".join((f"{isa.name} code", *extensions))
         raise InputError(f"{what} has to run {code}, which this {kind} cannot. {remedy}")

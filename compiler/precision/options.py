@@ -1,4 +1,4 @@
-"""The number formats that each kernel of a model can take on a target, with their modelled times."""
+"""The number formats that a model's kernels can take on a target, and their modelled times."""
 
 import functools
 import math

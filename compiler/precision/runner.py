@@ -45,8 +45,6 @@ class MixRunner:
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._watched = _floats_behind_other_outputs(graph)
         self._threads = min(target.threads, usable_cores())
-        self._harness = Harness(link_harness(), self._threads)
-        stack.callback(self._harness.rest)
         self._memory = {
             "arena": [_memory(self._plan.arena_bytes)],
             "input": [_memory(x.operand.nbytes) for x in graph.inputs.values()],
@@ -57,6 +55,10 @@ class MixRunner:
         self._constants: dict[object, Array] = {}
         self._launches: dict[Node, LaunchList] = {}
         self._expected: dict[Sample, Tensors] = {}
+
+    @property
+    def watches_inner_values(self) -> bool:
+        return bool(self._watched)
 
     def error(self, mix: Mix, sample: Sample, outputs_only: bool = False) -> float:
         """The error of a mix on a sample.
@@ -90,7 +92,7 @@ class MixRunner:
 
     def local_errors(self, sample: Sample) -> dict[int, dict[str, float]]:
         """The error of each format in its own kernel's result, when all before it is float32."""
-        errors = {}
+        errors: dict[int, dict[str, float]] = {}
         self._feed(sample)
         for step in self._plan.steps:
             self._launch(step, step)
@@ -118,6 +120,12 @@ class MixRunner:
             yield self._error_of(self._run(mix, first, seen), expected)
             for buffer, before in zip(live, saved, strict=True):
                 buffer[...] = before
+
+    @functools.cached_property
+    def _harness(self) -> Harness:
+        harness = Harness(link_harness(), self._threads)
+        self._stack.callback(harness.close)
+        return harness
 
     @staticmethod
     def _error_of(results: Tensors | None, expected: Tensors) -> float:
@@ -214,7 +222,7 @@ def open_runner(
 def _floats_behind_other_outputs(graph: Graph) -> set[Node]:
     """The last float values from which outputs of other types are computed."""
     others = {node for node in graph.outputs.values() if not node.dtype.startswith("float")}
-    floats = set()
+    floats: set[Node] = set()
     for node in reversed(graph.nodes):
         for x in node.inputs if node in others else ():
             (floats if x.dtype == "float32" else others).add(unreshaped(x))

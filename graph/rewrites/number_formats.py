@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tilewright.graph.model import Graph, Node
+from tilewright.graph.model import Node
 from tilewright.graph.ops import fast_math
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Conv, Convolution, Layer
@@ -57,15 +57,11 @@ FORMATS: Mapping[str, NumberFormat] = {
 }
 
 
-def apply_formats(graph: Graph, formats: Mapping[int, str]) -> Graph:
-    """The graph with some of its nodes, given by position, in the named formats."""
-    new: dict[Node, Node] = {}
-    for position, node in enumerate(graph.nodes):
-        own = FORMATS[formats[position]].applied_to(node) if position in formats else node
-        assert own is not None
-        inputs = tuple(new.get(x, x) for x in own.inputs)
-        new[node] = own if inputs == own.inputs else replace(own, inputs=inputs)
-    return Graph(graph.inputs, {name: new[node] for name, node in graph.outputs.items()})
+def in_format(node: Node, name: str) -> Node:
+    """A node in the named format, which must suit it."""
+    changed = node if name == FLOAT32 else FORMATS[name].applied_to(node)
+    assert changed is not None
+    return changed
 
 
 def format_of(task: Task) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tilewright.arguments import (
     cluster_address,
     file_name,
+    number_or_none,
     refuse_passwords,
     whole,
     whole_or_none,
@@ -43,6 +44,8 @@ def tune(
     winograd: bool = True,
     cluster: str | None = None,
     machine: str | None = None,
+    max_error: float | None = None,
+    samples: FileName | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> TuneResult:
     """Searches for fast schedules and adds them to the log at `output`.
@@ -74,6 +77,8 @@ def tune(
         winograd=winograd,
         cluster=cluster_address(cluster, "cluster"),
         machine=machine,
+        max_error=number_or_none(max_error, "max_error"),
+        samples=None if samples is None else file_name(samples, "samples"),
         started=started,
     )
     return run_tune(job, on_progress or (lambda _: None))
@@ -95,6 +100,8 @@ def compile(
     input_shapes: InputShapes | None = None,
     winograd: bool = True,
     cross_compiler: FileName | None = None,
+    max_error: float | None = None,
+    samples: FileName | None = None,
 ) -> CompileResult:
     """Writes the library `output`, and its C header beside it.
 
@@ -120,6 +127,8 @@ def compile(
         module_name=module_name,
         dump_code=words(dump_code),
         cross_compiler=None if cross_compiler is None else str(cross_compiler),
+        max_error=number_or_none(max_error, "max_error"),
+        samples=None if samples is None else file_name(samples, "samples"),
     )
     return run_compile(job)
 

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,15 @@ def whole(value: Any, name: str) -> int:
 
 def whole_or_none(value: Any, name: str) -> int | None:
     return None if value is None else whole(value, name)
+
+
+def number_or_none(value: Any, name: str) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        refuse_passwords({name: value})
+        raise InputError(f"{name} is {value!r}. Give a number.")
+    return float(value)
 
 
 def file_name(value: Any, name: str) -> Path:

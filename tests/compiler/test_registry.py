@@ -8,7 +8,7 @@ from support.gated import Gated, GatedProduct, IgnoresTheThird
 from support.nets import assert_same
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.choose import choose_all
-from tilewright.compiler.job import CompileJob, run_compile, write_library
+from tilewright.compiler.job import CompileJob, CompilePlan, run_compile, write_library
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.graph.builder import Builder
@@ -20,7 +20,7 @@ from tilewright.measure.local.runner import LocalRunner
 from tilewright.search_space.cpu.generic import CpuReduction
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.template import Template
-from tilewright.tuner.job import TuneJob, tune_workloads
+from tilewright.tuner.job import ModelToTune, TuneJob, tune_workloads
 
 REGISTRY, TARGET = BUILT_IN.adding(Gated, IgnoresTheThird), make_target(threads=1)
 RNG = np.random.default_rng(0)
@@ -44,7 +44,9 @@ def gated_model(constant_value=True):
 def compile_strictly(workload, log, library):
     job = CompileJob(library, library, strict=True, verify=True)
     with TuningLog(log, write=True) as opened:
-        return write_library(job, workload, TARGET, choose_all(opened, workload, TARGET))
+        return write_library(
+            job, CompilePlan(workload, TARGET, choose_all(opened, workload, TARGET))
+        )
 
 
 @pytest.mark.parametrize("constant_value", [True, False])
@@ -58,7 +60,7 @@ def test_three_operands_are_tuned_in_a_worker_logged_and_compiled(constant_value
 
     with LocalRunner(TARGET, timeout=60, workers=1) as runner:
         job = TuneJob([], log, registry=REGISTRY)
-        tune_workloads(job, [(workload, 1)], runner, lambda progress: None)
+        tune_workloads(job, [ModelToTune(workload)], runner, lambda progress: None)
     statuses = "SELECT template, status, count(*) FROM trials GROUP BY 1, 2 ORDER BY 1"
     assert sql(log, statuses) == [(Gated.name, "ok", 3), (IgnoresTheThird.name, "wrong_result", 3)]
 
@@ -79,7 +81,7 @@ def test_a_target_that_it_has_no_template_for_is_refused_by_name(tmp_path):
     gpu = make_target("cuda:sm_90")
     workload = Workload.of(gated_model(), target=gpu, registry=REGISTRY)
     with pytest.raises(tilewright.InputError, match=r"computes test\.gated_product .* on a GPU"):
-        write_library(CompileJob(tmp_path, tmp_path / "m.so"), workload, gpu, {})
+        write_library(CompileJob(tmp_path, tmp_path / "m.so"), CompilePlan(workload, gpu, {}))
 
 
 def test_a_name_cannot_be_taken_twice():
@@ -101,5 +103,7 @@ def test_a_log_stays_whole_when_a_generic_kernel_gains_knobs(model, log, tmp_pat
     before, target = run_compile(job).tasks, make_target(threads=2)
     workload = Workload.of(load_model(model), target=target, registry=BUILT_IN.adding(TunedPool))
     with TuningLog(log) as opened:
-        after = write_library(job, workload, target, choose_all(opened, workload, target)).tasks
+        after = write_library(
+            job, CompilePlan(workload, target, choose_all(opened, workload, target))
+        ).tasks
     assert [task.title.split()[0] for task in after if task not in before] == ["max"]

@@ -15,9 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tilewright.compiler.assemble import Assembler
-from tilewright.compiler.choose import choose_graph
 from tilewright.compiler.workload import Workload
-from tilewright.db.log import TuningLog
 from tilewright.db.records import Verdict
 from tilewright.db.run import Run
 from tilewright.graph.task import Task
@@ -60,7 +58,6 @@ class ModelSelector:
 
     workload: Workload  # with every region's default
     selectors: Mapping[Task, TaskSelector]  # of all the run's tasks
-    log: TuningLog
     log_run: Run
     runner: Runner
     monitor: LoadMonitor
@@ -115,7 +112,7 @@ class ModelSelector:
             undone = [s.rollback_verdict(self._model_id) for s in self._logged_selectors]
             self.log_run.add_verdicts(list(filter(None, undone)), {"races": []})
             notices.warning(
-                f"{self.workload.model.name} could not be raced whole ({cause}), so it takes only "
+                f"{self.workload.name} could not be raced whole ({cause}), so it takes only "
                 "the new winners that are far ahead. Tune again to race the others."
             )
             return None
@@ -127,7 +124,7 @@ class ModelSelector:
     @cached_property
     def _logged_graph(self) -> Workload:
         """The graph that `compile` would take when the run began."""
-        return choose_graph(self.log, self.workload, self.runner.target)
+        return self.workload.with_alternatives(self.workload.logged)
 
     @property
     def _logged_selectors(self) -> list[TaskSelector]:
@@ -235,7 +232,7 @@ class ModelSelector:
             seconds = statistics.median(race.challenger if ahead else race.incumbent)
             gain = 1 if winner == untuned else race.ratio
             regions = winner.workload.choices
-            result = TunedModel(self.workload.model.name, seconds, seconds * gain, regions)
+            result = TunedModel(self.workload.name, seconds, seconds * gain, regions)
         verdicts = [self._verdict(c, task, times[task]) for task, c in winner.candidates.items()]
         choices = {self._model_id: winner.workload.choices}
         self.log_run.add_verdicts(verdicts, {"races": evidence}, choices)

@@ -1,0 +1,178 @@
+"""Picks the mix of formats that `compile` links: the log's if it holds, or else one found anew."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tilewright.codegen.targets.target import Target, can_run, make_target
+from tilewright.compiler.assemble import Built
+from tilewright.compiler.choose import ChosenKernel, kernel_chooser
+from tilewright.compiler.platforms import platform_of
+from tilewright.compiler.precision.budget import ErrorBudget
+from tilewright.compiler.precision.options import Mix, Options, find_options
+from tilewright.compiler.precision.runner import open_runner
+from tilewright.compiler.precision.search import MixSearch, Seconds
+from tilewright.compiler.workload import Workload
+from tilewright.db.log import TuningLog
+from tilewright.db.mixes import MixRecord
+from tilewright.graph.ops.layers import Layer
+from tilewright.graph.rewrites.number_formats import FLOAT32, format_of
+from tilewright.graph.task import Task
+from tilewright.notices import notices
+from tilewright.runtime.manifest import Accuracy, LayerFormat
+from tilewright.search_space.space import Space
+
+
+@dataclass(frozen=True)
+class ChosenMix:
+    """A model in its chosen formats, the kernels that were measured, and what was measured."""
+
+    workload: Workload
+    kernels: Mapping[Task, ChosenKernel]
+    accuracy: Accuracy
+
+
+def choose_mix(
+    log: TuningLog | None, workload: Workload, target: Target, budget: ErrorBudget, strict: bool
+) -> ChosenMix:
+    """Chooses formats for a workload. If `strict`, only among those that the log has tuned."""
+    records = log.mixes(workload.model_id, platform_of(target)) if log else []
+    record = record_for(records, budget)
+    if record and record.formats:
+        workload = workload.with_alternatives(record.alternatives)
+    options, estimates = find_options(workload, target)
+    if log and strict:
+        options = _only_tuned(options, log, workload, target)
+    logged = logged_mix(record, workload, options)
+    chooser = kernel_chooser(log, workload.with_formats(logged or {}), target)
+    with open_search(workload, target, options, budget, lambda task: chooser(task).built) as search:
+        if record and logged is not None and still_holds(search, logged, record):
+            mix, source = logged, "tuned"
+        else:
+            timed = _timed_seconds([record, *records] if record else records, options)
+            mix, source = search.best(timed or estimates), "timed" if timed else "estimated"
+            if log and options:
+                notices.warning(_why_chosen_anew(record, logged, budget))
+        error = search.worst_error(mix)
+    narrowed = workload.with_formats(mix)
+    layers = layer_formats(narrowed, options)
+    accuracy = Accuracy(
+        budget.max_error,
+        error,
+        len(budget.samples),
+        source,
+        bool(mix) and not _runs_here(target),
+        layers,
+    )
+    return ChosenMix(narrowed, {task: chooser(task) for task in narrowed.tasks}, accuracy)
+
+
+@contextmanager
+def open_search(
+    workload: Workload,
+    target: Target,
+    options: Options,
+    budget: ErrorBudget,
+    kernel_of: Callable[[Task], Built],
+) -> Iterator[MixSearch]:
+    """A search that runs a target's kernels, or this machine's if it cannot run those.
+
+    A format rounds in the same way on every CPU, so the errors differ only by float32 rounding.
+    """
+    if not _runs_here(target):
+        target = make_target(winograd=target.winograd)
+        kernel_of = functools.partial(_fallback, workload, target)
+    with open_runner(workload.graph, options, target, kernel_of) as runner:
+        yield MixSearch(workload.graph, options, budget, runner)
+
+
+def record_for(records: Sequence[MixRecord], budget: ErrorBudget) -> MixRecord | None:
+    return next((record for record in records if record.max_error == budget.max_error), None)
+
+
+def logged_mix(record: MixRecord | None, workload: Workload, options: Options) -> Mix | None:
+    """The mix of a record, unless it is for other kernels or has a format that is not on offer."""
+    if record is None or (record.formats and record.graph != workload.graph_id):
+        return None
+    offered = all(name in options.get(position, ()) for position, name in record.formats.items())
+    return record.formats if offered else None
+
+
+def still_holds(search: MixSearch, mix: Mix, record: MixRecord) -> bool:
+    """Whether a logged mix keeps its budget. It is run again, whatever the log says of it.
+
+    On the samples that it was tuned with, it has already shown its margin. Asking for that again
+    would reject a mix just because a tuned float32 kernel has moved the last bits.
+    """
+    budget = search.budget
+    if record.samples != budget.digest:
+        return bool(mix) and search.holds(mix)  # other samples may allow more than float32
+    return not mix or all(
+        search.error(mix, sample) <= budget.max_error for sample in budget.samples
+    )
+
+
+def layer_formats(narrowed: Workload, options: Options) -> tuple[LayerFormat, ...]:
+    """The format of every layer, and of each other kernel that has a choice."""
+    return tuple(
+        LayerFormat(
+            node.name,
+            node.task.title,
+            format_of(node.task),
+            is_wide(position, narrowed.formats, options),
+        )
+        for position, node in enumerate(narrowed.formatted_nodes)
+        if position in options or isinstance(node.op, Layer)
+    )
+
+
+def is_wide(position: int, mix: Mix, options: Options) -> bool:
+    """Whether a layer has its products in float32, though narrower ones are on offer."""
+    own = options.get(position, {})
+    narrow = [name for name, node in own.items() if not format_of(node.task).startswith(FLOAT32)]
+    return bool(narrow) and mix.get(position) not in narrow
+
+
+def _runs_here(target: Target) -> bool:
+    return (
+        not target.gpu and not target.bare and can_run(target.isa, target.extensions + target.bf16)
+    )
+
+
+def _fallback(workload: Workload, target: Target, task: Task) -> Built:
+    schedule = Space(task, target, workload.registry).fallback
+    return Built(schedule, schedule.build())
+
+
+def _only_tuned(options: Options, log: TuningLog, workload: Workload, target: Target) -> Options:
+    @functools.cache
+    def is_tuned(task: Task) -> bool:
+        needs_none = workload.registry.has_generic(task.op, target.kind)
+        return needs_none or bool(log.winner(task.id, platform_of(target, task)))
+
+    return {
+        position: {name: x for name, x in own.items() if name == FLOAT32 or is_tuned(x.task)}
+        for position, own in options.items()
+    }
+
+
+def _timed_seconds(records: Sequence[MixRecord], options: Options) -> Seconds | None:
+    """The times that `tune` took of all these options, under whatever budget."""
+    tasks = {node.task for own in options.values() for node in own.values()}
+    for record in records:
+        if all(task.id in record.task_seconds for task in tasks):
+            return {task: record.task_seconds[task.id] for task in tasks}
+    return None
+
+
+def _why_chosen_anew(record: MixRecord | None, logged: Mix | None, budget: ErrorBudget) -> str:
+    if record is None:
+        cause = f"The log has no formats for --max-error {budget.max_error:g} with this model here"
+    elif logged is None:
+        cause = "The log's formats are for other kernels"
+    elif record.samples != budget.digest:
+        cause = "The samples have changed since tuning, and the log's formats do not suit them"
+    else:
+        cause = "The log's formats no longer keep the budget"
+    return f"{cause}, so they were chosen anew. Tune with the same --max-error and --samples."
