@@ -1,62 +1,31 @@
-"""Each engine as a function from one array to another, and a fair way to time them."""
+"""Each engine as a function from one array to another, and their times on one array."""
 
 import importlib.util
-import os
-import statistics
 import subprocess
-import sys
-import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None  # with this import barred, OpenVINO reports nothing
+import tilewright
+from tilewright.comparison import timing
+from tilewright.comparison.engines import LiteRt, OnnxRuntime, OpenVino
 
 
 def tilewright_engine(library, threads):
-    import tilewright
-
     model = tilewright.load(library, threads)
     name = model.inputs[0].name
     return lambda x: next(iter(model.run({name: x}).values()))
 
 
-def onnxruntime_engine(model, threads, rewrites=True):
-    import onnxruntime
-
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = threads
-    if not rewrites:
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
-    return lambda x: session.run(None, {"x": x})[0]
+def _on_one_array(kind, model, threads, **options):
+    run = kind(Path(model), threads, **options).prepare()
+    return lambda x: run([x])[0]
 
 
-def openvino_engine(model, threads):
-    import openvino
-
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    compiled = openvino.compile_model(model, "CPU", {**settings, "INFERENCE_NUM_THREADS": threads})
-    request = compiled.create_infer_request()
-    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
-
-
-def litert_engine(model, threads, reference=False):
-    """With XNNPACK, unless it is to run the reference kernels."""
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-    kernels = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
-    lite = Interpreter(str(model), num_threads=threads, experimental_op_resolver_type=kernels)
-    lite.allocate_tensors()
-    given, made = lite.get_input_details()[0]["index"], lite.get_output_details()[0]["index"]
-
-    def run(x):
-        lite.set_tensor(given, x)
-        lite.invoke()
-        return lite.get_tensor(made)
-
-    return run
+onnxruntime_engine = partial(_on_one_array, OnnxRuntime)
+openvino_engine = partial(_on_one_array, OpenVino)
+litert_engine = partial(_on_one_array, LiteRt)
 
 
 def ncnn_engine(model, threads):
@@ -85,18 +54,8 @@ def ncnn_engine(model, threads):
     return run
 
 
-def take_turns(engines, x, rounds=9, seconds=0.15):
-    """The median of each engine's best round. A pause lets the last one's threads fall asleep."""
-    medians = {name: [] for name in engines}
-    for _ in range(rounds):
-        for name, run in engines.items():
-            time.sleep(0.05)
-            stamps = [time.perf_counter()]
-            while len(stamps) < 6 or stamps[-1] - stamps[0] < seconds:
-                run(x)
-                stamps.append(time.perf_counter())
-            medians[name].append(statistics.median(np.diff(stamps)))
-    return {name: min(own) for name, own in medians.items()}
+def take_turns(engines, x, **options):
+    return timing.take_turns({name: partial(run, x) for name, run in engines.items()}, **options)
 
 
 def print_row(*cells):

@@ -11,6 +11,7 @@ import engines
 import tilewright
 from engines import print_row
 from networks import resnet50
+from tilewright.comparison.engines import import_onnxruntime
 from tilewright.runtime.random_inputs import sample_array
 
 MOST_STEPS = {".tflite": 1, ".onnx": 8}  # a float's last bit can flip a code, and that spreads
@@ -18,6 +19,7 @@ MOST_STEPS = {".tflite": 1, ".onnx": 8}  # a float's last bit can flip a code, a
 
 def quantised_resnet50(folder):
     """In QDQ form, with the types that ONNX Runtime is fastest at on x86."""
+    import_onnxruntime()  # before the quantiser does, with its telemetry on
     from onnxruntime import quantization
 
     rng, path = np.random.default_rng(0), folder / "resnet50_qdq.onnx"
@@ -37,7 +39,8 @@ def contest(model, threads, time, folder):
         peer = engines.onnxruntime_engine(model, threads)
         reference = engines.onnxruntime_engine(model, threads, rewrites=False)
     else:
-        peer, reference = (engines.litert_engine(model, threads, own) for own in (False, True))
+        peer = engines.litert_engine(model, threads)
+        reference = engines.litert_engine(model, threads, reference_kernels=True)
     log, racers = folder / "log.db", {"peer": peer}
     log.unlink(missing_ok=True)
     tilewright.tune(model, log, time=time, threads=threads)

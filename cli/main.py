@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tilewright.cli import log
+from tilewright.cli.compare import compare
 from tilewright.cli.compile import compile_model
 from tilewright.cli.nightly import nightly, report
 from tilewright.cli.output import warn
@@ -53,6 +54,7 @@ def make_app() -> typer.Typer:
     app.command(cls=Command)(tune)
     app.command("compile", cls=Command)(compile_model)
     app.command(cls=Command)(run)
+    app.command(cls=Command)(compare)
     app.command(cls=Command)(tasks)
     app.command(cls=Command)(nightly)
     app.command(cls=Command)(report)
