@@ -15,7 +15,7 @@ from support import processes
 from support.lite import Lite
 from support.nets import Net
 from tilewright.comparison import job, timing
-from tilewright.comparison.engines import OnnxRuntime, OpenVino
+from tilewright.comparison.engines import LiteRt, OnnxRuntime, OpenVino
 from tilewright.comparison.output_errors import output_errors
 
 
@@ -167,6 +167,19 @@ def test_tflite_tensors_that_share_a_name(compared, tmp_path):
     own = result.rows["Tilewright"]
     assert [y["name"] for y in own["outputs"]] == ["same", "same_1", "same_2"]
     assert result.reference == "LiteRT" and own["error"] < 1e-5
+
+
+def test_an_lstm_starts_from_zero_in_each_call(tmp_path):
+    m = Lite()
+    weights = [m.weights(6, size) for size in (5, 6) for _ in range(4)]
+    biases = [m.constant(6) for _ in range(4)]
+    states = [m.tensor("float32", (3, 6), isVariable=True) for _ in range(2)]
+    operands = [*weights, *[None] * 3, *biases, None, None, *states, *[None] * 4]
+    x = m.input(3, 4, 5)
+    m.returning(m.UNIDIRECTIONAL_SEQUENCE_LSTM(x, *operands, fused_activation_function=4))
+    run, inputs = LiteRt(m.save(tmp_path / "lstm.tflite"), 1).prepare(), list(m.feeds.values())
+    for _ in range(2):
+        np.testing.assert_allclose(run(inputs)[0], m.expected()[0], atol=1e-5)
 
 
 def test_quantised_tflite_is_measured_from_the_reference_kernels(compared, tmp_path):
