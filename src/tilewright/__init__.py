@@ -3,9 +3,18 @@
 The names in `__all__` are public. Every module is internal.
 """
 
-from tilewright.api import compile, load, tune
+from tilewright.api import compare, compile, load, tune
 from tilewright.errors import InputError, TilewrightError
 from tilewright.runtime.model import Model
 from tilewright.version import VERSION as __version__
 
-__all__ = ["InputError", "Model", "TilewrightError", "__version__", "compile", "load", "tune"]
+__all__ = [
+    "InputError",
+    "Model",
+    "TilewrightError",
+    "__version__",
+    "compare",
+    "compile",
+    "load",
+    "tune",
+]

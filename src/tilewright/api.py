@@ -1,4 +1,4 @@
-"""`tune` and `compile`. The compiler is imported on first use, so that `load` needs only NumPy."""
+"""The public functions. Each imports its code on first use, so that `load` needs only NumPy."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tilewright.arguments import (
 from tilewright.runtime.model import Model
 
 if TYPE_CHECKING:
+    from tilewright.comparison.results import CompareResult
     from tilewright.compiler.job import CompileResult
     from tilewright.tuner.results import Progress, TuneResult
 
@@ -122,6 +123,28 @@ def compile(
         cross_compiler=None if cross_compiler is None else str(cross_compiler),
     )
     return run_compile(job)
+
+
+def compare(
+    model: FileName,
+    library: FileName,
+    *,
+    samples: FileName | None = None,
+    threads: int | None = None,
+) -> CompareResult:
+    """Measures a library's error and time beside those of the engines of the model's format.
+
+    The arguments are those of `tilewright compare`.
+    """
+    from tilewright.comparison.job import CompareJob, run_compare
+
+    job = CompareJob(
+        model=file_name(model, "model"),
+        library=file_name(library, "library"),
+        samples=None if samples is None else file_name(samples, "samples"),
+        threads=whole_or_none(threads, "threads"),
+    )
+    return run_compare(job)
 
 
 def load(path: FileName, threads: int | None = None) -> Model:

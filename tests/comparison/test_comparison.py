@@ -82,6 +82,14 @@ def test_each_engine_gets_an_error_and_a_time(compared, pair, samples):
     assert result.notices == ""
 
 
+def test_the_python_function(pair, samples):
+    result = tilewright.compare(*map(str, pair), samples=str(samples / "0.npz"), threads=2)
+    assert (result.samples, result.threads, result.engines[0].name) == (1, 2, "Tilewright")
+    assert result.engines[0].error < 1e-5
+    with pytest.raises(tilewright.InputError, match="samples is a list"):
+        tilewright.compare(*pair, samples=[])
+
+
 def test_the_error_is_the_distance_from_the_model_file(compared, pair, samples, tmp_path):
     model = classifier(factor=1.25).save(tmp_path / "scaled.onnx")
     result = compared(model, pair[1], "--samples", samples)
