@@ -46,6 +46,8 @@ def _print(result: CompareResult) -> None:
         f"The error is the worst relative L2 distance from {result.reference}, "
         f"on {inputs}. Each engine was given {counted(result.threads, 'thread')}."
     )
+    if result.max_error:
+        say(f"The library was compiled with an error budget of {result.max_error:g}.")
     for row in result.engines:
         name = row.name if row.precision in (None, "float32") else f"{row.name} in {row.precision}"
         if row.status == "not installed":

@@ -36,7 +36,7 @@ ENGINES: dict[ModelFormat, tuple[type[PeerEngine], ...]] = {
     ModelFormat.TFLITE: (LiteRt, OpenVino),
 }
 REFERENCE_KERNELS = "LiteRT (reference kernels)"
-INSTALL = "pip install 'tilewright[compare]'"
+INSTALL = "`pip install '.[compare]'` in Tilewright's folder"
 UNRELATED_ERROR = 0.5  # two unrelated results of one size are about 1.4 apart
 UNRELATED_STEPS = 32  # an eighth of the range of a quantised output
 REASON_LENGTH = 300
@@ -62,8 +62,11 @@ def run_compare(job: CompareJob) -> CompareResult:
         reference = comparison.add_library(results)
         _warn_about(job, library, comparison.rows[0], reference)
         rows = comparison.timed_rows()
+    max_error = library.accuracy.max_error if library.accuracy else None
     samples = len(inputs) if job.samples else 0
-    return CompareResult(job.model, job.library, library.threads, samples, reference, rows)
+    return CompareResult(
+        job.model, job.library, library.threads, samples, reference, rows, max_error
+    )
 
 
 def _run_library(library: Model, samples: Path | None) -> tuple[list[Tensors], list[Tensors]]:

@@ -41,3 +41,4 @@ class CompareResult:
     samples: int  # 0 if the inputs were random
     reference: str  # the name of the engine whose float32 results the errors are measured from
     engines: tuple[EngineResult, ...]  # the library comes first
+    max_error: float | None = None  # the error budget that the library was compiled with
