@@ -16,6 +16,7 @@ from tilewright.compiler.precision.search import MixSearch, Seconds
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.mixes import MixRecord
+from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.rewrites.number_formats import FLOAT32, format_of
 from tilewright.graph.task import Task
@@ -115,23 +116,25 @@ def still_holds(search: MixSearch, mix: Mix, record: MixRecord) -> bool:
 
 def layer_formats(narrowed: Workload, options: Options) -> tuple[LayerFormat, ...]:
     """The format of every layer, and of each other kernel that has a choice."""
+    pairs = zip(
+        (narrowed.in_float32 or narrowed).graph.nodes, narrowed.formatted_nodes, strict=True
+    )
     return tuple(
         LayerFormat(
-            node.name,
-            node.task.title,
-            format_of(node.task),
-            is_wide(position, narrowed.formats, options),
+            node.name, node.task.title, format_of(own.task), _is_wide(own, options.get(at, {}))
         )
-        for position, node in enumerate(narrowed.formatted_nodes)
-        if position in options or isinstance(node.op, Layer)
+        for at, (node, own) in enumerate(pairs)
+        if at in options or isinstance(node.op, Layer)
     )
 
 
-def is_wide(position: int, mix: Mix, options: Options) -> bool:
-    """Whether a layer has its products in float32, though narrower ones are on offer."""
-    own = options.get(position, {})
-    narrow = [name for name, node in own.items() if not format_of(node.task).startswith(FLOAT32)]
-    return bool(narrow) and mix.get(position) not in narrow
+def _is_wide(chosen: Node, offered: Mapping[str, Node]) -> bool:
+    """Whether a layer stays in float32, though narrower numbers are on offer."""
+
+    def in_float32(node: Node) -> bool:
+        return format_of(node.task).startswith(FLOAT32)
+
+    return in_float32(chosen) and not all(map(in_float32, offered.values()))
 
 
 def _runs_here(target: Target) -> bool:

@@ -141,7 +141,7 @@ def test_engines_that_are_not_installed(cli, refusal, pair, monkeypatch):
     text = cli("compare", *pair).out
     assert "not installed" in text and "distance from OpenVINO" in text
     monkeypatch.setitem(sys.modules, "openvino", None)
-    assert "neither is installed. Run pip install 'tilewright[compare]'" in refusal(*pair)
+    assert "neither is installed. Run `pip install '.[compare]'`" in refusal(*pair)
 
 
 def test_an_engine_that_cannot_load_the_model_has_a_row(compared, pair, tmp_path):
