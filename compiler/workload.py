@@ -83,9 +83,8 @@ class Workload:
     @cached_property
     def graph_id(self) -> str:
         """A hash of the graph's tasks in their order, which tells what a position stands for."""
-        return hashlib.sha256(" ".join(x.task.id for x in self.graph.nodes).encode()).hexdigest()[
-            :32
-        ]
+        ids = [node.task.id if node.inputs else "" for node in self.graph.nodes]
+        return hashlib.sha256(" ".join(ids).encode()).hexdigest()[:32]
 
     @cached_property
     def graph(self) -> Graph:
