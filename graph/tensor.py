@@ -84,6 +84,11 @@ class Op(ABC):
         """The multiply-adds of the plain algorithm. By default, one for each result."""
         return self.infer(*operands).size
 
+    @property
+    def tolerance_factor(self) -> float:
+        """How many times the usual tolerance a right kernel may be from the reference."""
+        return 1
+
     def test_input(self, position: int, sample: Array) -> Array:
         """An operand to check kernels on, from a random sample that may be outside its domain."""
         return sample

@@ -49,6 +49,14 @@ class Rounded(Layer):
     def number_format(self) -> str:
         return str(self.products)
 
+    @property
+    def tolerance_factor(self) -> float:
+        """More than 1 for Winograd with narrow products.
+
+        The last bit of a transformed value can tip its rounding, which the way back magnifies.
+        """
+        return 10 if self.products.tile and self.products.dtype != "float32" else 1
+
     def infer(self, *operands: TensorType) -> TensorType:
         return self.layer.infer(*operands)
 

@@ -86,7 +86,7 @@ class Rounding:
         low, high = x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=0)
         scale = _usable(high * (1 / BYTE_STEPS) - low * (1 / BYTE_STEPS))
         zero = np.rint(-low * (1 / scale))
-        return Codes(np.rint(x * (1 / scale) + zero.astype(np.float64)), scale, zero)
+        return Codes(np.rint(x * (1 / scale)) + zero, scale, zero)
 
     def of_weights(self, weights: Array) -> Codes:
         """Rounds columns of weights, each given along the last axis: [..., depth]."""

@@ -138,9 +138,12 @@ def _most_responsive(
 def _test_vector(task: Task, arrays: list[Array], sums: Array) -> TestVector:
     extras = arrays[len(task.operands) :]
     expected = task.finish(sums, extras)
-    allowed, compare_mask = allowed_error(expected), np.ones(expected.shape, bool)
+    allowed, compare_mask = (
+        task.op.tolerance_factor * allowed_error(expected),
+        np.ones(expected.shape, bool),
+    )
     if task.epilogue and sums.dtype == np.float32:
-        slack = ROUNDING * np.abs(sums).max()
+        slack = task.op.tolerance_factor * ROUNDING * np.abs(sums).max()
         for error in (slack, -slack):
             compare_mask &= ~differs(task.finish(sums + error, extras), expected, allowed)
     elif any(step.op.function in APPROXIMATED for step in task.epilogue):

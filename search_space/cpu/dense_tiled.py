@@ -47,22 +47,28 @@ class TiledDense(GemmTemplate):
     def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
-        blocking, operand = self.blocking(config), self.task.operands[1]
+        data, matrix, output = self._matrices(b, config, data, weights, output)
+        for tile in self.blocking(config).tiles(b, matrix, self.parallel(config)):
+            batch = tile.place.batch
+            rows = [data.address(batch, row, tile.first_channel) for row in tile.rows]
+            tile.multiply(rows, data.step(2))
+            for column, sums in tile.results():
+                output.store_rows((batch, tile.rows[0], column), sums, across=1)
+
+    def _matrices(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> tuple[View, View, Output]:
+        """The data, the weights as the tiles read them, and the output: [batch, rows, columns]."""
+        operand = self.task.operands[1]
         if self.packs_weights(config):
-            matrix = blocking.packed(b, weights, operand.shape[:-2])
+            matrix = self.blocking(config).packed(b, weights, operand.shape[:-2])
         else:
             matrix = View.of(b, 1, operand)
         data, matrix, output = as_matrices(self.task, data, matrix, output)
         in_place = self._can_read_in_place and config["packing"] == "plain"
         if not self.packs_weights(config) and not in_place:
             matrix = self._copy_to_panels(b, config, matrix)
-
-        for tile in blocking.tiles(b, matrix, self.parallel(config)):
-            batch = tile.place.batch
-            rows = [data.address(batch, row, tile.first_channel) for row in tile.rows]
-            tile.multiply(rows, data.step(2))
-            for column, sums in tile.results():
-                output.store_rows((batch, tile.rows[0], column), sums, across=1)
+        return data, matrix, output
 
     def _copy_to_panels(self, b: KernelBuilder, config: Config, matrix: View) -> View:
         """Emits a stage that packs run-time weights into panels, and returns a view of them."""

@@ -10,7 +10,7 @@
 A template says where a row's data lies and where its results go.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,6 +26,8 @@ from tilewright.search_space.cpu.scaled_tile import float_tile
 from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, widths
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import Config
+
+PrepareRows = Callable[[Index, Index, Index], None]
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,13 @@ class Blocking:
         view = View.dense(b, pointer, (*batch, ceil_div(p.columns, width), p.taps * p.depth, width))
         return view.transposed([*range(rank), rank + 1, rank, rank + 2]).grouped(*[1] * rank, 1, 2)
 
-    def tiles(self, b: KernelBuilder, weights: View, threads: int) -> Iterator["Tile"]:
-        """Opens the loops, and yields once for each shape of tile. `weights` is [batch, k, n]."""
+    def tiles(
+        self, b: KernelBuilder, weights: View, threads: int, prepare: PrepareRows | None = None
+    ) -> Iterator["Tile"]:
+        """Opens the loops, and yields once for each shape of tile. `weights` is [batch, k, n].
+
+        `prepare` emits what each block does first, given its matrix and the range of its rows.
+        """
         config, parts = self.config, self.config["depth_parts"]
         by_rows = config["order"] == "rows"
         with b.parallel(self.items, threads) as item:
@@ -115,6 +122,8 @@ class Blocking:
                 sizes = (self.product.batch, *self.blocks[::-1])
                 batch, column_block, row_block = ir.unravel(item, *sizes)
             rows = share(self.row_tiles.count, self.blocks[0], row_block)
+            if prepare:
+                prepare(batch, *map(self.row_tiles.start, rows))
             columns = share(self.column_tiles.count, self.blocks[1], column_block)
             outer, inner = (rows, columns) if by_rows else (columns, rows)
             with b.loop(*outer) as i, b.loop(parts) as part, b.loop(*inner) as j:

@@ -4,6 +4,7 @@ The kernel first rounds its float32 data into words. Taken as words, the layer i
 with fewer channels, and has the same loops.
 """
 
+import math
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,6 +21,7 @@ from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.copying import copy_plane
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.gemm_template import GemmTemplate
+from tilewright.search_space.cpu.microkernel import AHEAD, LINE
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
 from tilewright.search_space.cpu.rounded_operands import Rounder, packed_columns
 from tilewright.search_space.cpu.tiling import FLOAT, ITEM_ELEMENTS, Tiling, memory_cycles, share
@@ -69,10 +71,15 @@ class RoundedGemm(GemmTemplate):
         # A part of the depth holds whole groups, since the sums are integers within a group.
         whole = self.rounding.groups if self.rounding.trailer else self.product.depth
         parts = tuple(int(n) for n in knobs["depth_parts"] if whole % int(n) == 0)
-        return {**knobs, "depth_parts": parts, "packing": ("panels",)}
+        places = ("stage", "block") if self._reads_rows_once else ("stage",)
+        return {**knobs, "depth_parts": parts, "packing": ("panels",), "rounding": places}
 
     def fallback(self) -> Config:
-        return {**super().fallback(), "unroll": self.narrow.usual_unroll}
+        usual = {**super().fallback(), "unroll": self.narrow.usual_unroll, "rounding": "stage"}
+        whole_matrices = self.product.batch >= self.target.threads
+        if self._reads_rows_once and (usual["split"] == "rows" or whole_matrices):
+            usual |= {"rounding": "block", "column_block": max(self.knobs()["column_block"])}
+        return usual
 
     def estimated_cycles(self) -> float:
         p, (data, weights) = self.product, self.task.operands
@@ -86,10 +93,15 @@ class RoundedGemm(GemmTemplate):
 
     def packed_size(self, config: Config, position: int) -> int:
         p, width = self.product, self.blocking(config).panel_width
-        return self._matrices * p.taps * p.depth * ceil_div(p.columns, width) * width
+        return self._matrix_count * p.taps * p.depth * ceil_div(p.columns, width) * width
 
     @property
-    def _matrices(self) -> int:
+    def _reads_rows_once(self) -> bool:
+        """Whether each row of data is in just one row of the product, as it is not for 3x3."""
+        return True
+
+    @property
+    def _matrix_count(self) -> int:
         """The number of distinct matrices in the weights."""
         return self.product.batch
 
@@ -117,6 +129,36 @@ class RoundedGemm(GemmTemplate):
         ):
             start = words.address(row, group * self.product.depth)
             rounder.row(partial(load, row, group * depth), start)
+
+    def _emit_by_blocks(
+        self, b: KernelBuilder, config: Config, data: View, matrix: View, output: Output
+    ) -> None:
+        """Emits a product of [batch, rows, columns] views, whose blocks round their own rows.
+
+        The words then stay in the cache, but each block of columns has to round them again.
+        """
+        blocking, rounder = self.blocking(config), Rounder(b, self.rounding, self.target)
+        shape = (blocking.block_tiles[0] * blocking.row_tiles.size, self.product.depth)
+        words = View.dense(b, b.local("int32", math.prod(shape)), shape)
+        first_row: Index = 0
+
+        def load(batch: Index, row: Index, channel: Index, lanes: int) -> Value:
+            for offset in range(0, lanes, LINE):
+                b.prefetch(data.address(batch, row, channel) + AHEAD + offset)
+            return data.load((batch, row, channel), lanes)
+
+        def round_rows(batch: Index, first: Index, end: Index) -> None:
+            nonlocal first_row
+            first_row = first
+            with b.loop(first, end) as row:
+                rounder.row(partial(load, batch, row), words.address(row - first, 0))
+
+        for tile in blocking.tiles(b, matrix, self.parallel(config), round_rows):
+            tile.multiply(
+                [words.address(row - first_row, tile.first_channel) for row in tile.rows], 1
+            )
+            for column, sums in tile.results():
+                output.store_rows((tile.place.batch, tile.rows[0], column), sums, across=1)
 
 
 class RoundedConv(RoundedGemm, Direct):
@@ -148,6 +190,24 @@ class RoundedConv(RoundedGemm, Direct):
     def _rounded_rows(self) -> int:
         return super()._rounded_rows // (self._steps[1] * self._steps[2])
 
+    @property
+    def _reads_rows_once(self) -> bool:
+        g = self.geometry
+        return self.product.batch == self.product.taps == 1 and not (g.y.padded or g.x.padded)
+
+    def emit_layer(
+        self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
+    ) -> None:
+        if config["rounding"] == "stage":
+            super().emit_layer(b, config, data, weights, output)
+            return
+        g, matrix = self.geometry, self.blocking(config).packed(b, weights, (1,))
+        size = (g.batch, g.y.positions, g.x.positions, g.inputs)
+        starts = (0, g.y.starts[0], g.x.starts[0], 0)
+        pixels = data.grouped(*g.image_axes).sliced(starts, self._steps, size)
+        rows = output.grouped(*g.image_axes).grouped(0, 3, 1)
+        self._emit_by_blocks(b, config, pixels.grouped(0, 3, 1), matrix, rows)
+
     def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
         shape = (*image.shape[:3], self.geometry.groups * self.product.depth)
         words = View.scratch(b, "int32", shape)
@@ -173,7 +233,7 @@ class RoundedDense(RoundedGemm, TiledDense):
         return False
 
     @property
-    def _matrices(self) -> int:
+    def _matrix_count(self) -> int:
         return self.task.operands[1].size // self.rounding.depth // self.product.columns
 
     def pack_weights(self, config: Config, weights: Array) -> Array:
@@ -182,6 +242,9 @@ class RoundedDense(RoundedGemm, TiledDense):
     def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
+        if config["rounding"] == "block":
+            self._emit_by_blocks(b, config, *self._matrices(b, config, data, weights, output))
+            return
         words, rows = (
             View.scratch(b, "int32", (*data.shape[:-1], self.product.depth)),
             len(data.axes) - 1,

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,13 +38,27 @@ FIRST_ENERGY, LEAST_ENERGY = 2.0**-110, 2.0**-80
 SCALE_UP, SCALE_DOWN = 2.0**80, 2.0**-70
 
 Load = Callable[[Index, int], Value]  # some lanes of a row, from a channel on
-Reduction = tuple[float, Callable[[Value, Value], Value], Callable[[Value, Value], Value]]
 
-# Each has its first value, how it takes in a value, and how it joins two partial results.
-_ENERGY: Reduction = (FIRST_ENERGY, lambda total, x: ir.fma(x, x, total), Value.__add__)
-_LOWEST: Reduction = (0, *[lambda a, b: ir.select(a < b, a, b)] * 2)  # type: ignore[assignment]
-_HIGHEST: Reduction = (0, *[lambda a, b: ir.select(a > b, a, b)] * 2)  # type: ignore[assignment]
-_NAN_UNLESS_FINITE: Reduction = (0, lambda total, x: ir.fma(x, 0, total), Value.__add__)
+
+class Reduction(NamedTuple):
+    """A reduction of floats: its first value, how it takes in a value, and how it joins two."""
+
+    first: float
+    take: Callable[[Value, Value], Value]
+    join: Callable[[Value, Value], Value]
+
+
+def _lower(a: Value, b: Value) -> Value:
+    return ir.select(a < b, a, b)
+
+
+def _higher(a: Value, b: Value) -> Value:
+    return ir.select(a > b, a, b)
+
+
+_ENERGY = Reduction(FIRST_ENERGY, lambda total, x: ir.fma(x, x, total), Value.__add__)
+_LOWEST, _HIGHEST = Reduction(0, _lower, _lower), Reduction(0, _higher, _higher)
+_NAN_UNLESS_FINITE = Reduction(0, lambda total, x: ir.fma(x, 0, total), Value.__add__)
 
 
 def packed_columns(rounding: Rounding, target: Target, weights: Array) -> Array:
@@ -133,13 +148,13 @@ class Rounder:
             return _bfloat16, []
         if self.rounding.dtype == "int16":
             scale = _usable(self._row_scale(load, count))
-            return lambda x: _low_bits(x, scale, WHOLE), [scale]
+            return lambda x: _low_bits(x, scale), [scale]
         low, high, check = self._reduce(load, count, _LOWEST, _HIGHEST, _NAN_UNLESS_FINITE)
         scale = _usable(high * (1 / BYTE_STEPS) - low * (1 / BYTE_STEPS)) + check
-        zero = WHOLE - low * ir.binary("div", 1, scale)
+        zero = 0 - _signed_code(low, scale)
         # Arm's instruction takes 128 from each code.
-        shift = (WHOLE + SIGN * bool(self.target.dot_product)) - zero
-        return lambda x: _low_bits(x, scale, zero), [scale, shift]
+        shift = ir.cast(SIGN * bool(self.target.dot_product) - zero, "float32")
+        return lambda x: _low_bits(x, scale) + zero, [scale, shift]
 
     def _row_scale(self, load: Load, count: int) -> Value:
         b, (energy,) = self.b, self._reduce(load, count, _ENERGY)
@@ -208,13 +223,13 @@ def _usable(scale: Value) -> Value:
     return ir.fma(scale, 0, ir.select(scale < LEAST_SCALE, LEAST_SCALE, scale))
 
 
-def _low_bits(x: Value, scale: Value, zero: ir.Operand) -> Value:
-    """Rounds x / scale by adding a float near WHOLE, which leaves the code in the low bits."""
-    return ir.reinterpret(x * ir.binary("div", 1, scale) + zero, "int32")
+def _low_bits(x: Value, scale: Value) -> Value:
+    """Rounds x / scale by adding WHOLE, which leaves the code in the low bits."""
+    return ir.reinterpret(x * ir.binary("div", 1, scale) + WHOLE, "int32")
 
 
 def _signed_code(x: Value, scale: Value) -> Value:
-    return _low_bits(x, scale, WHOLE) - int(np.float32(WHOLE).view(np.int32))
+    return _low_bits(x, scale) - int(np.float32(WHOLE).view(np.int32))
 
 
 def _bfloat16(x: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.ops.rounding import Rounding
-from tilewright.graph.ops.winograd import Filtering
+from tilewright.graph.ops.winograd import MOST_PRODUCTS, Filtering
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.microkernel import LINE
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
@@ -18,6 +18,7 @@ from tilewright.search_space.geometry import Geometry, Sweep
 from tilewright.search_space.template import Config
 
 TRANSFORM_CYCLES = 3.5  # for each vector that goes into the products, or comes out of them
+LARGE_TILE_FACTOR = 2  # for the longer transforms of the tiles that only an error budget allows
 
 
 def folded_taps(sweep: Sweep) -> int:
@@ -176,6 +177,8 @@ class Plan:
         vectors = [ceil_div(n, self.target.lanes) for n in (self.depth, self.geometry.outputs)]
         tiles = math.prod(self.batch) * self.rows.extent
         cycles = (vectors[0] * self.column_parts + vectors[1]) * TRANSFORM_CYCLES
+        if max(self.y.products, self.x.products) > MOST_PRODUCTS:
+            cycles *= LARGE_TILE_FACTOR
         if self.rounding:
             cycles += self.column_parts * NarrowProducts(self.rounding, self.target).row_cycles()
         return tiles * self.points * cycles
