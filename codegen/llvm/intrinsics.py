@@ -69,15 +69,19 @@ def _bf16_dot(value: Value) -> Value:
 
 
 def _emulated_dot(value: Value) -> Value:
-    """Expands `dot` of bytes or bfloat16 for a CPU that has no instruction for it."""
+    """Expands `dot` for a CPU that has no instruction for it."""
     x, y, total = value.args
     if total.dtype == "float32":
         for half in (lambda v: v & -(2**16), lambda v: binary("shift_left", v, 16)):
             total = ir.fma(reinterpret(half(x), "float32"), reinterpret(half(y), "float32"), total)
         return total
-    for bits in (0, 8, 16, 24):
-        signed = binary("shift_right", binary("shift_left", y, 24 - bits), 24)
-        total += (binary("shift_right", x, bits) & 0xFF) * signed
+    bits = 32 // value.detail
+    for first in range(0, 32, bits):
+        a, b = (
+            binary("shift_right", binary("shift_left", v, 32 - bits - first), 32 - bits)
+            for v in (x, y)
+        )
+        total += (a & 0xFF if bits == 8 else a) * b
     return total
 
 
@@ -144,7 +148,8 @@ def expansions_of(isa: InstructionSet) -> Expansions:
             return _bf16_dot(value) if BF16 in features else _emulated_dot(value)
         if features & _VNNI:
             return _vnni_dot(value)
-        if value.detail == 4 and DOT_PRODUCT not in features:
+        too_wide = value.lanes == 16 and "avx512bw" not in features
+        if too_wide or (value.detail == 4 and DOT_PRODUCT not in features):
             return _emulated_dot(value)
         return _neon_dot(value) if is_arm else _x86_dot(value)
 

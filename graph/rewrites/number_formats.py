@@ -83,14 +83,15 @@ def _with_products(node: Node, products: Products) -> Node | None:
         depth //= layer.groups
         if weights is None:
             return None
-    if depth < LEAST_DEPTH or (products.tile and not _suits_tile(layer, products)):
+    if depth < LEAST_DEPTH or (products.tile and not suits_tile(layer, products)):
         return None
     if depth <= products.group:
         products = replace(products, group=LONGEST_GROUP)  # the same kernel, so the same task
     return replace(node, task=replace(node.task, op=Rounded(layer, products)))
 
 
-def _suits_tile(layer: Layer, products: Products) -> bool:
+def suits_tile(layer: Layer, products: Products) -> bool:
+    """Whether a layer can be computed by Winograd with these products and their tile."""
     if not isinstance(layer, Conv) or layer.plain or len(layer.window) != 2:
         return False
     if any(axis.stride > 1 or axis.dilation > 1 or axis.kernel == 1 for axis in layer.window):

@@ -37,9 +37,13 @@ class NarrowProducts:
 
     @property
     def tile_target(self) -> Target:
-        """The target, less the register that holds a product until it is added, or Arm's signs."""
+        """The target, less the registers that a tile must leave free.
+
+        One holds a product until it is added, or Arm's signs. With AVX-512, LLVM spills the sums of
+        the very largest tiles.
+        """
         isa = self.target.isa
-        taken = not self.features or isa.architecture != X86
+        taken = 2 if isa.lanes == 16 else not self.features or isa.architecture != X86
         return replace(self.target, isa=replace(isa, registers=isa.registers - taken))
 
     @property

@@ -48,8 +48,6 @@ def bench(request):
 @each_range_of_seeds
 def test_drawn_schedules_match_the_reference(bench, template, seeds):
     target, runner = bench
-    if template.name.endswith("int8") and target.isa not in INSTRUCTION_SETS:
-        pytest.skip("LLVM cannot split the integer instructions of wider vectors")
     for draw in seeds:
         rng = random.Random(f"{template.name} {target.lanes} {draw}")
         space = draw_space(rng, target, template)

@@ -1,6 +1,7 @@
 """Seeded layers of every kind: shapes, types, layouts and tails."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Concat, Input
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
+from tilewright.graph.ops.rounded import Products, Rounded
+from tilewright.graph.ops.rounding import LONGEST_GROUP
+from tilewright.graph.rewrites.number_formats import suits_tile
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
@@ -95,11 +99,23 @@ def draw_task(rng, target):
     return only_task(LoadedModel("drawn", "", Graph({}, {"y": y, **outputs})), target)
 
 
+def draw_products(rng, task):
+    """A float task with its products in any format, or as it is if that does not suit it."""
+    dtype = rng.choice(["int16", "int16", "int8", "bfloat16"])
+    products = Products(dtype, rng.choice([8, 32, LONGEST_GROUP]))
+    if rng.random() < 0.5:
+        products = Products(rng.choice(["int16", "float32"]), tile=rng.choice([2, 4, 6]))
+    fits = not task.is_integer and (not products.tile or suits_tile(task.op, products))
+    return replace(task, op=Rounded(task.op, products)) if fits else task
+
+
 def draw_space(rng, target, template):
     while True:
         try:
             task = draw_task(rng, target)
         except ShapeError:
             continue
-        if template(task, target).applies():
+        if Rounded in template.operators:
+            task = draw_products(rng, task)
+        if isinstance(task.op, template.operators) and template(task, target).applies():
             return Space(task, target, BUILT_IN.replacing_tunable(template))
