@@ -1,5 +1,7 @@
 """Builds a small network, tunes it, compiles it, checks it, and times it against the fallback.
 
+Then it does the same within an error budget of 1%.
+
 python demo.py FOLDER
 """
 
@@ -47,6 +49,15 @@ def write_network(path):
     onnx.save(model, path)
 
 
+def write_samples(folder):
+    """Inputs to measure the error on. For your own model, save real ones."""
+    folder.mkdir(exist_ok=True)
+    for index in range(16):
+        image = np.random.default_rng(index).standard_normal((1, 3, 80, 80), np.float32)
+        if not (path := folder / f"{index}.npz").exists():
+            np.savez(path, image=image)
+
+
 def command(folder, line):
     print(f"\n$ tilewright {line}", flush=True)
     subprocess.run([sys.executable, "-m", "tilewright", *line.split()], cwd=folder, check=True)
@@ -69,12 +80,18 @@ def race(libraries):
 def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     write_network(folder / "net.onnx")
-    command(folder, "tune net.onnx -o log.db --time 20s")
+    write_samples(folder / "samples")
+    command(folder, "tune net.onnx -o log.db --time 10s")
     command(folder, "compile net.onnx --tuning-log log.db -o tuned.so --strict --verify")
+    budget = "--max-error 0.01 --samples samples"
+    command(folder, f"tune net.onnx -o log.db --time 10s {budget}")
+    command(folder, f"compile net.onnx --tuning-log log.db -o narrow.so --strict --verify {budget}")
     tilewright.compile(folder / "net.onnx", folder / "fallback.so", verify=True)
-    fallback, tuned = race([folder / "fallback.so", folder / "tuned.so"])
-    print(f"\nfallback  {fallback * 1e3:.3f} ms")
-    print(f"tuned     {tuned * 1e3:.3f} ms  ({fallback / tuned:.2f}x)")
+    fallback, tuned, narrow = race([folder / f"{x}.so" for x in ("fallback", "tuned", "narrow")])
+    error = tilewright.load(folder / "narrow.so").accuracy.error
+    print(f"\nfallback   {fallback * 1e3:.3f} ms")
+    print(f"tuned      {tuned * 1e3:.3f} ms  ({fallback / tuned:.2f}x)")
+    print(f"within 1%  {narrow * 1e3:.3f} ms  ({fallback / narrow:.2f}x, error {error:.2g})")
 
 
 if __name__ == "__main__":
