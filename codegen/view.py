@@ -11,21 +11,9 @@ from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.steps import ElementwiseSteps, Literal, Step
+from tilewright.graph.strided import Axis, Strided, joined
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Shape
-
-Run = tuple[int, int]  # size and stride
-Axis = tuple[Run, ...]  # an axis that is not evenly spaced has several runs, slowest first
-
-
-def _joined(runs: Sequence[Run]) -> Axis:
-    joined: list[Run] = []
-    for size, stride in runs:
-        if joined and joined[-1][1] == size * stride:
-            joined[-1] = joined[-1][0] * size, stride
-        elif size > 1:
-            joined.append((size, stride))
-    return tuple(joined)
 
 
 @dataclass(frozen=True)
@@ -38,8 +26,7 @@ class View:
 
     @staticmethod
     def dense(builder: KernelBuilder, pointer: Value, shape: Shape) -> "View":
-        runs = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
-        return View(builder, pointer, tuple(_joined([run]) for run in runs))
+        return View(builder, pointer, Strided.whole(shape).axes)
 
     @staticmethod
     def scratch(builder: KernelBuilder, dtype: str, shape: Shape) -> "View":
@@ -48,8 +35,12 @@ class View:
     @staticmethod
     def of(builder: KernelBuilder, position: int, operand: Operand) -> "View":
         """The view of a kernel's argument, with its axes in logical order."""
+        if access := operand.access:
+            return View(
+                builder, builder.argument(position, operand.dtype) + access.offset, access.axes
+            )
         runs = zip(operand.stored_shape, operand.strides, strict=True)
-        axes = tuple(_joined([run]) for run in runs)
+        axes = tuple(joined([run]) for run in runs)
         stored = View(builder, builder.argument(position, operand.dtype), axes)
         order = operand.layout or range(operand.rank)
         return stored.transposed([order.index(axis) for axis in range(operand.rank)])
@@ -67,23 +58,23 @@ class View:
 
     def broadcast(self, shape: Shape) -> "View":
         pairs = zip(self.axes, shape, strict=True)
-        return replace(self, axes=tuple(axis or _joined([(size, 0)]) for axis, size in pairs))
+        return replace(self, axes=tuple(axis or joined([(size, 0)]) for axis, size in pairs))
 
     def sliced(self, starts: Shape, steps: Shape, shape: Shape) -> "View":
         runs = [(size, steps[axis] * self.step(axis)) for axis, size in enumerate(shape)]
-        return View(self.builder, self.address(*starts), tuple(_joined([run]) for run in runs))
+        return View(self.builder, self.address(*starts), tuple(joined([run]) for run in runs))
 
     def as_words(self) -> "View":
         """Views bytes that are contiguous along the last axis as int32, four to a word."""
         outer = [tuple((size, stride // 4) for size, stride in axis) for axis in self.axes[:-1]]
-        axes = (*outer, _joined([(self.shape[-1] // 4, 1)]))
+        axes = (*outer, joined([(self.shape[-1] // 4, 1)]))
         return View(self.builder, ir.reinterpret(self.pointer, "int32"), axes)
 
     def grouped(self, *counts: int) -> "View":
         """Merges each `count` neighbouring axes into one. A count of 0 adds an axis of size 1."""
         assert sum(counts) == len(self.axes)
         ends = itertools.pairwise(itertools.accumulate(counts, initial=0))
-        merged = [_joined([run for axis in self.axes[a:b] for run in axis]) for a, b in ends]
+        merged = [joined([run for axis in self.axes[a:b] for run in axis]) for a, b in ends]
         return replace(self, axes=tuple(merged))
 
     def stride(self, axis: int) -> int | None:

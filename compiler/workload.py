@@ -12,6 +12,7 @@ from tilewright.compiler.backend import Backend
 from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
 from tilewright.graph.rewrites.number_formats import FLOAT32, in_format
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
@@ -50,7 +51,12 @@ class Workload:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
         unfused = simplify(model.graph, level, backend.avoids_floats)
-        regions = find_regions(unfused) if level == MAX_LEVEL and backend.is_tunable else ()
+        fuses_attention = registry.is_tunable(Attention(), backend.target.kind)
+        regions = (
+            find_regions(unfused, fuses_attention)
+            if level == MAX_LEVEL and backend.is_tunable
+            else ()
+        )
         workload = Workload(model, backend, registry, level, unfused, regions)
         backend.check(model.graph, workload.graph)
         return workload
@@ -61,7 +67,7 @@ class Workload:
         Any other region has its default, as has one whose alternative is unknown, such as in a log
         from a later release.
         """
-        known = {r.id: wanted[r.id] for r in self.regions if wanted.get(r.id) in r.rebuilds}
+        known = {r.id: wanted[r.id] for r in self.regions if wanted.get(r.id) in r.alternatives[1:]}
         return self if known == self.alternatives else replace(self, alternatives=known)
 
     def with_formats(self, formats: Mapping[int, str]) -> "Workload":

@@ -35,7 +35,7 @@ class Node:
 
     @property
     def rank(self) -> int:
-        return self.task.result.rank
+        return len(self.shape)
 
     @property
     def size(self) -> int:

@@ -4,15 +4,17 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
 
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.layers import Convolution, Layer, Pool
 from tilewright.graph.ops.rounded import Rounded
 from tilewright.graph.ops.steps import ElementwiseSteps, evaluate_steps
+from tilewright.graph.strided import Strided
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
 TITLE_STEPS = 8  # of an epilogue, beyond which a title leaves some out
@@ -25,16 +27,19 @@ class Operand(TensorType):
     constant: bool = False
     layout: Shape = ()  # the axes from slowest to fastest in memory; empty if in order
     within: Shape = ()  # the stored shape of a larger tensor that it is a part of, with gaps
+    access: Strided | None = None  # for any other arrangement than a `layout`, and in place of that
 
     @property
     def stored_shape(self) -> Shape:
+        if self.access:
+            return self.access.source
         return permuted(self.shape, self.layout) if self.layout else self.shape
 
     @property
     def strides(self) -> Shape:
         """The strides of the stored axes, in elements."""
         whole = self.within or self.stored_shape
-        return tuple(math.prod(whole[axis + 1 :]) for axis in range(self.rank))
+        return tuple(math.prod(whole[axis + 1 :]) for axis in range(len(whole)))
 
     @property
     def span(self) -> int:
@@ -42,9 +47,13 @@ class Operand(TensorType):
         return 1 + sum((n - 1) * s for n, s in zip(self.stored_shape, self.strides, strict=True))
 
     def from_stored(self, array: Array) -> Array:
+        if self.access:
+            return self.access.read(array)
         return array.transpose(inverse(self.layout)) if self.layout else array
 
     def to_stored(self, array: Array) -> Array:
+        if self.access:
+            return self.access.written(array)
         return array.transpose(self.layout) if self.layout else array
 
     def describe(self) -> dict[str, object]:
@@ -54,6 +63,7 @@ class Operand(TensorType):
             "constant": self.constant,
             "layout": self.layout,
             "within": self.within,
+            "access": self.access and astuple(self.access),
         }
         return {name: value for name, value in fields.items() if value}
 
@@ -82,9 +92,8 @@ class Task:
     @property
     def may_use_extensions(self) -> bool:
         """Whether its kernels depend on a CPU's instructions for narrow products."""
-        return self.is_integer or (
-            isinstance(self.op, Rounded) and self.op.products.dtype != "float32"
-        )
+        products = self.op.products if isinstance(self.op, Rounded | Attention) else None
+        return self.is_integer or (products is not None and products.dtype != "float32")
 
     @property
     def functions(self) -> list[str]:
@@ -123,7 +132,9 @@ class Task:
         """The operator alone. Tasks that agree in this have the same knobs, and similar times."""
         plain = self.op.infer(*self.operands)
         return Task(
-            self.op, self.operands, Operand(plain.shape, plain.dtype, layout=self.result.layout)
+            self.op,
+            self.operands,
+            Operand(plain.shape, plain.dtype, layout=self.result.layout, access=self.result.access),
         )
 
     @cached_property
@@ -152,7 +163,9 @@ class Task:
             words += ["->", str(self.result.shape[-1])]
         if isinstance(op, Layer) and self.operands[0].dtype != "float32":
             words.append(self.operands[0].dtype)
-        if isinstance(self.op, Layer) and self.op.number_format:
+        if isinstance(op, Attention):
+            words += ["on", str(self.operands[1].shape[2]), "keys ->", str(self.result.shape[2])]
+        if self.op.number_format:
             words.append(self.op.number_format)
         if self.epilogue:
             steps = [f"+{step.op.function}" for step in self.epilogue]

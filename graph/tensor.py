@@ -85,6 +85,11 @@ class Op(ABC):
         return self.infer(*operands).size
 
     @property
+    def number_format(self) -> str:
+        """For people: the format of its products or weights, if that is not its operands' type."""
+        return ""
+
+    @property
     def tolerance_factor(self) -> float:
         """How many times the usual tolerance a right kernel may be from the reference."""
         return 1

@@ -8,6 +8,7 @@ from tilewright.graph.task_key import task_without_epilogue
 from tilewright.graph.tensor import Op
 from tilewright.search_space.cpu import cortex_m
 from tilewright.search_space.cpu import generic as cpu_generic
+from tilewright.search_space.cpu.attention import FusedAttention
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
@@ -84,7 +85,7 @@ def _require_unique(what: str, names: list[str]) -> None:
 BUILT_IN = Registry(
     (
         *(Direct, Winograd, Depthwise, AlongWidth, IntegerConv, TiledDense, Dot, IntegerDense),
-        *(RoundedConv, RoundedWinograd, RoundedDense),
+        *(RoundedConv, RoundedWinograd, RoundedDense, FusedAttention),
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),

@@ -8,6 +8,9 @@ from tilewright.codegen.ir import Value, binary, cast, compare, fma, reinterpret
 from tilewright.graph.ops.fast_math import EXP2, OddRational
 
 LEAST_NORMAL = 2.0**-126
+VANISHING = -88.0  # e^x is below the normal floats from here down
+# e^x for |x| <= ln(2) / 2, to 1e-7. A minimax fit.
+EXP_NEAR_ZERO = (1.0, 0.999999707, 0.499991494, 0.166676362, 0.0418979432, 0.00829032023)
 ROOT_HALF_BITS = 0x3F3504F3  # of the square root of 1/2
 
 # erf(x) = x P(x^2) / Q(x^2) up to ERF_END, past which it rounds to 1. A least-squares fit.
@@ -40,6 +43,17 @@ def exp(x: Value) -> Value:
     for exponent in (half, whole - half):
         result *= reinterpret(binary("shift_left", exponent + 127, 23), "float32")
     return select(alive, result, select(x < 0.0, 0.0, x))  # a NaN stays one
+
+
+def exp_of_negative(x: Value) -> Value:
+    """e^x for an x that is not above 0, as in a softmax. It is 0 from VANISHING down."""
+    bounded = select(x < VANISHING, VANISHING, x)
+    shifted = fma(bounded, math.log2(math.e), WHOLE + 127)  # its low bits are the exponent of 2^n
+    n = shifted - (WHOLE + 127)
+    high = 355 / 512
+    r = fma(n, high - math.log(2), fma(n, -high, bounded))
+    power = reinterpret(binary("shift_left", reinterpret(shifted, "int32"), 23), "float32")
+    return polynomial(r, EXP_NEAR_ZERO) * power
 
 
 def expm1(x: Value) -> Value:

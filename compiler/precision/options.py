@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from tilewright.codegen.targets.target import Target, TargetKind
 from tilewright.compiler.workload import Workload
 from tilewright.graph.model import Node
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.fast_math import FAST_MATH, PREFIX
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rounded import Products, Rounded
@@ -48,7 +49,7 @@ def find_options(workload: Workload, target: Target) -> tuple[Options, dict[Task
 def _estimate(target: Target, registry: Registry, task: Task) -> float:
     """The modelled seconds of a task's fallback. They are infinite if no template applies."""
     vectors = cycles = task.result.size / target.lanes
-    if isinstance(task.op, Layer):
+    if isinstance(task.op, Layer | Attention):
         templates = [kind(task, target) for kind in registry.templates_for(task.op, target.kind)]
         if not (applying := [template for template in templates if template.applies()]):
             return math.inf

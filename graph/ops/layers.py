@@ -85,11 +85,6 @@ class Layer(Op):
         """The convolution or the matrix product itself, whatever number format is wrapped on it."""
         return self
 
-    @property
-    def number_format(self) -> str:
-        """The name of the format that is wrapped on the layer, for people."""
-        return ""
-
     @abstractmethod
     def exact(self, data: Array, weights: Array) -> Array:
         """The result in float64, which also holds every sum of 8-bit products exactly."""

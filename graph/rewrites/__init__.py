@@ -1,9 +1,11 @@
 """The rewrites that each optimisation level switches on."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 from tilewright.graph.model import Graph
+from tilewright.graph.rewrites.attention import attention_regions
 from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
 from tilewright.graph.rewrites.fuse_dequantise import fuse_dequantise
@@ -36,13 +38,16 @@ def simplify(graph: Graph, level: int, bare: bool) -> Graph:
     return graph.rewrite(partial(require_plain_sums, exact))
 
 
-def find_regions(graph: Graph) -> tuple[Region, ...]:
-    """The regions of a simplified graph. Of many distinct ones, those with the most work."""
-    regions, work = tuple(shared_input_regions(graph)), Counter[str]()
+def find_regions(graph: Graph, fuses_attention: bool) -> tuple[Region, ...]:
+    """The regions of a simplified graph. Of many distinct ones, the lesser have only a default."""
+    regions, work = list(shared_input_regions(graph)), Counter[str]()
+    if fuses_attention:
+        regions += attention_regions(graph)
     for region in regions:
         work[region.id] += sum(node.task.multiplies for node in region.results)
-    kept = dict(work.most_common(MOST_REGIONS))
-    return tuple(region for region in regions if region.id in kept)
+    raced = dict(work.most_common(MOST_REGIONS))
+    settled = (r if r.id in raced else replace(r, alternatives=(r.default,)) for r in regions)
+    return tuple(r for r in settled if r.id in raced or r.default in r.rebuilds)
 
 
 def fuse(graph: Graph, level: int, alignment: int, bare: bool) -> Graph:

@@ -10,9 +10,12 @@ from tilewright.graph.tensor import Shape
 
 
 def concatenate_in_place(graph: Graph, alignment: int = 1) -> Graph:
-    # A reshape and the packing of weights both take their operand to be without gaps.
+    # A reshape, the packing of weights and a strided access all take a tensor to have no gaps.
     gapless = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Reshape)}
     gapless |= {node.inputs[1] for node in graph.nodes if isinstance(node.op, Layer)}
+    gapless |= {node for node in graph.nodes if node.task.result.access}
+    for node in graph.nodes:
+        gapless |= {x for x, own in zip(node.inputs, node.task.inputs, strict=True) if own.access}
     outputs = set(graph.outputs.values())
     within: dict[Node, Shape] = {}
     in_place: dict[Node, list[bool]] = {}

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.model import Node
-from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Slice, Transpose
+from tilewright.graph.ops.attention import Attention
+from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense
+from tilewright.graph.rewrites.access import stored_through
 from tilewright.graph.tensor import Op, Shape, inverse, permuted
 
 
@@ -59,7 +61,7 @@ def drop_idle_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
 def absorb_transposes(node: Node, sole: Callable[[Node], bool]) -> Node:
     """Lets a layer read, or write, another layout in place of a copy."""
     if _is_bare_transpose(node):
-        return _absorb_output(node) if sole(node.inputs[0]) else node
+        return _absorb_output(node, sole) if sole(node.inputs[0]) else node
     if isinstance(node.op, Dense):
         count = 2
     elif isinstance(node.op, Convolution):
@@ -78,9 +80,12 @@ def _is_bare_transpose(node: Node) -> bool:
     return isinstance(node.op, Transpose) and not node.task.epilogue
 
 
-def _absorb_output(node: Node) -> Node:
+def _absorb_output(node: Node, sole: Callable[[Node], bool]) -> Node:
     (layer,) = node.inputs
     assert isinstance(node.op, Transpose)
+    source = layer.inputs[0] if isinstance(layer.op, Reshape) else layer
+    if isinstance(source.op, Attention) and sole(source) and not source.task.result.access:
+        return stored_through(source, node) or node
     if not isinstance(layer.op, Convolution):
         return node
     result = replace(layer.task.result, layout=node.op.order)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.graph.model import Node
 from tilewright.graph.ops import fast_math
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Conv, Convolution, Layer
 from tilewright.graph.ops.rounded import Products, Rounded
@@ -67,12 +68,13 @@ def in_format(node: Node, name: str) -> Node:
 def format_of(task: Task) -> str:
     """A task's number format, for people: such as `int16/128`, or `float32 fast-math`."""
     is_fast = any(function in fast_math.FAST_MATH for function in task.functions)
-    products = task.op.number_format if isinstance(task.op, Layer) else ""
-    return (products or task.operands[0].dtype) + " fast-math" * is_fast
+    return (task.op.number_format or task.operands[0].dtype) + " fast-math" * is_fast
 
 
 def _with_products(node: Node, products: Products) -> Node | None:
     layer = node.op
+    if isinstance(layer, Attention) and not products.tile:
+        return replace(node, task=replace(node.task, op=replace(layer, products=products)))
     if not isinstance(layer, Layer) or layer.number_format or node.task.is_integer:
         return None
     weights = node.inputs[1].value

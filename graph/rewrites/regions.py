@@ -18,29 +18,34 @@ class Region:
     title: str
     inputs: tuple[Node, ...]  # each is computed before any of the results
     results: tuple[Node, ...]
-    default: str  # the name of the form that it has in the graph
-    # The other forms, by names that logs store and so must never change.
-    rebuilds: Mapping[str, Rebuild]
+    # Its forms, the default first, by names that logs store and so must never change.
+    alternatives: tuple[str, ...]
+    rebuilds: Mapping[str, Rebuild]  # for all but the form that it has in the graph
 
     @cached_property
     def id(self) -> str:
         return hashlib.sha256(self.key.encode()).hexdigest()[:12]
 
     @property
-    def alternatives(self) -> tuple[str, ...]:
-        """The names of all its forms, the default first."""
-        return (self.default, *self.rebuilds)
+    def default(self) -> str:
+        return self.alternatives[0]
 
 
 def apply_alternatives(graph: Graph, regions: Iterable[Region], chosen: Mapping[str, str]) -> Graph:
-    """The graph with some regions rebuilt. `chosen` maps their ids to names in `rebuilds`."""
-    owners = {node: region for region in regions if region.id in chosen for node in region.results}
+    """The graph with each region in its default form, or in the one that `chosen` has for its id."""
+    owners = {
+        node: (region, rebuild)
+        for region in regions
+        if (rebuild := region.rebuilds.get(chosen.get(region.id, region.default)))
+        for node in region.results
+    }
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         if node in new:
             continue
-        if region := owners.get(node):
-            rebuilt = region.rebuilds[chosen[region.id]]([new[x] for x in region.inputs])
+        if node in owners:
+            region, rebuild = owners[node]
+            rebuilt = rebuild([new[x] for x in region.inputs])
             new.update(zip(region.results, rebuilt, strict=True))
         else:
             new[node] = node.reading(tuple(new[x] for x in node.inputs))

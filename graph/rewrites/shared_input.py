@@ -37,7 +37,7 @@ def shared_input_regions(graph: Graph) -> Iterator[Region]:
                 title=f"dense {'x'.join(map(str, shape))} -> {widths}",
                 inputs=(source,),
                 results=tuple(layers),
-                default="apart",
+                alternatives=("apart", "merged"),
                 rebuilds={"merged": functools.partial(_merged, layers, joined)},
             )
 

@@ -56,7 +56,7 @@ def _drawn_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ..
     def operand(position: int) -> Array:
         own = task.operands[position]
         sample = task.op.test_input(position, sample_array(own.shape, own.dtype, rng))
-        return np.asarray(sample, own.dtype)
+        return own.from_stored(own.to_stored(np.asarray(sample, own.dtype)))  # as it repeats
 
     first = [operand(position) for position in range(len(task.operands))]
     second = [x if task.operands[at].constant else operand(at) for at, x in enumerate(first)]

@@ -1,0 +1,96 @@
+"""Attention as one operator: softmax(scores) times the values, where the scores come from Q and K."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from tilewright.graph.ops.layers import Dense, Layer
+from tilewright.graph.ops.rounded import Products, Rounded
+from tilewright.graph.ops.steps import ElementwiseSteps, evaluate_steps
+from tilewright.graph.tensor import Array, Op, TensorType, require
+
+LONGEST_VALUE_GROUP = 256  # keys that share a scale, which a kernel also takes in one block
+REFERENCE_SCORES = 1 << 22  # that the reference holds at a time
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """Attention on queries [batch, m, size], keys [batch, size, n] and values [batch, n, width].
+
+    `steps` turn the products of queries and keys into scores: they scale, add a bias or mask. Their
+    values are the products, and then the further operands, which are all [batch, m, n]. Each step
+    takes the one before it, and never falls as that rises, or never rises.
+
+    A row of the softmax is NaN if all its scores are -inf, or if one is NaN or +inf. Exporters
+    replace weights by zeros in two ways, and both are kept.
+    """
+
+    steps: ElementwiseSteps = ()
+    zeroes_nan: bool = False  # whether weights that are NaN become zero
+    has_row_mask: bool = False  # whether a last operand [batch, m, 1] marks rows that become zero
+    products: Products | None = None  # of queries and keys, under an error budget
+
+    @property
+    def number_format(self) -> str:
+        return str(self.products or "")
+
+    @property
+    def value_products(self) -> Products | None:
+        """The products of weights and values. Weights span too wide a range for less than int16."""
+        return self.products and Products("int16", min(self.products.group, LONGEST_VALUE_GROUP))
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        queries, keys, values = operands[:3]
+        require(queries.rank == 3, "its operands are not batches of matrices")
+        return Dense().infer(Dense().infer(queries, keys), values)
+
+    def multiplies(self, *operands: TensorType) -> int:
+        queries, _, values = operands[:3]
+        batch, keys, width = values.shape
+        return batch * queries.shape[1] * keys * (queries.shape[2] + width)
+
+    def attributes(self) -> dict[str, object]:
+        return {
+            "steps": [step.describe() for step in self.steps],
+            "zeroes_nan": self.zeroes_nan,
+            "has_row_mask": self.has_row_mask,
+            "products": self.products and asdict(self.products),
+        }
+
+    @classmethod
+    def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
+        raise ValueError("the steps of a key cannot be read back")
+
+    def test_input(self, position: int, sample: Array) -> Array:
+        """Smaller queries, so that several keys matter in each row, and few rows that are masked."""
+        if sample.dtype == bool and self.has_row_mask and sample.shape[-1] == 1:
+            return sample & np.roll(sample, 1, axis=1)
+        return sample * 2 / np.sqrt(sample.shape[-1]) if position == 0 else sample
+
+    def evaluate(self, *operands: Array) -> Array:
+        queries, keys, values, *others = operands
+        result = np.empty((*queries.shape[:2], values.shape[2]), np.float32)
+        rows = max(1, REFERENCE_SCORES // keys.shape[2])
+        for at in range(len(queries)):
+            for own in (slice(first, first + rows) for first in range(0, queries.shape[1], rows)):
+                with np.errstate(all="ignore"):
+                    parts = (queries[at, own], keys[at], values[at], *(x[at, own] for x in others))
+                    result[at, own] = self._rows(*parts)
+        return result
+
+    def _rows(self, queries: Array, keys: Array, values: Array, *others: Array) -> Array:
+        products = _product(self.products).evaluate(queries, keys)
+        scores = evaluate_steps(self.steps, [products, *others]) if self.steps else products
+        powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+        weights = powers / powers.sum(axis=1, keepdims=True, dtype=np.float64).astype(np.float32)
+        if self.zeroes_nan:
+            weights = np.where(np.isnan(weights), 0, weights)
+        if self.has_row_mask:
+            weights = np.where(others[-1], 0, weights)
+        return _product(self.value_products).evaluate(weights, values)
+
+
+def _product(products: Products | None) -> Layer:
+    return Rounded(Dense(), products) if products else Dense()

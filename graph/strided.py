@@ -1,0 +1,96 @@
+"""Strided access: a reshaped, transposed, sliced or broadcast tensor, read where its source lies."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilewright.graph.tensor import Array, Shape
+
+Run = tuple[int, int]  # size and stride
+Axis = tuple[Run, ...]  # an axis that is not evenly spaced has several runs, slowest first
+
+
+def joined(runs: Sequence[Run]) -> Axis:
+    """An axis of as few runs as give the same offsets."""
+    axis: list[Run] = []
+    for size, stride in runs:
+        if axis and axis[-1][1] == size * stride:
+            axis[-1] = axis[-1][0] * size, stride
+        elif size > 1:
+            axis.append((size, stride))
+    return tuple(axis)
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Where each element of a tensor lies in a stored tensor of the shape `source`."""
+
+    source: Shape
+    offset: int  # of the first element
+    axes: tuple[Axis, ...]
+
+    @staticmethod
+    def whole(shape: Shape) -> "Strided":
+        runs = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+        return Strided(shape, 0, tuple(joined([run]) for run in runs))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(math.prod(size for size, _ in axis) for axis in self.axes)
+
+    def transposed(self, order: Sequence[int]) -> "Strided":
+        return replace(self, axes=tuple(self.axes[axis] for axis in order))
+
+    def broadcast(self, shape: Shape) -> "Strided":
+        pairs = zip(self.axes, shape, strict=True)
+        return replace(self, axes=tuple(axis or joined([(size, 0)]) for axis, size in pairs))
+
+    def reshaped(self, shape: Shape) -> "Strided | None":
+        """The same elements in another shape, or None if an axis would end inside a run."""
+        left, axes = list(joined(list(itertools.chain(*self.axes)))), []
+        for wanted in shape:
+            axis = []
+            while wanted > 1:
+                size, stride = left.pop(0)
+                if (taken := min(size, wanted)) != math.gcd(size, wanted):
+                    return None
+                if taken < size:
+                    left.insert(0, (size // taken, stride))
+                axis.append((taken, stride * (size // taken)))
+                wanted //= taken
+            axes.append(tuple(axis))
+        return replace(self, axes=tuple(axes))
+
+    def sliced(self, starts: Shape, steps: Shape, shape: Shape) -> "Strided | None":
+        """The elements of a `Slice`, or None if that runs backwards or cuts an uneven axis."""
+        offset, axes = self.offset, []
+        for axis, whole, *own in zip(self.axes, self.shape, starts, steps, shape, strict=True):
+            start, step, size = own
+            if (start, step, size) == (0, 1, whole):
+                axes.append(axis)
+            elif len(axis) > 1 or step < 0:
+                return None
+            else:
+                stride = axis[0][1] if axis else 0
+                offset += start * stride
+                axes.append(joined([(size, step * stride)]))
+        return replace(self, offset=offset, axes=tuple(axes))
+
+    def read(self, stored: Array) -> Array:
+        return self._by_runs(np.ascontiguousarray(stored)).reshape(self.shape)
+
+    def written(self, array: Array) -> Array:
+        """A stored tensor from which `read` gives the array. Its other elements are zero."""
+        stored = np.zeros(self.source, array.dtype)
+        elements = self._by_runs(stored)
+        elements[...] = array.reshape(elements.shape)
+        return stored
+
+    def _by_runs(self, stored: Array) -> Array:
+        runs = list(itertools.chain(*self.axes))
+        strides = [stride * stored.itemsize for _, stride in runs]
+        return as_strided(stored.reshape(-1)[self.offset :], [size for size, _ in runs], strides)
