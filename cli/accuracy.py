@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 SOURCES = {
     "tuned": "as tuned",
-    "timed": "chosen from the log's times",
-    "estimated": "chosen from estimated times",
+    "logged times": "chosen from the log's times",
+    "estimated times": "chosen from estimated times",
 }
 
 
@@ -38,7 +38,7 @@ def print_mix(mix: "TunedMix") -> None:
         rows = [
             (x.label, seconds(x.seconds), gain(x.seconds, slowest), f"{x.error:.2g}") for x in named
         ]
-        print_table(table(["formats", ">time before tuning", ">over float32", ">error"], rows))
+        print_table(table(["formats", ">time with the first kernels", ">speed-up", ">error"], rows))
 
 
 def _summary(layers: Sequence[LayerFormat]) -> str:

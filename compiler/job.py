@@ -125,7 +125,7 @@ def plan_library(
     job: CompileJob, log: TuningLog | None, workload: Workload, target: Target
 ) -> CompilePlan:
     """Chooses a workload's graph, its formats if the job has an error budget, and its kernels."""
-    samples = samples_for(workload.model.graph, job.samples) if job.samples else []
+    samples = samples_for(workload.model, job.samples) if job.samples else []
     workload = choose_graph(log, workload, target)
     if job.max_error is None:
         return CompilePlan(workload, target, choose_all(log, workload, target), samples)

@@ -68,7 +68,7 @@ class Accuracy:
     max_error: float
     error: float  # the worst of the samples
     samples: int
-    source: str  # of the formats: "tuned", or else chosen from "timed" or "estimated" times
+    source: str  # of the formats: "tuned", "logged times" or "estimated times"
     emulated: bool  # whether another CPU's kernels for the same formats gave the error
     layers: tuple[LayerFormat, ...]
 

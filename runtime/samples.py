@@ -2,7 +2,6 @@
 
 import hashlib
 import zipfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,7 +35,9 @@ class Sample:
         return digest.hexdigest()
 
 
-def read_samples(path: Path, wanted: Sequence[TensorInfo]) -> list[Sample]:
+def read_samples(
+    path: Path, wanted: Sequence[TensorInfo], model: str = "the model"
+) -> list[Sample]:
     """The distinct samples in a folder of .npz files, or in one such file, in order of name."""
     samples: dict[str, Sample] = {}
     for file in sample_files(path):
@@ -44,7 +45,7 @@ def read_samples(path: Path, wanted: Sequence[TensorInfo]) -> list[Sample]:
         try:
             sample = Sample(file, checked_inputs(arrays, wanted))
         except InputError as error:
-            raise InputError(f"The sample {file} does not fit the model. {error}") from None
+            raise InputError(f"The sample {file} does not fit {model}. {error}") from None
         samples.setdefault(sample.digest, sample)
     return list(samples.values())
 
@@ -79,5 +80,5 @@ def read_arrays(path: Path) -> Tensors:
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
                 for name in archive.namelist()
             }
-    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error):
+    except Exception:  # zipfile, zlib and the parser of an array's header share no other base
         raise InputError(f"{path} is damaged, or not an .npz file of numbers. {REMEDY}") from None

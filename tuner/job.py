@@ -172,7 +172,7 @@ def tune_workloads(
 def _error_budget(job: TuneJob, workload: Workload) -> ErrorBudget | None:
     if job.max_error is None or job.samples is None:
         return None
-    return ErrorBudget.of(job.max_error, samples_for(workload.model.graph, job.samples))
+    return ErrorBudget.of(job.max_error, samples_for(workload.model, job.samples))
 
 
 def _with_formats(
@@ -277,7 +277,7 @@ def _check_task_ids(workloads: Sequence[Workload], ids: Sequence[str]) -> None:
         if wanted not in known:
             raise InputError(
                 f"There is no task {wanted!r}.{suggestion(wanted, known)} "
-                "`tilewright tasks MODEL` lists the ids."
+                "`tilewright tasks MODEL` lists the ids, and `tune` those of narrow formats."
             )
 
 

@@ -109,7 +109,8 @@ def fast_sigmoid(x: Value) -> Value:
 def odd_rational(function: OddRational, x: Value) -> Value:
     inside = _clamped(x, -function.end, function.end)
     square = inside * inside
-    return inside * polynomial(square, function.p) / polynomial(square, function.q)
+    ratio = inside * polynomial(square, function.p) / polynomial(square, function.q)
+    return _clamped(ratio, -1.0, 1.0)  # a last bit beyond would make sqrt(1 - tanh(x)^2) NaN
 
 
 def _clamped(x: Value, low: float, high: float) -> Value:

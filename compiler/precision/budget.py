@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import InputError
-from tilewright.graph.model import Graph
+from tilewright.graph.frontends.load import LoadedModel
 from tilewright.runtime.manifest import TensorInfo
 from tilewright.runtime.samples import Sample, digest_of, read_samples
 
@@ -17,7 +17,7 @@ LEAST_MARGIN = 1.2  # over the worst error of the samples
 CONFIDENCE = 0.998  # that a further input, if it is like the samples, stays within the budget
 # Errors count as at least this share of the median. An input on which rounding happens to be exact
 # says nothing about how large they get.
-LEAST_SHARE = 0.25
+FLOOR_OVER_MEDIAN = 0.25
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class ErrorBudget:
         if worst in (0, math.inf):
             return worst
         usual = np.median([error for error in errors if error])
-        logs = np.log(np.maximum(errors, LEAST_SHARE * usual))
+        logs = np.log(np.maximum(errors, FLOOR_OVER_MEDIAN * usual))
         deviations = stdtrit(count - 1, CONFIDENCE) * math.sqrt(1 + 1 / count)
         return max(LEAST_MARGIN * worst, math.exp(logs.mean() + deviations * logs.std(ddof=1)))
 
@@ -80,8 +80,7 @@ def check_budget(max_error: float | None, samples: Path | None) -> None:
         )
 
 
-def samples_for(graph: Graph, path: Path) -> list[Sample]:
+def samples_for(model: LoadedModel, path: Path) -> list[Sample]:
     """The samples at a path, checked against a model's inputs."""
-    return read_samples(
-        path, [TensorInfo(name, x.shape, x.dtype) for name, x in graph.inputs.items()]
-    )
+    inputs = [TensorInfo(name, x.shape, x.dtype) for name, x in model.graph.inputs.items()]
+    return read_samples(path, inputs, model.name)

@@ -1,6 +1,7 @@
 """Picks the mix of formats that `compile` links: the log's if it holds, or else one found anew."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,14 +11,16 @@ from tilewright.compiler.assemble import Built
 from tilewright.compiler.choose import ChosenKernel, kernel_chooser
 from tilewright.compiler.platforms import platform_of
 from tilewright.compiler.precision.budget import ErrorBudget
-from tilewright.compiler.precision.options import Mix, Options, find_options
+from tilewright.compiler.precision.options import Mix, Options, behind_indices, find_options
 from tilewright.compiler.precision.runner import open_runner
 from tilewright.compiler.precision.search import MixSearch, Seconds
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.mixes import MixRecord
+from tilewright.formatting import counted
 from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Layer
+from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.rewrites.number_formats import FLOAT32, format_of
 from tilewright.graph.task import Task
 from tilewright.notices import notices
@@ -48,14 +51,19 @@ def choose_mix(
     logged = logged_mix(record, workload, options)
     chooser = kernel_chooser(log, workload.with_formats(logged or {}), target)
     with open_search(workload, target, options, budget, lambda task: chooser(task).built) as search:
-        if record and logged is not None and still_holds(search, logged, record):
+        if record and logged is not None and logged_mix_holds(search, logged, record):
             mix, source = logged, "tuned"
         else:
             timed = _timed_seconds([record, *records] if record else records, options)
-            mix, source = search.best(timed or estimates), "timed" if timed else "estimated"
-            if log and options:
+            mix, source = (
+                search.best(timed or estimates),
+                "logged times" if timed else "estimated times",
+            )
+            if log and options and workload.level == MAX_LEVEL:
                 notices.warning(_why_chosen_anew(record, logged, budget))
         error = search.worst_error(mix)
+        if source != "tuned":
+            explain_float32(search, mix, workload)
     narrowed = workload.with_formats(mix)
     layers = layer_formats(narrowed, options)
     accuracy = Accuracy(
@@ -88,6 +96,25 @@ def open_search(
         yield MixSearch(workload.graph, options, budget, runner)
 
 
+def explain_float32(search: MixSearch, mix: Mix, workload: Workload) -> None:
+    """Says why a budget gains nothing, for the whole model or for the layers before an index."""
+    if layers := [x for x in behind_indices(workload.graph) if isinstance(x.op, Layer)]:
+        notices.warning(
+            f"In {workload.name}, indices are computed from {counted(len(layers), 'layer')}, and "
+            "any rounding could change them. Those layers stay as they are."
+        )
+    if mix:
+        return
+    cause = "no other format is faster for its layers on this target"
+    if hardest := search.hardest_sample():
+        sample, error = hardest
+        how = (
+            f"an error of {error:.2g}" if error < math.inf else "other NaNs, infinities or integers"
+        )
+        cause = f"even the most exact mix that was tried gives {how} on {sample.path}"
+    notices.warning(f"{workload.name} stays in float32: {cause}.")
+
+
 def record_for(records: Sequence[MixRecord], budget: ErrorBudget) -> MixRecord | None:
     return next((record for record in records if record.max_error == budget.max_error), None)
 
@@ -100,7 +127,7 @@ def logged_mix(record: MixRecord | None, workload: Workload, options: Options) -
     return record.formats if offered else None
 
 
-def still_holds(search: MixSearch, mix: Mix, record: MixRecord) -> bool:
+def logged_mix_holds(search: MixSearch, mix: Mix, record: MixRecord) -> bool:
     """Whether a logged mix keeps its budget. It is run again, whatever the log says of it.
 
     On the samples that it was tuned with, it has already shown its margin. Asking for that again
@@ -121,14 +148,17 @@ def layer_formats(narrowed: Workload, options: Options) -> tuple[LayerFormat, ..
     )
     return tuple(
         LayerFormat(
-            node.name, node.task.title, format_of(own.task), _is_wide(own, options.get(at, {}))
+            node.name,
+            node.task.title,
+            format_of(own.task),
+            _stays_in_float32(own, options.get(at, {})),
         )
         for at, (node, own) in enumerate(pairs)
         if at in options or isinstance(node.op, Layer)
     )
 
 
-def _is_wide(chosen: Node, offered: Mapping[str, Node]) -> bool:
+def _stays_in_float32(chosen: Node, offered: Mapping[str, Node]) -> bool:
     """Whether a layer stays in float32, though narrower numbers are on offer."""
 
     def in_float32(node: Node) -> bool:
@@ -171,7 +201,7 @@ def _timed_seconds(records: Sequence[MixRecord], options: Options) -> Seconds | 
 
 def _why_chosen_anew(record: MixRecord | None, logged: Mix | None, budget: ErrorBudget) -> str:
     if record is None:
-        cause = f"The log has no formats for --max-error {budget.max_error:g} with this model here"
+        cause = f"The log has no formats for this model, platform and --max-error {budget.max_error:g}"
     elif logged is None:
         cause = "The log's formats are for other kernels"
     elif record.samples != budget.digest:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from tilewright.codegen.targets.target import Target, TargetKind
 from tilewright.compiler.workload import Workload
-from tilewright.graph.model import Node
+from tilewright.graph.model import Graph, Node, in_order
+from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.fast_math import FAST_MATH, PREFIX
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rounded import Products, Rounded
@@ -21,8 +22,7 @@ Mix = Mapping[int, str]  # the format of each kernel that is not in float32, by 
 USUAL_CLOCK = 3e9  # cycles in a second
 STAGE_CYCLES = 3000  # to start one more parallel stage, and wait for it
 FUNCTION_CYCLES, FAST_FUNCTION_CYCLES = 9, 5  # for a vector
-# A format is worth timing if it is modelled to take less than this share of float32's time.
-PROMISING = 1.1
+MOST_SLOWDOWN = 1.1  # over float32, by the estimate, of a format that is worth timing
 
 
 def find_options(workload: Workload, target: Target) -> tuple[Options, dict[Task, float]]:
@@ -30,19 +30,34 @@ def find_options(workload: Workload, target: Target) -> tuple[Options, dict[Task
     estimate = functools.cache(functools.partial(_estimate, target, workload.registry))
     offered = {name: own for name, own in FORMATS.items() if _is_offered(own.products, target)}
     nodes = {at: node for at, node in enumerate(workload.graph.nodes) if node.inputs}
-    options = {}
+    options, exact = {}, behind_indices(workload.graph)
     for position, node in nodes.items():
+        if node in exact:
+            continue
         own = {FLOAT32: node}
         for name, number_format in offered.items():
             changed = number_format.applied_to(node)
             if changed is None or any(changed.task == other.task for other in own.values()):
                 continue
-            if estimate(changed.task) < PROMISING * estimate(node.task):
+            if estimate(changed.task) < MOST_SLOWDOWN * estimate(node.task):
                 own[name] = changed
         if len(own) > 1:
             options[position] = own
     formatted = (node for own in options.values() for node in own.values())
     return options, {node.task: estimate(node.task) for node in (*nodes.values(), *formatted)}
+
+
+def behind_indices(graph: Graph) -> set[Node]:
+    """The values that a gather's indices are computed from, as with a TopK or a codebook.
+
+    However little they are rounded, some input then picks another row, and its error is huge. A few
+    samples would rarely show that, so these stay in float32.
+    """
+    return set(in_order(node.inputs[1] for node in graph.nodes if _gathers_at_run_time(node)))
+
+
+def _gathers_at_run_time(node: Node) -> bool:
+    return isinstance(node.op, Gather) and node.inputs[1].value is None
 
 
 def _estimate(target: Target, registry: Registry, task: Task) -> float:

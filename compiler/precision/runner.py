@@ -43,7 +43,7 @@ class MixRunner:
         self._kernel_of, self._stack = functools.cache(kernel_of), stack
         self._plan = plan_memory(graph, target.granule)
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
-        self._watched = _floats_behind_other_outputs(graph)
+        self._watched = _floats_made_discrete(graph)
         self._threads = min(target.threads, usable_cores())
         self._memory = {
             "arena": [_memory(self._plan.arena_bytes)],
@@ -63,8 +63,8 @@ class MixRunner:
     def error(self, mix: Mix, sample: Sample, outputs_only: bool = False) -> float:
         """The error of a mix on a sample.
 
-        An output such as a class index shows no error until it flips. So unless `outputs_only`, the
-        last floats that it is computed from count as outputs too.
+        A value such as a class index shows no error until it flips. So unless `outputs_only`, the
+        floats that it is computed from count as outputs too.
         """
         expected = self.expected(sample)
         self._feed(sample)
@@ -104,7 +104,7 @@ class MixRunner:
                 self._value(step)[...] = exact
         return errors
 
-    def errors_alone(self, mixes: Sequence[Mix], sample: Sample) -> Iterator[float]:
+    def errors_of_each(self, mixes: Sequence[Mix], sample: Sample) -> Iterator[float]:
         """Yields the error of each of some mixes, which come in the order of their first kernels.
 
         The float32 kernels before a mix's first one run only once for all of them.
@@ -219,14 +219,10 @@ def open_runner(
         yield MixRunner(graph, options, target, kernel_of, stack)
 
 
-def _floats_behind_other_outputs(graph: Graph) -> set[Node]:
-    """The last float values from which outputs of other types are computed."""
-    others = {node for node in graph.outputs.values() if not node.dtype.startswith("float")}
-    floats: set[Node] = set()
-    for node in reversed(graph.nodes):
-        for x in node.inputs if node in others else ():
-            (floats if x.dtype == "float32" else others).add(unreshaped(x))
-    return floats
+def _floats_made_discrete(graph: Graph) -> set[Node]:
+    """The floats from which integers or booleans are computed, as by an ArgMax or a threshold."""
+    discrete = (node for node in graph.nodes if not node.dtype.startswith("float"))
+    return {unreshaped(x) for node in discrete for x in node.inputs if x.dtype == "float32"}
 
 
 def _memory(size: int) -> Array:

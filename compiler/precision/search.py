@@ -64,12 +64,16 @@ class MixSearch:
             {c.position: c.format for c in changes[:count]} for count in range(len(changes) + 1)
         ]
         chosen = self._last_that_holds(chain, self.budget.for_choosing)
-        # A mix that fails on the other samples has used them up, so its successor must also be
-        # clearly further inside the budget.
+        # Each further try makes the other samples less of an independent check, so the steps grow.
         step = ceil_div(chosen, 16)
         while not self.holds(chain[chosen]):
             chosen, step = max(0, chosen - step), 2 * step
         return chain[chosen]
+
+    def hardest_sample(self) -> tuple[Sample, float] | None:
+        """The worst sample of the most exact mix that was run, and its error."""
+        worst = [max(errors.items(), key=lambda pair: pair[1]) for errors in self._errors.values()]
+        return min(worst, key=lambda pair: pair[1], default=None)
 
     def best_single(self, seconds: Seconds) -> tuple[str, Mix]:
         """The fastest format that keeps the budget when every kernel that can has it."""
@@ -162,14 +166,14 @@ class MixSearch:
         samples = by_error[:PROBED_SAMPLES]
         # A probe runs half of the model, on average.
         work = len(samples) * len(self.options) * self.seconds_of({}, seconds) / 2
-        together = math.ceil(work / PROBING_SECONDS) or 1
-        measured = [self._errors_on(sample, together) for sample in samples]
+        per_probe = math.ceil(work / PROBING_SECONDS) or 1
+        measured = [self._errors_on(sample, per_probe) for sample in samples]
         return {
             position: {name: statistics.fmean(m[position][name] for m in measured) for name in own}
             for position, own in self.options.items()
         }
 
-    def _errors_on(self, sample: Sample, together: int) -> Errors:
+    def _errors_on(self, sample: Sample, per_probe: int) -> Errors:
         local = {
             position: {name: min(error, HUGE) for name, error in own.items()}
             for position, own in self.runner.local_errors(sample).items()
@@ -182,9 +186,9 @@ class MixSearch:
             )
             for position, own in local.items()
         ]
-        mixes = [dict(probes[at : at + together]) for at in range(0, len(probes), together)]
+        mixes = [dict(probes[at : at + per_probe]) for at in range(0, len(probes), per_probe)]
         errors = {}
-        for mix, error in zip(mixes, self.runner.errors_alone(mixes, sample), strict=True):
+        for mix, error in zip(mixes, self.runner.errors_of_each(mixes, sample), strict=True):
             caused = math.hypot(*(local[position][name] for position, name in mix.items()))
             sensitivity = max(LEAST_SENSITIVITY, min(error, HUGE) / caused if caused else 1)
             for position in mix:

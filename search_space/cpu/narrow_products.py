@@ -43,7 +43,8 @@ class NarrowProducts:
         the very largest tiles.
         """
         isa = self.target.isa
-        taken = 2 if isa.lanes == 16 else not self.features or isa.architecture != X86
+        needs_one = not self.features or isa.architecture != X86
+        taken = 2 if isa.lanes == 16 else 1 if needs_one else 0
         return replace(self.target, isa=replace(isa, registers=isa.registers - taken))
 
     @property

@@ -79,7 +79,7 @@ def tune(
         cluster=cluster_address(cluster, "cluster"),
         machine=machine,
         max_error=number_or_none(max_error, "max_error"),
-        samples=None if samples is None else file_name(samples, "samples"),
+        samples=None if samples is None else file_name(samples, "samples", "a folder"),
         started=started,
     )
     return run_tune(job, on_progress or (lambda _: None))
@@ -129,7 +129,7 @@ def compile(
         dump_code=words(dump_code),
         cross_compiler=None if cross_compiler is None else str(cross_compiler),
         max_error=number_or_none(max_error, "max_error"),
-        samples=None if samples is None else file_name(samples, "samples"),
+        samples=None if samples is None else file_name(samples, "samples", "a folder"),
     )
     return run_compile(job)
 
@@ -150,7 +150,7 @@ def compare(
     job = CompareJob(
         model=file_name(model, "model"),
         library=file_name(library, "library"),
-        samples=None if samples is None else file_name(samples, "samples"),
+        samples=None if samples is None else file_name(samples, "samples", "a folder"),
         threads=whole_or_none(threads, "threads"),
     )
     return run_compare(job)

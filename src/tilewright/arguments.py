@@ -41,9 +41,9 @@ def number_or_none(value: Any, name: str) -> float | None:
     return float(value)
 
 
-def file_name(value: Any, name: str) -> Path:
+def file_name(value: Any, name: str, what: str = "a file") -> Path:
     if not isinstance(value, str | PathLike):
-        raise InputError(f"{name} is a {type(value).__name__}. Give the path of a file.")
+        raise InputError(f"{name} is a {type(value).__name__}. Give the path of {what}.")
     return Path(value)
 
 

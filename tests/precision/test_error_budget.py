@@ -97,11 +97,12 @@ def test_only_the_sensitive_layer_stays_wide(model, samples):
     assert worst_error(model, map(draw, range(100, 104))) < 1e-5
 
 
-def test_a_budget_that_only_float32_meets(model, samples):
+def test_a_budget_that_only_float32_meets(model, samples, caplog):
     compiled(model)
     plain = tilewright.load(model.with_suffix(".so")).run(draw(0))["total"]
     result = compiled(model, max_error=1e-9, samples=samples, verify=True)
     assert (set(formats(result).values()), result.accuracy.error) == ({"float32"}, 0)
+    assert "stays in float32: even the most exact mix" in caplog.text
     np.testing.assert_array_equal(tilewright.load(result.library).run(draw(0))["total"], plain)
 
 
@@ -109,6 +110,24 @@ def test_an_index_output_is_as_exact_as_the_floats_behind_it(samples, tmp_path):
     model = two_branches(index_too=True).save(tmp_path / "model.onnx")
     result = compiled(model, max_error=1e-5, samples=samples)
     assert (formats(result)["loud"], result.accuracy.error) == ("float32", 0)
+
+
+def test_the_layers_before_an_index_that_the_model_looks_up_stay_exact(samples, tmp_path, caplog):
+    n = Net()
+    scores = n.MatMul(n.input(ROWS, WIDTH, name="x"), n.weights(WIDTH, WIDTH), output="scores")
+    code = n.Gather(n.weights(WIDTH, WIDTH), n.ArgMax(scores, axis=1, keepdims=0))
+    mixed = n.Add(code, n.input(ROWS, WIDTH, name="y"))
+    n.returning(n.MatMul(mixed, n.weights(WIDTH, WIDTH), output="total"))
+    chosen = formats(compiled(n.save(tmp_path / "model.onnx"), max_error=0.01, samples=samples))
+    assert chosen["scores"] == "float32" != chosen["total"]
+    assert "indices are computed from 1 layer" in caplog.text
+
+
+def test_a_sample_with_a_damaged_header_gets_a_message(model, samples):
+    content = (samples / "0.npz").read_bytes()
+    (samples / "0.npz").write_bytes(content.replace(b"256), }", b"256,, (", 1))
+    with pytest.raises(tilewright.InputError, match=r"0\.npz is damaged"):
+        compiled(model, max_error=0.01, samples=samples)
 
 
 def test_one_hard_sample_decides_in_either_half(tmp_path):
@@ -148,7 +167,7 @@ def test_a_tuned_mix_is_compiled_only_when_it_is_asked_for(model, samples, tmp_p
     assert plain.accuracy is None
     assert not any("rounded" in task.template for task in plain.tasks)
     other = compiled(model, tuning_log=log, max_error=0.01, samples=samples)
-    assert other.accuracy.source == "timed"
+    assert other.accuracy.source == "logged times"
 
 
 @pytest.mark.usefixtures("narrow_is_faster")
@@ -220,7 +239,7 @@ def test_verify_takes_the_samples_where_random_inputs_would_not_do(tmp_path):
 BAD_SAMPLES = {
     "has no .npz file": [],
     "at least 4 different samples": [draw(0), draw(1), draw(2), draw(2)],
-    "3.npz does not fit the model. The input 'y' is missing": [
+    "3.npz does not fit model.onnx. The input 'y' is missing": [
         *map(draw, range(3)),
         {"x": draw(3)["x"]},
     ],

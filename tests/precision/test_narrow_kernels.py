@@ -142,7 +142,9 @@ def test_cheaper_functions_are_close_and_keep_their_limits(function, tmp_path):
     n.returning(getattr(n, function)(n.input(values=x)))
     with np.errstate(over="ignore"):
         exact = FUNCTIONS[function](x.astype(float)).astype("float32")
-    np.testing.assert_allclose(result(n, tmp_path, "fast-math"), exact, rtol=8e-5)
+    got = result(n, tmp_path, "fast-math")
+    np.testing.assert_allclose(got, exact, rtol=8e-5)
+    assert np.nanmin(exact) <= np.nanmin(got) <= np.nanmax(got) <= np.nanmax(exact)
 
 
 def offered(target, op="dense m=256 k=512 n=512"):

@@ -16,11 +16,12 @@ from tilewright.compiler.choose import kernel_chooser
 from tilewright.compiler.platforms import platform_of
 from tilewright.compiler.precision.budget import ErrorBudget
 from tilewright.compiler.precision.choose import (
+    explain_float32,
     layer_formats,
     logged_mix,
+    logged_mix_holds,
     open_search,
     record_for,
-    still_holds,
 )
 from tilewright.compiler.precision.options import Mix, Options, find_options
 from tilewright.compiler.precision.search import MixSearch, Seconds
@@ -62,7 +63,7 @@ class FormatSelector:
         logged = logged_mix(record, workload, options)
         kernel_of = self._kernels(options, logged or {})
         with open_search(workload, target, options, self.budget, kernel_of) as search:
-            if record and logged is not None and not still_holds(search, logged, record):
+            if record and logged is not None and not logged_mix_holds(search, logged, record):
                 logged = None
             if record and logged is not None and keep_logged:
                 return workload.with_formats(logged), replace(record, samples=self.budget.digest)
@@ -71,6 +72,7 @@ class FormatSelector:
             named = {UNTUNED: search.best(estimates), f"{SINGLE}: {single_name}": single}
             candidates = [search.best(seconds), *named.values()]
             mix = min(candidates, key=lambda mix: search.seconds_of(mix, seconds))
+            explain_float32(search, mix, workload)
             mix = self._race(logged or {}, mix, kernel_of)
             points = _points(search, seconds, {TUNED: mix, **named, FLOAT32: {}})
         narrowed = workload.with_formats(mix)
