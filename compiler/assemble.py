@@ -1,5 +1,6 @@
 """Puts kernels, packed weights and the memory plan together."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from tilewright.graph.task import Task
 from tilewright.graph.tensor import MAX_WEIGHT_BYTES, Array, TensorType
 from tilewright.search_space.schedule import Schedule
 from tilewright.search_space.space import Space
+
+SAMPLED = 256  # elements of a constant, by which those that may be equal are found
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Assembler:
         self._generic = {task: Built(own, own.build()) for task, own in schedules.items()}
 
     def program(self, chosen: Mapping[Task, Built]) -> Program:
-        return self._assemble(chosen, Schedule.packed)
+        return self._assemble(chosen, Schedule.packed, _DistinctWeights(self._target.granule))
 
     def without_weights(self, chosen: Mapping[Task, Built]) -> Program:
         """A program for timing: its packed weights have their size, but take no memory."""
@@ -49,7 +52,7 @@ class Assembler:
         def zeros(schedule: Schedule, position: int, stored: Array) -> Array:
             return np.broadcast_to(np.uint8(0), schedule.packed_bytes[position])
 
-        return self._assemble(chosen, zeros)
+        return self._assemble(chosen, zeros, _Weights(self._target.granule))
 
     def kernels(self, chosen: Mapping[Task, Built]) -> dict[str, ir.Kernel]:
         """Each distinct kernel, under the name of the first layer that runs it."""
@@ -63,9 +66,12 @@ class Assembler:
         }
 
     def _assemble(
-        self, chosen: Mapping[Task, Built], pack: Callable[[Schedule, int, Array], Array]
+        self,
+        chosen: Mapping[Task, Built],
+        pack: Callable[[Schedule, int, Array], Array],
+        weights: "_Weights",
     ) -> Program:
-        plan, weights, calls = self._plan, _Weights(self._target.granule), []
+        plan, calls = self._plan, []
         builds = {**self._generic, **chosen}
 
         def place(schedule: Schedule, position: int, x: Node) -> Place:
@@ -107,13 +113,34 @@ class _Weights:
     def add(self, identity: object, make: Callable[[], Array]) -> Place:
         """The place of a constant. It is made once, though each step of an RNN asks for it."""
         if identity not in self._places:
-            array = make()
-            self._places[identity] = Place("weights", self._size)
-            self.arrays.append(array)
-            self._size += aligned(array.nbytes, self._granule)
+            self._places[identity] = self._place(make())
         if self._size > MAX_WEIGHT_BYTES:
             raise InputError(
                 f"Once packed, the weights are over the limit of {MAX_WEIGHT_BYTES >> 20:,} MiB. "
                 "Split the model into smaller ones."
             )
         return self._places[identity]
+
+    def _place(self, array: Array) -> Place:
+        place = Place("weights", self._size)
+        self.arrays.append(array)
+        self._size += aligned(array.nbytes, self._granule)
+        return place
+
+
+class _DistinctWeights(_Weights):
+    """Lays out constants, and gives those with the same bytes one place."""
+
+    def __init__(self, granule: int) -> None:
+        super().__init__(granule)
+        self._similar: dict[object, list[tuple[Array, Place]]] = defaultdict(list)
+
+    def _place(self, array: Array) -> Place:
+        # A packed array is often a view, which is slow to read whole. A sample tells most apart.
+        sample = array.flat[np.arange(0, array.size, array.size // SAMPLED + 1)]
+        similar = self._similar[array.nbytes, sample.tobytes()]
+        for other, place in similar:
+            if other.tobytes() == array.tobytes():
+                return place
+        similar.append((array, place := super()._place(array)))
+        return place

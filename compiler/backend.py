@@ -48,6 +48,7 @@ class Backend:
     library: ClassVar[FileKind] = SHARED_LIBRARY
     is_tunable: ClassVar[bool] = True
     avoids_floats: ClassVar[bool] = False  # in quantised layers
+    decodes_weights: ClassVar[bool] = True  # if not, compressed weights are stored as float32
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
 
     @staticmethod
@@ -85,6 +86,8 @@ class Backend:
 class GpuBackend(Backend):
     """The backend for an NVIDIA GPU, real or emulated."""
 
+    decodes_weights = False
+
     def check(self, imported: Graph, rewritten: Graph) -> None:
         layers = defaultdict(list)
         for node in rewritten.nodes:
@@ -102,6 +105,7 @@ class MicrocontrollerBackend(Backend):
     library = STATIC_LIBRARY
     is_tunable = False
     avoids_floats = True
+    decodes_weights = False
     verify_remedy = "Leave it out."
 
     @property

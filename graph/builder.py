@@ -20,6 +20,7 @@ from tilewright.graph.ops.basic import (
     Transpose,
 )
 from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
+from tilewright.graph.ops.folding import fold
 from tilewright.graph.tensor import (
     DTYPES,
     INTEGERS,
@@ -139,12 +140,16 @@ class Builder:
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         return parts[0] if len(parts) == 1 else self.apply(Concat(axis), *parts)
 
-    def _folded(self, op: Op, *inputs: Node) -> Node:
-        node, values = self.apply(op, *inputs), [x.value for x in inputs if x.value is not None]
-        if len(values) < len(inputs):
+    def folded(self, node: Node) -> Node:
+        """A node as a constant if all of its operands are constants, and otherwise as it is."""
+        constants = [x.op for x in node.inputs if isinstance(x.op, Constant)]
+        if len(constants) < len(node.inputs):
             return node
         check_weight_bytes(node.task.result.nbytes)
-        return self.constant(op.evaluate(*values))
+        return self.apply(fold(node.op, constants))
+
+    def _folded(self, op: Op, *inputs: Node) -> Node:
+        return self.folded(self.apply(op, *inputs))
 
     def reduce(self, function: str, x: Node, axes: Iterable[int]) -> Node:
         """Reduces `x` over some axes, which stay with size one."""
@@ -183,7 +188,7 @@ class Builder:
         op = Elementwise("cast", dtype)
         if x.value is None and x.dtype in DTYPES:
             return self.apply(op, x)
-        return self.constant(op.evaluate(self.known(x, f"{x.dtype} data")))
+        return self.apply(fold(op, [Constant(self.known(x, f"{x.dtype} data"))]))
 
 
 def is_known(node: Node) -> bool:

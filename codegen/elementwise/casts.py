@@ -1,11 +1,13 @@
 """Casts between the graph's types.
 
-A float16 is handled as 16 raw bits, so no target needs to support the type.
+A float16 is handled as 16 raw bits, so no target needs to support the type. The IR's type "half"
+is the same bits, for a processor that can convert them.
 """
 
 import numpy as np
 
 from tilewright.codegen.ir import Value, binary, cast, compare, reinterpret, select, unary
+from tilewright.graph.ops.encoded import BFLOAT_SHIFT
 
 EXTRA_BITS = 13  # that the fraction of a float32 has over that of a float16
 REBIAS = (127 - 15) << 10  # the difference of their exponents' biases, in float16's field
@@ -23,6 +25,24 @@ def convert(x: Value, dtype: str) -> Value:
     if x.dtype == "float32" and dtype != "float32":
         return _truncated(x, dtype)
     return cast(x, dtype)
+
+
+def from_half(x: Value) -> Value:
+    """Converts float16 to float32 in one instruction, which the target must have."""
+    return cast(reinterpret(x, "half"), "float32")
+
+
+def from_bfloat16(bits: Value) -> Value:
+    """Converts a bfloat16, given as its bits in a uint16, to float32."""
+    return reinterpret(binary("shift_left", cast(bits, "int32"), BFLOAT_SHIFT), "float32")
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    """Rounds to the nearest bfloat16, ties to even. The result is still a float32."""
+    bits = reinterpret(x, "int32")
+    odd = binary("shift_right", bits, BFLOAT_SHIFT) & 1
+    rounded = (bits + odd + (2 ** (BFLOAT_SHIFT - 1) - 1)) & -(2**BFLOAT_SHIFT)
+    return select(compare("unequal", x, x), x, reinterpret(rounded, "float32"))
 
 
 def _truncated(x: Value, dtype: str) -> Value:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.elementwise.casts import convert
+from tilewright.codegen.elementwise.casts import convert, round_to_bfloat16
 from tilewright.codegen.elementwise.quantised import (
     dequantise,
     quantise,
@@ -131,6 +131,7 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "rescale_once": functools.partial(rescale, once=True),
     "rescale_up": rescale_up,
     "weigh": weigh,
+    "round_to_bfloat16": round_to_bfloat16,
     **{name: functools.partial(unary, name) for name in ("sqrt", "floor", "ceil", "round")},
     **{name: functools.partial(binary, name) for name in ("and", "or", "xor")},
     **{name: functools.partial(shift, name) for name in ("shift_left", "shift_right")},

@@ -8,6 +8,7 @@ import numpy as np
 from tilewright.codegen.ir import Type, Value
 
 _SCALARS = {"float32": "float", "float16": "i16", "bfloat16": "bfloat", "bool": "i1", "intc": "i32"}
+_SCALARS |= {"half": "half"}  # a float16 that the processor itself converts
 _SCALARS |= {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 # For floats, signed integers and unsigned integers.
@@ -97,6 +98,8 @@ def instruction(value: Value, names: list[str]) -> str:
 
 def _conversion(source: str, result: str) -> str:
     signed = source.startswith("int")
+    if source == "half":
+        return "fpext"
     if source == "float32":
         return "fptosi" if result.startswith("int") else "fptoui"
     if result == "float32":

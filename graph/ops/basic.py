@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright.graph.ops.encoded import Encoded
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, permuted, replaced, require
 
 
@@ -26,6 +27,7 @@ class Constant(Op):
     """A value that is known when compiling."""
 
     value: Array
+    encoded: Encoded | None = None  # the same value, as compact as the file has it
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(self.value.shape, self.value.dtype.name)

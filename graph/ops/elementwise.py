@@ -22,6 +22,13 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x))
 
 
+def _round_to_bfloat16(x: Array) -> Array:
+    """Rounds float32 to the nearest bfloat16, ties to even. The result is still a float32."""
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    return np.where(np.isnan(x), x, np.asarray(rounded, np.uint32).view(np.float32))
+
+
 # Kernels leave these to the C library, a lane at a time. Each has its name there, less the "f".
 FROM_LIBM: Mapping[str, Callable[..., Array]] = {
     "sin": np.sin,
@@ -50,10 +57,12 @@ FLOAT_ONLY: Mapping[str, Callable[..., Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
+    "round_to_bfloat16": _round_to_bfloat16,
     **FROM_LIBM,
     **FAST_MATH,
 }
-APPROXIMATED = FLOAT_ONLY.keys() - {"sqrt", "floor", "ceil", "round"}  # to a few last bits
+# These are right to a few last bits.
+APPROXIMATED = FLOAT_ONLY.keys() - {"sqrt", "floor", "ceil", "round", "round_to_bfloat16"}
 BITWISE: Mapping[str, Callable[..., Array]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 
 from tilewright.graph.model import Graph
+from tilewright.graph.rewrites.compression import keep_compressed, kept_weights
 from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
 from tilewright.graph.rewrites.fuse_dequantise import fuse_dequantise
@@ -20,19 +21,24 @@ MOST_REGIONS = 16  # distinct ones, since each costs a race of the whole model
 
 
 def optimise(graph: Graph, level: int = MAX_LEVEL, alignment: int = 1, bare: bool = False) -> Graph:
-    """The graph after all rewrites, with the default for every region."""
+    """The graph after all rewrites, with the default for every region and float32 weights."""
     return fuse(simplify(graph, level, bare), level, alignment, bare)
 
 
-def simplify(graph: Graph, level: int, bare: bool) -> Graph:
-    """Applies the rewrites that precede finding regions. For `bare` metal, they avoid floats."""
+def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> Graph:
+    """Applies the rewrites that precede finding regions.
+
+    For `bare` metal, they avoid floats. With `compressed`, they spare the weights that `fuse` will
+    keep compressed or store once.
+    """
     if bare:
         graph = graph.rewrite(requantise_in_integers)
     if level >= 1:
         graph = graph.rewrite(fold_constant).rewrite(sink_transpose).rewrite(drop_idle_transpose)
     exact = ExactLayers(graph)
     if level >= 2:
-        graph = graph.rewrite(partial(fold_scale, exact))
+        kept = kept_weights(graph) if compressed else ()
+        graph = graph.rewrite(partial(fold_scale, exact, kept))
     return graph.rewrite(partial(require_plain_sums, exact))
 
 
@@ -45,14 +51,14 @@ def find_regions(graph: Graph) -> tuple[Region, ...]:
     return tuple(region for region in regions if region.id in kept)
 
 
-def fuse(graph: Graph, level: int, alignment: int, bare: bool) -> Graph:
+def fuse(graph: Graph, level: int, alignment: int, bare: bool, compressed: bool = False) -> Graph:
     """Applies the rewrites that join operators into kernels.
 
     Every tensor will start at a multiple of `alignment` bytes. For `bare` metal, the results of
-    quantised layers stay narrow.
+    quantised layers stay narrow. With `compressed`, the target's kernels can decode weights.
     """
-    if level < MAX_LEVEL:
-        return graph
-    graph = graph.rewrite(fuse_dequantise) if bare else graph
-    graph = fuse_epilogues(fuse_rows(graph), bare).rewrite(absorb_transposes)
-    return concatenate_in_place(graph, alignment)
+    if level >= MAX_LEVEL:
+        graph = graph.rewrite(fuse_dequantise) if bare else graph
+        graph = fuse_epilogues(fuse_rows(graph), bare).rewrite(absorb_transposes)
+        graph = concatenate_in_place(graph, alignment)
+    return keep_compressed(graph) if compressed else graph

@@ -1,6 +1,6 @@
 """Constant folding, and the folding of scales and shifts into layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import numpy as np
 
@@ -16,16 +16,14 @@ LARGEST_FOLDED = 4096
 
 
 def fold_constant(node: Node, sole: Callable[[Node], bool]) -> Node:
-    values = [x.value for x in node.inputs if x.value is not None]
-    if len(values) < len(node.inputs):
-        return node
-    return Builder(node.name).constant(node.task.evaluate(values))
+    return Builder(node.name).folded(node)
 
 
-def fold_scale(exact: ExactLayers, node: Node, sole: Callable[[Node], bool]) -> Node:
+def fold_scale(exact: ExactLayers, kept: Container[Node], node: Node, sole: Callable[[Node], bool]) -> Node:
     """Moves a per-channel scale and shift, such as a BatchNorm, into the layer before it.
 
     The `exact` layers keep their weights: nine ninths, each rounded, do not add up to one.
+    Nor do the `kept` weights change, which stay compressed or are stored once for several layers.
     """
     for function in ("mul", "add"):
         if found := _per_channel(node, function):
@@ -42,7 +40,7 @@ def fold_scale(exact: ExactLayers, node: Node, sole: Callable[[Node], bool]) -> 
     if function == "add":
         return g.math("add", layer, g.constant(bias + amount))
     data, weights = layer.inputs
-    if weights.value is None:
+    if weights.value is None or weights in kept:
         return node
     scaled = g.apply(layer.op, data, g.constant(_scaled(layer, weights.value, amount)))
     return scaled if bias is None else g.math("add", scaled, g.constant(bias * amount))

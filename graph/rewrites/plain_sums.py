@@ -26,7 +26,7 @@ from tilewright.graph.tensor import Array
 
 # Functions that jump, have a pole, or give NaN beyond an edge. A division's divisor counts too.
 SENSITIVE = (
-    *(*COMPARISONS, "floor", "ceil", "round", "cast", "quantise", "fmod"),
+    *(*COMPARISONS, "floor", "ceil", "round", "round_to_bfloat16", "cast", "quantise", "fmod"),
     *("sqrt", "log", "log1p", "pow", "asin", "acos", "acosh", "atanh"),
 )
 WEIGHT_BITS = 12  # a weight with no more than these gives exact products with small whole numbers

@@ -10,11 +10,9 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from tilewright.graph.builder import Builder
 from tilewright.graph.model import Graph, Node
-from tilewright.graph.ops.basic import Reshape
+from tilewright.graph.ops.basic import Constant, Reshape
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.tensor import MAX_ELEMENTS
@@ -26,10 +24,12 @@ def shared_input_regions(graph: Graph) -> Iterator[Region]:
     for node in graph.nodes:
         if isinstance(node.op, Dense) and node.dtype == "float32":
             data, weights = node.inputs
-            if weights.value is not None:
-                groups[_source(data), data.shape, weights.shape[:-1]].append(node)
+            if isinstance(weights.op, Constant):
+                # Weights of different storages could only be merged in float32.
+                storage = weights.op.encoded and weights.op.encoded.storage
+                groups[_source(data), data.shape, weights.shape[:-1], storage].append(node)
     joined = functools.cache(_joined)  # every step of a recurrent layer has the same weights
-    for (source, shape, _), layers in groups.items():
+    for (source, shape, *_), layers in groups.items():
         if len(layers) > 1 and sum(layer.size for layer in layers) <= MAX_ELEMENTS:
             widths = ", ".join(str(layer.shape[-1]) for layer in layers)
             yield Region(
@@ -49,8 +49,8 @@ def _source(data: Node) -> Node:
 
 def _joined(*weights: Node) -> Node:
     """One constant with the columns of all the weights."""
-    arrays = [x.value for x in weights if x.value is not None]
-    return Builder(weights[0].name).constant(np.concatenate(arrays, axis=-1))
+    g = Builder(weights[0].name)
+    return g.folded(g.concat(weights, weights[0].rank - 1))
 
 
 def _merged(

@@ -35,7 +35,7 @@ class Depthwise(LayerTemplate):
         return Geometry.of(self.task)
 
     def applies(self) -> bool:
-        if not isinstance(self.task.op, Conv):
+        if not isinstance(self.unwrapped_op, Conv):
             return False
         g = self.geometry
         narrow = g.x.most_taps <= WIDEST and g.x.padded_size - g.x.size <= 2 * WIDEST
@@ -141,7 +141,7 @@ class Depthwise(LayerTemplate):
         They may if there is no padding, or if all weights are known to be finite.
         """
         g, weights = self.geometry, self.task.operands[1]
-        finite = weights.dtype != "float32" or (weights.constant and not g.op.plain)
+        finite = self.sum_dtype != "float32" or (weights.constant and not g.op.plain)
         return finite or not (g.y.padded or g.x.padded)
 
     def _channels(self, config: Config) -> Tiling:

@@ -35,7 +35,7 @@ class AlongWidth(LayerTemplate):
         return Geometry.of(self.task)
 
     def applies(self) -> bool:
-        return isinstance(self.task.op, Convolution) and self.geometry.outputs < self.lanes
+        return isinstance(self.unwrapped_op, Convolution) and self.geometry.outputs < self.lanes
 
     def estimated_efficiency(self) -> float:
         g = self.geometry

@@ -38,7 +38,7 @@ class Dot(LayerTemplate):
         return not weights.constant and weights.layout[-1:] == (weights.rank - 2,)
 
     def applies(self) -> bool:
-        if not isinstance(self.task.op, Dense):
+        if not isinstance(self.unwrapped_op, Dense):
             return False
         return self.product.columns < self.lanes or self._transposed_at_run_time
 

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import primitives
-from tilewright.codegen.ir import Condition, Value
+from tilewright.codegen.ir import Condition
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import TargetKind
 from tilewright.codegen.view import Output, PrologueView, View
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
+from tilewright.graph.ops.compressed import CompressedGather
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Pool
 from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.task import Task
 from tilewright.search_space.cpu.copying import copy_tensor, map_tensors
 from tilewright.search_space.cpu.reducing import emit_pool, emit_reduce
 from tilewright.search_space.cpu.rows import emit_rowwise
@@ -85,13 +87,14 @@ class CpuGather(_CpuGeneric):
     name, operators = "generic.gather", (Gather,)
     op: Gather
 
+    def applies(self) -> bool:
+        return not isinstance(self.op, CompressedGather)
+
     def emit(
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
         source, indices = inputs
-        if self.task.can_fault:
-            fault = b.argument(len(self.task.inputs) + 1, "int32")
-            _check_indices(b, indices, source.shape[self.op.axis], fault)
+        check_indices(b, self.task, indices, source.shape[self.op.axis])
         _gather(b, source, indices, output, self.lanes, self.op.axis)
 
 
@@ -214,7 +217,11 @@ def _gather(
         output.store((plane, i, column), value)
 
 
-def _check_indices(b: KernelBuilder, indices: View, size: int, fault: Value) -> None:
+def check_indices(b: KernelBuilder, task: Task, indices: View, size: int) -> None:
+    """Emits a stage that sets a gather's fault flag for an index out of range, if any can be."""
+    if not task.can_fault:
+        return
+    fault = b.argument(len(task.inputs) + 1, "int32")
     with b.parallel(1), b.loop(indices.shape[0]) as i:
         for inside in b.branches(picked(indices, i, size)[1]):
             if not inside:

@@ -152,8 +152,15 @@ class _Walk:
             # Integers are the state of the random numbers of Dropout and its like.
             if weightless and any(array.dtype.kind == "f" for array in arrays):
                 raise Unsupported("weights (it is a custom layer, as the built-in one has none)")
-            self._weights[layer] = [g.constant(array, "float32") for array in arrays]
+            self._weights[layer] = [_in_float32(g, array) for array in arrays]
         return self._weights[layer]
+
+
+def _in_float32(g: Builder, array: Array) -> Node:
+    """A weight as a float32 constant. One of float16 is cast, so that it keeps its compact form."""
+    if array.dtype == "float16":
+        return g.cast(g.constant(array), "float32")
+    return g.constant(array, "float32")
 
 
 def _autocasts(layer: KerasLayer) -> bool:

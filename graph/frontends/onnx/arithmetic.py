@@ -120,6 +120,8 @@ def cast_like(g: Scope, x: Node, like: Node, *, saturate: int = 1, round_mode: s
 
 
 def _cast(g: Scope, x: Node, dtype: str) -> Node:
+    if dtype == "bfloat16":
+        return x if x.dtype == dtype else g.math("round_to_bfloat16", g.cast(x, "float32"))
     if dtype not in (*DTYPES, "float64"):
         raise Unsupported(f"a cast from {x.dtype} to {dtype}")
     return g.cast(x, dtype)

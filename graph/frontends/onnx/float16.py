@@ -1,4 +1,7 @@
-"""Operators on float16 compute in float32, and pass their results on unrounded."""
+"""Operators on float16 compute in float32, and pass their results on unrounded.
+
+So do those on bfloat16. No value that is computed has that type: float32 takes its place.
+"""
 
 from collections.abc import Sequence
 
@@ -21,7 +24,7 @@ class Float16Casts:
 
     def widened(self, g: Builder, operands: Sequence[Node | None]) -> list[Node | None]:
         for x in filter(None, operands):
-            if x.dtype == "float16" and x not in self._unrounded:
+            if x.dtype in ("float16", "bfloat16") and x not in self._unrounded:
                 self._unrounded[x] = g.cast(x, "float32")
         return [x and self._unrounded.get(x, x) for x in operands]
 
@@ -38,6 +41,11 @@ class Float16Casts:
             self._rounded(g, x) if _type(schema.outputs, at) in types else x
             for at, x in enumerate(results)
         ]
+
+    def like_operands(self, g: Builder, operands: Sequence[Node | None], result: Node) -> Node:
+        """Casts a float result to float16 if an operand has that type. It needs no schema."""
+        halves = any(x and x.dtype == "float16" for x in operands)
+        return self._rounded(g, result) if halves and result.dtype == "float32" else result
 
     def _rounded(self, g: Builder, x: Node) -> Node:
         half = g.cast(x, "float16")

@@ -18,6 +18,9 @@ def import_onnx(file: OnnxFile, input_shapes: Mapping[str, Shape]) -> Graph:
     inputs = {name: diagnostics.input(name, input_shapes[name], t) for name, t in dtypes.items()}
     results = Walk(file, diagnostics).through(file.graph, inputs)
     outputs = dict(zip((spec.name for spec in file.graph.output), results, strict=True))
+    for spec in file.graph.output:
+        if declared_dtype(spec) == "bfloat16":
+            diagnostics.refuse("an output of bfloat16", spec.name)
     graph = diagnostics.graph(inputs, outputs)
     _check_output_types(file, graph)
     return with_integer_layers(graph)

@@ -3,6 +3,7 @@
 from tilewright.graph.frontends.onnx import (
     activations,
     layers,
+    low_bit_weights,
     normalisations,
     quantisation,
     reductions,
@@ -92,6 +93,7 @@ def _softmax(g: Scope, x: Node, *, opset: int, axis: int = -1) -> Node:
 CONVERTERS = {
     f"{DOMAIN}.{name}": converter
     for name, converter in {
+        **low_bit_weights.CONVERTERS,
         "DequantizeLinear": quantisation.CONVERTERS["DequantizeLinear"],
         "QGemm": Converter(gemm),
         "QLinearAdd": _binary("add"),

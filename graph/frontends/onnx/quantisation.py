@@ -16,6 +16,7 @@ from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Unsupported, broadcast, ceil_div, replaced, require
 
 FLOAT = 1  # ONNX's number for the type
+NIBBLES = {"int4": "int8", "uint4": "uint8"}  # with the types that hold them here
 
 
 def _spread(g: Scope, parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
@@ -68,6 +69,9 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Node:
+    if x.dtype in NIBBLES:  # only constants have these types
+        require(not zero or zero.dtype == x.dtype, "its zero points have another type")
+        x, zero = g.cast(x, NIBBLES[x.dtype]), zero and g.cast(zero, NIBBLES[x.dtype])
     if x.dtype not in (*QUANTISED_TYPES, "int32"):
         raise Unsupported(f"{x.dtype} data")
     only_floats(scale)
@@ -140,7 +144,7 @@ def linear_matmul(g: Scope, *operands: Node) -> Node:
 
 
 CONVERTERS = {
-    "DequantizeLinear": Converter(dequantize, {"output_dtype": (0, FLOAT)}, "8, 16 and 32 bits"),
+    "DequantizeLinear": Converter(dequantize, {"output_dtype": (0, FLOAT)}, "8, 16 and 32 bits; constants of 4"),
     "DynamicQuantizeLinear": Converter(dynamic_quantize),
     "MatMulInteger": Converter(matmul_integer),
     "QLinearConv": layers.CONVERTERS["Conv"].wrapped(linear_conv),

@@ -98,11 +98,12 @@ class Walk:
         converter, g = CONVERTERS[_full_name(node)], self._scope(node, name, operands)
         attributes = {a.name: self._file.attribute(a) for a in node.attribute}
         with well_formed():
-            if not standard:
-                return [converter(g, *operands, **attributes)]
             given = (
                 operands if converter.takes_float16 else self._float16_casts.widened(g, operands)
             )
+            if not standard:
+                result = converter(g, *given, **attributes)
+                return [self._float16_casts.like_operands(g, operands, result)]
             made = converter.convert(g, *given, **attributes)
         results = [made] if isinstance(made, Node) else made
         if not converter.takes_float16:

@@ -1,0 +1,147 @@
+"""Layers and embedding tables whose weights stay in a narrow storage until a kernel reads them.
+
+Weights are seen as matrices [batch, depth, columns], with a column for each output. A scale and a
+zero point serve one block of such a matrix.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from tilewright.graph.ops.basic import Gather
+from tilewright.graph.ops.encoded import BFLOAT_SHIFT, STORAGE_BITS, Encoded
+from tilewright.graph.ops.layers import Conv, Convolution, ConvTranspose, Dense, Layer
+from tilewright.graph.tensor import Array, Op, Shape, TensorType
+
+# A block is one column wide, or else no vector of any target reaches over its edge.
+BLOCK_COLUMNS = 16
+_LAYERS: Mapping[str, type[Layer]] = {kind.name: kind for kind in (Conv, ConvTranspose, Dense)}
+
+
+def _by_column(reader: Op, weights: Array) -> Array:
+    """A view of the weights as [batch, *depth, columns]. A table's rows are its columns."""
+    if isinstance(reader, Convolution):
+        return np.moveaxis(reader.by_group(weights), -3, 0)
+    if isinstance(reader, Gather):
+        return np.moveaxis(weights, 0, -1)[None]
+    return weights.reshape(-1, *weights.shape[-2:])
+
+
+def weight_matrices(reader: Op, weights: Array) -> Array:
+    """The weights of a plain layer, or the table of a gather, as [batch, depth, columns]."""
+    view = _by_column(reader, weights)
+    return view.reshape(len(view), -1, view.shape[-1])
+
+
+def from_matrices(reader: Op, matrices: Array, shape: Shape) -> Array:
+    """The inverse of `weight_matrices`."""
+    weights = np.empty(shape, matrices.dtype)
+    view = _by_column(reader, weights)
+    view[...] = matrices.reshape(view.shape)
+    return weights
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How weights are stored.
+
+    Their operands are the values in the weights' own shape, and for integers the scales and any
+    zero points, each as [batch, blocks along the depth, blocks along the columns].
+    """
+
+    storage: str
+    block: Shape = ()  # (depth, columns); the last block of each axis may be smaller
+
+    @property
+    def bits(self) -> int:
+        return STORAGE_BITS[self.storage]
+
+    def decode(self, reader: Op, values: Array, *parameters: Array) -> Array:
+        """The weights in float32."""
+
+        def spread(parameter: Array) -> Array:
+            _, depth, columns = weight_matrices(reader, values).shape
+            rows = parameter[:, np.arange(depth) // self.block[0]]
+            matrices = rows[:, :, np.arange(columns) // self.block[1]]
+            return from_matrices(reader, matrices.astype(np.float32), values.shape)
+
+        return Encoded(self.storage, values, *map(spread, parameters)).decoded
+
+    def test_values(self, sample: Array) -> Array:
+        """Values of this storage, from a random sample of the type that holds them."""
+        if self.storage == "bfloat16":
+            floats = sample.astype(np.float32) / 64 - 2
+            return (floats.view(np.uint32) >> BFLOAT_SHIFT).astype(np.uint16)
+        return sample >> 4 if self.storage == "int4" else sample
+
+
+@dataclass(frozen=True)
+class Compressed(Layer):
+    """A float32 layer whose operands are its data, and then those of its `WeightFormat`.
+
+    All of its kernels read one layout, so weights that several layers share are stored once. That
+    alone is the use of the storage float32.
+    """
+
+    layer: Layer
+    format: WeightFormat
+
+    @property
+    def unwrapped(self) -> Layer:
+        return self.layer
+
+    @property
+    def number_format(self) -> str:
+        return f"{'shared' if self.format.storage == 'float32' else self.format.storage} weights"
+
+    def attributes(self) -> dict[str, object]:
+        own = {"layer": self.layer.name, "storage": self.format.storage, "block": self.format.block}
+        return {**self.layer.attributes(), **own}
+
+    @classmethod
+    def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
+        layer = _LAYERS[fields["layer"]].from_attributes(fields, operands)
+        if fields["storage"] not in STORAGE_BITS:
+            raise ValueError("the storage is unknown")
+        return cls(layer, WeightFormat(fields["storage"], tuple(map(int, fields.get("block", ())))))
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.layer.infer(operands[0], replace(operands[1], dtype="float32"))
+
+    def multiplies(self, *operands: TensorType) -> int:
+        return self.layer.multiplies(operands[0], replace(operands[1], dtype="float32"))
+
+    def exact(self, data: Array, weights: Array) -> Array:
+        return self.layer.exact(data, weights)
+
+    def evaluate(self, *operands: Array) -> Array:
+        data, *stored = operands
+        return self.layer.evaluate(data, self.format.decode(self.layer, *stored))
+
+    def test_input(self, position: int, sample: Array) -> Array:
+        return self.format.test_values(sample) if position == 1 else sample
+
+
+@dataclass(frozen=True)
+class CompressedGather(Gather):
+    """Picks rows of a table, in float32.
+
+    Its operands are those of its `WeightFormat`, with the indices in second place.
+    """
+
+    name = "compressed_gather"
+
+    format: WeightFormat
+    tied: bool  # a dense layer multiplies by the table's transpose, and decides its layout
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return super().infer(replace(operands[0], dtype="float32"), operands[1])
+
+    def evaluate(self, *operands: Array) -> Array:
+        values, indices, *parameters = operands
+        return super().evaluate(self.format.decode(self, values, *parameters), indices)
+
+    def test_input(self, position: int, sample: Array) -> Array:
+        return self.format.test_values(sample) if position == 0 else sample

@@ -1,0 +1,80 @@
+"""The compact form in which a file has a float32 constant."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.graph.tensor import Array
+
+# The bits of one weight in each storage. Their names are in tasks' keys, and must never change.
+STORAGE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
+INTEGER_STORAGES = ("int4", "int8")
+BFLOAT_SHIFT = 16  # a bfloat16 is the upper half of a float32
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A tensor in a narrow storage. Integers stand for `(values - zeros) * scales`.
+
+    All arrays have the tensor's shape, so whatever moves its elements can move theirs alike.
+    """
+
+    storage: str
+    values: Array  # a bfloat16 as its bits in a uint16, and an int4 in an int8
+    scales: Array | None = None
+    zeros: Array | None = None
+
+    @staticmethod
+    def of_floats(array: Array) -> "Encoded":
+        """Encodes an array of float32, float16 or bfloat16 as it is."""
+        storage = array.dtype.name
+        return Encoded(storage, array.view(np.uint16) if storage == "bfloat16" else array)
+
+    @staticmethod
+    def of_integers(codes: Array, zeros: Array, scales: Array) -> "Encoded":
+        """Encodes `(codes - zeros) * scales` in the fewest bits. The codes are int8 or uint8.
+
+        Codes and zero points are shifted alike, to make the codes signed. Where that can also
+        make all zero points 0, it does.
+        """
+        low, high, first = int(codes.min()), int(codes.max()), float(zeros.flat[0])
+        storage = "int4" if high - low < 16 else "int8"
+        half = 2 ** (STORAGE_BITS[storage] - 1)
+        centred = first.is_integer() and high - half < first <= low + half
+        shift = int(first) if centred and (zeros == first).all() else low + half
+        shifted = zeros.astype(np.float32) - shift
+        return Encoded(
+            storage,
+            np.subtract(codes, shift, dtype=np.int16).astype(np.int8),
+            np.broadcast_to(scales, codes.shape),
+            np.broadcast_to(shifted, codes.shape) if shifted.any() else None,
+        )
+
+    @property
+    def decoded(self) -> Array:
+        if self.storage == "bfloat16":
+            return (self.values.astype(np.uint32) << BFLOAT_SHIFT).view(np.float32)
+        floats = self.values.astype(np.float32, copy=False)
+        with np.errstate(all="ignore"):
+            floats = floats if self.zeros is None else floats - self.zeros
+            return floats if self.scales is None else floats * self.scales
+
+
+def moved(move: Callable[..., Array], parts: Sequence[Encoded]) -> Encoded | None:
+    """Applies a function that only moves elements. Returns None if the parts' storages differ."""
+    if len({part.storage for part in parts}) > 1:
+        return None
+
+    def of_all(arrays: list[Array | None]) -> Array | None:
+        if all(array is None for array in arrays):
+            return None
+        zeros = [np.broadcast_to(np.float32(0), part.values.shape) for part in parts]
+        return move(*(z if x is None else x for x, z in zip(arrays, zeros, strict=True)))
+
+    return Encoded(
+        parts[0].storage,
+        move(*(part.values for part in parts)),
+        of_all([part.scales for part in parts]),
+        of_all([part.zeros for part in parts]),
+    )

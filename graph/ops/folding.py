@@ -1,0 +1,56 @@
+"""Evaluates an operator on constants, and keeps the result's compact form where it has one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.graph.ops.basic import Concat, Constant, Gather, Reshape, Slice, Transpose
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.encoded import Encoded, moved
+from tilewright.graph.tensor import Op, Shape
+
+ONE, ZERO = np.ones((), np.float32), np.zeros((), np.float32)
+
+
+def fold(op: Op, operands: Sequence[Constant]) -> Constant:
+    value = np.asarray(op.evaluate(*(x.value for x in operands)))
+    if value.dtype != np.float32 or value.ndim == 0 or value.size == 0:
+        return Constant(value)
+    if isinstance(op, Elementwise):
+        return Constant(value, _after_arithmetic(op.function, operands, value.shape))
+    return Constant(value, _after_moving(op, operands))
+
+
+def _after_moving(op: Op, operands: Sequence[Constant]) -> Encoded | None:
+    count = 1 if isinstance(op, Gather) else len(operands)
+    parts = [x.encoded for x in operands[:count] if x.encoded]
+    if len(parts) < count or not isinstance(op, Reshape | Transpose | Slice | Gather | Concat):
+        return None
+    indices = [x.value for x in operands[count:]]
+    return moved(lambda *arrays: op.evaluate(*arrays, *indices), parts)
+
+
+def _after_arithmetic(function: str, operands: Sequence[Constant], shape: Shape) -> Encoded | None:
+    """The compact form after a step of decoding: in one operator, or a cast, a sub and a mul."""
+    if function == "mul" and not operands[0].encoded:
+        operands = operands[::-1]
+    first, *others = operands
+    if first.value.shape != shape:
+        return None
+    is_byte = first.value.dtype in (np.int8, np.uint8)
+    if function == "cast" and first.value.dtype.name in ("float16", "bfloat16"):
+        return Encoded.of_floats(first.value)
+    if function == "cast" and is_byte:
+        return Encoded.of_integers(first.value, ZERO, ONE)
+    if function == "dequantise" and is_byte:
+        return Encoded.of_integers(first.value, *(x.value for x in others))
+    encoded = first.encoded
+    if not encoded or encoded.scales is None or (encoded.scales != 1).any():
+        return None
+    if function == "mul":
+        return replace(encoded, scales=np.broadcast_to(others[0].value, shape))
+    if function == "sub":
+        zeros = others[0].value + (ZERO if encoded.zeros is None else encoded.zeros)
+        return Encoded.of_integers(encoded.values, zeros, ONE)
+    return None

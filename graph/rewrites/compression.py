@@ -1,0 +1,162 @@
+"""Gives layers and embedding tables their weights in a narrow storage, or takes that back.
+
+It comes after fusion, so all other rewrites see plain layers with float32 weights.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.basic import Constant, Gather
+from tilewright.graph.ops.compressed import (
+    BLOCK_COLUMNS,
+    Compressed,
+    CompressedGather,
+    WeightFormat,
+    from_matrices,
+    weight_matrices,
+)
+from tilewright.graph.ops.encoded import Encoded
+from tilewright.graph.ops.layers import Layer
+from tilewright.graph.rewrites.shared_weights import SharedWeights, weights_of
+from tilewright.graph.task import Operand
+from tilewright.graph.tensor import Array, Op, Shape
+
+LEAST_COMPRESSED = 1024  # weights; fewer would save less than the code that decodes them takes
+ROUNDED_BLOCK = 32  # weights of a column that share a scale, when they are rounded to int8 here
+LARGEST_CODE = 127
+
+Stored = tuple[WeightFormat, list[Node]]  # with the constants that are its operands
+
+
+def kept_weights(graph: Graph) -> set[Node]:
+    """The constants that `keep_compressed` looks for, which no earlier rewrite should replace."""
+    shared, found = SharedWeights(graph), filter(None, map(weights_of, graph.nodes))
+    return {weights for weights in found if _encoded(weights) or weights in shared}
+
+
+def _encoded(weights: Node) -> Encoded | None:
+    assert isinstance(weights.op, Constant)
+    return weights.op.encoded if weights.size >= LEAST_COMPRESSED else None
+
+
+def keep_compressed(graph: Graph) -> Graph:
+    """The graph with the weights that came compressed, or are shared, in a `WeightFormat`."""
+    shared = SharedWeights(graph)
+
+    @functools.cache  # every step of a recurrent layer has the same weights
+    def stored(reader: Op, weights: Node) -> Stored | None:
+        encoded = _encoded(weights)
+        if encoded and _is_smaller(found := _stored(reader, weights.name, encoded)):
+            return found
+        return (WeightFormat("float32"), [weights]) if weights in shared else None
+
+    def rule(node: Node, sole: Callable[[Node], bool]) -> Node:
+        weights = weights_of(node)
+        if not (weights and (found := stored(node.op, weights))):
+            return node
+        if isinstance(node.op, Layer):
+            return _compressed_layer(node, found)
+        format_, (values, *parameters) = found
+        if format_.storage == "float32" and weights not in shared.tied:  # it is read in place
+            return node
+        op = CompressedGather(0, format_, weights in shared.tied)
+        return _with_operands(node, op, [values, node.inputs[1], *parameters])
+
+    return graph.rewrite(rule)
+
+
+def with_stored_weights(node: Node, storage: str) -> Node | None:
+    """A plain float32 layer as a compressed one, with its weights rounded to float16 or int8.
+
+    Returns None unless it has constant weights, all of which are finite in that storage.
+    """
+    is_plain = isinstance(node.op, Layer) and node.op.unwrapped is node.op
+    if not (is_plain and (weights := weights_of(node))) or weights.value is None:
+        return None
+    with np.errstate(all="ignore"):
+        encoded = _ROUNDINGS[storage](node.op, weights.value)
+    if not np.isfinite(encoded.decoded).all():
+        return None
+    return _compressed_layer(node, _stored(node.op, weights.name, encoded))
+
+
+def with_decoded_weights(node: Node) -> Node:
+    """A compressed layer as a plain one with float32 weights. Any other node is left as it is."""
+    if not isinstance(node.op, Compressed):
+        return node
+    data, *stored = node.inputs[: len(node.task.operands)]
+    weights = node.op.format.decode(node.op.layer, *(x.op.evaluate() for x in stored))
+    return _with_operands(node, node.op.layer, [data, Builder(stored[0].name).constant(weights)])
+
+
+def _to_float16(layer: Op, weights: Array) -> Encoded:
+    return Encoded.of_floats(weights.astype(np.float16))
+
+
+def _to_int8(layer: Op, weights: Array) -> Encoded:
+    """Rounds each block of a column symmetrically, so that its largest magnitude is 127 steps."""
+    matrices = weight_matrices(layer, weights)
+    depth = matrices.shape[1]
+    largest = np.maximum.reduceat(np.abs(matrices), np.arange(0, depth, ROUNDED_BLOCK), axis=1)
+    by_block = np.maximum(largest / LARGEST_CODE, np.finfo(np.float32).tiny)
+    scales = from_matrices(layer, by_block[:, np.arange(depth) // ROUNDED_BLOCK], weights.shape)
+    return Encoded("int8", np.rint(weights / scales).astype(np.int8), scales)
+
+
+_ROUNDINGS = {"float16": _to_float16, "int8": _to_int8}
+
+
+def _stored(reader: Op, name: str, encoded: Encoded) -> Stored:
+    """The format and the operands of encoded weights, with each block's parameters kept once."""
+    g, given = Builder(name), (encoded.scales, encoded.zeros)
+    parameters = [weight_matrices(reader, x) for x in given if x is not None]
+    block = _block_of(parameters) if parameters else ()
+    kept = [x[:, :: block[0], :: block[1]] for x in parameters]
+    narrow = map(_narrowest, kept, (["float16"], ["int8", "float16"]))
+    return WeightFormat(encoded.storage, block), [*map(g.constant, (encoded.values, *narrow))]
+
+
+def _block_of(parameters: Sequence[Array]) -> Shape:
+    """The largest (depth, columns) of blocks within which none of some matrices varies."""
+
+    def size(axis: int) -> int:
+        lines = [np.moveaxis(x, axis, 0) for x in parameters]
+        edges = [1 + np.flatnonzero((x[1:] != x[:-1]).any(axis=(1, 2))) for x in lines]
+        return int(np.gcd.reduce(np.concatenate(edges))) or len(lines[0])
+
+    depth, columns = size(1), size(2)
+    whole_vectors = columns % BLOCK_COLUMNS == 0 or columns == parameters[0].shape[2]
+    return depth, columns if whole_vectors else 1
+
+
+def _narrowest(values: Array, dtypes: Sequence[str]) -> Array:
+    """A copy of float32 values in the first of some types that holds them all exactly, if any."""
+    with np.errstate(all="ignore"):
+        copies = (values.astype(dtype) for dtype in dtypes)
+        return next((copy for copy in copies if np.array_equal(copy, values)), values.copy())
+
+
+def _is_smaller(stored: Stored) -> bool:
+    """Whether weights take less than in float32, which they may not with very small blocks."""
+    format_, (values, *parameters) = stored
+    size = values.size * format_.bits // 8 + sum(x.operand.nbytes for x in parameters)
+    return size < values.size * np.dtype(np.float32).itemsize
+
+
+def _compressed_layer(node: Node, stored: Stored) -> Node:
+    assert isinstance(node.op, Layer)
+    format_, constants = stored
+    return _with_operands(node, Compressed(node.op, format_), [node.inputs[0], *constants])
+
+
+def _with_operands(node: Node, op: Layer | Gather, inputs: Sequence[Node]) -> Node:
+    """A node with another operator and operands, and the same epilogue and layouts."""
+    count = len(node.task.operands)
+    known: dict[Node, Operand] = dict(zip(node.inputs, node.task.operands, strict=False))
+    task = replace(node.task, op=op, operands=tuple(known.get(x, x.operand) for x in inputs))
+    return replace(node, task=task, inputs=(*inputs, *node.inputs[count:]))

@@ -1,0 +1,91 @@
+"""Finds the float32 weights that several kernels read, and that would each pack their own copy."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.basic import Gather
+from tilewright.graph.ops.layers import Convolution, Dense, Layer
+from tilewright.graph.tensor import Array
+
+LEAST_SHARED = 16_384  # weights; copies of fewer are not worth a kernel's free choice of layout
+
+
+def weights_of(node: Node) -> Node | None:
+    """The float32 constant that a node reads as a layer's weights, or as an embedding table."""
+    if isinstance(node.op, Layer):
+        found = node.inputs[1]
+    elif isinstance(node.op, Gather) and node.op.axis == 0:
+        found = node.inputs[0]
+    else:
+        return None
+    return found if found.value is not None and found.dtype == "float32" else None
+
+
+@dataclass(frozen=True)
+class SharedWeights:
+    """Tells which constants of a graph are the weights of several different kernels."""
+
+    graph: Graph
+
+    def __contains__(self, constant: Node) -> bool:
+        return constant in self._between_layers or constant in self.tied
+
+    @cached_property
+    def tied(self) -> set[Node]:
+        """The embedding tables and the weights of dense layers that are each other's transpose.
+
+        They are compared by value, since exporters often write the transpose as a second tensor.
+        """
+        tables = {x: value for node, x, value in self._readers if isinstance(node.op, Gather)}
+        matrices = {x: value for node, x, value in self._readers if isinstance(node.op, Dense)}
+        return {
+            constant
+            for table, rows in tables.items()
+            for weights, matrix in matrices.items()
+            if _is_transpose(rows, matrix)
+            for constant in (table, weights)
+        }
+
+    @cached_property
+    def _between_layers(self) -> set[Node]:
+        """The weights of layers with different tasks. Layers with one task share a schedule.
+
+        A convolution with several taps is left out. Its kernel may store transformed weights,
+        which differ with the image's size, and can be twice as fast with them.
+        """
+        readers = defaultdict(list)
+        for node, x, value in self._readers:
+            has_taps = isinstance(node.op, Convolution) and math.prod(x.shape[2:]) > 1
+            if isinstance(node.op, Layer) and not has_taps:
+                readers[_memory_of(value)].append(node)
+        shared = [nodes for nodes in readers.values() if len({x.task for x in nodes}) > 1]
+        return {node.inputs[1] for nodes in shared for node in nodes}
+
+    @cached_property
+    def _readers(self) -> list[tuple[Node, Node, Array]]:
+        """Each node that has many weights, with their constant and its value."""
+        found = ((node, weights_of(node)) for node in self.graph.nodes)
+        return [
+            (node, x, x.value)
+            for node, x in found
+            if x and x.value is not None and x.size >= LEAST_SHARED
+        ]
+
+
+def _memory_of(array: Array) -> Hashable:
+    """A key that is equal for equal views of one array. Each layer may have a view of its own."""
+    view = array.squeeze()
+    return view.ctypes.data, view.shape, view.strides
+
+
+def _is_transpose(table: Array, weights: Array) -> bool:
+    if table.shape[::-1] != weights.shape[-2:] or table.size != weights.size:
+        return False
+    columns = weights.reshape(weights.shape[-2:]).T
+    return np.array_equal(table[-1], columns[-1]) and np.array_equal(table, columns)

@@ -1,0 +1,350 @@
+"""The CPU templates for layers and embedding tables with compressed weights.
+
+Each is a float32 template with another source of weights. A matrix product decodes them a tile at a
+time. The other layers have few weights, and decode all of them in a stage of their own.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from tilewright.codegen import ir
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.compressed import Compressed, CompressedGather, weight_matrices
+from tilewright.graph.ops.layers import Conv, Convolution
+from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.compressed_gemm import DECODED_ROWS, DecodingBlocking
+from tilewright.search_space.cpu.compressed_weights import CompressedWeights
+from tilewright.search_space.cpu.conv_depthwise import Depthwise
+from tilewright.search_space.cpu.conv_direct import Direct
+from tilewright.search_space.cpu.conv_width import AlongWidth
+from tilewright.search_space.cpu.dense_dot import Dot
+from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.cpu.gemm_template import GemmTemplate
+from tilewright.search_space.cpu.generic import check_indices
+from tilewright.search_space.cpu.tiling import (
+    FLOAT,
+    SMALL_SWEEP,
+    Tiling,
+    memory_cycles,
+    registers_needed,
+    sweep,
+    tile_heights,
+)
+from tilewright.search_space.elements import picked
+from tilewright.search_space.geometry import Geometry
+from tilewright.search_space.layer_template import WEIGHTS, LayerTemplate
+from tilewright.search_space.matrices import batch_shape
+from tilewright.search_space.template import (
+    Config,
+    GenericTemplate,
+    Knobs,
+    Template,
+    at_most,
+)
+
+USUAL_SHARE = 0.9  # of the arithmetic peak, that the float32 microkernel reaches
+OPERATION_CYCLES = 0.35  # for each vector operation of decoding
+STORE_CYCLES = 1.0  # to write a decoded vector into scratch
+FEW_ROWS = 14  # the most for which the fallback decodes in registers
+ROWS_PER_DECODING = 192  # that make the decoding of a block's weights negligible
+LARGEST_SCRATCH = 8  # second-level caches, for the decoded weights of one block
+
+
+class ReadsCompressed(Template):
+    """The base of the templates that read `CompressedWeights`."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> CompressedWeights: ...
+
+    @abstractmethod
+    def as_matrices(self, position: int, array: Array) -> Array:
+        """The values, the scales or the zero points, as the matrices that `weights` describes."""
+
+    def packs(self, config: Config, position: int) -> bool:
+        return position in self.weights.layouts
+
+    def pack(self, config: Config, position: int, array: Array) -> Array:
+        return self.weights.pack(position, self.as_matrices(position, array))
+
+    def pack_cache_key(self, config: Config) -> Hashable:
+        return ()
+
+    def packed_size(self, config: Config, position: int) -> int:
+        return self.weights.layouts[position].size
+
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        return self.weights.cpu_features
+
+
+class CompressedLayerTemplate(ReadsCompressed, LayerTemplate):
+    """The base of the templates for a `Compressed` layer."""
+
+    operators = (Compressed,)
+    op: Compressed
+
+    @cached_property
+    def weights(self) -> CompressedWeights:
+        stored, columns = self.task.operands[WEIGHTS], self.task.result.shape[-1]
+        if isinstance(self.op.layer, Convolution):
+            batch, columns = self.op.layer.groups, columns // self.op.layer.groups
+        else:
+            batch = math.prod(stored.shape[:-2])
+        dtypes = tuple(enumerate(x.dtype for x in self.task.operands))[WEIGHTS:]
+        shape = (batch, stored.size // batch // columns, columns)
+        return CompressedWeights(self.op.format, shape, dtypes, self.lanes, self.target)
+
+    def as_matrices(self, position: int, array: Array) -> Array:
+        return weight_matrices(self.op.layer, array) if position == WEIGHTS else array
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        self.emit_layer(b, config, inputs[0], self._weights_to_read(b, config, inputs), output)
+
+    def estimated_cycles(self) -> float:
+        share = USUAL_SHARE * min(1, self.estimated_efficiency())
+        computing = self.task.multiplies / self.lanes / 2 / share + self._decoding_cycles()
+        return memory_cycles(self.target, computing, self.weights.nbytes)
+
+    def _weights_to_read(self, b: KernelBuilder, config: Config, inputs: Sequence[View]) -> Value:
+        """What the float32 template gets as its packed weights."""
+        return inputs[WEIGHTS].pointer
+
+    def _decoding_cycles(self, into_scratch: bool = True) -> float:
+        """The modelled cycles to decode all the weights once."""
+        batch, depth, columns = self.weights.shape
+        each = self.weights.operations * OPERATION_CYCLES + STORE_CYCLES * into_scratch
+        return batch * depth * ceil_div(columns, self.lanes) * each
+
+
+def locate_tap(b: KernelBuilder, g: Geometry, batch: Index, tap: Index) -> tuple[Index, Index]:
+    """The group of one of a convolution's products, and the first row of its tap in the weights.
+
+    The stored taps are in the kernel's order. A tap that a phase lacks gives the first.
+    """
+    py, px, group = ir.unravel(batch, g.y.phases, g.x.phases, g.groups)
+    if isinstance(g.op, Conv):
+        return group, tap * g.inputs
+    places = zip((g.y, g.x), (py, px), ir.unravel(tap, g.y.most_taps, g.x.most_taps), strict=True)
+    y, x = (
+        b.look_up(
+            [t for own in sweep.taps for t in (*own, *[0] * (sweep.most_taps - len(own)))],
+            phase * sweep.most_taps + at,
+        )
+        for sweep, phase, at in places
+    )
+    return group, (y * g.op.window[-1].kernel + x) * g.inputs
+
+
+class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
+    """The base of the templates that run a `Compressed` layer as a blocked GEMM."""
+
+    @abstractmethod
+    def locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
+        """The stored matrix for one of the products, and the first row of a tap in it."""
+
+    def blocking(self, config: Config) -> DecodingBlocking:
+        return DecodingBlocking(self.product, config, self.lanes, self.weights, self.locate)
+
+    def knobs(self) -> Knobs:
+        return {
+            **super().knobs(),
+            "unroll": (1, 2, 3, 4, 8, 16),
+            "packing": ("panels",),
+            "decode": ("scratch", "registers"),
+        }
+
+    def rejects(self, config: Config) -> str | None:
+        blocking = self.blocking(config)
+        if blocking.in_registers:
+            fits = self._fits_in_registers(config["rows"], config["vectors"])
+            return None if fits else "its tile and what it decodes do not fit in the registers"
+        by_rows, prefetch = config["order"] == "rows", config["prefetch"]
+        if prefetch == "ahead" or (prefetch == "next" and by_rows):
+            return "weights in scratch need no prefetch, but for the next panel's"
+        if config["unroll"] > DECODED_ROWS:
+            return "only decoding in registers gains from so much unrolling"
+        size = math.prod(blocking.scratch_shape) * FLOAT
+        if by_rows and size > LARGEST_SCRATCH * self.target.machine.l2:
+            return "its block's decoded weights are too large"
+        return super().rejects(config)
+
+    def _fits_in_registers(self, rows: int, vectors: int) -> bool:
+        needed = rows * vectors + vectors * (1 + self.weights.registers) + 2
+        least = registers_needed(self.target, rows, vectors)
+        return max(needed, least) <= self.target.isa.registers
+
+    def fallback(self) -> Config:
+        p, knobs, config = self.product, self.knobs(), dict(super().fallback())
+        if p.rows <= FEW_ROWS:
+            return {**config, **self._for_few_rows()}
+        if config["order"] == "rows":
+            tiles = ceil_div(ROWS_PER_DECODING, config["rows"])
+            config["row_block"] = at_most(knobs["row_block"], tiles)
+        return {**config, "decode": "scratch"}
+
+    def _for_few_rows(self) -> Config:
+        """The knobs that decode each weight in registers, and as few times as those allow."""
+        knobs, heights = self.knobs(), tile_heights(self.product.rows)
+        rows = max(n for n in heights if self._fits_in_registers(n, 1))
+        fitting = [n for n in knobs["vectors"] if self._fits_in_registers(rows, int(n))]
+        return {
+            "decode": "registers",
+            "rows": rows,
+            "vectors": at_most(fitting, 4),
+            "row_block": max(knobs["row_block"]),
+            "column_block": 1,
+            "depth_parts": 1,
+            "order": "columns",
+            "unroll": 8,
+            "prefetch": "next",
+        }
+
+    def _decoding_cycles(self, into_scratch: bool = True) -> float:
+        blocking = self.blocking(self.fallback())
+        passes = blocking.row_tiles.count if blocking.in_registers else blocking.blocks[0]
+        return passes * super()._decoding_cycles(not blocking.in_registers)
+
+    def unrolled_size(self, config: Config) -> int:
+        if config["decode"] == "scratch":
+            return super().unrolled_size(config)
+        return super().unrolled_size({**config, "rows": config["rows"] + 2})
+
+    def features(self, config: Config) -> dict[str, float]:
+        blocking, found = self.blocking(config), super().features(config)
+        passes = blocking.row_tiles.count if blocking.in_registers else blocking.blocks[0]
+        decoding = passes * super()._decoding_cycles(not blocking.in_registers)
+        multiplying = self.task.multiplies / self.lanes / 2
+        peak = multiplying / (multiplying / found["modelled_peak"] + decoding)
+        return {**found, "modelled_peak": peak, "transform_share": decoding * peak / multiplying}
+
+
+class CompressedDense(CompressedGemm, TiledDense):
+    """The CPU template for a dense layer with compressed weights."""
+
+    name = "dense.compressed"
+
+    def locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
+        shape, stored = batch_shape(self.task), self.task.operands[WEIGHTS]
+        matrices = View.dense(b, b.argument(WEIGHTS, stored.dtype), stored.shape[: len(shape)])
+        return matrices.broadcast(shape).grouped(len(shape)).offset(0, batch), 0
+
+
+class CompressedConv(CompressedGemm, Direct):
+    """The CPU template for a direct convolution with compressed weights."""
+
+    name = "conv.compressed"
+
+    def locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
+        return locate_tap(b, self.geometry, batch, tap)
+
+
+class DecodesFirst(CompressedLayerTemplate):
+    """The base of the templates that decode all weights into scratch before they use any."""
+
+    def _decoded_view(self, b: KernelBuilder) -> View:
+        """Scratch in the float32 template's packing, as [batch, taps, depth, columns]."""
+        batch, depth, columns = self.weights.shape
+        return View.scratch(b, "float32", (batch, 1, depth, columns))
+
+    def _locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
+        return batch, 0
+
+    def _weights_to_read(self, b: KernelBuilder, config: Config, inputs: Sequence[View]) -> Value:
+        decoded = self._decoded_view(b)
+        batches, taps, depth, columns = decoded.shape
+        panels, step = Tiling(columns, self.lanes), self.weights.rows_per_step(DECODED_ROWS, depth)
+        threads = 1 if math.prod(decoded.shape) < SMALL_SWEEP else self.parallel(config)
+        with b.parallel(batches * panels.count, threads) as item, b.loop(taps) as tap:
+            batch, panel = ir.unravel(item, batches, panels.count)
+            matrix, first = self._locate(b, batch, tap)
+            for column, width in panels.cases(b, panel):
+                for start, count in b.spans(depth, step):
+                    rows = self.weights.rows(b, matrix, first + start, step, column, width)
+                    for offset in range(count):
+                        place = (batch, tap, start + offset, column)
+                        decoded.store(place, ir.pick(next(rows), 0, width))
+        return decoded.pointer
+
+
+class CompressedDepthwise(DecodesFirst, Depthwise):
+    """The CPU template for a depthwise convolution with compressed weights.
+
+    Its vectors lie along the groups, so it stores one matrix with a column for each group.
+    """
+
+    name = "conv.depthwise_compressed"
+
+    @cached_property
+    def weights(self) -> CompressedWeights:
+        by_group = super().weights
+        return replace(by_group, shape=by_group.shape[::-1])
+
+    def as_matrices(self, position: int, array: Array) -> Array:
+        return super().as_matrices(position, array).T
+
+
+class CompressedAlongWidth(DecodesFirst, AlongWidth):
+    """The CPU template for a convolution with few output channels and compressed weights."""
+
+    name = "conv.width_compressed"
+
+    def _decoded_view(self, b: KernelBuilder) -> View:
+        p = self.geometry.product
+        return View.scratch(b, "float32", (p.batch, p.taps, p.depth, p.columns))
+
+    def _locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
+        return locate_tap(b, self.geometry, batch, tap)
+
+
+class CompressedDot(DecodesFirst, Dot):
+    """The CPU template for a dense layer with few outputs and compressed weights."""
+
+    name = "dense.dot_compressed"
+
+    def estimated_efficiency(self) -> float:
+        """It stores each weight by itself first, which only many rows make up for."""
+        rows = self.product.rows
+        return super().estimated_efficiency() * rows / (rows + 2 * self.lanes)
+
+    def _decoded_view(self, b: KernelBuilder) -> View:
+        batch, depth, columns = self.weights.shape
+        return View.scratch(b, "float32", (batch, 1, columns, depth)).transposed((0, 1, 3, 2))
+
+
+class CpuCompressedGather(ReadsCompressed, GenericTemplate):
+    """Checks the indices if any can be out of range, and decodes the rows that they pick."""
+
+    name, operators = "generic.compressed_gather", (CompressedGather,)
+    op: CompressedGather
+
+    @cached_property
+    def weights(self) -> CompressedWeights:
+        values, _, *parameters = enumerate(x.dtype for x in self.task.operands)
+        table = self.task.operands[0]
+        shape: Shape = (1, table.size // table.shape[0], table.shape[0])
+        # Panels that are one column wide keep each of the table's rows together.
+        width = self.lanes if self.op.tied else 1
+        return CompressedWeights(self.op.format, shape, (values, *parameters), width, self.target)
+
+    def as_matrices(self, position: int, array: Array) -> Array:
+        return weight_matrices(self.op, array) if position == 0 else array
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        indices, (_, length, size) = inputs[1], self.weights.shape
+        check_indices(b, self.task, indices, size)
+        output = output.grouped(1, len(output.shape) - 1)
+        step = self.weights.rows_per_step(self.lanes, length)
+        for i, first, count in sweep(b, output.shape[0], length, step):
+            index, inside = picked(indices, i, size)
+            row = ir.select(inside, index, 0)
+            output.store((i, first), self.weights.column(b, first, step, count, row))
