@@ -49,7 +49,7 @@ class Workload:
         for notice in model.notices:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
-        unfused = simplify(model.graph, level, backend.avoids_floats)
+        unfused = simplify(model.graph, level, backend.avoids_floats, backend.decodes_weights)
         regions = find_regions(unfused) if level == MAX_LEVEL and backend.is_tunable else ()
         workload = Workload(model, backend, registry, level, unfused, regions)
         backend.check(model.graph, workload.graph)
@@ -91,7 +91,8 @@ class Workload:
         if self.in_float32:
             return self.in_float32.graph.with_nodes(self.formatted_nodes)
         graph = apply_alternatives(self.unfused, self.regions, self.alternatives)
-        return fuse(graph, self.level, self.backend.target.alignment, self.backend.avoids_floats)
+        backend, alignment = self.backend, self.backend.target.alignment
+        return fuse(graph, self.level, alignment, backend.avoids_floats, backend.decodes_weights)
 
     @cached_property
     def tasks(self) -> Counter[Task]:

@@ -6,7 +6,7 @@ from tilewright.codegen.targets.target import TargetKind
 from tilewright.graph.task import Task
 from tilewright.graph.task_key import task_without_epilogue
 from tilewright.graph.tensor import Op
-from tilewright.search_space.cpu import cortex_m
+from tilewright.search_space.cpu import compressed, cortex_m
 from tilewright.search_space.cpu import generic as cpu_generic
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
@@ -85,12 +85,14 @@ BUILT_IN = Registry(
     (
         *(Direct, Winograd, Depthwise, AlongWidth, IntegerConv, TiledDense, Dot, IntegerDense),
         *(RoundedConv, RoundedWinograd, RoundedDense),
+        *(compressed.CompressedConv, compressed.CompressedDepthwise),
+        *(compressed.CompressedAlongWidth, compressed.CompressedDense, compressed.CompressedDot),
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
-        *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise),
+        *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, compressed.CpuCompressedGather),
         *(gpu_generic.GpuElementwise, gpu_generic.GpuTranspose, gpu_generic.GpuReshape),
         *(gpu_generic.GpuSlice, gpu_generic.GpuGather, gpu_generic.GpuConcat, gpu_generic.GpuPad),
         *(gpu_generic.GpuReduce, gpu_generic.GpuRowwise, gpu_generic.GpuPool),

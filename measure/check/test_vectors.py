@@ -74,7 +74,8 @@ def _layer_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ..
     def draw(*operands: Operand) -> list[Array]:
         return [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
 
-    data, weights = draw(*task.operands)
+    data, weights, *parameters = draw(*task.operands)  # compressed weights may have scales
+    weights = task.op.test_input(1, weights)
     if data.dtype != np.float32:
 
         def of_integers(values: Array) -> TestVector:
@@ -84,15 +85,18 @@ def _layer_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ..
         return of_integers(data), of_integers(*draw(task.operands[0]))
 
     # Scaling by a power of two is exact, so the reference runs once for the first two.
-    sums = task.op.evaluate(data, weights)
+    sums = task.op.evaluate(data, weights, *parameters)
     unit = 2.0 ** -round(math.log2(float(np.sqrt(np.mean(sums * sums))) or 1))
-    weights, sums = weights * unit, sums * unit
+    if weights.dtype == np.float32:
+        stored, sums = [weights * unit, *parameters], sums * unit
+    else:
+        data, stored, sums = data * unit, [weights, *parameters], sums * unit
     extras = draw(*task.epilogue_operands)
     scale, shift = _most_responsive(task, sums, extras)
     shifted = _moved(extras, scale, shift)
-    arrays = [data * scale, weights, *shifted]
+    arrays = [data * scale, *stored, *shifted]
     searched = _test_vector(task, arrays, sums * scale)
-    opposite = _test_vector(task, [-data, weights, *draw(*task.epilogue_operands)], -sums)
+    opposite = _test_vector(task, [-data, *stored, *draw(*task.epilogue_operands)], -sums)
     return searched, opposite, _with_outliers(task, searched, arrays, sums * scale, rng)
 
 
@@ -104,10 +108,10 @@ def _with_outliers(
     An output whose sum they leave alone is held to the clean vector's tolerance. Of the others,
     those that should be infinite or NaN must be so.
     """
-    data, weights, *extras = arrays
+    (data, *weights), extras = arrays[: len(task.operands)], arrays[len(task.operands) :]
     data = data.copy()
     data.flat[rng.integers(data.size, size=len(OUTLIERS))] = np.abs(data).max() * OUTLIERS
-    sums = task.op.evaluate(data, weights)
+    sums = task.op.evaluate(data, *weights)
     expected, stored = task.finish(sums, extras), task.result.to_stored
     untouched = stored(sums == clean_sums) & clean.compare_mask
     compare_mask = untouched | stored(~np.isfinite(sums) & ~np.isfinite(expected))

@@ -129,10 +129,14 @@ class Blocking:
             with b.loop(*outer) as i, b.loop(parts) as part, b.loop(*inner) as j:
                 for row, row_count in self.row_tiles.cases(b, i if by_rows else j):
                     for column, column_count in self.column_tiles.cases(b, j if by_rows else i):
+                        turns = (j - inner[0], i - outer[0])
                         place = TilePosition(
-                            batch, row, row_count, column, column_count, part, j - inner[0]
+                            batch, row, row_count, column, column_count, part, *turns
                         )
-                        yield Tile(b, self, place, weights)
+                        yield self.tile(b, place, weights)
+
+    def tile(self, b: KernelBuilder, place: "TilePosition", weights: View) -> "Tile":
+        return Tile(b, self, place, weights)
 
 
 @dataclass(frozen=True)
@@ -146,6 +150,7 @@ class TilePosition:
     columns: int
     part: Index
     turn: Index  # the tile's position in the inner loop
+    outer_turn: Index  # and in the outer one
 
 
 class Tile:
