@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,11 +11,14 @@ from tilewright.compiler.workload import Workload
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph
-from tilewright.graph.ops.basic import Concat, Input
+from tilewright.graph.ops.basic import Concat, Constant, Input
+from tilewright.graph.ops.compressed import Compressed, from_matrices, weight_matrices
+from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
 from tilewright.graph.ops.rounded import Products, Rounded
 from tilewright.graph.ops.rounding import LONGEST_GROUP
 from tilewright.graph.rewrites.number_formats import suits_tile
+from tilewright.graph.rewrites import compression
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
@@ -34,9 +38,37 @@ def only_task(model, target=None):
     return task
 
 
-def draw_task(rng, target):
+def draw_encoded(rng, reader, shape):
+    """A float32 constant of a layer or a gather, in any storage and with any blocks of scales."""
+    numbers = np.random.default_rng(rng.randrange(1 << 32))
+    storage = rng.choice(["float16", "bfloat16", "int8", "int4", "int4"])
+    if storage.startswith("int"):
+        batch, depth, columns = weight_matrices(reader, np.empty(shape)).shape
+        rows, width = rng.choice([2, 3, 16, 32, depth]), rng.choice([1, 1, 16, columns])
+        rows = 1 if width > 1 and rng.random() < 0.3 else rows
+        blocks = (slice(None), np.arange(depth)[:, None] // rows, np.arange(columns) // width)
+
+        def by_block(low, high, dtype):
+            drawn = numbers.uniform(low, high, (batch, depth, columns)).astype(dtype)
+            return from_matrices(reader, drawn[blocks].astype("float32"), shape)
+
+        half = 2 ** (STORAGE_BITS[storage] - 1)
+        encoded = Encoded(
+            storage,
+            numbers.integers(-half, half, shape, "int8"),
+            by_block(0.5, 2, rng.choice(["float16", "float32"])),
+            by_block(-8, 8, rng.choice(["int8", "float32"])) if rng.random() < 0.5 else None,
+        )
+    else:
+        values = numbers.normal(size=shape).astype("float32")
+        bits = (values.view("uint32") >> 16).astype("uint16")
+        encoded = Encoded(storage, bits if storage == "bfloat16" else values.astype(storage))
+    return Builder("drawn").apply(Constant(encoded.decoded, encoded))
+
+
+def draw_task(rng, target, compressed=False):
     g, outputs = Builder("drawn"), {}
-    dtype = rng.choice(["float32"] * 5 + ["int8", "uint8", "uint8"])
+    dtype = "float32" if compressed else rng.choice(["float32"] * 5 + ["int8", "uint8", "uint8"])
     weight_dtype = "float32" if dtype == "float32" else rng.choice([dtype, "int8", "int8", "int16"])
 
     def tensor(shape, dtype=dtype, constant=False, order=None):
@@ -61,9 +93,8 @@ def draw_task(rng, target):
         a, b = ([rng.choice([1, size, size]) for size in batch] for _ in range(2))
         depth, rank = cin * rng.randint(1, 3), len(batch) + 2
         data = tensor((*a, rng.choice([1, rng.randint(2, 40)]), depth), order=some_order(rank))
-        y = g.apply(
-            Dense(), data, tensor((*b, depth, cout), weight_dtype, constant, some_order(rank))
-        )
+        weights = tensor((*b, depth, cout), weight_dtype, constant, some_order(rank))
+        op = Dense()
     else:
         rank, groups, least = rng.choice([1, 2, 2, 2]), rng.choice([1, 1, 1, 2, 3]), 0
         if rng.random() < 0.25:
@@ -87,7 +118,8 @@ def draw_task(rng, target):
         data = tensor((rng.choice([1, 1, 2]), *size, groups * cin), order=some_order(rank + 2))
         channels = (groups * cout, cin) if kind is Conv else (groups * cin, cout)
         weights = tensor((*channels, *(slide.kernel for slide in window)), weight_dtype, constant)
-        y = g.apply(kind(window, groups), data, weights)
+        op = kind(window, groups)
+    y = g.apply(op, data, draw_encoded(rng, op, weights.shape) if compressed else weights)
     for _ in range(rng.randint(0, 2)):
         y = g.math("add", y, tensor(tuple(rng.choice([1, n]) for n in y.shape), y.dtype))
     if rng.random() < 0.5:
@@ -96,7 +128,8 @@ def draw_task(rng, target):
         y = g.channels_first(y)
     if rng.random() < 0.3:
         y = g.apply(Concat(rng.randrange(y.rank)), g.math("neg", y), y)
-    return only_task(LoadedModel("drawn", "", Graph({}, {"y": y, **outputs})), target)
+    with mock.patch.object(compression, "LEAST_COMPRESSED", 1):  # small shapes have more edges
+        return only_task(LoadedModel("drawn", "", Graph({}, {"y": y, **outputs})), target)
 
 
 def draw_products(rng, task):
@@ -112,7 +145,7 @@ def draw_products(rng, task):
 def draw_space(rng, target, template):
     while True:
         try:
-            task = draw_task(rng, target)
+            task = draw_task(rng, target, Compressed in template.operators)
         except ShapeError:
             continue
         if Rounded in template.operators:
