@@ -8,6 +8,7 @@ from tilewright.graph.task_key import task_without_epilogue
 from tilewright.graph.tensor import Op
 from tilewright.search_space.cpu import compressed, cortex_m
 from tilewright.search_space.cpu import generic as cpu_generic
+from tilewright.search_space.cpu.compressed_conv import CompressedConv, CompressedWinograd
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
@@ -85,7 +86,7 @@ BUILT_IN = Registry(
     (
         *(Direct, Winograd, Depthwise, AlongWidth, IntegerConv, TiledDense, Dot, IntegerDense),
         *(RoundedConv, RoundedWinograd, RoundedDense),
-        *(compressed.CompressedConv, compressed.CompressedDepthwise),
+        *(CompressedConv, CompressedWinograd, compressed.CompressedDepthwise),
         *(compressed.CompressedAlongWidth, compressed.CompressedDense, compressed.CompressedDot),
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),

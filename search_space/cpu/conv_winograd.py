@@ -33,7 +33,7 @@ from tilewright.search_space.cpu.tiling import (
     too_many_registers,
 )
 from tilewright.search_space.cpu.winograd_guard import GuardTables
-from tilewright.search_space.cpu.winograd_kernel import emit_winograd
+from tilewright.search_space.cpu.winograd_kernel import TransformedWeights, emit_winograd
 from tilewright.search_space.cpu.winograd_plan import Plan, folded_taps
 from tilewright.search_space.geometry import Geometry, Sweep
 from tilewright.search_space.layer_template import LayerTemplate
@@ -80,7 +80,7 @@ class Winograd(LayerTemplate):
         sizes = [max(self.tile_sizes(sweep), default=0) for sweep in (g.y, g.x)]
         wide = min(g.inputs * g.y.stride * g.x.stride, g.outputs) >= LEAST_CHANNELS
         fits = g.y.step == g.x.step == 1 and min(sizes) >= 1 and max(sizes) >= 2
-        return weights.constant and weights.dtype == "float32" and wide and fits
+        return weights.constant and self.sum_dtype == "float32" and wide and fits
 
     def estimated_efficiency(self) -> float:
         direct = self.task.multiplies / self.lanes / 2
@@ -184,7 +184,10 @@ class Winograd(LayerTemplate):
                 for s, f, n in zip((g.y, g.x), (plan.y, plan.x), plan.grid[1:], strict=True)
             )
             image = framed(b, g, image, height, width, self.lanes, threads)
-        emit_winograd(b, plan, image, weights, output, threads)
+        emit_winograd(b, plan, image, self.transformed(b, plan, weights), output, threads)
+
+    def transformed(self, b: KernelBuilder, plan: Plan, weights: Value) -> TransformedWeights:
+        return TransformedWeights(b, plan, weights)
 
     def unrolled_size(self, config: Config) -> int:
         return int(config["unroll"] * self.plan(config).rows.lengths[0][0] * config["vectors"])

@@ -27,6 +27,8 @@ class Panel:
     steps: int
     turn: Index = 0
     turns: int = 1
+    # If the next panel's weights lie elsewhere: their address, and their size in floats.
+    following: tuple[Value, int] | None = None
 
     def multiply(
         self,
@@ -65,5 +67,7 @@ class Panel:
         if mode != "next":
             return self.start + AHEAD, self.stride if mode == "ahead" else 0
         # Each turn fetches a share of the next panel, so that memory is busy all the time.
-        pace = ceil_div(self.stride, self.turns)
-        return self.start + self.steps * self.stride + self.turn * (pace * self.steps), pace
+        own = self.steps * self.stride
+        following, size = self.following or (self.start + own, own)
+        pace = ceil_div(size, self.turns * self.steps)
+        return following + self.turn * (pace * self.steps), pace

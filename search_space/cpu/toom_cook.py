@@ -6,18 +6,29 @@ from tilewright.codegen import ir
 from tilewright.codegen.elementwise.primitives import negate
 from tilewright.codegen.ir import Value
 from tilewright.graph.ops.winograd import Filtering
+from tilewright.graph.tensor import Array
 
 Line = Sequence[Value]
 Transform = Callable[[Filtering, Line], list[Value]]
 
 
 def input_transform(filtering: Filtering, data: Line) -> list[Value]:
-    """Applies the input matrix to one line of a tile.
+    """Applies the input matrix to one line of a tile."""
+    return _by_parity(filtering.input_matrix(), data)
+
+
+def weight_transform(filtering: Filtering, taps: Line) -> list[Value]:
+    """Applies the kernel matrix to one line of a filter."""
+    return _by_parity(filtering.kernel_matrix(), taps)
+
+
+def _by_parity(matrix: Array, data: Line) -> list[Value]:
+    """Multiplies by a matrix with a row for each point.
 
     The rows of opposite points have the same even and odd parts, but for sign.
     """
     results = []
-    for weights in filtering.input_matrix().tolist():
+    for weights in matrix.tolist():
         parts = []
         for parity in (0, 1):
             if terms := [

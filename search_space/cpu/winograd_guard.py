@@ -60,10 +60,7 @@ class GuardTables:
     @staticmethod
     def pack(g: Geometry, lanes: int, weights: Array) -> Array:
         kernel = g.by_phase(weights)
-        squares = np.square(kernel, dtype=np.float64).sum(axis=(0, 1, 3, 4))  # [group, in, out]
-        totals = squares.sum(axis=1, keepdims=True)
-        gains = (squares / np.where(totals > 0, totals, 1)).mean(axis=2)
-        gains = np.tile(gains, g.y.stride * g.x.stride)
+        gains = np.tile(channel_gains(kernel), g.y.stride * g.x.stride)
         padded = np.pad(kernel, [(0, 0)] * 6 + [(0, -g.outputs % lanes)])
         direct = np.moveaxis(padded.reshape(*kernel.shape[:-1], -1, lanes), 6, 3)
         tables = [np.ones(1), gains, direct]
@@ -78,6 +75,13 @@ class GuardTables:
             for start, shape in zip(starts, shapes, strict=False)
         )
         return GuardTables(enabled.pointer, gains, direct)
+
+
+def channel_gains(kernel: Array) -> Array:
+    """The guard's gains [group, input], for weights as `Geometry.by_phase` gives them."""
+    squares = np.square(kernel, dtype=np.float64).sum(axis=(0, 1, 3, 4))  # [group, in, out]
+    totals = squares.sum(axis=1, keepdims=True)
+    return np.asarray((squares / np.where(totals > 0, totals, 1)).mean(axis=2))
 
 
 def _in_whole_lines(shape: Shape) -> int:

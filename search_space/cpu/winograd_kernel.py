@@ -1,7 +1,7 @@
 """The three stages of a Winograd convolution, fused for each block of tiles."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,17 +22,48 @@ from tilewright.search_space.cpu.winograd_plan import Plan, pitch
 from tilewright.search_space.geometry import Sweep
 
 
+@dataclass(frozen=True)
+class TransformedWeights:
+    """The source of a kernel's panels and of its guard's tables. These were packed beforehand."""
+
+    b: KernelBuilder
+    plan: Plan
+    pointer: Value
+
+    @property
+    def tables(self) -> GuardTables:
+        return GuardTables.at(self.b, self.pointer, self.plan.geometry, self.plan.target.lanes)
+
+    def panels(
+        self, batch: Sequence[Index], chunk: Index, tiles: Index, row_tiles: tuple[Index, Index]
+    ) -> Iterator[tuple[Index, Index, Index, Panel]]:
+        """Opens the loops of a chunk of `tiles` column tiles, in one phase and group.
+
+        Yields the point, the column tile within the chunk, the row tile, and their panel.
+        """
+        b, plan = self.b, self.plan
+        first = self.pointer + GuardTables.size(plan.geometry, plan.target.lanes)
+        first = ir.reinterpret(first, "int32" if plan.rounding else "float32")
+        packed = View.dense(b, first, plan.packed_shape)
+        with b.loop(plan.points) as point, b.loop(tiles) as j, b.loop(*row_tiles) as i:
+            start, turn = packed.address(*batch, chunk, point, j, 0, 0), i - row_tiles[0]
+            yield point, j, i, Panel(start, plan.columns.size, plan.steps, turn, plan.turns)
+
+
 def emit_winograd(
-    b: KernelBuilder, plan: Plan, image: View, weights: Value, output: Output, threads: int
+    b: KernelBuilder,
+    plan: Plan,
+    image: View,
+    weights: TransformedWeights,
+    output: Output,
+    threads: int,
 ) -> None:
     def scratch(*shape: int, dtype: str = "float32") -> View:
         return View.dense(b, b.local(dtype, math.prod(shape)), shape)
 
     g, lanes = plan.geometry, plan.target.lanes
-    tables = GuardTables.at(b, weights, g, lanes)
+    tables = weights.tables
     dtype = "int32" if plan.rounding else "float32"
-    panels = ir.reinterpret(weights + GuardTables.size(g, lanes), dtype)
-    packed = View.dense(b, panels, plan.packed_shape)
     spread, products = scratch(*plan.spread_shape, dtype=dtype), scratch(*plan.products_shape)
     energies = scratch(plan.spread_shape[0], 2)
     # Values that are to be rounded are transformed into scratch for a single tile first.
@@ -48,7 +79,7 @@ def emit_winograd(
         with block.each_tile(spread, energies, *unrounded) as (inside, tile, views):
             inside.transform_input(image, tile, *views)
         with b.loop(*own_chunks) as chunk:
-            block.multiply(packed, chunk, row_tiles, spread, products)
+            block.multiply(weights, chunk, row_tiles, spread, products)
             for start, count in chunks.cases(b, chunk):
                 with block.each_tile(products, start) as (inside, tile, (view, channel)):
                     inside.transform_output(output, tile, view, channel, count)
@@ -148,7 +179,7 @@ class _TileBlock:
 
     def multiply(
         self,
-        packed: View,
+        weights: TransformedWeights,
         chunk: Index,
         row_tiles: tuple[Index, Index],
         spread: View,
@@ -161,9 +192,8 @@ class _TileBlock:
             if plan.columns.count % plan.chunk
             else plan.chunk
         )
-        with b.loop(plan.points) as point, b.loop(tiles) as j, b.loop(*row_tiles) as i:
-            start = packed.address(self.py, self.px, self.group, chunk, point, j, 0, 0)
-            panel = Panel(start, plan.columns.size, plan.steps, i - row_tiles[0], plan.turns)
+        batch = (self.py, self.px, self.group)
+        for point, j, i, panel in weights.panels(batch, chunk, tiles, row_tiles):
             for row, count in plan.rows.cases(b, i):
                 rows = [row - self.first + r for r in range(count)]
                 for _, columns in plan.columns.cases(b, before + j):
