@@ -7,12 +7,12 @@ is the same bits, for a processor that can convert them.
 import numpy as np
 
 from tilewright.codegen.ir import Value, binary, cast, compare, reinterpret, select, unary
-from tilewright.graph.ops.encoded import BFLOAT_SHIFT
 
 EXTRA_BITS = 13  # that the fraction of a float32 has over that of a float16
 REBIAS = (127 - 15) << 10  # the difference of their exponents' biases, in float16's field
 HALF_INFINITY, HALF_NAN, HALF_SIGN = 0x7C00, 0x7E00, 0x8000
 HALF_LEAST_NORMAL, HALF_STEP = 2.0**-14, 2.0**-24  # denormals are whole steps
+BFLOAT_SHIFT = 16  # a bfloat16 is the upper half of a float32
 
 
 def convert(x: Value, dtype: str) -> Value:

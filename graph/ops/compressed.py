@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.graph.ops.basic import Gather
-from tilewright.graph.ops.encoded import BFLOAT_SHIFT, STORAGE_BITS, Encoded
+from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
 from tilewright.graph.ops.layers import Conv, Convolution, ConvTranspose, Dense, Layer
 from tilewright.graph.tensor import Array, Op, Shape, TensorType
 
@@ -70,11 +71,14 @@ class WeightFormat:
         return Encoded(self.storage, values, *map(spread, parameters)).decoded
 
     def test_values(self, sample: Array) -> Array:
-        """Values of this storage, from a random sample of the type that holds them."""
+        """Values of this storage, from a random sample of the type that holds them.
+
+        None is zero, since the check takes an input that changes no sum to be outside its window.
+        """
         if self.storage == "bfloat16":
-            floats = sample.astype(np.float32) / 64 - 2
-            return (floats.view(np.uint32) >> BFLOAT_SHIFT).astype(np.uint16)
-        return sample >> 4 if self.storage == "int4" else sample
+            return (sample - 127.5).astype(ml_dtypes.bfloat16).view(np.uint16)
+        values = sample >> 4 if self.storage == "int4" else sample
+        return np.where(values == 0, 1, values)
 
 
 @dataclass(frozen=True)

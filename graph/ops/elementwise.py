@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.graph.ops import fixed_point
@@ -24,9 +25,7 @@ def _erf(x: Array) -> Array:
 
 def _round_to_bfloat16(x: Array) -> Array:
     """Rounds float32 to the nearest bfloat16, ties to even. The result is still a float32."""
-    bits = np.asarray(x, np.float32).view(np.uint32)
-    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-    return np.where(np.isnan(x), x, np.asarray(rounded, np.uint32).view(np.float32))
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 # Kernels leave these to the C library, a lane at a time. Each has its name there, less the "f".

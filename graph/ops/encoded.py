@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.graph.tensor import Array
 
 # The bits of one weight in each storage. Their names are in tasks' keys, and must never change.
 STORAGE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
-INTEGER_STORAGES = ("int4", "int8")
-BFLOAT_SHIFT = 16  # a bfloat16 is the upper half of a float32
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +53,7 @@ class Encoded:
     @property
     def decoded(self) -> Array:
         if self.storage == "bfloat16":
-            return (self.values.astype(np.uint32) << BFLOAT_SHIFT).view(np.float32)
+            return self.values.view(ml_dtypes.bfloat16).astype(np.float32)
         floats = self.values.astype(np.float32, copy=False)
         with np.errstate(all="ignore"):
             floats = floats if self.zeros is None else floats - self.zeros

@@ -20,7 +20,6 @@ from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.compressed_gemm import DECODED_ROWS, DecodingBlocking
 from tilewright.search_space.cpu.compressed_weights import CompressedWeights
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
-from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
@@ -33,11 +32,10 @@ from tilewright.search_space.cpu.tiling import (
     memory_cycles,
     registers_needed,
     sweep,
-    tile_heights,
 )
 from tilewright.search_space.elements import picked
 from tilewright.search_space.geometry import Geometry
-from tilewright.search_space.layer_template import WEIGHTS, LayerTemplate
+from tilewright.search_space.layer_template import USUAL_SHARE, WEIGHTS, LayerTemplate
 from tilewright.search_space.matrices import batch_shape
 from tilewright.search_space.template import (
     Config,
@@ -47,10 +45,9 @@ from tilewright.search_space.template import (
     at_most,
 )
 
-USUAL_SHARE = 0.9  # of the arithmetic peak, that the float32 microkernel reaches
-OPERATION_CYCLES = 0.35  # for each vector operation of decoding
 STORE_CYCLES = 1.0  # to write a decoded vector into scratch
-FEW_ROWS = 14  # the most for which the fallback decodes in registers
+FEW_ROWS = 3 / 8  # for each vector register; with more, the fallback decodes into scratch
+SOME_ROWS = 32  # with no more, writing the scratch is costly unless the first-level cache holds it
 ROWS_PER_DECODING = 192  # that make the decoding of a block's weights negligible
 LARGEST_SCRATCH = 8  # second-level caches, for the decoded weights of one block
 
@@ -110,18 +107,22 @@ class CompressedLayerTemplate(ReadsCompressed, LayerTemplate):
 
     def estimated_cycles(self) -> float:
         share = USUAL_SHARE * min(1, self.estimated_efficiency())
-        computing = self.task.multiplies / self.lanes / 2 / share + self._decoding_cycles()
-        return memory_cycles(self.target, computing, self.weights.nbytes)
+        computing = self.task.multiplies / self.lanes / 2 / share
+        decoding = self._decoding_cycles(self.fallback())
+        return memory_cycles(self.target, computing + decoding, self.weights.nbytes)
 
     def _weights_to_read(self, b: KernelBuilder, config: Config, inputs: Sequence[View]) -> Value:
         """What the float32 template gets as its packed weights."""
         return inputs[WEIGHTS].pointer
 
-    def _decoding_cycles(self, into_scratch: bool = True) -> float:
-        """The modelled cycles to decode all the weights once."""
+    def _decoding_cycles(self, config: Config) -> float:
+        """The modelled cycles of decoding: by default, all the weights once, into scratch."""
+        return self._vectors * (self.weights.decoding_cycles + STORE_CYCLES)
+
+    @property
+    def _vectors(self) -> int:
         batch, depth, columns = self.weights.shape
-        each = self.weights.operations * OPERATION_CYCLES + STORE_CYCLES * into_scratch
-        return batch * depth * ceil_div(columns, self.lanes) * each
+        return batch * depth * ceil_div(columns, self.lanes)
 
 
 def locate_tap(b: KernelBuilder, g: Geometry, batch: Index, tap: Index) -> tuple[Index, Index]:
@@ -156,7 +157,6 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
     def knobs(self) -> Knobs:
         return {
             **super().knobs(),
-            "unroll": (1, 2, 3, 4, 8, 16),
             "packing": ("panels",),
             "decode": ("scratch", "registers"),
         }
@@ -169,8 +169,6 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
         by_rows, prefetch = config["order"] == "rows", config["prefetch"]
         if prefetch == "ahead" or (prefetch == "next" and by_rows):
             return "weights in scratch need no prefetch, but for the next panel's"
-        if config["unroll"] > DECODED_ROWS:
-            return "only decoding in registers gains from so much unrolling"
         size = math.prod(blocking.scratch_shape) * FLOAT
         if by_rows and size > LARGEST_SCRATCH * self.target.machine.l2:
             return "its block's decoded weights are too large"
@@ -183,17 +181,21 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
 
     def fallback(self) -> Config:
         p, knobs, config = self.product, self.knobs(), dict(super().fallback())
-        if p.rows <= FEW_ROWS:
+        if p.rows <= FEW_ROWS * self.target.isa.registers:
             return {**config, **self._for_few_rows()}
+        if p.rows <= SOME_ROWS and config["order"] == "columns":
+            panel = p.taps * p.depth * config["vectors"] * self.lanes * FLOAT
+            whole_steps = [n for n in map(int, knobs["depth_parts"]) if p.depth // n % 8 == 0]
+            fitting = (n for n in whole_steps if panel <= n * self.target.machine.l1 // 2)
+            config["depth_parts"] = next(fitting, config["depth_parts"])
         if config["order"] == "rows":
             tiles = ceil_div(ROWS_PER_DECODING, config["rows"])
             config["row_block"] = at_most(knobs["row_block"], tiles)
         return {**config, "decode": "scratch"}
 
     def _for_few_rows(self) -> Config:
-        """The knobs that decode each weight in registers, and as few times as those allow."""
-        knobs, heights = self.knobs(), tile_heights(self.product.rows)
-        rows = max(n for n in heights if self._fits_in_registers(n, 1))
+        """The knobs that decode each weight in registers, and only once."""
+        knobs, rows = self.knobs(), self.product.rows
         fitting = [n for n in knobs["vectors"] if self._fits_in_registers(rows, int(n))]
         return {
             "decode": "registers",
@@ -207,10 +209,11 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
             "prefetch": "next",
         }
 
-    def _decoding_cycles(self, into_scratch: bool = True) -> float:
-        blocking = self.blocking(self.fallback())
-        passes = blocking.row_tiles.count if blocking.in_registers else blocking.blocks[0]
-        return passes * super()._decoding_cycles(not blocking.in_registers)
+    def _decoding_cycles(self, config: Config) -> float:
+        blocking = self.blocking(config)
+        if blocking.in_registers:
+            return blocking.row_tiles.count * self._vectors * self.weights.decoding_cycles
+        return blocking.blocks[0] * super()._decoding_cycles(config)
 
     def unrolled_size(self, config: Config) -> int:
         if config["decode"] == "scratch":
@@ -218,9 +221,7 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
         return super().unrolled_size({**config, "rows": config["rows"] + 2})
 
     def features(self, config: Config) -> dict[str, float]:
-        blocking, found = self.blocking(config), super().features(config)
-        passes = blocking.row_tiles.count if blocking.in_registers else blocking.blocks[0]
-        decoding = passes * super()._decoding_cycles(not blocking.in_registers)
+        found, decoding = super().features(config), self._decoding_cycles(config)
         multiplying = self.task.multiplies / self.lanes / 2
         peak = multiplying / (multiplying / found["modelled_peak"] + decoding)
         return {**found, "modelled_peak": peak, "transform_share": decoding * peak / multiplying}
@@ -235,15 +236,6 @@ class CompressedDense(CompressedGemm, TiledDense):
         shape, stored = batch_shape(self.task), self.task.operands[WEIGHTS]
         matrices = View.dense(b, b.argument(WEIGHTS, stored.dtype), stored.shape[: len(shape)])
         return matrices.broadcast(shape).grouped(len(shape)).offset(0, batch), 0
-
-
-class CompressedConv(CompressedGemm, Direct):
-    """The CPU template for a direct convolution with compressed weights."""
-
-    name = "conv.compressed"
-
-    def locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
-        return locate_tap(b, self.geometry, batch, tap)
 
 
 class DecodesFirst(CompressedLayerTemplate):

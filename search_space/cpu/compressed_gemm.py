@@ -7,19 +7,19 @@
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import ALIGNMENT, KernelBuilder
 from tilewright.codegen.view import View
-from tilewright.graph.tensor import Shape, ceil_div
+from tilewright.graph.tensor import Shape
 from tilewright.search_space.cpu.compressed_weights import CompressedWeights
 from tilewright.search_space.cpu.gemm import Blocking, Tile, TilePosition
 from tilewright.search_space.cpu.microkernel import Panel
-from tilewright.search_space.cpu.tiling import FLOAT, widths
+from tilewright.search_space.cpu.tiling import widths
 
-DECODED_ROWS = 8  # in one step of a loop that decodes into scratch
+DECODED_ROWS = 16  # in one step of a loop that decodes into scratch
 AHEAD_BYTES = 2048  # between a load and its prefetch, when that is a fixed distance
 
 # From a product's batch index and tap, the stored matrix and the first row of that tap in it.
@@ -79,13 +79,6 @@ class DecodingBlocking(Blocking):
             ]
             yield start, count, panels
 
-    def next_tile(self, b: KernelBuilder, place: TilePosition) -> tuple[Value, int]:
-        """The stored values of the next column tile: their address and their size, in floats."""
-        values, width = self.weights.values, self.column_tiles.size
-        start = values.panel(b, self.locate(b, place.batch, 0)[0], place.column + width)
-        size = ceil_div(values.shape[1] * width * values.itemsize, FLOAT)
-        return ir.reinterpret(start, "float32"), size
-
     def _decode(self, b: KernelBuilder, place: TilePosition, start: Value) -> None:
         panel = View.dense(b, start, (self.product.taps, self.depth, self.column_tiles.size))
         with b.loop(self.product.taps) as tap:
@@ -93,17 +86,6 @@ class DecodingBlocking(Blocking):
                 for vector, rows in enumerate(panels):
                     for offset in range(count):
                         panel.store((tap, channel + offset, vector * self.lanes), next(rows))
-
-
-@dataclass(frozen=True)
-class _DecodedPanel(Panel):
-    """A panel in scratch. It prefetches the stored weights of the panel after it."""
-
-    following: Value | None = None
-    pace: int = 0
-
-    def _prefetching(self, mode: str) -> tuple[Value, int]:
-        return (self.following, self.pace) if self.following is not None else (self.start, 0)
 
 
 class _ScratchTile(Tile):
@@ -118,15 +100,12 @@ class _ScratchTile(Tile):
         start: Value,
     ) -> None:
         super().__init__(b, blocking, place, weights)
-        *_, lines, width = blocking.scratch_shape
-        self._panel = panel = _DecodedPanel(start, width, lines)
-        if self.config["prefetch"] == "next":
-            # Each turn of each part fetches a share, so that memory is busy all the time.
-            following, size = blocking.next_tile(b, place)
-            turns = blocking.block_tiles[0]
-            pace = ceil_div(size, self.config["depth_parts"] * turns * lines)
-            following += (place.part * turns + place.turn) * (pace * lines)
-            self._panel = replace(panel, following=following, pace=pace)
+        (*_, lines, width), turns = blocking.scratch_shape, blocking.block_tiles[0]
+        matrix, _ = blocking.locate(b, place.batch, 0)
+        # Each turn of each part of the depth prefetches a share of the next column tile.
+        following = blocking.weights.span(b, matrix, place.column + width, width)
+        turn, parts = place.part * turns + place.turn, self.config["depth_parts"]
+        self._panel = Panel(start, width, lines, turn, parts * turns, following)
 
 
 class _RegisterDecodingTile(Tile):

@@ -20,8 +20,13 @@ from tilewright.codegen.targets.isa import ARM
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.ops.compressed import WeightFormat
 from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.tiling import FLOAT
 
 NIBBLE, WORD = 4, 32  # bits
+# The vector operations that turn stored values into floats, before any zero point and scale.
+OPERATIONS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 2, "int4": 3}
+EMULATED_FLOAT16 = 12  # operations, where no instruction converts it
+OPERATION_CYCLES = 0.4
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class PanelLayout:
         return b.argument(self.position, self.dtype) + batch * (rows * columns) + column * rows
 
     def across(
-        self, b: KernelBuilder, batch: Index, row: Index, column: Index, count: int
+        self, b: KernelBuilder, batch: Index, row: Index, column: Index, count: Index
     ) -> Value:
         """Loads a row of a panel that has `count` columns. Further lanes hold other elements."""
         return b.load(self.panel(b, batch, column) + row * count, self.width)
@@ -113,11 +118,11 @@ class CompressedWeights:
         return self.target.f16c if any(dtype == "float16" for _, dtype in self.dtypes) else ()
 
     @property
-    def operations(self) -> float:
-        """The vector operations that decoding one vector takes, besides its load."""
-        by_storage = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 2, "int4": 3}
-        is_slow = self.format.storage == "float16" and not self._converts_float16
-        return 12 if is_slow else by_storage[self.format.storage] + len(self.parameters)
+    def decoding_cycles(self) -> float:
+        """The modelled cycles to decode one vector."""
+        if self.format.storage == "float16" and not self._converts_float16:
+            return EMULATED_FLOAT16 * OPERATION_CYCLES
+        return (OPERATIONS[self.format.storage] + len(self.parameters)) * OPERATION_CYCLES
 
     @property
     def registers(self) -> int:
@@ -139,6 +144,11 @@ class CompressedWeights:
             matrices = pairs
         return self.layouts[position].pack(matrices)
 
+    def span(self, b: KernelBuilder, batch: Index, column: Index, count: int) -> tuple[Value, int]:
+        """The address and the size, in floats, of the values of some panels, to prefetch them."""
+        size = ceil_div(self.values.shape[1] * count * self.values.itemsize, FLOAT)
+        return ir.reinterpret(self.values.panel(b, batch, column), "float32"), size
+
     def rows_per_step(self, wanted: int, segment: int) -> int:
         """The rows to decode in a loop's step, if each run of it starts at a multiple of `segment`.
 
@@ -150,7 +160,7 @@ class CompressedWeights:
         return step if block >= depth or step % block == 0 else math.gcd(step, block)
 
     def rows(
-        self, b: KernelBuilder, batch: Index, first: Index, step: int, column: Index, count: int
+        self, b: KernelBuilder, batch: Index, first: Index, step: int, column: Index, count: Index
     ) -> Iterator[Value]:
         """Decodes the rows of one step in turn, in the panel of `count` columns at `column`.
 
