@@ -33,7 +33,7 @@ def _after_moving(op: Op, operands: Sequence[Constant]) -> Encoded | None:
 
 def _after_arithmetic(function: str, operands: Sequence[Constant], shape: Shape) -> Encoded | None:
     """The compact form after a step of decoding: in one operator, or a cast, a sub and a mul."""
-    if function == "mul" and not operands[0].encoded:
+    if function == "mul" and not _unscaled_integers(operands[0]):
         operands = operands[::-1]
     first, *others = operands
     if first.value.shape != shape:
@@ -45,12 +45,15 @@ def _after_arithmetic(function: str, operands: Sequence[Constant], shape: Shape)
         return Encoded.of_integers(first.value, ZERO, ONE)
     if function == "dequantise" and is_byte:
         return Encoded.of_integers(first.value, *(x.value for x in others))
-    encoded = first.encoded
-    if not encoded or encoded.scales is None or (encoded.scales != 1).any():
+    if function not in ("mul", "sub") or not (encoded := _unscaled_integers(first)):
         return None
     if function == "mul":
         return replace(encoded, scales=np.broadcast_to(others[0].value, shape))
-    if function == "sub":
-        zeros = others[0].value + (ZERO if encoded.zeros is None else encoded.zeros)
-        return Encoded.of_integers(encoded.values, zeros, ONE)
-    return None
+    zeros = others[0].value + (ZERO if encoded.zeros is None else encoded.zeros)
+    return Encoded.of_integers(encoded.values, zeros, ONE)
+
+
+def _unscaled_integers(x: Constant) -> Encoded | None:
+    """A constant's compact form, if that is integers whose scales are all 1."""
+    scales = x.encoded and x.encoded.scales
+    return x.encoded if scales is not None and (scales == 1).all() else None

@@ -35,8 +35,8 @@ Stored = tuple[WeightFormat, list[Node]]  # with the constants that are its oper
 
 def kept_weights(graph: Graph) -> set[Node]:
     """The constants that `keep_compressed` looks for, which no earlier rewrite should replace."""
-    shared, found = SharedWeights(graph), filter(None, map(weights_of, graph.nodes))
-    return {weights for weights in found if _encoded(weights) or weights in shared}
+    found = filter(None, map(weights_of, graph.nodes))
+    return {*filter(_encoded, found), *SharedWeights(graph).read_repeatedly}
 
 
 def _encoded(weights: Node) -> Encoded | None:
@@ -53,7 +53,8 @@ def keep_compressed(graph: Graph) -> Graph:
         encoded = _encoded(weights)
         if encoded and _is_smaller(found := _stored(reader, weights.name, encoded)):
             return found
-        return (WeightFormat("float32"), [weights]) if weights in shared else None
+        is_shared = weights in shared.needing_one_layout
+        return (WeightFormat("float32"), [weights]) if is_shared else None
 
     def rule(node: Node, sole: Callable[[Node], bool]) -> Node:
         weights = weights_of(node)

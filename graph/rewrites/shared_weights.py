@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather
-from tilewright.graph.ops.layers import Convolution, Dense, Layer
+from tilewright.graph.ops.layers import Conv, Convolution, Dense, Layer
 from tilewright.graph.tensor import Array
 
 LEAST_SHARED = 16_384  # weights; copies of fewer are not worth a kernel's free choice of layout
@@ -29,12 +29,20 @@ def weights_of(node: Node) -> Node | None:
 
 @dataclass(frozen=True)
 class SharedWeights:
-    """Tells which constants of a graph are the weights of several different kernels."""
+    """Tells which constants of a graph are the weights of several layers, or of a table too."""
 
     graph: Graph
 
-    def __contains__(self, constant: Node) -> bool:
-        return constant in self._between_layers or constant in self.tied
+    @cached_property
+    def read_repeatedly(self) -> set[Node]:
+        """The weights that several nodes read."""
+        return self.tied | {node.inputs[1] for layers in self._layers for node in layers}
+
+    @cached_property
+    def needing_one_layout(self) -> set[Node]:
+        """The weights that are read by several kernels, whose schedules may pack them otherwise."""
+        differing = [layers for layers in self._layers if len(set(map(_kernel_of, layers))) > 1]
+        return self.tied | {node.inputs[1] for layers in differing for node in layers}
 
     @cached_property
     def tied(self) -> set[Node]:
@@ -53,19 +61,13 @@ class SharedWeights:
         }
 
     @cached_property
-    def _between_layers(self) -> set[Node]:
-        """The weights of layers with different tasks. Layers with one task share a schedule.
-
-        A convolution with several taps is left out. Its kernel may store transformed weights,
-        which differ with the image's size, and can be twice as fast with them.
-        """
+    def _layers(self) -> list[list[Node]]:
+        """The groups of layers that have the same weights."""
         readers = defaultdict(list)
-        for node, x, value in self._readers:
-            has_taps = isinstance(node.op, Convolution) and math.prod(x.shape[2:]) > 1
-            if isinstance(node.op, Layer) and not has_taps:
+        for node, _, value in self._readers:
+            if isinstance(node.op, Layer):
                 readers[_memory_of(value)].append(node)
-        shared = [nodes for nodes in readers.values() if len({x.task for x in nodes}) > 1]
-        return {node.inputs[1] for nodes in shared for node in nodes}
+        return [layers for layers in readers.values() if len(layers) > 1]
 
     @cached_property
     def _readers(self) -> list[tuple[Node, Node, Array]]:
@@ -76,6 +78,18 @@ class SharedWeights:
             for node, x in found
             if x and x.value is not None and x.size >= LEAST_SHARED
         ]
+
+
+def _kernel_of(layer: Node) -> Hashable:
+    """A key that is equal for layers that are left to pack shared weights as they like.
+
+    Layers with one task have one schedule. Winograd is faster with weights that it has packed, so
+    those that it may run are left alone in more cases: if they have the same fallback, or if only
+    its float32 kernel can run them.
+    """
+    if not isinstance(layer.op, Convolution) or math.prod(layer.inputs[1].shape[2:]) == 1:
+        return layer.task
+    return layer.task.without_epilogue if isinstance(layer.op, Conv) else None
 
 
 def _memory_of(array: Array) -> Hashable:

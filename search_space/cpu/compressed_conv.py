@@ -27,7 +27,6 @@ from tilewright.search_space.geometry import Geometry
 from tilewright.search_space.layer_template import WEIGHTS
 from tilewright.search_space.template import Config, Knobs, at_most
 
-POINT_ROWS = (1, 2, 3, 6)
 BLOCK_TILES = 64  # that share one transform of the weights, in the fallback
 
 
@@ -99,22 +98,16 @@ class CompressedWinograd(WithGuardTables, Winograd):
         return self.plan(self.fallback()).cycles / CAUTION
 
     def knobs(self) -> Knobs:
-        return {**super().knobs(), "point_rows": POINT_ROWS, "prefetch": ("none", "next")}
-
-    def canonical(self, config: Config) -> Config:
-        rows = min(config["point_rows"], self.plan(config).y.products)
-        return {**super().canonical(config), "point_rows": rows}
+        return {**super().knobs(), "prefetch": ("none", "next")}
 
     def _config_for(self, height: int, width: int) -> Config:
         """The fallback for a size of tile. Each block transforms the weights, so they are few."""
-        config, knobs = {**super()._config_for(height, width), "point_rows": 1}, self.knobs()
+        config, knobs = super()._config_for(height, width), self.knobs()
         plan, threads = self.plan(config), config["threads"]
         few = plan.rows.extent <= BLOCK_TILES
         parts = ceil_div(threads, self.geometry.groups) if few else 1
-        row_bytes = plan.x.products * plan.depth * plan.columns.size * FLOAT
         return {
             **config,
             "row_block": at_most(knobs["row_block"], ceil_div(BLOCK_TILES, config["rows"])),
             "column_parts": at_most(knobs["column_parts"], parts),
-            "point_rows": at_most(POINT_ROWS, self.target.machine.l2 / 2 / row_bytes),
         }

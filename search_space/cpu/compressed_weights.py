@@ -91,7 +91,7 @@ class CompressedWeights:
     def layouts(self) -> dict[int, PanelLayout]:
         (position, dtype), *parameters = self.dtypes
         batch, depth, columns = self.shape
-        shape = (batch, ceil_div(depth, self._rows_per_element), columns)
+        shape = (batch, ceil_div(depth, self.rows_per_element), columns)
         found = {position: PanelLayout(position, dtype, shape, self.width)}
         for position, dtype in parameters:
             shape = (batch, *map(ceil_div, (depth, columns), self.format.block))
@@ -127,10 +127,10 @@ class CompressedWeights:
     @property
     def registers(self) -> int:
         """The registers that each panel of a tile takes to hold its parameters and bytes."""
-        return len(self.parameters) + self._rows_per_element - 1
+        return len(self.parameters) + self.rows_per_element - 1
 
     @property
-    def _rows_per_element(self) -> int:
+    def rows_per_element(self) -> int:
         return 2 if self.format.bits == NIBBLE else 1
 
     @property
@@ -183,7 +183,7 @@ class CompressedWeights:
 
         @functools.cache
         def element(offset: int) -> Value:
-            row = first // self._rows_per_element + offset
+            row = first // self.rows_per_element + offset
             return self.values.across(b, batch, row, column, count)
 
         for offset in range(step):
@@ -210,7 +210,7 @@ class CompressedWeights:
                 return ir.splat(x, count)
             return ir.shuffle(x, x, (row // rows_each for row in range(count)))
 
-        values = spread(self.values, self._rows_per_element, column)
+        values = spread(self.values, self.rows_per_element, column)
         if self.format.bits == NIBBLE and step == 1:
             values = _nibble(values, first % 2)
         elif self.format.bits == NIBBLE:

@@ -1,10 +1,9 @@
 """Winograd's weights, transformed at run time from compressed ones.
 
 Stored, they would take several times the file's size. So each block of tiles transforms the filters
-of one column tile into scratch, a few rows of points at a time, and multiplies by them there.
+of one column tile into scratch, and multiplies by them there.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,17 +12,17 @@ from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.view import View
-from tilewright.graph.tensor import Shape, ceil_div
+from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.compressed_weights import CompressedWeights
 from tilewright.search_space.cpu.microkernel import Panel
-from tilewright.search_space.cpu.tiling import FLOAT, Tiling
-from tilewright.search_space.cpu.toom_cook import weight_transform
+from tilewright.search_space.cpu.tiling import FLOAT
+from tilewright.search_space.cpu.toom_cook import both_ways, weight_transform
 from tilewright.search_space.cpu.winograd_guard import GuardTables
 from tilewright.search_space.cpu.winograd_kernel import TransformedWeights
 from tilewright.search_space.cpu.winograd_plan import Plan, pitch
 from tilewright.search_space.geometry import Geometry
 
-POINT_CYCLES = 2.0  # to compute a vector of transformed weights and write it into scratch
+POINT_CYCLES = 3.5  # to compute a vector of transformed weights and write it into scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,15 +32,6 @@ class DecodingPlan(Plan):
     weights: CompressedWeights
 
     @cached_property
-    def passes(self) -> Tiling:
-        """The division of the rows of points into those that are in scratch together."""
-        return Tiling(self.y.products, self.config["point_rows"])
-
-    @property
-    def panels_shape(self) -> Shape:
-        return self.passes.size * self.x.products, pitch(self.depth * self.columns.size)
-
-    @cached_property
     def weight_bytes(self) -> int:
         return self.weights.nbytes
 
@@ -49,7 +39,7 @@ class DecodingPlan(Plan):
     def transform_cycles(self) -> float:
         g = self.geometry
         filters = g.groups * g.inputs * ceil_div(g.outputs, self.target.lanes)
-        decoding = self.passes.count * self.y.taps * self.x.taps * self.weights.decoding_cycles
+        decoding = self.y.taps * self.x.taps * self.weights.decoding_cycles
         own = self.row_blocks * filters * (self.points * POINT_CYCLES + decoding)
         return super().transform_cycles + own
 
@@ -95,49 +85,37 @@ class DecodedWeights(TransformedWeights):
     def panels(
         self, batch: Sequence[Index], chunk: Index, tiles: Index, row_tiles: tuple[Index, Index]
     ) -> Iterator[tuple[Index, Index, Index, Panel]]:
-        b, plan, group = self.b, self.plan, batch[-1]
-        shape, width = plan.panels_shape, plan.columns.size
-        scratch = View.dense(b, b.local("float32", math.prod(shape)), shape)
-        with b.loop(tiles) as j, b.loop(plan.passes.count) as this_pass:
+        b, plan, group, width = self.b, self.plan, batch[-1], self.plan.columns.size
+        stride = pitch(plan.depth * width)
+        scratch = b.local("float32", plan.points * stride)
+        with b.loop(tiles) as j:
             column = (chunk * plan.chunk + j) * width
-            self._transform(scratch, group, column, this_pass)
+            with b.routine(scratch, group, column) as inside:
+                self._transform(stride, *inside)
             following = plan.weights.span(b, group, column + width, width)
-            first = this_pass * shape[0]
-            count = ir.smaller(plan.points - first, shape[0])
-            with b.loop(count) as own, b.loop(*row_tiles) as i:
-                turn = (first + own) * plan.turns + (i - row_tiles[0])
-                start, turns = scratch.address(own, 0), plan.points * plan.turns
-                yield first + own, j, i, Panel(start, width, plan.depth, turn, turns, following)
+            with b.loop(plan.points) as point, b.loop(*row_tiles) as i:
+                turn, turns = point * plan.turns + (i - row_tiles[0]), plan.points * plan.turns
+                panel = Panel(scratch + point * stride, width, plan.depth, turn, turns, following)
+                yield point, j, i, panel
 
-    def _transform(self, scratch: View, group: Index, column: Index, this_pass: Index) -> None:
-        """Emits a routine that transforms a column tile's filters, for the points of one pass."""
-        b, plan = self.b, self.plan
-        with b.routine(scratch.pointer, group, column, this_pass) as inside:
-            pointer, group, column, this_pass = inside
-            for number in range(plan.passes.count):
-                rows = slice(number * plan.passes.size, (number + 1) * plan.passes.size)
-                is_due = plan.passes.count == 1 or ir.compare("equal", this_pass, number)
-                with b.when(is_due):
-                    self._transform_rows(View(b, pointer, scratch.axes), group, column, rows)
-
-    def _transform_rows(self, scratch: View, group: Index, first: Index, rows: slice) -> None:
+    def _transform(self, stride: int, scratch: Value, group: Index, first: Index) -> None:
+        """Transforms the filters of the column tile at `first`, into panels `stride` apart."""
         b, plan, weights, lanes = self.b, self.plan, self.plan.weights, self.plan.target.lanes
-        taps, width = (plan.y.taps, plan.x.taps), plan.columns.size
+        width, across = plan.columns.size, plan.x.taps
         vectors = ir.smaller(ceil_div(weights.shape[2], lanes) - first // lanes, width // lanes)
-        step = weights.rows_per_step(2 if weights.format.storage == "int4" else 1, plan.depth)
+        step = weights.rows_per_step(weights.rows_per_element, plan.depth)
         for channel, count in b.spans(plan.depth, step):
             with b.loop(vectors) as vector:
                 column = first + vector * lanes
                 columns = _panel_columns(weights, column)
                 by_tap = [
                     weights.rows(b, group, channel + tap * plan.depth, step, column, columns)
-                    for tap in range(math.prod(taps))
+                    for tap in range(plan.y.taps * across)
                 ]
                 for offset in range(count):
-                    kernel = [next(tap) for tap in by_tap]
-                    down = [weight_transform(plan.y, kernel[x :: taps[1]]) for x in range(taps[1])]
-                    lines = list(zip(*down, strict=True))[rows]
-                    points = (value for line in lines for value in weight_transform(plan.x, line))
-                    at = (channel + offset) * width + vector * lanes
-                    for point, value in enumerate(points):
-                        b.store(scratch.pointer + at + scratch.offset(0, point), value)
+                    taps = [next(rows) for rows in by_tap]
+                    kernel = [taps[x::across] for x in range(across)]
+                    results = both_ways(weight_transform, plan.y, plan.x, kernel)
+                    line = scratch + (channel + offset) * width + vector * lanes
+                    for point, value in enumerate(value for row in results for value in row):
+                        b.store(line + point * stride, value)
