@@ -53,7 +53,7 @@ class Encoded:
     @property
     def decoded(self) -> Array:
         if self.storage == "bfloat16":
-            return self.values.view(ml_dtypes.bfloat16).astype(np.float32)
+            return np.asarray(self.values.view(ml_dtypes.bfloat16), np.float32)
         floats = self.values.astype(np.float32, copy=False)
         with np.errstate(all="ignore"):
             floats = floats if self.zeros is None else floats - self.zeros

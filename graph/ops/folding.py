@@ -55,5 +55,5 @@ def _after_arithmetic(function: str, operands: Sequence[Constant], shape: Shape)
 
 def _unscaled_integers(x: Constant) -> Encoded | None:
     """A constant's compact form, if that is integers whose scales are all 1."""
-    scales = x.encoded and x.encoded.scales
-    return x.encoded if scales is not None and (scales == 1).all() else None
+    scales = x.encoded.scales if x.encoded else None
+    return x.encoded if scales is not None and np.all(scales == 1) else None

@@ -19,7 +19,9 @@ def fold_constant(node: Node, sole: Callable[[Node], bool]) -> Node:
     return Builder(node.name).folded(node)
 
 
-def fold_scale(exact: ExactLayers, kept: Container[Node], node: Node, sole: Callable[[Node], bool]) -> Node:
+def fold_scale(
+    exact: ExactLayers, kept: Container[Node], node: Node, sole: Callable[[Node], bool]
+) -> Node:
     """Moves a per-channel scale and shift, such as a BatchNorm, into the layer before it.
 
     The `exact` layers keep their weights: nine ninths, each rounded, do not add up to one.

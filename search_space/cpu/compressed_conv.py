@@ -1,6 +1,5 @@
 """The CPU templates for convolutions with compressed weights and many channels."""
 
-
 import numpy as np
 
 from tilewright.codegen.ir import Index, Value

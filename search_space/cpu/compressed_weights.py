@@ -91,7 +91,7 @@ class CompressedWeights:
     def layouts(self) -> dict[int, PanelLayout]:
         (position, dtype), *parameters = self.dtypes
         batch, depth, columns = self.shape
-        shape = (batch, ceil_div(depth, self.rows_per_element), columns)
+        shape: Shape = (batch, ceil_div(depth, self.rows_per_element), columns)
         found = {position: PanelLayout(position, dtype, shape, self.width)}
         for position, dtype in parameters:
             shape = (batch, *map(ceil_div, (depth, columns), self.format.block))

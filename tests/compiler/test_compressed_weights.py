@@ -189,7 +189,9 @@ def test_an_output_of_bfloat16_is_refused(tmp_path):
         workload_of(n, tmp_path)
 
 
-@pytest.mark.parametrize(("dtype", "has_zeros"), [("int4", True), ("uint8", False), ("uint8", True)])
+@pytest.mark.parametrize(
+    ("dtype", "has_zeros"), [("int4", True), ("uint8", False), ("uint8", True)]
+)
 def test_gather_block_quantized(tmp_path, dtype, has_zeros):
     n, packed = RuntimeNet(21), dtype == "uint8"
     table = codes(n, dtype, 50, 48 if packed else 96)
@@ -306,7 +308,9 @@ def test_weights_can_be_rounded_to_a_storage_and_decoded_again(tmp_path, storage
     assert 0 < np.abs(plain.inputs[1].value - weights).max() <= error * np.abs(weights).max()
     results = [replace(graph, outputs={"y": y}).evaluate(feeds)["y"] for y in (rounded, plain)]
     np.testing.assert_array_equal(*results)
-    cycles = [Space(x.task, make_target()).fallback.template.estimated_cycles() for x in (rounded, node)]
+    cycles = [
+        Space(x.task, make_target()).fallback.template.estimated_cycles() for x in (rounded, node)
+    ]
     assert 0 < cycles[0] < cycles[1]
 
 

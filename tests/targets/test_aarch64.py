@@ -48,6 +48,15 @@ def test_drawn_graphs(seed, tmp_path):
     arm.check(net, tmp_path, WITHOUT, expected)
 
 
+def test_compressed_weights(tmp_path):
+    n = Net(21)
+    x = n.Conv(n.input(1, 16, 12, 12), n.Cast(n.weights(18, 16, 3, 3).astype("float16"), to=1))
+    codes, scales = n.rng.integers(-8, 8, (1800, 21)), n.weights(57, 21)
+    w = n.DequantizeLinear(codes.astype("int4"), scales, axis=0, block_size=32)
+    n.returning(n.MatMul(n.Flatten(x), w), n.MatMul(n.input(20, 1800), w))
+    arm.check(n, tmp_path, WITHOUT, n.expected())
+
+
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("name", [*LAYERS, "arithmetic", "softmax", "pools"])
 def test_int8_operators_are_exact(name, cpu, tmp_path):

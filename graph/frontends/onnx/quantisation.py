@@ -144,7 +144,9 @@ def linear_matmul(g: Scope, *operands: Node) -> Node:
 
 
 CONVERTERS = {
-    "DequantizeLinear": Converter(dequantize, {"output_dtype": (0, FLOAT)}, "8, 16 and 32 bits; constants of 4"),
+    "DequantizeLinear": Converter(
+        dequantize, {"output_dtype": (0, FLOAT)}, "8, 16 and 32 bits; constants of 4"
+    ),
     "DynamicQuantizeLinear": Converter(dynamic_quantize),
     "MatMulInteger": Converter(matmul_integer),
     "QLinearConv": layers.CONVERTERS["Conv"].wrapped(linear_conv),
