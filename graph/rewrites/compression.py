@@ -27,6 +27,7 @@ from tilewright.graph.task import Operand
 from tilewright.graph.tensor import Array, Op, Shape
 
 LEAST_COMPRESSED = 1024  # weights; fewer would save less than the code that decodes them takes
+LEAST_DECODED, DECODED_SHARE = 16_384, 0.02  # of a constant that has a kernel only to decode it
 ROUNDED_BLOCK = 32  # weights of a column that share a scale, when they are rounded to int8 here
 LARGEST_CODE = 127
 
@@ -67,6 +68,38 @@ def keep_compressed(graph: Graph) -> Graph:
             return node
         op = CompressedGather(0, format_, weights in shared.tied)
         return _with_operands(node, op, [values, node.inputs[1], *parameters])
+
+    return _decode_large_constants(graph.rewrite(rule))
+
+
+def _decode_large_constants(graph: Graph) -> Graph:
+    """Gives a compressed constant that is no layer's weights a kernel that decodes it in each run.
+
+    That takes a pass over it, so it must be a notable share of all constants, as the position
+    embeddings of a small model are.
+    """
+    total = sum(node.size for node in graph.nodes if node.value is not None)
+
+    @functools.cache
+    def decoded(x: Node) -> Node:
+        is_large = x.size >= max(LEAST_DECODED, total * DECODED_SHARE)
+        if not (is_large and isinstance(x.op, Constant) and x.op.encoded):
+            return x
+        g, rows = Builder(x.name), x.size // x.shape[-1]
+        table = _encoded(g.reshape(x, (rows, x.shape[-1])))
+        if not (table and _is_smaller(found := _stored(Gather(0), x.name, table))):
+            return x
+        format_, (values, *parameters) = found
+        op, every_row = (
+            CompressedGather(0, format_, tied=False),
+            g.constant(np.arange(rows), "int32"),
+        )
+        return g.reshape(g.apply(op, values, every_row, *parameters), x.shape)
+
+    def rule(node: Node, sole: Callable[[Node], bool]) -> Node:
+        # Layers pack their constants, and a gather reads only a part of its table.
+        kept = len(node.task.operands) if isinstance(node.op, Layer | Gather) else 0
+        return node.reading((*node.inputs[:kept], *map(decoded, node.inputs[kept:])))
 
     return graph.rewrite(rule)
 

@@ -1,8 +1,10 @@
 """Weights that come compressed stay so, shared ones are stored once, and no value changes."""
 
+import json
 import random
 from dataclasses import replace
 
+import h5py
 import ml_dtypes
 import numpy as np
 import pytest
@@ -116,6 +118,13 @@ def test_weights_that_are_decoded_step_by_step_stay_compressed(tmp_path):
     w = n.Sub(n.Cast(codes(n, "uint8", 40, 64), to=TensorProto.FLOAT), 117.0)
     w = n.Mul(n.Cast(scales(n, 40, 1).astype("float16"), to=TensorProto.FLOAT), w)
     check(n.returning(n.MatMul(n.input(2, 64), n.Transpose(w))), tmp_path, ["int8"])
+
+
+def test_a_large_constant_that_is_added_stays_compressed(tmp_path):
+    n = Net()
+    w, positions = (n.Cast(n.weights(rows, 70).astype("float16"), to=1) for rows in (32, 240))
+    y = n.Add(n.MatMul(n.input(1, 240, 32), w), positions)
+    check(n.returning(y), tmp_path, ["float16"] * 2)
 
 
 def test_a_model_in_bfloat16_rounds_at_its_casts(tmp_path):
@@ -267,6 +276,21 @@ def test_tflite_weights_stay_compressed_through_dequantize(tmp_path, dtype):
     workload = Workload.of(load_model(m.save(tmp_path / "m.tflite")))
     assert [own.storage for own in formats(workload)] == [dtype]
     m.check(tmp_path, levels=(3,))
+
+
+def test_keras_float16_weights_stay_compressed(tmp_path):
+    kernel, x = Net().weights(64, 32).astype("float16"), Net(seed=1).weights(2, 64)
+    dense = {"name": "dense", "units": 32, "use_bias": False, "batch_input_shape": x.shape}
+    layers = [{"class_name": "Dense", "config": dense}]
+    config = {"class_name": "Sequential", "config": {"name": "model", "layers": layers}}
+    with h5py.File(tmp_path / "model.h5", "w") as file:
+        file.attrs.update(keras_version="2.15.0", model_config=json.dumps(config))
+        file["model_weights/dense/kernel"] = kernel
+        file["model_weights"].attrs["layer_names"] = ["dense"]
+        file["model_weights/dense"].attrs["weight_names"] = ["kernel"]
+    workload = Workload.of(load_model(tmp_path / "model.h5"))
+    assert [own.storage for own in formats(workload)] == ["float16"]
+    assert_same(in_process.run(workload, {"dense_input": x}), [x @ kernel.astype("float32")])
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_90", "cortex-m4"])
