@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from support.draws import draw_space, each_range_of_seeds, only_task
+from support.draws import DRAWS, draw_space, each_range_of_seeds, only_task
 from support.spaces import CPU_TEMPLATES, MACHINE, context_of
 from tilewright.codegen.llvm.emit import assembly, object_file
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
@@ -21,6 +21,7 @@ from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.compressed import Compressed
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import TensorType
 from tilewright.measure.local.runner import LocalRunner
@@ -30,6 +31,9 @@ from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
+
+COMPRESSED = [template for template in CPU_TEMPLATES if Compressed in template.operators]
+PLAIN = [template for template in CPU_TEMPLATES if template not in COMPRESSED]
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda isa: f"{isa.lanes}_lanes")
@@ -44,13 +48,25 @@ def bench(request):
         yield target, runner
 
 
-@pytest.mark.parametrize("template", CPU_TEMPLATES, ids=lambda template: template.name)
+@pytest.mark.parametrize("template", PLAIN, ids=lambda template: template.name)
 @each_range_of_seeds
 def test_drawn_schedules_match_the_reference(bench, template, seeds):
+    check_draws(bench, template, seeds)
+
+
+@pytest.mark.parametrize("template", COMPRESSED, ids=lambda template: template.name)
+@pytest.mark.quick_sample(2)
+def test_drawn_schedules_on_compressed_weights_match_the_reference(bench, template):
+    """They take few seeds, since their loops are those of the float32 templates."""
+    check_draws(bench, template, range(DRAWS // 10))
+
+
+def check_draws(bench, template, seeds):
     target, runner = bench
     for draw in seeds:
         rng = random.Random(f"{template.name} {target.lanes} {draw}")
         space = draw_space(rng, target, template)
+        assert space.restore(template.name, dict(space.fallback.config)) == space.fallback
         schedules = [space.fallback, space.sample(rng), space.sample(rng)]
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):
             result = (
@@ -85,7 +101,7 @@ def test_weights_that_arrive_at_run_time_are_copied_to_every_packing(bench, matr
 
 
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS, ids=lambda isa: isa.name)
-@pytest.mark.parametrize("template", CPU_TEMPLATES, ids=lambda template: template.name)
+@pytest.mark.parametrize("template", PLAIN, ids=lambda template: template.name)
 @each_range_of_seeds
 def test_every_fallback_is_a_point_of_its_own_space(template, isa, seeds):
     rng = random.Random(f"{template.name} {seeds.start}")

@@ -17,8 +17,8 @@ from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
 from tilewright.graph.ops.rounded import Products, Rounded
 from tilewright.graph.ops.rounding import LONGEST_GROUP
-from tilewright.graph.rewrites.number_formats import suits_tile
 from tilewright.graph.rewrites import compression
+from tilewright.graph.rewrites.number_formats import suits_tile
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
