@@ -9,6 +9,7 @@ from functools import cached_property
 
 from tilewright.codegen.targets.target import Target, make_target
 from tilewright.compiler.backend import Backend
+from tilewright.db.mixes import NARROW_SUFFIX
 from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
@@ -140,7 +141,7 @@ class Workload:
 
     @property
     def name(self) -> str:
-        return self.model.name + " (narrow formats)" * bool(self.formats)
+        return self.model.name + NARROW_SUFFIX * bool(self.formats)
 
     @property
     def weight_bytes(self) -> int:

@@ -10,6 +10,7 @@ from tilewright.db.records import RegionChoice
 from tilewright.runtime.manifest import LayerFormat
 
 BUDGET_REGION = "max-error "  # then the budget. No region of a graph has such an id.
+NARROW_SUFFIX = " (narrow formats)"  # of the name of a model in a mix
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class MixRecord:
     alternatives: dict[str, str]  # of the graph's regions
     graph: str  # a hash of its tasks in float32
     formats: dict[int, str]  # by the position of a node in that graph
+    model_id: str  # of the model in these formats, which is a model of its own in the log
     layers: tuple[LayerFormat, ...]
     task_seconds: dict[str, float]  # of every format that was on offer, by task id
     points: tuple[MixPoint, ...]

@@ -80,6 +80,7 @@ class FormatSelector:
             alternatives=dict(workload.alternatives),
             graph=workload.graph_id,
             formats=dict(mix),
+            model_id=narrowed.model_id,
             layers=layer_formats(narrowed, options),
             task_seconds={task.id: own for task, own in seconds.items()},
             points=points,
