@@ -92,6 +92,7 @@ class ModelToTune:
     workload: Workload
     weight: float = 1
     error_budget: ErrorBudget | None = None
+    keep_formats: bool = False  # those in the log, for as long as they keep the budget
 
 
 def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResult:
@@ -191,7 +192,8 @@ def _with_formats(
         if model.error_budget:
             logged = workload.with_alternatives(workload.logged)
             selector = FormatSelector(logged, model.error_budget, log, runner, monitor)
-            narrowed, mix = selector.select(keep_logged=job.trials == 0 or bool(job.tasks))
+            keep_logged = model.keep_formats or job.trials == 0 or bool(job.tasks)
+            narrowed, mix = selector.select(keep_logged)
             mixes.append((workload, mix))
             workload = distinct.setdefault(narrowed.model_id, narrowed)
         weights[workload] += model.weight
