@@ -149,9 +149,10 @@ class RaceLibraries(Request[Race]):
 
     incumbent: bytes
     challenger: bytes
+    inputs: Tensors | None = None  # random ones if none are given
 
     def run(self, worker: WorkerState) -> Race:
-        return race_libraries(self.incumbent, self.challenger)
+        return race_libraries(self.incumbent, self.challenger, self.inputs)
 
     def time_limit(self, timeout: float) -> float:
         return 6 * TRUSTED_SECONDS

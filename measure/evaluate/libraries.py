@@ -32,7 +32,7 @@ def run_library(library: bytes, inputs: Sequence[Tensors]) -> list[Tensors]:
         return list(map(model.run, inputs))
 
 
-def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
+def race_libraries(incumbent: bytes, challenger: bytes, inputs: Tensors | None) -> Race:
     """Races two libraries in `LOADS` equal parts. Each part loads both anew, in swapped order."""
     parts: list[Race] = []
     rounds, disturbed = 0, False
@@ -40,7 +40,7 @@ def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
         with ExitStack() as stack:
             order = -1 if load % 2 else 1
             pair = [stack.enter_context(_loaded(x)) for x in (incumbent, challenger)[::order]]
-            first, second = map(_contender, pair[::order])
+            first, second = (_contender(model, inputs) for model in pair[::order])
             affordable = SECONDS / (2 * (first() + second() + SETTLE_SECONDS))
             rounds = rounds or int(np.clip(affordable, FEWEST_ROUNDS, MOST_ROUNDS))
             waiting = ContentionMeter(pair[0].threads)
@@ -51,8 +51,9 @@ def race_libraries(incumbent: bytes, challenger: bytes) -> Race:
     return Race(incumbents, challengers, disturbed)
 
 
-def _contender(model: Model) -> Contender:
-    feeds, _ = run_on_samples(model)
+def _contender(model: Model, inputs: Tensors | None) -> Contender:
+    feeds = run_on_samples(model)[0] if inputs is None else inputs
+    model.run(feeds)  # the first run touches memory for the first time
 
     def run() -> float:
         start = time.perf_counter()
