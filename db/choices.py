@@ -37,7 +37,8 @@ def choices_in_force(
     query = sa.select(*columns).where(*(c[name] == value for name, value in where.items()))
     for row in connection.execute(query.order_by(c.created_at.desc(), c.id.desc())):
         platform = Platform(row.machine_id, row.target, row.threads)
-        if (place := (row.model_id, platform, row.region)) not in seen:
+        place = (row.model_id, platform, row.region)
+        if place not in seen and isinstance(row.region, str):  # or else it is damaged
             seen.add(place)
             names = decoded(row.layers)
             layers = tuple(map(str, names)) if isinstance(names, list) else ()
