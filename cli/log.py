@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from tilewright.cli.options import AsJson, Log
 from tilewright.cli.output import print_json, print_table, say, say_lines, table
-from tilewright.formatting import counted, gain, seconds
+from tilewright.formatting import counted, gain, platform_name, seconds
 from tilewright.runtime.manifest import is_for_gpu
 
 Destination = Annotated[str, Option("--output", "-o", help="The log to create or add to.")]
@@ -19,10 +19,11 @@ def show(
     log: Log,
     as_json: AsJson = False,
 ) -> None:
-    """Show each task's trials, winner and failures, for each machine."""
+    """Show each task's trials, winner and failures for each machine, and each error budget."""
     from tilewright.db.address import log_address
     from tilewright.db.log import TuningLog
-    from tilewright.db.summary import summarise
+    from tilewright.db.mixes import NARROW_SUFFIX
+    from tilewright.db.summary import layers_in_formats, summarise
 
     with TuningLog(address := log_address(log)) as opened:
         summary = summarise(opened)
@@ -31,8 +32,10 @@ def show(
         return
     trials = sum(task.trials for task in summary.tasks)
     say(f"{address}: {counted(trials, 'trial')} from {counted(summary.runs, 'run')}")
+    mixes = {(f"{x.model}{NARROW_SUFFIX}", x.content_hash) for x in summary.budgets}
     for model in summary.models:
-        say(f"Model: {model['name']} ({str(model['content_hash'])[:12]})")
+        if (model["name"], model["content_hash"]) not in mixes:  # each budget has a line below
+            say(f"Model: {model['name']} ({str(model['content_hash'])[:12]})")
     places = groupby(summary.tasks, lambda task: (task.machine, task.target, task.threads))
     for (machine, target, threads), group in places:
         tasks, described = list(group), summary.machines.get(machine)
@@ -46,16 +49,30 @@ def show(
                 *(gain(t.best_seconds, t.fallback_seconds), t.raced_in or "-"),
             )
             for t in tasks
+            if not t.superseded
         ]
-        print_table(
-            table(["task", "operator", ">trials", "winner", ">best", ">gain", "raced in"], rows)
-        )
+        headings = ["task", "operator", ">trials", "winner", ">best", ">gain", "raced in"]
+        if rows:
+            print_table(table(headings, rows))
+        if hidden := len(tasks) - len(rows):
+            say(f"Not shown: {counted(hidden, 'task')} of formats that are no longer in force.")
         for region in summary.regions:
             if (region.machine, region.target, region.threads) == (machine, target, threads):
                 say(f"In {region.model}, {region.title} runs {region.alternative}.")
         for task in tasks:
             for failure in task.failures:
                 say_lines(f"{task.id}: {failure.count} {failure.kind}, such as: {failure.example}")
+    if summary.budgets:
+        print()
+        budgets = [
+            (
+                f"{x.model} ({str(x.content_hash)[:12]})",
+                f"{x.machine}, {platform_name(x.target, x.threads, is_for_gpu(x.target))}",
+                *(f"{x.max_error:g}", f"{x.error:.2g}", layers_in_formats(x.formats)),
+            )
+            for x in summary.budgets
+        ]
+        print_table(table(["model", "machine", ">max error", ">error", "layers"], budgets))
 
 
 def export(

@@ -123,8 +123,12 @@ class TuningLog:
 
     def mixes(self, model_id: str, platform: Platform) -> list[MixRecord]:
         """A model's formats in force for each error budget, the newest first."""
-        rows = self._choices({"model_id": model_id, **asdict(platform)})
-        return list(filter(None, (MixRecord.of(row.choice) for row in rows if row.is_mix)))
+        rows = self.budgets(model_id=model_id, **asdict(platform))
+        return list(filter(None, (MixRecord.of(row.choice) for row in rows)))
+
+    def budgets(self, **where: object) -> list[LoggedChoice]:
+        """The rows in force that hold an error budget's formats, the newest first."""
+        return [row for row in self._choices(where) if row.is_mix]
 
     def _choices(self, where: Mapping[str, object]) -> list[LoggedChoice]:
         with self.database.transaction() as connection:

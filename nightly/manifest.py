@@ -17,6 +17,19 @@ NAME, FORMAT = "manifest.json", 1
 
 
 @dataclass(frozen=True)
+class ReleaseAccuracy:
+    """The error budget that a library was compiled for, and what was measured under it."""
+
+    max_error: float
+    error: float  # the worst of the samples
+    emulated: bool  # whether another CPU's kernels for the same formats gave the error
+    samples: int
+    samples_hash: str
+    formats: dict[str, int]  # the number of layers in each
+    mix: str | None  # a hash of which kernel has which format; None if all are in float32
+
+
+@dataclass(frozen=True)
 class ManifestEntry:
     """One published library: its files, and what it was built from and for."""
 
@@ -35,6 +48,12 @@ class ManifestEntry:
     schedules: dict[str, Any]  # by task: its template and knobs
     release: str
     built_at: str
+    accuracy: ReleaseAccuracy | None = None  # under an error budget
+
+    @property
+    def rounding(self) -> ReleaseAccuracy | None:
+        """Its accuracy if it rounds more than float32 does, which a budget does not imply."""
+        return self.accuracy if self.accuracy and self.accuracy.mix else None
 
 
 class _AnyManifest(BaseModel):
@@ -54,6 +73,9 @@ def digest(path: Path) -> str:
 
 def manifest_text(entries: Iterable[ManifestEntry]) -> str:
     libraries = [asdict(entry) for entry in sorted(entries, key=lambda entry: entry.library)]
+    for library in libraries:
+        if library["accuracy"] is None:
+            del library["accuracy"]
     return json.dumps({"format": FORMAT, "libraries": libraries}, indent=2) + "\n"
 
 

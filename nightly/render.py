@@ -7,7 +7,9 @@ import jinja2
 from markupsafe import Markup
 
 from tilewright import formatting
+from tilewright.db.summary import layers_in_formats
 from tilewright.files import FileKind
+from tilewright.nightly.manifest import ReleaseAccuracy
 from tilewright.runtime.manifest import is_for_gpu
 
 
@@ -27,6 +29,8 @@ def render(template: str, **values: object) -> str:
         "counted": formatting.counted,
         "platform": _platform,
         "span": _duration,
+        "error": error_of_budget,
+        "formats": layers_in_formats,
     }
     return environment.get_template(template).render(values)
 
@@ -38,6 +42,10 @@ def page_kind(name: str, content: str) -> FileKind:
 
 
 REPORT_PAGE = page_kind("a report", "<h1>Tuning report</h1>")
+
+
+def error_of_budget(accuracy: ReleaseAccuracy | None) -> str:
+    return f"{accuracy.error:.2g} of {accuracy.max_error:g}" if accuracy else "-"
 
 
 def _plain(value: object) -> str:

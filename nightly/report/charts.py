@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import statistics
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ import matplotlib
 from matplotlib import dates, rcsetup, ticker
 from matplotlib.figure import Figure
 
+from tilewright.db.summary import BudgetSummary
 from tilewright.formatting import printable, seconds
 from tilewright.nightly.report.series import Point
 from tilewright.nightly.report.tables import TaskRow
@@ -21,6 +23,10 @@ from tilewright.nightly.report.tables import TaskRow
 BLUE, GREY, RED, SOFT = "#2563b0", "#b6bfcc", "#c22d23", "#5b6575"
 LINES = (BLUE, "#e08a1e", "#2e9560", "#8a56b8", "#2aa7b8", "#7a6a4f")
 BARS, LONGEST_LABEL = 8, 58
+# Of the named mixes. They may coincide, so their sizes differ and only the first is filled.
+MARKERS = (("o", 6), ("s", 9), ("D", 9), ("^", 8))
+ERROR_DECADES = 4  # that the axis spreads out on either side of a budget
+SMALLEST_ERROR, LONGEST_SECONDS = 1e-12, 1e6  # that can be drawn
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # the browser has the fonts for every script
     "svg.hashsalt": "tilewright",  # the same log gives the same bytes
@@ -137,6 +143,44 @@ def trend(lines: Mapping[str, Sequence[Point]], what: str) -> Chart:
     _legend(axes, drawn, [f"{seconds(lines[name][-1].seconds)}: {name}" for name in names])
     more = f" These are {len(names)} of {len(lines)}." if len(lines) > len(names) else ""
     return Chart(title, f"{what}{more} Dates are in UTC.", _image(axes))
+
+
+def mixes(budget: BudgetSummary) -> Chart:
+    title = "Time against error"
+    if not (points := [point for point in budget.points if 0 < point.seconds < LONGEST_SECONDS]):
+        return Chart(title, "No layer has a choice of format here.")
+    axes, drawn, names = _axes(left=0.17), [], []
+    # The axis is linear up to the power of ten below the smallest error, to have room for zero.
+    errors = [budget.max_error, *(point.error for point in points if point.error)]
+    least = max(min(errors), budget.max_error / 10**ERROR_DECADES, SMALLEST_ERROR)
+    linear = 10.0 ** math.floor(math.log10(least))
+    highest = max(linear, min(max(errors), budget.max_error * 10**ERROR_DECADES))
+    axes.set_yscale("symlog", linthresh=linear, linscale=0.5)
+    named = [point for point in points if point.label]
+    for at, (point, (marker, size)) in enumerate(zip(named, MARKERS, strict=False)):
+        style = {"color": LINES[at], "markersize": size, "fillstyle": "none" if at else "full"}
+        style |= {"zorder": 3, "clip_on": False}
+        drawn += axes.plot(point.seconds, min(point.error, highest), marker, **style)
+        names.append(f"{point.label}: {seconds(point.seconds)}, error {point.error:.2g}")
+    if others := [(x.seconds, min(x.error, highest)) for x in points if not x.label]:
+        drawn += axes.plot(*zip(*others, strict=True), ".", color=SOFT, alpha=0.6, mew=0)
+        names.append("other mixes that the search ran")
+    drawn.append(axes.axhline(budget.max_error, color=RED, linestyle="--", linewidth=1))
+    names.append(f"the budget: {budget.max_error:g}")
+    fastest, slowest = min(x.seconds for x in points), max(x.seconds for x in points)
+    axes.set(
+        xlim=(0.9 * fastest, 1.05 * slowest), ylim=(0, 3 * highest), xlabel="time", ylabel="error"
+    )
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(lambda x, _: seconds(x))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
+    _legend(axes, drawn, names)
+    caption = (
+        "A time is the sum of a mix's kernels when the formats were chosen. The chosen mix keeps a "
+        "margin below the budget. A grey one may have run on only some of the samples."
+    )
+    return Chart(title, caption, _image(axes))
 
 
 def _axes(left: float = 0.14, bottom: float = 0.13) -> Any:

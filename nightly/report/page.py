@@ -12,7 +12,9 @@ from tilewright.nightly.report import charts, series
 from tilewright.nightly.report.tables import ReportTables, Section
 
 CHARTED_PLATFORMS = 8  # drawing takes a third of a second for each
+CHARTED_BUDGETS = 24  # in all, each of which takes a tenth of a second
 MOST_FAILURES = 10  # of one kind whose text is shown
+MOST_WIDE_LAYERS = 8  # that are shown without opening the list of all layers
 
 
 def write_report(address: Address, output: Path) -> None:
@@ -24,13 +26,17 @@ def write_report(address: Address, output: Path) -> None:
         summary = summarise(log)
         sections = ReportTables(log, summary).sections()
         drawn = [_charts(log, s) if at < CHARTED_PLATFORMS else [] for at, s in enumerate(sections)]
+        budgets = [budget for section in sections for budget in section.budgets]
+        mixes = {budget: charts.mixes(budget) for budget in budgets[:CHARTED_BUDGETS]}
     text = render(
         "report.html",
         log=address.name if isinstance(address, Path) else address,
         runs=summary.runs,
         sections=sections,
         charts=drawn,
+        mix_charts=mixes,
         most_failures=MOST_FAILURES,
+        most_wide_layers=MOST_WIDE_LAYERS,
     )
     replace_texts({output: (REPORT_PAGE, text)})
 

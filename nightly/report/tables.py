@@ -11,7 +11,7 @@ from tilewright.db import schema
 from tilewright.db.log import TuningLog
 from tilewright.db.records import DOTPROD, VNNI, Platform, RegionChoice, decoded, duration
 from tilewright.db.run import at
-from tilewright.db.summary import LogSummary, TaskSummary
+from tilewright.db.summary import BudgetSummary, LogSummary, TaskSummary, narrow_models
 from tilewright.search_space.registry import BUILT_IN
 
 _EXTENSIONS = {VNNI: " (VNNI)", DOTPROD: " (dotprod)"}  # after a task's title
@@ -33,6 +33,15 @@ class TaskRow:
     fallback_seconds: float | None
     flops_per_second: float | None
     tuned: bool  # whether any candidate but the fallback was timed on an idle machine
+
+
+@dataclass(frozen=True)
+class _ShownModel:
+    """A model of the log, in float32 or in the formats of one budget."""
+
+    id: str
+    name: str
+    inputs: str
 
 
 @dataclass(frozen=True)
@@ -71,6 +80,7 @@ class Section:
     operators: tuple[TaskRow, ...]  # those that take most of the models' time come first
     failures: dict[str, list[Failed]]
     too_busy: bool  # whether the machine was too busy to tune in the latest run
+    budgets: tuple[BudgetSummary, ...]  # of these models
 
     @property
     def tuned(self) -> bool:
@@ -86,6 +96,7 @@ class ReportTables:
         has_slowdowns = log.database.revision >= schema.ADDED_IN["trials.slowdown"]
         self._was_busy = schema.trials.c.slowdown.is_(None) if has_slowdowns else sa.false()
         self._keys = {row.id: row.key for row in log.rows(sa.select(schema.tasks))}
+        self._narrow = narrow_models(log)
         self._uses: dict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
         columns = log.database.columns(schema.model_tasks).values()
         for model_id, task_id, count, layers in log.rows(sa.select(*columns)):
@@ -112,7 +123,7 @@ class ReportTables:
         places = {
             t.id: _platform(t) for t in sorted(tasks, key=lambda t: bool(_platform(t).extension))
         }
-        rows = list(self._latest_models(platform))
+        rows, budgets = self._models_in_force(platform)
         counts, layers = Counter[str](), defaultdict[str, list[str]](list)
         for row in rows:
             for task_id, (count, text) in self._uses[row.id].items():
@@ -120,8 +131,13 @@ class ReportTables:
                 layers[task_id] += (
                     map(str, names) if isinstance(names := decoded(text), list) else ()
                 )
-        operators = [self._operator(task, counts[task.id], layers[task.id]) for task in tasks]
+        shown = (task for task in tasks if not task.superseded)
+        operators = [self._operator(task, counts[task.id], layers[task.id]) for task in shown]
         operators.sort(key=lambda op: -max(1, op.count) * (op.fallback_seconds or op.seconds or 0))
+        # Under a budget, a float32 task that the mix replaces is timed but not searched.
+        replaced = {t for x in budgets for t in self._uses[x.model_id]}
+        replaced -= {t for x in budgets for t in self._uses[x.mix_model_id]}
+        operators.sort(key=lambda op: op.id in replaced and not op.tuned)
         tuned_ids = {operator.id for operator in operators if operator.tuned}
         failures = defaultdict(list)
         for task in tasks:
@@ -137,7 +153,23 @@ class ReportTables:
             tuple(operators),
             {kind: sorted(own, key=lambda f: -f.count) for kind, own in failures.items()},
             self._was_too_busy(platform, tasks),
+            tuple(budgets),
         )
+
+    def _models_in_force(self, platform: Platform) -> tuple[list[_ShownModel], list[BudgetSummary]]:
+        """The latest models, each followed by its mixes of formats, and their budgets."""
+        models, budgets = [], []
+        here = [budget for budget in self._summary.budgets if budget.platform == platform]
+        for row in self._latest_models(platform):
+            own = sorted((x for x in here if x.model_id == row.id), key=lambda x: x.max_error)
+            budgets += own
+            models.append(_ShownModel(row.id, row.name, row.inputs))
+            models += [
+                _ShownModel(x.mix_model_id, f"{row.name} within {x.max_error:g}", row.inputs)
+                for x in own
+                if x.mix_model_id != row.id
+            ]
+        return models, budgets
 
     def _is_tuned(self, task: TaskSummary) -> bool:
         t, place = schema.trials.c, at(schema.trials, task.id, _platform(task))
@@ -174,11 +206,12 @@ class ReportTables:
             .group_by(m.id, m.name, m.inputs)
             .order_by(sa.func.max(r.created_at))
         )
-        rows = {(x.name, x.inputs, frozenset(self._uses[x.id])): x for x in self._log.rows(query)}
+        in_float32 = (x for x in self._log.rows(query) if x.id not in self._narrow)
+        rows = {(x.name, x.inputs, frozenset(self._uses[x.id])): x for x in in_float32}
         yield from sorted(rows.values(), key=lambda row: row.name)
 
     def _model(
-        self, row: Any, platform: Platform, places: dict[str, Platform], tuned_ids: set[str]
+        self, row: _ShownModel, platform: Platform, places: dict[str, Platform], tuned_ids: set[str]
     ) -> ModelRow:
         counts = {task_id: count for task_id, (count, _) in self._uses[row.id].items()}
         timed, tuned, untuned = 0, 0.0, 0.0

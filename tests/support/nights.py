@@ -2,6 +2,8 @@
 
 import json
 
+import numpy as np
+
 from support.nets import Net
 
 HEAD = 'log = "tuning.db"\noutput = "artifacts"\ntime = "1h"\n'
@@ -34,3 +36,26 @@ def summary(folder):
 
 def outcomes(folder):
     return {library["library"]: library["outcome"] for library in summary(folder)["libraries"]}
+
+
+def write_deep_dense(path, layer="product"):
+    """One layer, whose error is above 2e-4 in int16, and well below that in int16/32."""
+    n = Net()
+    weights = n.weights(1024, 64)
+    weights[0] = 0  # so an outlier in that channel adds only to the error
+    return n.returning(n.MatMul(n.input(24, 1024, name="x"), weights, output=layer)).save(path)
+
+
+def int16_is_faster(schedule):
+    """Scripted times in which only int16 gains, since every CPU has that."""
+    words = schedule.template.task.title.split()
+    return 1e-5 if "int16" in words else 2e-5 if "int16/32" in words else 1e-4
+
+
+def write_samples(folder, seed=0, outlier=0):
+    """Inputs of `write_deep_dense`. An outlier leaves a row's other values fewer steps."""
+    folder.mkdir(exist_ok=True)
+    for at, x in enumerate(np.random.default_rng(seed).normal(size=(8, 24, 1024))):
+        x[:, 0] += outlier
+        np.savez(folder / f"{at}.npz", x=x.astype(np.float32))
+    return folder
