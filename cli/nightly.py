@@ -21,6 +21,7 @@ def nightly(
 
     with InterruptGuard() as guard:  # the imports take a second or two
         from tilewright.nightly.job_file import read_job
+        from tilewright.nightly.render import error_of_budget
         from tilewright.nightly.run import run_nightly
 
         job = read_job(job_file)
@@ -38,11 +39,13 @@ def nightly(
                 x.outcome,
                 seconds(x.seconds),
                 seconds(x.previous_seconds),
+                *[error_of_budget(x.accuracy)] * summary.has_budgets,
                 lines_cell(x.reason),
             )
             for x in summary.ranked
         ]
-        print_table(table(["library", "outcome", ">tonight", ">published", "why"], rows))
+        errors = [">tonight's error"] * summary.has_budgets
+        print_table(table(["library", "outcome", ">tonight", ">published", *errors, "why"], rows))
         say(f"{summary.headline}. The output is {job.output}.")
     for error in summary.errors:
         warn(f"error: {error}")

@@ -1,14 +1,17 @@
 """Decides whether tonight's library takes the place of the published one."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from tilewright.codegen.targets.target import make_target
-from tilewright.compiler.verify import ReferenceRun, first_problem, reference_runs
+from tilewright.compiler.precision.budget import ErrorBudget
+from tilewright.compiler.verify import ReferenceRun, Verification
 from tilewright.errors import InputError, TilewrightError
+from tilewright.graph.compare import relative_error
 from tilewright.graph.model import Graph
 from tilewright.measure.evaluate.libraries import LOADS
 from tilewright.measure.load_monitor import LoadMonitor
@@ -18,9 +21,12 @@ from tilewright.measure.runner import Runner
 from tilewright.measure.timing.race import CHANCE, MARGIN, Race
 from tilewright.nightly.manifest import ManifestEntry, has_its_header
 from tilewright.notices import notices
+from tilewright.runtime.random_inputs import Tensors
+from tilewright.runtime.samples import Sample
 
 REGRESSION = 0.03  # the smallest slowdown that is reported as a regression
 ATTEMPTS = 3  # to run a library for the check, before its failure counts
+INPUTS_AT_ONCE = 32  # in one request, whose time is limited
 # Wait budgets on a busy machine, for a race and for timing one library. At most half of either is
 # spent waiting.
 RACE_WAIT_SECONDS, TIMING_WAIT_SECONDS = 60, 3
@@ -52,9 +58,11 @@ class ReleaseGate:
 
     runner: Runner
     graph: Graph  # as it was imported
+    samples: Sequence[Sample] = ()  # for the check and the race, in place of random inputs
+    max_error: float | None = None
 
     def decide(self, fresh: Library, published: Library | None) -> Decision:
-        if problem := self._problem(fresh):
+        if problem := self._problem(fresh, self._results(fresh)):
             raise TilewrightError(f"Tonight's library is wrong. {problem}. Please report this.")
         if published is None:
             return self._time_alone(fresh, "published", "It is new.")
@@ -71,28 +79,61 @@ class ReleaseGate:
         if published.entry.sha256 == fresh.entry.sha256:
             return self._time_alone(fresh, "unchanged", "Nothing better was found.")
         self._require_fair_race(published)
-        if problem := self._problem(published):
+        results = self._results(published)
+        if problem := self._problem(published, results):
             return self._time_alone(fresh, "published", f"The one before is wrong. {problem}.")
+        if not isinstance(results, Failure) and not self._has_margin(published, fresh, results):
+            reason = "The samples have changed, and the one before is not safely within the budget."
+            return self._time_alone(fresh, "published", reason)
         if (race := self._race(published, fresh, RACE_WAIT_SECONDS)) is None:
             return Decision("unchanged", "The machine was too busy to race tonight's library.")
         return decision_of(race)
 
-    def _problem(self, library: Library) -> str | None:
-        """What is wrong with a library's results, or None if they match the reference.
+    def _problem(self, library: Library, results: list[Tensors] | Failure) -> str | None:
+        """What is wrong with a library's results, or None if they are near enough the reference."""
+        if isinstance(results, Failure):
+            return f"It did not run: {results.text}"
+        max_error = self.max_error if library.entry.rounding else None
+        return Verification(self.graph, self.samples, max_error).problem(self._references, results)
+
+    def _has_margin(self, published: Library, fresh: Library, results: list[Tensors]) -> bool:
+        """Whether the published formats should keep the budget on unseen inputs too.
+
+        Formats that were chosen on other samples must show the same margin as new ones.
+        """
+        before, tonight = published.entry.rounding, fresh.entry.accuracy
+        if before is None or tonight is None:
+            return True
+        if before.samples_hash == tonight.samples_hash or before.mix == tonight.mix:
+            return True
+        # An output such as a class index shows no error until it flips, and so shows no margin.
+        if not all(node.dtype.startswith("float") for node in self.graph.outputs.values()):
+            return False
+        pairs = zip(results, self._references, strict=True)
+        errors = [relative_error(result, reference.outputs) for result, reference in pairs]
+        budget = ErrorBudget.of(tonight.max_error, self.samples)
+        return budget.expected_worst(errors) <= budget.max_error
+
+    def _results(self, library: Library) -> list[Tensors] | Failure:
+        """A library's outputs for the inputs of the references.
 
         The system may stall or kill a worker, so a failure to run counts only if it repeats.
         """
+        content, results = library.path.read_bytes(), list[Tensors]()
         inputs = [reference.inputs for reference in self._references]
-        for _ in range(ATTEMPTS):
-            results = self.runner.call(RunLibrary(library.path.read_bytes(), inputs))
-            if not isinstance(results, Failure):
-                return first_problem(self.graph, self._references, results)
-            failure = results
-        return f"It did not run: {failure.text}"
+        for start in range(0, len(inputs), INPUTS_AT_ONCE):
+            request = RunLibrary(content, inputs[start : start + INPUTS_AT_ONCE])
+            for _ in range(ATTEMPTS):
+                if not isinstance(answer := self.runner.call(request), Failure):
+                    break
+            if isinstance(answer, Failure):
+                return answer
+            results += answer
+        return results
 
     @cached_property
     def _references(self) -> list[ReferenceRun]:
-        return reference_runs(self.graph)
+        return Verification(self.graph, self.samples).references()
 
     def _time_alone(self, fresh: Library, outcome: Outcome, reason: str) -> Decision:
         """A decision that needs no race, with the library's time for the report's trend."""
@@ -104,7 +145,8 @@ class ReleaseGate:
     def _race(self, incumbent: Library, challenger: Library, budget: float) -> Race | None:
         """An undisturbed race, or None if the machine stays busy for half of `budget`."""
         monitor = LoadMonitor(self.runner, self.runner.now() + budget)
-        request = RaceLibraries(incumbent.path.read_bytes(), challenger.path.read_bytes())
+        inputs = self.samples[0].inputs if self.samples else None
+        request = RaceLibraries(incumbent.path.read_bytes(), challenger.path.read_bytes(), inputs)
         if not monitor.wait():  # the reference's threads may still be spinning
             return None
         race = monitor.undisturbed(lambda: self.runner.call(request))
@@ -157,12 +199,26 @@ def decision_of(race: Race) -> Decision:
     return decision
 
 
+def excess_rounding(published: ManifestEntry, max_error: float | None) -> str | None:
+    """Says so if a published library was allowed a larger error than the job file now allows."""
+    rounding = published.rounding
+    if rounding is None or (max_error is not None and rounding.max_error <= max_error):
+        return None
+    wanted = "float32" if max_error is None else f"{max_error:g}"
+    return (
+        f"The library published before is for a max_error of {rounding.max_error:g}, "
+        f"and the job file asks for {wanted}."
+    )
+
+
 def _change(published: ManifestEntry, fresh: ManifestEntry) -> str | None:
     """What makes the published library no longer the one that is wanted."""
     if published.model_sha256 != fresh.model_sha256:
         return "The model file has changed."
     if published.inputs != fresh.inputs:
         return "The input shapes have changed."
+    if excess := excess_rounding(published, fresh.accuracy.max_error if fresh.accuracy else None):
+        return excess
     # Naming a default changes nothing, and other hardware is not the user's wish.
     asked = [key for key, value in fresh.settings.items() if published.settings.get(key) != value]
     same = {

@@ -13,6 +13,7 @@ from tilewright.codegen.link.header import ModuleName
 from tilewright.codegen.link.library import check_module_name
 from tilewright.codegen.targets.gpu_discovery import WITHOUT
 from tilewright.codegen.targets.parse import read_target
+from tilewright.compiler.precision.budget import check_budget
 from tilewright.db.address import Address, log_address
 from tilewright.errors import InputError
 from tilewright.files import check_file_name
@@ -37,6 +38,8 @@ class LibrarySpec:
     input_shapes: Shapes
     weight: float
     module: ModuleName
+    max_error: float | None
+    samples: Path | None
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Job:
 
 
 def read_job(path: Path) -> Job:
-    """Reads a job file. Model files are not opened, since a broken one must not stop the others."""
+    """Reads a job file. It opens no models or samples, since broken ones must not stop the rest."""
     content, folder = read_toml(path), path.parent
     job = validate_job(content, path)
     specs: list[LibrarySpec] = []
@@ -99,6 +102,7 @@ def _library_specs(model: ModelTable, list_keys: list[str], folder: Path) -> Ite
     path = folder / _expand_home(model.path)
     check_file_name(path, "model's path")
     check_module_name(model.module_name)
+    samples = _checked_samples(model, folder)
     name = model.name or path.stem
     for target, threads, shapes in itertools.product(
         model.targets, model.threads, map(parse_shapes, model.input_shapes)
@@ -117,7 +121,21 @@ def _library_specs(model: ModelTable, list_keys: list[str], folder: Path) -> Ite
             input_shapes=shapes,
             weight=model.weight,
             module=ModuleName(model.module_name, variant),
+            max_error=model.max_error,
+            samples=samples,
         )
+
+
+def _checked_samples(model: ModelTable, folder: Path) -> Path | None:
+    """The path of a model's samples. Raises if its error budget cannot be used."""
+    samples = folder / _expand_home(model.samples) if model.samples else None
+    if samples:
+        check_file_name(samples, "path of the samples")
+    try:
+        check_budget(model.max_error, samples)
+    except InputError as error:
+        raise InputError(flags_to_keys(str(error))) from None
+    return samples
 
 
 def _file_name(*parts: str) -> str:

@@ -30,7 +30,7 @@ Number = Annotated[float, BeforeValidator(lambda x: min(x, 10**300) if type(x) i
 Text = Annotated[str, Field(pattern=r"\A(?=\s*\S)[^\0]*\Z")]
 
 # These take a file, an address or the names of tensors, and are checked where they are read.
-_FREE_TEXT_KEYS = ("log", "output", "cluster", "models", "path", "input_shapes")
+_FREE_TEXT_KEYS = ("log", "output", "cluster", "models", "path", "input_shapes", "samples")
 
 # By the type of pydantic's error.
 _MESSAGES = {
@@ -73,6 +73,8 @@ class ModelTable(_Table):
     machine: Text | None = None
     module_name: Text = "model"
     winograd: bool = True
+    max_error: Number | None = None
+    samples: Text | None = None
 
 
 class JobTable(_Table):
@@ -136,6 +138,11 @@ def _message(error: Mapping[str, Any], key: str, in_model: bool) -> str:
         keys = MODEL_KEYS if in_model else JOB_KEYS
         nearest = suggestion(key.lower(), keys)
         return f"There is no key {key!r}.{nearest} The keys are {', '.join(keys)}."
+    if key == "max_error" and error["type"] == "float_type":
+        return (
+            "max_error is not a number. Give one share, such as 0.01 for 1%. For several budgets, "
+            "list the model once for each, with a name of its own."
+        )
     if key == "models":
         return 'Start each model with a line [[models]], and then path = "m.onnx".'
     # A table or a list is not quoted, since it may hold the parts of a login.

@@ -7,22 +7,32 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from tilewright.codegen.targets.cores import usable_cores
-from tilewright.compiler.job import CompileJob, CompileResult, plan_library, write_library
+from tilewright.compiler.job import (
+    CompileJob,
+    CompilePlan,
+    CompileResult,
+    plan_library,
+    write_library,
+)
 from tilewright.compiler.platforms import platform_of
+from tilewright.compiler.precision.budget import ErrorBudget, samples_for
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Night
+from tilewright.db.summary import format_counts
 from tilewright.errors import TilewrightError, explained
 from tilewright.graph.frontends.load import load_model
+from tilewright.graph.model import Graph
 from tilewright.measure.runner import Runner
-from tilewright.nightly.gate import Decision, Library, ReleaseGate
+from tilewright.nightly.gate import Decision, Library, ReleaseGate, excess_rounding
 from tilewright.nightly.job_file import Job, LibrarySpec, flags_to_keys
-from tilewright.nightly.manifest import ManifestEntry, digest
+from tilewright.nightly.manifest import ManifestEntry, ReleaseAccuracy, digest
 from tilewright.nightly.release_store import ReleaseStore
 from tilewright.nightly.summary import LibrarySummary
 from tilewright.nightly.tuning import LibraryBuild, TuningPhase, by_target
 from tilewright.notices import notices
+from tilewright.runtime.samples import Sample, digest_of
 from tilewright.tuner.environment import (
     Environment,
     LocalEnvironment,
@@ -47,6 +57,8 @@ class Pipeline:
         self.tuning = TuningPhase(job, self.errors, announce)
         self._job, self._store, self._announce = job, store, announce
         self._entries: dict[str, ManifestEntry] = {}
+        self._titles: dict[str, str] = {}  # of the compiled tasks, by id
+        self._samples: dict[object, list[Sample]] = {}  # which a model's libraries share
         self._decisions: dict[str, Decision] = {}
 
     @contextmanager
@@ -114,13 +126,12 @@ class Pipeline:
 
     def summarise(self, library_spec: LibrarySpec) -> LibrarySummary:
         name, build = library_spec.library, self.builds.get(library_spec.library)
-        decision, target = self._decisions.get(name, UNFINISHED), build.target if build else None
+        decision, target = self._final_decision(library_spec), build.target if build else None
         before, fresh = self._store.published.get(name), self._entries.get(name)
         changed = [
-            task.title
-            for task in (build.workload.all_tasks if build else ())
-            if before and fresh and task.id in fresh.schedules
-            if before.schedules.get(task.id) != fresh.schedules[task.id]
+            self._titles[task_id]
+            for task_id, schedule in (fresh.schedules.items() if fresh else ())
+            if before and before.schedules.get(task_id) != schedule
         ]
         return LibrarySummary(
             library=name,
@@ -130,7 +141,27 @@ class Pipeline:
             threads=target.threads if target else library_spec.target.threads,
             **vars(decision),
             changed_tasks=tuple(changed),
+            accuracy=fresh.accuracy if fresh else None,
+            previous_accuracy=before.accuracy if before else None,
         )
+
+    def _final_decision(self, library_spec: LibrarySpec) -> Decision:
+        """A library's decision. It is a failure if what stays published may break the budget.
+
+        That library is not withdrawn, since programs that load it would then not start at all.
+        """
+        name = library_spec.library
+        decision, before = self._decisions.get(name, UNFINISHED), self._store.published.get(name)
+        if decision.outcome not in ("failed", "skipped") or not before or not before.rounding:
+            return decision
+        doubt, build = excess_rounding(before, library_spec.max_error), self.builds.get(name)
+        if not doubt and build and digest_of(build.samples) != before.rounding.samples_hash:
+            doubt = "The library published before was chosen on other samples than tonight's."
+        if not doubt:
+            return decision
+        path = self._store.current / name
+        remedy = f"It is still at {path}: do not rely on it until a job has run through."
+        return replace(decision, outcome="failed", reason=f"{decision.reason} {doubt} {remedy}")
 
     def _load(self, library_spec: LibrarySpec, environment: Environment) -> LibraryBuild:
         published = self._store.published.get(library_spec.library)
@@ -147,7 +178,17 @@ class Pipeline:
         model = replace(model, name=library_spec.name, notices=named)
         workload = Workload.of(model, target=target)
         require_extensions(target, workload)
-        return LibraryBuild(library_spec, target, workload)
+        samples, max_error = self._read_samples(library_spec, model.graph), library_spec.max_error
+        budget = None if max_error is None else ErrorBudget.of(max_error, samples)
+        return LibraryBuild(library_spec, target, workload, samples, budget)
+
+    def _read_samples(self, library_spec: LibrarySpec, graph: Graph) -> list[Sample]:
+        if library_spec.samples is None:
+            return []
+        key = (library_spec.samples, *((k, x.shape, x.dtype) for k, x in graph.inputs.items()))
+        if key not in self._samples:
+            self._samples[key] = samples_for(graph, library_spec.samples)
+        return self._samples[key]
 
     def _compile_and_check(self, build: LibraryBuild, runner: Runner) -> None:
         library_spec, workload, store = build.library_spec, build.workload, self._store
@@ -157,23 +198,26 @@ class Pipeline:
             store.draft(library_spec.library),
             module_name=library_spec.module.common_name,
             variant=library_spec.module.variant,
+            max_error=library_spec.max_error,
+            samples=library_spec.samples,
         )
         with TuningLog(self._job.log) as log:
             plan = plan_library(job, log, workload, build.target)
         result = write_library(job, plan)
-        self._entries[library_spec.library] = entry = _entry(build, result)
+        self._entries[library_spec.library] = entry = _entry(build, plan, result)
+        self._titles |= {task.id: task.title for task in result.tasks}
         before, path = (
             store.published.get(library_spec.library),
             store.current / library_spec.library,
         )
         published = Library(before, path) if before and path.exists() else None
-        gate = ReleaseGate(runner, workload.model.graph)
+        gate = ReleaseGate(runner, workload.model.graph, plan.samples, library_spec.max_error)
         self._decisions[library_spec.library] = gate.decide(
             Library(entry, result.library), published
         )
 
 
-def _entry(build: LibraryBuild, result: CompileResult) -> ManifestEntry:
+def _entry(build: LibraryBuild, plan: CompilePlan, result: CompileResult) -> ManifestEntry:
     library_spec, record = build.library_spec, build.workload.record
     requested = library_spec.target
     return ManifestEntry(
@@ -200,4 +244,19 @@ def _entry(build: LibraryBuild, result: CompileResult) -> ManifestEntry:
         },
         release=VERSION,
         built_at=timestamp(),
+        accuracy=_accuracy(plan),
+    )
+
+
+def _accuracy(plan: CompilePlan) -> ReleaseAccuracy | None:
+    if plan.accuracy is None:
+        return None
+    return ReleaseAccuracy(
+        max_error=plan.accuracy.max_error,
+        error=plan.accuracy.error,
+        emulated=plan.accuracy.emulated,
+        samples=plan.accuracy.samples,
+        samples_hash=digest_of(plan.samples),
+        formats=format_counts(plan.accuracy.layers),
+        mix=plan.workload.graph_id if plan.workload.formats else None,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tilewright.files import FileKind, replace_texts
 from tilewright.nightly.gate import Outcome
+from tilewright.nightly.manifest import ReleaseAccuracy
 from tilewright.nightly.render import page_kind, render
 
 WORST_FIRST = ("failed", "regression", "skipped", "published", "unchanged")
@@ -33,6 +34,8 @@ class LibrarySummary:
     seconds: float | None
     previous_seconds: float | None
     changed_tasks: tuple[str, ...]  # whose schedule is not that of the library published before
+    accuracy: ReleaseAccuracy | None  # of tonight's library, under an error budget
+    previous_accuracy: ReleaseAccuracy | None  # of the one published before
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,15 @@ class Summary:
         start = "Interrupted: " if self.interrupted else "With errors: " if self.errors else ""
         return start + ", ".join(parts)
 
+    @property
+    def has_budgets(self) -> bool:
+        return any(x.accuracy or x.previous_accuracy for x in self.libraries)
+
     def as_json(self) -> dict[str, object]:
-        return {"ok": self.ok, **asdict(self)}
+        fields = asdict(self)
+        for library in () if self.has_budgets else fields["libraries"]:
+            del library["accuracy"], library["previous_accuracy"]
+        return {"ok": self.ok, **fields}
 
 
 def write_summaries(summary: Summary, folder: Path) -> None:

@@ -2,17 +2,23 @@
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.platforms import platform_of
+from tilewright.compiler.precision.budget import ErrorBudget
+from tilewright.compiler.precision.choose import logged_mix, record_for
+from tilewright.compiler.precision.options import find_options
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
+from tilewright.db.mixes import MixRecord
 from tilewright.errors import explained
 from tilewright.formatting import platform_name
+from tilewright.graph.task import Task
 from tilewright.nightly.job_file import Job, LibrarySpec, flags_to_keys
+from tilewright.runtime.samples import Sample
 from tilewright.tuner.environment import Environment
 from tilewright.tuner.gain import GainEstimate
 from tilewright.tuner.job import ModelToTune, TuneJob, tune_workloads
@@ -20,18 +26,24 @@ from tilewright.tuner.results import Progress, TuneResult
 
 # What compiling, checking and racing a library is expected to take.
 FINISH_SECONDS, FINISH_RUNS, FINISH_BYTES_PER_SECOND = 4, 300, 20e6
+SAMPLE_RUNS = 40  # for each sample besides, most of which is the NumPy reference
+# What choosing a model's formats is expected to take: for timing them, and for each sample.
+CHOOSING_SECONDS, CHOOSING_RUNS = 20, 20
+MAX_CHOOSING_SHARE = 0.25  # of a target's turn, for choosing formats again that still hold
 REPORT_SECONDS = 3
 MAX_RESERVED_SHARE = 0.5  # of the job's time, for finishing the libraries and the report
 SHORTEST_SECONDS = 2  # of a search that is worth starting
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LibraryBuild:
-    """A requested library, with its target resolved and its model loaded."""
+    """A requested library, with its target resolved and its model and samples loaded."""
 
     library_spec: LibrarySpec
     target: Target
     workload: Workload
+    samples: Sequence[Sample]
+    error_budget: ErrorBudget | None
 
 
 def by_target(builds: Sequence[LibraryBuild]) -> dict[Target, list[LibraryBuild]]:
@@ -48,18 +60,27 @@ class TuningPhase:
         self.trials = 0
         self._job, self._errors, self._announce = job, errors, announce
         self._seconds: dict[tuple[Target, str], float] = {}  # of each task
+        self._tasks: dict[LibraryBuild, Counter[Task]] = {}  # in the formats that it has tonight
+        self._older_formats: list[LibraryBuild] = []  # whose formats are from an earlier night
 
     def run(self, environment: Environment, builds: Sequence[LibraryBuild], started: float) -> None:
-        groups = by_target([build for build in builds if build.workload.tasks])
+        groups = by_target([x for x in builds if x.workload.tasks or x.error_budget])
+        with TuningLog(self._job.log) as log:
+            earlier = {build: _logged_record(log, build) for build in builds}
         groups = {
             t: working
             for t, group in groups.items()
             if (working := self._remeasure(environment, t, group))
         }
+        with TuningLog(self._job.log) as log:
+            for build, before in earlier.items():
+                record = _logged_record(log, build)
+                self._tasks[build] = _tasks_in_formats(build, record)
+                if before and record and before.points == record.points:
+                    self._older_formats.append(build)
+            gains = {target: self._gain(log, group) for target, group in groups.items()}
         reserved = REPORT_SECONDS + sum(map(self._finish_seconds, builds))
         end = started + self._job.seconds - min(reserved, MAX_RESERVED_SHARE * self._job.seconds)
-        with TuningLog(self._job.log) as log:
-            gains = {target: self._gain(log, group) for target, group in groups.items()}
         self._search(environment, groups, gains, end)
 
     def _remeasure(
@@ -67,6 +88,7 @@ class TuningPhase:
     ) -> list[LibraryBuild]:
         """Measures the incumbents again, and returns the builds for which that worked.
 
+        This also chooses formats for each error budget, unless the log has some that keep it.
         If it fails for several together, each is tried alone, to find those that cause the failure.
         """
         self._announce(f"Measuring the incumbents again for {_platform_name(target)}.")
@@ -98,9 +120,28 @@ class TuningPhase:
                 trials = max(0, round(share * (trials - (self.trials - before))))
             if seconds >= SHORTEST_SECONDS and trials != 0:
                 self._announce(f"Tuning for {_platform_name(target)}, for up to {seconds:.0f} s.")
+                group = groups[target]
+                again = self._formats_to_choose_again(group, seconds)
                 self._tune(
-                    environment, target, groups[target], True, seconds=seconds, trials=trials
+                    environment, target, group, True, seconds=seconds, trials=trials, rechoose=again
                 )
+
+    def _formats_to_choose_again(
+        self, builds: Sequence[LibraryBuild], seconds: float
+    ) -> list[LibraryBuild]:
+        """The builds whose formats a turn has time to choose again, now that kernels are tuned.
+
+        Choosing cannot be cut short. The builds that matter most are the first to get the time.
+        """
+        older = [build for build in builds if build in self._older_formats]
+        older.sort(key=lambda build: -build.library_spec.weight * self._run_seconds(build))
+        chosen, left = [], MAX_CHOOSING_SHARE * seconds
+        for build in older:
+            runs = CHOOSING_RUNS * len(build.samples)
+            if (needed := CHOOSING_SECONDS + runs * self._run_seconds(build)) <= left:
+                chosen.append(build)
+                left -= needed
+        return chosen
 
     def _tune(
         self,
@@ -112,10 +153,14 @@ class TuningPhase:
         trials: int | None,
         seconds: float | None = None,
         remeasure: bool = False,
+        rechoose: Collection[LibraryBuild] = (),
     ) -> bool:
         """Tunes builds of one target together, and returns whether that worked."""
         job = TuneJob([], self._job.log, time=seconds, trials=trials, remeasure=remeasure)
-        wanted = [ModelToTune(build.workload, build.library_spec.weight) for build in builds]
+        wanted = [
+            ModelToTune(x.workload, x.library_spec.weight, x.error_budget, x not in rechoose)
+            for x in builds
+        ]
         before = self.trials
 
         def count(progress: Progress) -> None:
@@ -142,7 +187,7 @@ class TuningPhase:
         """The weighted seconds that one more trial on each task should save."""
         total = math.ulp(0)
         for build in builds:
-            for task, count in build.workload.tasks.items():
+            for task, count in self._tasks[build].items():
                 gain_estimate = GainEstimate()
                 gain_estimate.earlier = log.trial_count(task.id, platform_of(build.target, task))
                 seconds = self._seconds.get((build.target, task.id), 0)
@@ -150,10 +195,30 @@ class TuningPhase:
         return total
 
     def _finish_seconds(self, build: LibraryBuild) -> float:
-        tasks = build.workload.tasks
-        seconds = sum(n * self._seconds.get((build.target, t.id), 0) for t, n in tasks.items())
+        runs = FINISH_RUNS + SAMPLE_RUNS * len(build.samples)
         linking = build.workload.weight_bytes / FINISH_BYTES_PER_SECOND
-        return FINISH_SECONDS + FINISH_RUNS * seconds + linking
+        return FINISH_SECONDS + runs * self._run_seconds(build) + linking
+
+    def _run_seconds(self, build: LibraryBuild) -> float:
+        """The time of a model's tunable layers in float32, which is measured under a budget too."""
+        tasks = build.workload.tasks
+        return sum(n * self._seconds.get((build.target, t.id), 0) for t, n in tasks.items())
+
+
+def _logged_record(log: TuningLog, build: LibraryBuild) -> MixRecord | None:
+    if build.error_budget is None:
+        return None
+    records = log.mixes(build.workload.model_id, platform_of(build.target))
+    return record_for(records, build.error_budget)
+
+
+def _tasks_in_formats(build: LibraryBuild, record: MixRecord | None) -> Counter[Task]:
+    """The tasks that the search will work on for a build."""
+    if record is None or not record.formats:
+        return build.workload.tasks
+    workload = build.workload.with_alternatives(record.alternatives)
+    options, _ = find_options(workload, build.target)
+    return workload.with_formats(logged_mix(record, workload, options) or {}).tasks
 
 
 def _was_too_busy(result: TuneResult) -> bool:

@@ -1,5 +1,7 @@
 """Job files, as people write and miswrite them."""
 
+from pathlib import Path
+
 import pytest
 
 from support.nights import HEAD
@@ -43,6 +45,13 @@ def test_a_comment_in_a_windows_code_page_is_no_mistake(read):
 @pytest.mark.parametrize(("text", "seconds"), [("2h", 7200), ("90 min", 5400), ("1h30m", 5400)])
 def test_times(text, seconds, read):
     assert read(HEAD.replace("1h", text) + MODEL).seconds == seconds
+
+
+def test_samples_are_found_like_other_paths(read, tmp_path):
+    (spec,) = read(f"{HEAD}{MODEL}max_error = 0.01\nsamples = 'photos'").library_specs
+    assert (spec.max_error, spec.samples) == (0.01, tmp_path / "photos")
+    (spec,) = read(f"{HEAD}{MODEL}samples = '~/photos'").library_specs
+    assert (spec.max_error, spec.samples) == (None, Path.home() / "photos")
 
 
 def test_lists_multiply_and_name_the_libraries(read):
@@ -97,6 +106,14 @@ def test_lists_multiply_and_name_the_libraries(read):
         (HEAD + MODEL + "weight = true", "weight is True. Give a number"),
         (HEAD + MODEL + "weight = inf", "weight is inf. Give a number above zero"),
         (HEAD + MODEL + "weight = nan", "weight is nan. Give a number above zero"),
+        (HEAD + MODEL + "max_error = 0.01", "model 1: max_error needs samples"),
+        (HEAD + MODEL + "max_error = 1\nsamples = 's'", "Cannot use 1 for max_error"),
+        (HEAD + MODEL + "max_error = 0\nsamples = 's'", "leave it out to compute in float32"),
+        (HEAD + MODEL + "max_error = nan\nsamples = 's'", "between 0 and 1"),
+        (HEAD + MODEL + "max_error = '1%'\nsamples = 's'", "such as 0.01 for 1%"),
+        (HEAD + MODEL + "max_error = [0.1, 0.01]", "list the model once for each"),
+        (HEAD + MODEL + "samples = ['a.npz']", "samples is a list. Give text in quotes"),
+        (HEAD + "max_error = 0.01\n" + MODEL, "below the [[models]] line"),
         (HEAD + MODEL + "winograd = 0", "winograd is 0. Give true or false"),
         (HEAD + MODEL + "machine = {a = 1}", "machine is a table"),
         (HEAD + MODEL + "[[models]]", "model 2: The key 'path' is missing. Add a line such as"),
@@ -116,4 +133,4 @@ def test_a_mistake_gets_one_message_and_nothing_starts(text, message, cli, tmp_p
 
 
 def test_the_example_is_valid():
-    assert len(read_job(REPOSITORY / "examples/nightly/nightly.toml").library_specs) == 4
+    assert len(read_job(REPOSITORY / "examples/nightly/nightly.toml").library_specs) == 5

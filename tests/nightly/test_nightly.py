@@ -135,7 +135,7 @@ def test_a_changed_model_is_published_though_slower_but_never_if_wrong(folder, c
 def test_a_published_library_that_is_wrong_or_altered_is_replaced(folder, cli, monkeypatch):
     with monkeypatch.context() as patch:
         plant(patch, miscount)
-        patch.setattr(gate, "first_problem", lambda *_: None)
+        patch.setattr(gate.Verification, "problem", lambda *_: None)
         cli("nightly", job := write_job(folder, A))
     assert "The one before is wrong" in cli("nightly", job).out
     right = published(folder)["a.so"][0]
