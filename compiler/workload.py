@@ -14,7 +14,7 @@ from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
-from tilewright.graph.rewrites.number_formats import FLOAT32, in_format
+from tilewright.graph.rewrites.number_formats import Formatter
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
 from tilewright.graph.task import Task
 from tilewright.notices import notices
@@ -78,8 +78,10 @@ class Workload:
     @cached_property
     def formatted_nodes(self) -> list[Node]:
         """Each node in its number format, at the position that it has in float32."""
-        nodes = (self.in_float32 or self).graph.nodes
-        return [in_format(node, self.formats.get(at, FLOAT32)) for at, node in enumerate(nodes)]
+        nodes, formatter = list((self.in_float32 or self).graph.nodes), Formatter()
+        for position, name in self.formats.items():
+            nodes[position] = formatter.in_format(nodes[position], name) or nodes[position]
+        return nodes
 
     @cached_property
     def graph_id(self) -> str:

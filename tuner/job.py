@@ -141,7 +141,8 @@ def tune_workloads(
         run = _start_run(job, workloads, runner, log)
         run = replace(run, by_task={task.id: platform_of(target, task) for task in counts})
         for workload, mix in mixes:
-            run.add_verdicts([], {}, {workload.model_id: [mix.as_choice()]})
+            if mix not in log.mixes(workload.model_id, run.platform):
+                run.add_verdicts([], {}, {workload.model_id: [mix.as_choice()]})
         contexts = {_context(t, workloads, target): n for t, n in counts.items()}
         tuners = _task_tuners(job, contexts, log, run, runner, monitor)
         for tuner in tuners:

@@ -17,6 +17,7 @@ from tilewright.compiler.precision.search import MixSearch, Seconds
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.mixes import MixRecord
+from tilewright.db.records import duration
 from tilewright.formatting import counted
 from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Layer
@@ -194,14 +195,16 @@ def _timed_seconds(records: Sequence[MixRecord], options: Options) -> Seconds | 
     """The times that `tune` took of all these options, under whatever budget."""
     tasks = {node.task for own in options.values() for node in own.values()}
     for record in records:
-        if all(task.id in record.task_seconds for task in tasks):
+        if all(duration(record.task_seconds.get(task.id)) for task in tasks):
             return {task: record.task_seconds[task.id] for task in tasks}
     return None
 
 
 def _why_chosen_anew(record: MixRecord | None, logged: Mix | None, budget: ErrorBudget) -> str:
     if record is None:
-        cause = f"The log has no formats for this model, platform and --max-error {budget.max_error:g}"
+        cause = (
+            f"The log has no formats for this model, platform and --max-error {budget.max_error:g}"
+        )
     elif logged is None:
         cause = "The log's formats are for other kernels"
     elif record.samples != budget.digest:

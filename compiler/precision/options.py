@@ -11,7 +11,7 @@ from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.fast_math import FAST_MATH, PREFIX
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rounded import Products, Rounded
-from tilewright.graph.rewrites.number_formats import FLOAT32, FORMATS
+from tilewright.graph.rewrites.number_formats import FLOAT32, FORMATS, Formatter
 from tilewright.graph.task import Task
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
 from tilewright.search_space.registry import Registry
@@ -28,15 +28,16 @@ MOST_SLOWDOWN = 1.1  # over float32, by the estimate, of a format that is worth 
 def find_options(workload: Workload, target: Target) -> tuple[Options, dict[Task, float]]:
     """The kernels that have a choice of format, and the modelled seconds of every task."""
     estimate = functools.cache(functools.partial(_estimate, target, workload.registry))
-    offered = {name: own for name, own in FORMATS.items() if _is_offered(own.products, target)}
+    offered = [name for name, x in FORMATS.items() if _is_offered(x.products, target)]
+    formatter = Formatter()
     nodes = {at: node for at, node in enumerate(workload.graph.nodes) if node.inputs}
     options, exact = {}, behind_indices(workload.graph)
     for position, node in nodes.items():
         if node in exact:
             continue
         own = {FLOAT32: node}
-        for name, number_format in offered.items():
-            changed = number_format.applied_to(node)
+        for name in offered:
+            changed = formatter.in_format(node, name)
             if changed is None or any(changed.task == other.task for other in own.values()):
                 continue
             if estimate(changed.task) < MOST_SLOWDOWN * estimate(node.task):

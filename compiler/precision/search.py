@@ -17,7 +17,7 @@ from tilewright.compiler.precision.budget import LEAST_MARGIN, ErrorBudget
 from tilewright.compiler.precision.options import Mix, Options
 from tilewright.compiler.precision.runner import MixRunner
 from tilewright.graph.model import Graph
-from tilewright.graph.rewrites.number_formats import FLOAT32, FORMATS
+from tilewright.graph.rewrites.number_formats import FLOAT32, FORMATS, Formatter
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import ceil_div
 from tilewright.runtime.samples import Sample
@@ -119,10 +119,11 @@ class MixSearch:
 
     def _single(self, name: str) -> Mix:
         """The mix with one format wherever it is on offer, under whatever name."""
+        formatter = Formatter()
         return {
             position: listed
             for position, own in self.options.items()
-            if (wanted := FORMATS[name].applied_to(own[FLOAT32]))
+            if (wanted := formatter.in_format(own[FLOAT32], name))
             for listed, node in own.items()
             if node.task == wanted.task
         }

@@ -5,13 +5,14 @@ they did, so each kernel's format can be chosen apart from the others'.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
 
 from tilewright.graph.model import Node
 from tilewright.graph.ops import fast_math
+from tilewright.graph.ops.compressed import Compressed
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Conv, Convolution, Layer
 from tilewright.graph.ops.rounded import Products, Rounded
@@ -19,11 +20,13 @@ from tilewright.graph.ops.rounding import LONGEST_GROUP
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.ops.steps import Step
 from tilewright.graph.ops.winograd import MOST_PRODUCTS, POINTS
+from tilewright.graph.rewrites.compression import with_decoded_weights, with_stored_weights
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Op
 
 FLOAT32 = "float32"
 LEAST_DEPTH = 16  # with fewer channels, scaling a sum takes longer than computing it
+MOST_USES = 16  # of each weight, in a layer that may wait for its weights to come from memory
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 
@@ -33,11 +36,16 @@ class NumberFormat:
     """How a kernel rounds more than float32 does."""
 
     products: Products | None = None
+    storage: str | None = None  # of weights that float32 products read
     fast_math: bool = True  # for any exp, sigmoid, tanh and erf in the kernel
 
     def applied_to(self, node: Node) -> Node | None:
         """The node in this format, or None if the format does not suit it or changes nothing."""
-        changed = _with_products(node, self.products) if self.products else node
+        changed: Node | None = node
+        if self.products:
+            changed = _with_products(node, self.products)
+        elif self.storage:
+            changed = with_stored_weights(node, self.storage) if _waits_on_memory(node) else None
         if changed and self.fast_math:
             changed = replace(changed, task=_with_fast_math(changed.task))
         return changed if changed and changed.task != node.task else None
@@ -52,16 +60,34 @@ FORMATS: Mapping[str, NumberFormat] = {
     "bfloat16": NumberFormat(Products("bfloat16")),
     "int8": NumberFormat(Products("int8")),
     "int8/128": NumberFormat(Products("int8", 128)),
+    **{f"{name} weights": NumberFormat(storage=name) for name in ("float16", "int8")},
     **{f"int16 winograd-{n}": NumberFormat(Products("int16", tile=n)) for n in (2, 4)},
     **{f"float32 winograd-{n}": NumberFormat(Products(FLOAT32, tile=n)) for n in (2, 4, 6)},
 }
 
 
-def in_format(node: Node, name: str) -> Node:
-    """A node in the named format, which must suit it."""
-    changed = node if name == FLOAT32 else FORMATS[name].applied_to(node)
-    assert changed is not None
-    return changed
+@dataclass(frozen=True)
+class Formatter:
+    """Puts nodes into formats. Those with the same task and constants share the new constants.
+
+    Every step of a recurrent layer is such a node.
+    """
+
+    _known: dict[object, tuple[Node, Node | None]] = field(default_factory=dict)
+
+    def in_format(self, node: Node, name: str) -> Node | None:
+        """A node in the named format, or None if that does not suit it or changes nothing."""
+        key = (name, node.task, *(x if x.value is not None else None for x in node.inputs))
+        if key not in self._known:
+            self._known[key] = node, FORMATS[name].applied_to(node)
+        first, changed = self._known[key]
+        if changed is None:
+            return None
+        # The data comes first and the epilogue's operands last, whatever becomes of the weights.
+        count = len(changed.task.operands)
+        same = changed.inputs[:count] == first.inputs[: len(node.task.operands)]
+        operands = node.inputs[:count] if same else (node.inputs[0], *changed.inputs[1:count])
+        return Node(node.name, changed.task, (*operands, *node.inputs[len(node.task.operands) :]))
 
 
 def format_of(task: Task) -> str:
@@ -72,8 +98,13 @@ def format_of(task: Task) -> str:
 
 
 def _with_products(node: Node, products: Products) -> Node | None:
+    if isinstance(node.op, Compressed):  # its weights must not grow
+        bits = 8 if products.dtype == "int8" else 16
+        if node.op.format.bits < (32 if products.tile else bits):
+            return None
+        node = with_decoded_weights(node)
     layer = node.op
-    if not isinstance(layer, Layer) or layer.number_format or node.task.is_integer:
+    if not isinstance(layer, Layer) or node.task.is_integer:
         return None
     weights = node.inputs[1].value
     if weights is not None and not np.isfinite(weights).all():
@@ -88,6 +119,10 @@ def _with_products(node: Node, products: Products) -> Node | None:
     if depth <= products.group:
         products = replace(products, group=LONGEST_GROUP)  # the same kernel, so the same task
     return replace(node, task=replace(node.task, op=Rounded(layer, products)))
+
+
+def _waits_on_memory(node: Node) -> bool:
+    return isinstance(node.op, Layer) and node.task.multiplies <= MOST_USES * node.inputs[1].size
 
 
 def suits_tile(layer: Layer, products: Products) -> bool:

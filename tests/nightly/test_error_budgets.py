@@ -145,7 +145,7 @@ def test_bad_samples_fail_only_their_own_library(night, tmp_path):
     few, unfit = {"name": "few", "samples": "samples/0.npz"}, {"name": "b", "samples": "short.npz"}
     night(LOOSE | few, EXACT | unfit, EXACT | {"samples": "samples/0.npz"})
     few, unfit, fine = summary(tmp_path)["libraries"]
-    assert "at least 4" in few["reason"] and "does not fit the model" in unfit["reason"]
+    assert "at least 4" in few["reason"] and "does not fit" in unfit["reason"]
     assert fine["outcome"] == "published"
 
 

@@ -106,6 +106,31 @@ def test_a_budget_that_only_float32_meets(model, samples, caplog):
     np.testing.assert_array_equal(tilewright.load(result.library).run(draw(0))["total"], plain)
 
 
+def test_a_single_row_gets_narrow_weights_under_float32_arithmetic(tmp_path):
+    n = Net()
+    n.returning(n.MatMul(n.input(1, 1024, name="x"), n.weights(1024, 1024), output="total"))
+    model = n.save(tmp_path / "model.onnx")
+    calls = [{"x": draw(seed)["x"].reshape(-1, 1024)[:1]} for seed in range(12)]
+    samples = write_samples(tmp_path / "samples", calls[:8])
+    result = compiled(model, max_error=0.02, samples=samples, target="x86-64-v3")
+    assert formats(result) == {"total": "int8 weights"}
+    assert result.library.stat().st_size < model.stat().st_size / 3
+    assert worst_error(model, calls[8:]) < 0.02
+
+
+def test_float16_weights_get_narrow_products_and_do_not_grow(samples, tmp_path):
+    n = Net()
+    x, halves = n.input(ROWS, WIDTH, name="x"), n.weights(WIDTH, 2048).astype("float16")
+    n.returning(
+        n.MatMul(n.Add(x, n.input(ROWS, WIDTH, name="y")), n.Cast(halves, to=1), output="total")
+    )
+    model = n.save(tmp_path / "model.onnx")
+    result = compiled(model, max_error=0.001, samples=samples, target="x86-64-v2")
+    assert formats(result) == {"total": "int16"}
+    assert result.library.stat().st_size < 1.2 * model.stat().st_size
+    assert worst_error(model, [draw(30)]) < 0.001
+
+
 def test_an_index_output_is_as_exact_as_the_floats_behind_it(samples, tmp_path):
     model = two_branches(index_too=True).save(tmp_path / "model.onnx")
     result = compiled(model, max_error=1e-5, samples=samples)

@@ -66,9 +66,13 @@ def draw_encoded(rng, reader, shape):
     return Builder("drawn").apply(Constant(encoded.decoded, encoded))
 
 
-def draw_task(rng, target, compressed=False):
+def draw_task(rng, target, compressed=False, winograd=False):
     g, outputs = Builder("drawn"), {}
-    dtype = "float32" if compressed else rng.choice(["float32"] * 5 + ["int8", "uint8", "uint8"])
+    dtype = (
+        "float32"
+        if compressed or winograd
+        else rng.choice(["float32"] * 5 + ["int8", "uint8", "uint8"])
+    )
     weight_dtype = "float32" if dtype == "float32" else rng.choice([dtype, "int8", "int8", "int16"])
 
     def tensor(shape, dtype=dtype, constant=False, order=None):
@@ -88,7 +92,15 @@ def draw_task(rng, target, compressed=False):
 
     constant, kind = rng.random() < 0.7, rng.choice([Conv, Conv, ConvTranspose, Dense])
     cin, cout = rng.choice(CHANNELS), rng.choice(CHANNELS)
-    if kind is Dense:
+    if winograd:  # few of the other draws would suit it
+        window = tuple(
+            WindowAxis(rng.choice([2, 3, 3, 3, 5]), 1, 1, *rng.sample(range(3), 2)) for _ in "yx"
+        )
+        op = Conv(window, rng.choice([1, 1, 2]))
+        size = (rng.choice([1, 1, 2]), rng.randint(4, 20), rng.randint(4, 20), op.groups * cin)
+        data = tensor(size, order=some_order(4))
+        weights = tensor((op.groups * cout, cin, *(axis.kernel for axis in window)), constant=True)
+    elif kind is Dense:
         batch = [rng.randint(1, 3) for _ in range(rng.randint(0, 2))]
         a, b = ([rng.choice([1, size, size]) for size in batch] for _ in range(2))
         depth, rank = cin * rng.randint(1, 3), len(batch) + 2
@@ -145,7 +157,12 @@ def draw_products(rng, task):
 def draw_space(rng, target, template):
     while True:
         try:
-            task = draw_task(rng, target, Compressed in template.operators)
+            task = draw_task(
+                rng,
+                target,
+                Compressed in template.operators,
+                template.name == "conv.winograd_rounded",
+            )
         except ShapeError:
             continue
         if Rounded in template.operators:
