@@ -9,12 +9,13 @@ from functools import cached_property
 
 from tilewright.codegen.targets.target import Target, make_target
 from tilewright.compiler.backend import Backend
+from tilewright.db.mixes import NARROW_SUFFIX
 from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
-from tilewright.graph.rewrites.number_formats import FLOAT32, in_format
+from tilewright.graph.rewrites.number_formats import Formatter
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
 from tilewright.graph.task import Task
 from tilewright.notices import notices
@@ -50,7 +51,7 @@ class Workload:
         for notice in model.notices:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
-        unfused = simplify(model.graph, level, backend.avoids_floats)
+        unfused = simplify(model.graph, level, backend.avoids_floats, backend.decodes_weights)
         fuses_attention = registry.is_tunable(Attention(), backend.target.kind)
         regions = (
             find_regions(unfused, fuses_attention)
@@ -83,8 +84,10 @@ class Workload:
     @cached_property
     def formatted_nodes(self) -> list[Node]:
         """Each node in its number format, at the position that it has in float32."""
-        nodes = (self.in_float32 or self).graph.nodes
-        return [in_format(node, self.formats.get(at, FLOAT32)) for at, node in enumerate(nodes)]
+        nodes, formatter = list((self.in_float32 or self).graph.nodes), Formatter()
+        for position, name in self.formats.items():
+            nodes[position] = formatter.in_format(nodes[position], name) or nodes[position]
+        return nodes
 
     @cached_property
     def graph_id(self) -> str:
@@ -97,7 +100,8 @@ class Workload:
         if self.in_float32:
             return self.in_float32.graph.with_nodes(self.formatted_nodes)
         graph = apply_alternatives(self.unfused, self.regions, self.alternatives)
-        return fuse(graph, self.level, self.backend.target.alignment, self.backend.avoids_floats)
+        backend, alignment = self.backend, self.backend.target.alignment
+        return fuse(graph, self.level, alignment, backend.avoids_floats, backend.decodes_weights)
 
     @cached_property
     def tasks(self) -> Counter[Task]:
@@ -146,7 +150,7 @@ class Workload:
 
     @property
     def name(self) -> str:
-        return self.model.name + " (narrow formats)" * bool(self.formats)
+        return self.model.name + NARROW_SUFFIX * bool(self.formats)
 
     @property
     def weight_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Strided access: a reshaped, transposed, sliced or broadcast tensor, read where its source lies."""
+"""Strided access: a reshaped, transposed, sliced or broadcast tensor, left in its source."""
 
 import itertools
 import math

@@ -92,6 +92,7 @@ class ModelToTune:
     workload: Workload
     weight: float = 1
     error_budget: ErrorBudget | None = None
+    keep_formats: bool = False  # those in the log, for as long as they keep the budget
 
 
 def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResult:
@@ -140,7 +141,8 @@ def tune_workloads(
         run = _start_run(job, workloads, runner, log)
         run = replace(run, by_task={task.id: platform_of(target, task) for task in counts})
         for workload, mix in mixes:
-            run.add_verdicts([], {}, {workload.model_id: [mix.as_choice()]})
+            if mix not in log.mixes(workload.model_id, run.platform):
+                run.add_verdicts([], {}, {workload.model_id: [mix.as_choice()]})
         contexts = {_context(t, workloads, target): n for t, n in counts.items()}
         tuners = _task_tuners(job, contexts, log, run, runner, monitor)
         for tuner in tuners:
@@ -172,7 +174,7 @@ def tune_workloads(
 def _error_budget(job: TuneJob, workload: Workload) -> ErrorBudget | None:
     if job.max_error is None or job.samples is None:
         return None
-    return ErrorBudget.of(job.max_error, samples_for(workload.model.graph, job.samples))
+    return ErrorBudget.of(job.max_error, samples_for(workload.model, job.samples))
 
 
 def _with_formats(
@@ -191,7 +193,8 @@ def _with_formats(
         if model.error_budget:
             logged = workload.with_alternatives(workload.logged)
             selector = FormatSelector(logged, model.error_budget, log, runner, monitor)
-            narrowed, mix = selector.select(keep_logged=job.trials == 0 or bool(job.tasks))
+            keep_logged = model.keep_formats or job.trials == 0 or bool(job.tasks)
+            narrowed, mix = selector.select(keep_logged)
             mixes.append((workload, mix))
             workload = distinct.setdefault(narrowed.model_id, narrowed)
         weights[workload] += model.weight
@@ -277,7 +280,7 @@ def _check_task_ids(workloads: Sequence[Workload], ids: Sequence[str]) -> None:
         if wanted not in known:
             raise InputError(
                 f"There is no task {wanted!r}.{suggestion(wanted, known)} "
-                "`tilewright tasks MODEL` lists the ids."
+                "`tilewright tasks MODEL` lists the ids, and `tune` those of narrow formats."
             )
 
 

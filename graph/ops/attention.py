@@ -1,4 +1,4 @@
-"""Attention as one operator: softmax(scores) times the values, where the scores come from Q and K."""
+"""Attention as one operator: the softmax of the scores of queries and keys, times the values."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -64,7 +64,7 @@ class Attention(Op):
         raise ValueError("the steps of a key cannot be read back")
 
     def test_input(self, position: int, sample: Array) -> Array:
-        """Smaller queries, so that several keys matter in each row, and few rows that are masked."""
+        """Smaller queries, so that several keys matter in each row, and fewer masked rows."""
         if sample.dtype == bool and self.has_row_mask and sample.shape[-1] == 1:
             return sample & np.roll(sample, 1, axis=1)
         return sample * 2 / np.sqrt(sample.shape[-1]) if position == 0 else sample

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.graph.ops import fixed_point
@@ -20,6 +21,11 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _erf(x: Array) -> Array:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x))
+
+
+def _round_to_bfloat16(x: Array) -> Array:
+    """Rounds float32 to the nearest bfloat16, ties to even. The result is still a float32."""
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
 # Kernels leave these to the C library, a lane at a time. Each has its name there, less the "f".
@@ -50,10 +56,12 @@ FLOAT_ONLY: Mapping[str, Callable[..., Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round": np.rint,
+    "round_to_bfloat16": _round_to_bfloat16,
     **FROM_LIBM,
     **FAST_MATH,
 }
-APPROXIMATED = FLOAT_ONLY.keys() - {"sqrt", "floor", "ceil", "round"}  # to a few last bits
+# These are right to a few last bits.
+APPROXIMATED = FLOAT_ONLY.keys() - {"sqrt", "floor", "ceil", "round", "round_to_bfloat16"}
 BITWISE: Mapping[str, Callable[..., Array]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,

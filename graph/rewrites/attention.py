@@ -163,9 +163,13 @@ def _traced_scores(node: Node, budget: int = 2 * MOST_STEPS) -> list[tuple[Node,
     function = node.op.function if isinstance(node.op, Elementwise) else ""
     for at in (0,) if _keeps_rows(node) else MONOTONIC.get(function, ()):
         x = node.inputs[at]
-        if budget and x.size == node.size and node.inputs.count(x) == 1:
-            if chain := _traced_scores(x, budget - 1):
-                return [*chain, (node, at)]
+        if (
+            budget
+            and x.size == node.size
+            and node.inputs.count(x) == 1
+            and (chain := _traced_scores(x, budget - 1))
+        ):
+            return [*chain, (node, at)]
     return None
 
 

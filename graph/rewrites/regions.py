@@ -32,7 +32,7 @@ class Region:
 
 
 def apply_alternatives(graph: Graph, regions: Iterable[Region], chosen: Mapping[str, str]) -> Graph:
-    """The graph with each region in its default form, or in the one that `chosen` has for its id."""
+    """The graph with each region in the form that `chosen` has for its id, or its default."""
     owners = {
         node: (region, rebuild)
         for region in regions

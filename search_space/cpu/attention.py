@@ -125,7 +125,7 @@ class FusedAttention(Template):
 
         def product(columns: int, vectors: int) -> float:
             # Among equals, the tile that loads least.
-            loads = 1 + (1 / config["rows"] + 0.5 / vectors) / 8
+            loads: float = 1 + (1 / config["rows"] + 0.5 / vectors) / 8
             return loads * product_cycles(
                 p.queries, ceil_div(columns, self.lanes), config["rows"], vectors
             )

@@ -136,10 +136,10 @@ class _Head:
                 for r, product in enumerate(products):
                     scores = self._scores(ir.pick(product, 0, count), row + r, key + column)
                     self.scores.store((r, column), self._filled(scores, -math.inf))
-            with b.loop(rows) as r:
-                self._raise_maximum(r, slot + r, keys)
-            with b.loop(rows) as r:
-                self._weigh(r, slot + r, keys)
+            with b.loop(rows) as each:
+                self._raise_maximum(each, slot + each, keys)
+            with b.loop(rows) as each:
+                self._weigh(each, slot + each, keys)
             weights = [self.weights.address(r, 0) for r in range(rows)]
             packed = self.packed_values.address(block, 0)
             for column, _, products in self._value_matrix(keys).multiply(weights, packed, unroll):
@@ -247,7 +247,7 @@ class _Head:
         return across_lanes(maximum, largest.get())
 
     def _zero_times_values(self, key: Index, keys: int, column: Index, lanes: int) -> Value:
-        """The sum of some values with weights of zero, which is NaN if one of them is not finite."""
+        """The sum of some values with weights of zero: NaN if one of them is not finite."""
         total = self.b.variable(ir.constant(0, ir.Type("float32", lanes)))
         with self.b.loop(keys) as k:
             total.set(
