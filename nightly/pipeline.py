@@ -22,8 +22,7 @@ from tilewright.db.log import TuningLog
 from tilewright.db.records import Night
 from tilewright.db.summary import format_counts
 from tilewright.errors import TilewrightError, explained
-from tilewright.graph.frontends.load import load_model
-from tilewright.graph.model import Graph
+from tilewright.graph.frontends.load import LoadedModel, load_model
 from tilewright.measure.runner import Runner
 from tilewright.nightly.gate import Decision, Library, ReleaseGate, excess_rounding
 from tilewright.nightly.job_file import Job, LibrarySpec, flags_to_keys
@@ -178,16 +177,19 @@ class Pipeline:
         model = replace(model, name=library_spec.name, notices=named)
         workload = Workload.of(model, target=target)
         require_extensions(target, workload)
-        samples, max_error = self._read_samples(library_spec, model.graph), library_spec.max_error
+        samples, max_error = self._read_samples(library_spec, model), library_spec.max_error
         budget = None if max_error is None else ErrorBudget.of(max_error, samples)
         return LibraryBuild(library_spec, target, workload, samples, budget)
 
-    def _read_samples(self, library_spec: LibrarySpec, graph: Graph) -> list[Sample]:
+    def _read_samples(self, library_spec: LibrarySpec, model: LoadedModel) -> list[Sample]:
         if library_spec.samples is None:
             return []
-        key = (library_spec.samples, *((k, x.shape, x.dtype) for k, x in graph.inputs.items()))
+        key = (
+            library_spec.samples,
+            *((k, x.shape, x.dtype) for k, x in model.graph.inputs.items()),
+        )
         if key not in self._samples:
-            self._samples[key] = samples_for(graph, library_spec.samples)
+            self._samples[key] = samples_for(model, library_spec.samples)
         return self._samples[key]
 
     def _compile_and_check(self, build: LibraryBuild, runner: Runner) -> None:
