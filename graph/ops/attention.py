@@ -13,6 +13,7 @@ from tilewright.graph.tensor import Array, Op, TensorType, require
 
 LONGEST_VALUE_GROUP = 256  # keys that share a scale, which a kernel also takes in one block
 REFERENCE_SCORES = 1 << 22  # that the reference holds at a time
+HIDDEN = -1e4  # a bias that leaves a key no weight
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,19 @@ class Attention(Op):
         raise ValueError("the steps of a key cannot be read back")
 
     def test_input(self, position: int, sample: Array) -> Array:
-        """Smaller queries, so that several keys matter in each row, and fewer masked rows."""
-        if sample.dtype == bool and self.has_row_mask and sample.shape[-1] == 1:
+        """Operands under which several keys matter in each row, and a bias hides a part of them."""
+        # The products are value 0 of the steps, and the further operands follow.
+        readers = [step.op.function for step in self.steps if position - 2 in step.arguments]
+        if position < 3:
+            return sample * 2 / np.sqrt(sample.shape[-1]) if position == 0 else sample
+        if not readers:  # the row mask
             return sample & np.roll(sample, 1, axis=1)
-        return sample * 2 / np.sqrt(sample.shape[-1]) if position == 0 else sample
+        if readers[0] in ("mul", "div"):
+            return np.asarray(1 + np.abs(sample) / 4)
+        if readers[0] == "add":
+            _, rows, keys = sample.shape
+            sample[:, -rows // 4 :, keys // 2 : -1] = HIDDEN
+        return sample
 
     def evaluate(self, *operands: Array) -> Array:
         queries, keys, values, *others = operands

@@ -7,20 +7,21 @@ scale or the masks.
 import functools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.attention import Attention
-from tilewright.graph.ops.basic import Reduce, Reshape
+from tilewright.graph.ops.basic import Reduce, Reshape, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.ops.steps import Step
 from tilewright.graph.rewrites.access import Addressed, addressed, only_moves
 from tilewright.graph.rewrites.regions import Region
+from tilewright.graph.strided import Strided
 from tilewright.graph.task import Operand, Task
-from tilewright.graph.tensor import Shape
+from tilewright.graph.tensor import Shape, inverse, replaced
 
 # With fewer queries, copying the keys and values into panels takes longer than using them.
 FEWEST_QUERIES = 8
@@ -35,80 +36,133 @@ MONOTONIC = {
 LARGEST_MOVED_SCALE = 2.0**10  # a scale within this factor of 1 may move from Q or K to the scores
 
 
-@dataclass(frozen=True)
-class _Weights:
-    """The attention weights of a graph, traced back to the scores."""
+Path = list[tuple[Node, int]]  # nodes in order, each with the position of the one before it
 
-    nodes: list[Node]
+
+@dataclass(frozen=True)
+class _Softmax:
+    """A softmax in a graph, and the way from it to the product that takes its weights."""
+
     scores: Node
+    axis: int
+    inner: list[Node]  # that only the nodes of the path read
+    path: Path  # from its last node on
     zeroes_nan: bool = False
     row_mask: Node | None = None  # the `where` that applies it
 
 
+@dataclass(frozen=True)
+class _Scores:
+    """The scores as matrices [count, rows, keys], along a path that may rearrange them."""
+
+    path: Path  # from the product of the queries and the keys on
+
+    @property
+    def shape(self) -> Shape:
+        *batch, rows, keys = self.path[0][0].shape
+        return math.prod(batch), rows, keys
+
+    def as_matrices(self, node: Node, access: Strided | None) -> Strided | None:
+        """An access in the shape of one of the path's nodes, rearranged as the matrices are."""
+        nodes = [own for own, _ in self.path]
+        for own in reversed(nodes[: nodes.index(node) + 1]):
+            if access and isinstance(own.op, Transpose):
+                access = access.transposed(inverse(own.op.order))
+            elif access and isinstance(own.op, Reshape):
+                access = access.reshaped(own.inputs[0].shape)
+        return access and access.reshaped(self.shape)
+
+    def has_keys_along(self, node: Node, axis: int) -> bool:
+        """Whether an axis of one of the path's nodes is that of the keys."""
+        only = replaced((1,) * node.rank, axis, node.shape[axis])
+        access = self.as_matrices(node, Strided.whole(only).broadcast(node.shape))
+        expected = Strided.whole((1, 1, self.shape[2])).broadcast(self.shape)
+        return access is not None and access.axes == expected.axes
+
+    def operand(self, node: Node, x: Node) -> Addressed | None:
+        """Another operand of one of the path's nodes, as matrices."""
+        found = addressed(x, lambda access: self.as_matrices(node, access.broadcast(node.shape)))
+        return found[0] if found else None
+
+
 def attention_regions(graph: Graph) -> Iterator[Region]:
     for node in graph.nodes:
-        if _is_product(node) and (region := _region(graph, node)):
-            yield region
+        if _is_product(node) and (found := _attention(graph, node)):
+            task, inputs = found
+            yield Region(
+                key=json.dumps(["attention", task.id]),
+                title=task.title,
+                inputs=inputs,
+                results=(node,),
+                alternatives=("fused", "apart"),
+                rebuilds={"fused": functools.partial(_fused, node, task)},
+            )
 
 
-def _region(graph: Graph, result: Node) -> Region | None:
-    weights = _traced_weights(result.inputs[0])
-    chain = weights and _traced_scores(weights.scores)
-    if not (weights and chain):
+def _attention(graph: Graph, result: Node) -> tuple[Task, tuple[Node, ...]] | None:
+    """The task that computes a matrix product as attention, with its inputs, if there is one."""
+    softmax = _traced_softmax(result.inputs[0])
+    if not (softmax and (before := _traced_scores(softmax.scores))):
         return None
-    first = chain[0][0]
-    members = [*(node for node, _ in chain), *weights.nodes, result]
-    (*batch, rows, keys), width = first.shape, result.shape[-1]
-    size, count = first.inputs[0].shape[-1], math.prod(batch)
-    fits = rows >= FEWEST_QUERIES and max(size, width) <= LARGEST_HEAD and keys > 1
-    same_rows = result.inputs[0].shape[-2:] == (rows, keys) and result.size == count * rows * width
-    if not (fits and same_rows and graph.shows_only_last(members)):
+    scores, first, weights = _Scores(before + softmax.path), before[0][0], result.inputs[0]
+    (count, rows, keys), size, width = scores.shape, first.inputs[0].shape[-1], result.shape[-1]
+    in_order = scores.as_matrices(weights, Strided.whole(weights.shape))
+    if not (
+        rows >= FEWEST_QUERIES
+        and max(size, width) <= LARGEST_HEAD
+        and weights.shape[-2:] == (rows, keys)
+        and result.size == count * rows * width
+        and (in_order and in_order.axes == Strided.whole(scores.shape).axes)
+        and scores.has_keys_along(softmax.scores, softmax.axis)
+        and graph.shows_only_last([*softmax.inner, *(node for node, _ in scores.path), result])
+    ):
         return None
 
-    def as_matrices(
-        x: Node, shape: Shape, matrix: Shape, scaled: bool = False
-    ) -> tuple[Addressed, list[Node]] | None:
-        is_transparent = (lambda x: only_moves(x) or _is_scaling(x)) if scaled else only_moves
-        return addressed(x, lambda a: a.broadcast(shape).reshaped((count, *matrix)), is_transparent)
-
-    found = [
-        as_matrices(first.inputs[0], (*batch, rows, size), (rows, size), scaled=True),
-        as_matrices(first.inputs[1], (*batch, size, keys), (size, keys), scaled=True),
-        as_matrices(result.inputs[1], (*result.shape[:-2], keys, width), (keys, width)),
+    queries, query_scalings = _factor(first, 0, _moves_or_scales)
+    transposed_keys, key_scalings = _factor(first, 1, _moves_or_scales)
+    operands = [queries, transposed_keys, _factor(result, 1, only_moves)[0]]
+    scalings = [(node, 0) for node in (*query_scalings, *key_scalings) if _is_scaling(node)]
+    everywhere = Strided.whole((1, 1, 1)).broadcast(scores.shape)
+    operands += [
+        Addressed(x.inputs[1], replace(everywhere, source=x.inputs[1].shape)) for x, _ in scalings
     ]
-    # Each step has the position of the score among its arguments, and its other arguments.
-    scalings = [node for own in found[:2] if own for node in own[1] if _is_scaling(node)]
-    steps = [
-        *((node, 0) for node in scalings),
-        *((x, at) for x, at in chain[1:] if isinstance(x.op, Elementwise)),
-    ]
+    steps = [(node, score) for node, score in before if _changes_scores(node, score)]
     for node, score in steps:
-        shape = (1,) * (node.rank - 1) + (first.size,) if node in scalings else node.shape
-        found += [
-            as_matrices(x, shape, (rows, keys)) for at, x in enumerate(node.inputs) if at != score
-        ]
-    if mask := weights.row_mask:
-        found.append(as_matrices(mask.inputs[0], (*mask.shape[:-1], 1), (rows, 1)))
-    operands = [own[0] for own in found if own]
-    if len(operands) < len(found) or len(steps) > MOST_STEPS:
+        operands += [scores.operand(node, x) for at, x in enumerate(node.inputs) if at != score]
+    if mask := softmax.row_mask:
+        operands.append(_for_each_row(scores.operand(mask, mask.inputs[0])))
+    known = [operand for operand in operands if operand]
+    if len(known) < len(operands) or len(scalings + steps) > MOST_STEPS:
         return None
-    op = Attention(_numbered(steps, len(operands) - 3), weights.zeroes_nan, bool(mask))
-    task = Task(op, tuple(x.operand for x in operands), Operand((count, rows, width), "float32"))
-    return Region(
-        key=json.dumps(["attention", task.id]),
-        title=task.title,
-        inputs=tuple(x.source for x in operands),
-        results=(result,),
-        alternatives=("fused", "apart"),
-        rebuilds={"fused": functools.partial(_fused, result, task)},
+    op = Attention(_numbered(scalings + steps, len(known) - 3), softmax.zeroes_nan, bool(mask))
+    task = Task(op, tuple(x.operand for x in known), Operand((count, rows, width), "float32"))
+    return task, tuple(x.source for x in known)
+
+
+def _factor(
+    product: Node, position: int, is_transparent: Callable[[Node], bool]
+) -> tuple[Addressed | None, list[Node]]:
+    """An operand of a product as a flat batch of matrices, and the nodes that this bypasses."""
+    x, batch = product.inputs[position], product.shape[:-2]
+    whole, flat = (*batch, *x.shape[-2:]), (math.prod(batch), *x.shape[-2:])
+    return addressed(x, lambda access: access.broadcast(whole).reshaped(flat), is_transparent) or (
+        None,
+        [],
     )
+
+
+def _for_each_row(mask: Addressed | None) -> Addressed | None:
+    """A mask [count, rows, keys] with its last axis cut to one, if it is the same for all keys."""
+    if mask is None or any(stride for _, stride in mask.access.axes[2]):
+        return None
+    return replace(mask, access=replace(mask.access, axes=(*mask.access.axes[:2], ())))
 
 
 def _fused(result: Node, task: Task, inputs: Sequence[Node]) -> list[Node]:
     return [Builder(result.name).reshape(Node(result.name, task, tuple(inputs)), result.shape)]
 
 
-def _numbered(steps: Sequence[tuple[Node, int]], operands: int) -> tuple[Step[Elementwise], ...]:
+def _numbered(steps: Path, operands: int) -> tuple[Step[Elementwise], ...]:
     """The steps, reading the score before each, and the further operands in their order."""
     numbered, following = [], iter(range(1, operands + 1))
     for done, (node, score) in enumerate(steps):
@@ -119,32 +173,31 @@ def _numbered(steps: Sequence[tuple[Node, int]], operands: int) -> tuple[Step[El
     return tuple(numbered)
 
 
-def _traced_weights(node: Node) -> _Weights | None:
-    """Matches a softmax of the last axis, behind any reshapes and replacements by zero."""
-    inner = node.inputs[-1] if node.inputs else node
-    if _keeps_rows(node):
-        found = _traced_weights(inner)
-        return found and replace(found, nodes=[*found.nodes, node])
-    if _is(node, "where") and node.inputs[1].size == 1 and node.inputs[1].value == 0:
-        condition, found = node.inputs[0], _traced_weights(inner)
-        if found is None or inner.shape != node.shape:
+def _traced_softmax(node: Node, budget: int = MOST_STEPS) -> _Softmax | None:
+    """Matches a softmax, behind any reshapes, transposes and replacements by zero."""
+    zeroes = _is(node, "where") and node.inputs[1].size == 1 and node.inputs[1].value == 0
+    if zeroes or _rearranges(node):
+        inner = node.inputs[-1]
+        found = _traced_softmax(inner, budget - 1) if budget and inner.size == node.size else None
+        if found is None:
             return None
-        if test := _nan_test(condition, inner):
-            return replace(found, nodes=[*found.nodes, *test, node], zeroes_nan=True)
-        if condition.shape[-1] == 1 and not found.row_mask:
-            return replace(found, nodes=[*found.nodes, node], row_mask=node)
-        return None
+        found = replace(found, path=[*found.path, (node, len(node.inputs) - 1)])
+        if not zeroes:
+            return found
+        if test := _nan_test(node.inputs[0], inner):
+            return replace(found, inner=[*found.inner, *test], zeroes_nan=True)
+        return None if found.row_mask else replace(found, row_mask=node)
     if not _is(node, "div"):
         return None
     powers, total = node.inputs
-    if not (_is(powers, "exp") and _reduces(total, "sum", powers) and _is(powers.inputs[0], "sub")):
+    if not (_is(powers, "exp") and _is(lowered := powers.inputs[0], "sub")):
         return None
-    scores, top = (lowered := powers.inputs[0]).inputs
-    return (
-        _Weights([top, lowered, powers, total, node], scores)
-        if _reduces(top, "max", scores)
-        else None
-    )
+    scores, top = lowered.inputs
+    axes = total.op.axes if isinstance(total.op, Reduce) else ()
+    is_sum = total.op == Reduce("sum", axes) and total.inputs == (powers,)
+    if len(axes) == 1 and is_sum and top.op == Reduce("max", axes) and top.inputs == (scores,):
+        return _Softmax(scores, axes[0], [top, lowered, powers, total], [(node, 0)])
+    return None
 
 
 def _nan_test(condition: Node, x: Node) -> list[Node]:
@@ -156,12 +209,12 @@ def _nan_test(condition: Node, x: Node) -> list[Node]:
     return [equal, condition] if is_test else []
 
 
-def _traced_scores(node: Node, budget: int = 2 * MOST_STEPS) -> list[tuple[Node, int]] | None:
+def _traced_scores(node: Node, budget: int = 2 * MOST_STEPS) -> Path | None:
     """The nodes from a matrix product to the scores, each with the position of the one before."""
     if _is_product(node):
         return [(node, 0)]
     function = node.op.function if isinstance(node.op, Elementwise) else ""
-    for at in (0,) if _keeps_rows(node) else MONOTONIC.get(function, ()):
+    for at in (0,) if _rearranges(node) else MONOTONIC.get(function, ()):
         x = node.inputs[at]
         if (
             budget
@@ -173,6 +226,13 @@ def _traced_scores(node: Node, budget: int = 2 * MOST_STEPS) -> list[tuple[Node,
     return None
 
 
+def _changes_scores(node: Node, score: int) -> bool:
+    """Whether a node does anything to its operand of scores. Exporters write masks of all zeros."""
+    if _is(node, "add") and (mask := node.inputs[1 - score].value) is not None:
+        return bool(mask.any())
+    return isinstance(node.op, Elementwise)
+
+
 def _is_product(node: Node) -> bool:
     return isinstance(node.op, Dense) and node.dtype == "float32"
 
@@ -181,12 +241,12 @@ def _is(node: Node, function: str) -> bool:
     return isinstance(node.op, Elementwise) and node.op.function == function
 
 
-def _reduces(node: Node, function: str, x: Node) -> bool:
-    return node.op == Reduce(function, (x.rank - 1,)) and node.inputs == (x,)
+def _rearranges(node: Node) -> bool:
+    return isinstance(node.op, Reshape | Transpose)
 
 
-def _keeps_rows(node: Node) -> bool:
-    return isinstance(node.op, Reshape) and node.shape[-1:] == node.inputs[0].shape[-1:]
+def _moves_or_scales(node: Node) -> bool:
+    return only_moves(node) or _is_scaling(node)
 
 
 def _is_scaling(node: Node) -> bool:

@@ -83,7 +83,9 @@ def _is_bare_transpose(node: Node) -> bool:
 def _absorb_output(node: Node, sole: Callable[[Node], bool]) -> Node:
     (layer,) = node.inputs
     assert isinstance(node.op, Transpose)
-    source = layer.inputs[0] if isinstance(layer.op, Reshape) else layer
+    source = layer
+    while isinstance(source.op, Reshape) and sole(source):
+        (source,) = source.inputs
     if isinstance(source.op, Attention) and sole(source) and not source.task.result.access:
         return stored_through(source, node) or node
     if not isinstance(layer.op, Convolution):

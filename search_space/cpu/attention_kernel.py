@@ -11,6 +11,7 @@ for each head, and each part of its queries, in parallel:
         divide the sums by the total of their weights
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -29,7 +30,7 @@ from tilewright.search_space.cpu.rounded_operands import Rounder
 from tilewright.search_space.cpu.tiling import share
 
 LOWEST = float(np.finfo(np.float32).min)  # a maximum starts here, so that -inf less it is not NaN
-CHAINS = 4  # vectors that a maximum takes side by side
+CHAINS = 4  # vectors that a pass over the scores takes side by side
 ROUNDED_BOUND = 1.1  # covers what rounding adds to the bound on a product
 
 
@@ -197,11 +198,11 @@ class _Head:
         """Turns a row's scores into weights, and adds those to its total."""
         b, top = self.b, self.maxima.load((slot,))
         total = b.variable(self.totals.load((slot, 0), self.lanes) * self.shrinkage.load((r,)))
-        for first, vectors in b.spans(math.ceil(keys / self.lanes), 2):
-            for column in ((first + at) * self.lanes for at in range(vectors)):
-                weights = exp_of_negative(self.scores.load((r, column), self.lanes) - top)
-                self.scores.store((r, column), weights)
-                total.set(total.get() + weights)
+        for column, lanes in b.spans(aligned(keys, self.lanes), CHAINS * self.lanes):
+            weights = exp_of_negative(self.scores.load((r, column), lanes) - top)
+            self.scores.store((r, column), weights)
+            vectors = (ir.pick(weights, at, self.lanes) for at in range(0, lanes, self.lanes))
+            total.set(total.get() + functools.reduce(Value.__add__, vectors))
         self.totals.store((slot, 0), total.get())
         if rounding := self._value_matrix(keys).rounding:
             Rounder(b, rounding, self.plan.target).row(

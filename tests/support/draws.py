@@ -10,7 +10,9 @@ import pytest
 from tilewright.compiler.workload import Workload
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.load import LoadedModel
+from tilewright.graph.frontends.onnx.normalisations import softmax
 from tilewright.graph.model import Graph
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Concat, Constant, Input
 from tilewright.graph.ops.compressed import Compressed, from_matrices, weight_matrices
 from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
@@ -154,7 +156,44 @@ def draw_products(rng, task):
     return replace(task, op=Rounded(task.op, products)) if fits else task
 
 
+def draw_attention(rng, target):
+    """Attention with any sizes, head layouts, steps and ways of zeroing a row."""
+    g, (batch, heads) = Builder("drawn"), (rng.randint(1, 2), rng.randint(1, 3))
+    rows, keys = rng.randint(8, 45), rng.choice([rng.randint(2, 40), rng.randint(40, 150)])
+    size, width = rng.choice(CHANNELS), rng.choice(CHANNELS)
+
+    def tensor(*shape, dtype="float32", broadcast=()):
+        shape = [1 if at in broadcast and rng.random() < 0.4 else n for at, n in enumerate(shape)]
+        order = tuple(rng.sample(range(4), 4)) if rng.random() < 0.5 else (0, 2, 1, 3)
+        stored = g.apply(Input(TensorType(permuted(shape, inverse(order)), dtype)))
+        return g.transpose(stored, order)
+
+    def like_scores(dtype="float32"):
+        return tensor(batch, heads, rows, keys, dtype=dtype, broadcast=(0, 1, 2))
+
+    queries = tensor(batch, heads, rows, size)
+    scores = g.apply(Dense(), queries, tensor(batch, heads, size, keys, broadcast=(1,)))
+    steps = {
+        "scale": lambda: g.math("div", scores, 3),
+        "cap": lambda: g.math("tanh", scores),
+        "bias": lambda: g.math("add", like_scores(), scores),
+        "mask": lambda: g.math("where", like_scores("bool"), scores, -1e4),
+    }
+    for name in rng.choices(list(steps), [1, 1, 3, 1], k=rng.randint(0, 3)):
+        scores = steps[name]()
+    weights = softmax(g, scores, 3)
+    if rng.random() < 0.3:
+        weights = g.math("where", tensor(batch, 1, rows, 1, dtype="bool"), 0, weights)
+    y = g.apply(Dense(), weights, tensor(batch, heads, keys, width, broadcast=(1,)))
+    y = g.transpose(y, tuple(rng.sample(range(4), 4)))
+    task = only_task(LoadedModel("drawn", "", Graph({}, {"y": y})), target)
+    products = Products(rng.choice(["int16", "int8", "bfloat16"]), rng.choice([32, LONGEST_GROUP]))
+    return replace(task, op=replace(task.op, products=products if rng.random() < 0.4 else None))
+
+
 def draw_space(rng, target, template):
+    if Attention in template.operators:
+        return Space(draw_attention(rng, target), target)
     while True:
         try:
             task = draw_task(
