@@ -88,7 +88,7 @@ class Builder:
         return tuple(self.known(node, role).ravel().tolist())
 
     def reshape(self, x: Node, shape: Shape) -> Node:
-        if isinstance(x.op, Reshape):
+        if x.shape != shape and isinstance(x.op, Reshape):
             x = x.inputs[0]
         return x if x.shape == shape else self._folded(Reshape(shape), x)
 

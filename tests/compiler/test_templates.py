@@ -28,12 +28,17 @@ from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.requests import TimeKernel
 from tilewright.measure.timing.cold_cache import CacheState
+from tilewright.search_space.cpu.attention import FusedAttention
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
 COMPRESSED = [template for template in CPU_TEMPLATES if Compressed in template.operators]
-PLAIN = [template for template in CPU_TEMPLATES if template not in COMPRESSED]
+PLAIN = [
+    template
+    for template in CPU_TEMPLATES
+    if template not in COMPRESSED and template is not FusedAttention
+]
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda isa: f"{isa.lanes}_lanes")
@@ -59,6 +64,13 @@ def test_drawn_schedules_match_the_reference(bench, template, seeds):
 def test_drawn_schedules_on_compressed_weights_match_the_reference(bench, template):
     """They take few seeds, since their loops are those of the float32 templates."""
     check_draws(bench, template, range(DRAWS // 10))
+
+
+@pytest.mark.parametrize("seed", range(DRAWS // 4))
+@pytest.mark.quick_sample(3)
+def test_drawn_attention_matches_the_reference(bench, seed):
+    """It takes few seeds, since its kernels are large."""
+    check_draws(bench, FusedAttention, [seed])
 
 
 def check_draws(bench, template, seeds):
