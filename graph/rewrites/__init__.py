@@ -6,6 +6,7 @@ from functools import partial
 
 from tilewright.graph.model import Graph
 from tilewright.graph.rewrites.attention import attention_regions
+from tilewright.graph.rewrites.broadcasts import sink_broadcast
 from tilewright.graph.rewrites.compression import keep_compressed, kept_weights
 from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
@@ -37,6 +38,7 @@ def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> 
         graph = graph.rewrite(requantise_in_integers)
     if level >= 1:
         graph = graph.rewrite(fold_constant).rewrite(sink_transpose).rewrite(drop_idle_transpose)
+        graph = graph.rewrite(sink_broadcast)
     exact = ExactLayers(graph)
     if level >= 2:
         kept = kept_weights(graph) if compressed else ()

@@ -80,6 +80,14 @@ def window_mask(n):
     return eager(n, steps)
 
 
+def with_expanded_mask(n, tokens=21):
+    """As BERT has it: a row of zeros and ones is expanded for all queries, and then inverted."""
+    row = n.input(values=np.arange(tokens) < np.array([7, 12]).reshape(2, 1, 1, 1), dtype="int64")
+    whole = n.Cast(n.Expand(row, np.array([2, 1, tokens, tokens])), to=9)
+    mask = n.Where(n.And(np.ones((tokens, 1), bool), whole), 0.0, LOWEST)
+    return eager(n, lambda scores: n.Add(scores, mask), tokens, tokens)
+
+
 def operator(n, mask=None, **attributes):
     n.opset = 23
     operands = [n.input(2, 11, 48), n.input(2, 11, 16), n.input(2, 11, 24)]
@@ -118,6 +126,13 @@ def test_attention_is_one_kernel_that_reads_and_writes_in_place(name, tmp_path):
     assert_same(in_process.run(workload, net.feeds), net.expected())
 
 
+def test_a_padding_mask_is_computed_once_for_all_queries(tmp_path):
+    net = with_expanded_mask(Net())
+    workload = workload_of(net, tmp_path)
+    assert {step.size for step in plan_memory(workload.graph).steps[:-1]} == {2 * 21}
+    assert_same(in_process.run(workload, net.feeds), net.expected())
+
+
 def test_a_query_that_the_operator_shows_no_key_gives_zeros(tmp_path):
     net = operator(Net(), mask=np.arange(11)[:, None] > np.arange(11))
     workload = workload_of(net, tmp_path)
@@ -149,7 +164,7 @@ def test_weights_that_are_also_an_output_stay_apart(tmp_path):
 
 def test_working_memory_grows_linearly_with_the_sequence(tmp_path):
     def memory(tokens):
-        workload = workload_of(eager(Net(), lambda s: s, tokens, tokens), tmp_path)
+        workload = workload_of(with_expanded_mask(Net(), tokens), tmp_path)
         (chosen,) = choose_all(None, workload, workload.backend.target).values()
         code = chosen.built.code
         return plan_memory(workload.graph).arena_bytes + code.shared_bytes + code.local_bytes
