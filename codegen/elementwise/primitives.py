@@ -17,7 +17,8 @@ from tilewright.codegen.elementwise.quantised import (
     weigh,
 )
 from tilewright.codegen.elementwise.transcendental import (
-    erf,
+    ERF,
+    TANH,
     exp,
     expm1,
     fast_exp,
@@ -26,7 +27,6 @@ from tilewright.codegen.elementwise.transcendental import (
     log1p,
     odd_rational,
     sigmoid,
-    tanh,
 )
 from tilewright.codegen.ir import (
     Value,
@@ -114,8 +114,8 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "expm1": expm1,
     "log": log,
     "log1p": log1p,
-    "erf": erf,
-    "tanh": tanh,
+    "erf": functools.partial(odd_rational, ERF),
+    "tanh": functools.partial(odd_rational, TANH),
     "sigmoid": sigmoid,
     "fast_exp": fast_exp,
     "fast_sigmoid": fast_sigmoid,

@@ -4,19 +4,42 @@ import math
 from collections.abc import Sequence
 
 from tilewright.codegen.elementwise.quantised import WHOLE
-from tilewright.codegen.ir import Value, binary, cast, compare, fma, reinterpret, select, unary
+from tilewright.codegen.ir import (
+    Operand,
+    Value,
+    binary,
+    cast,
+    compare,
+    fma,
+    reinterpret,
+    select,
+    unary,
+)
 from tilewright.graph.ops.fast_math import EXP2, OddRational
 
+BIAS = 127  # of a float32's exponent
 LEAST_NORMAL = 2.0**-126
 VANISHING = -88.0  # e^x is below the normal floats from here down
 # e^x for |x| <= ln(2) / 2, to 1e-7. A minimax fit.
 EXP_NEAR_ZERO = (1.0, 0.999999707, 0.499991494, 0.166676362, 0.0418979432, 0.00829032023)
+# The same to 3e-9.
+EXP_NEAR_ZERO_CLOSER = (1, 1, 0.499999984, 0.166665189, 0.0416669294, 0.00836888935, 0.00139057022)
+EXP_ZERO, EXP_INFINITE = -104.0, 89.0  # e^x rounds to these from here on
+SIGMOID_END = 87.0  # past which the sigmoid is 1, or below the normal floats
+SHORT_LN2 = 355 / 512  # ln(2) to few bits, so that its multiples are exact
 ROOT_HALF_BITS = 0x3F3504F3  # of the square root of 1/2
 
-# erf(x) = x P(x^2) / Q(x^2) up to ERF_END, past which it rounds to 1. A least-squares fit.
-ERF_END = 3.9
-ERF_P = (1.12837915, 0.18923674, 0.0526118258, 0.00372030664, 0.000284728929, 2.07058221e-06)
-ERF_Q = (1.0, 0.50103953, 0.113641824, 0.0148777858, 0.0011531555, 3.82954805e-05)
+# Minimax fits, each with a relative error under 2e-8. Past its end, each rounds to 1.
+ERF = OddRational(
+    3.85,
+    (1.12837915, 0.187912834, 0.0524813092, 0.00367447998, 0.000285669161, 2.10791682e-06),
+    (1.0, 0.499866287, 0.113134855, 0.0147859957, 0.00114560153, 3.87278929e-05),
+)
+TANH = OddRational(
+    8.7,
+    (1.0, 0.134004134, 0.00351868027, 2.0992756e-05, 1.38960707e-08),
+    (1.0, 0.467337337, 0.0259646528, 0.000332354261, 7.99590419e-07),
+)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -28,32 +51,22 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """e^x = 2^n * e^r with |r| <= ln(2) / 2, where the Taylor series is exact to float32."""
-    # Past these bounds the result is 0 and infinity. A masked softmax has many zeros, and some
-    # processors are slow to reach them by underflow.
-    alive = x > -104.0
-    bounded = select(alive, select(x < 89.0, x, 89.0), 0.0)
-    n = unary("round", bounded * math.log2(math.e))
-    high = 355 / 512  # ln(2) to few bits, so that n * high is exact
-    r = fma(n, high - math.log(2), fma(n, -high, bounded))
-    result = polynomial(r, [1 / math.factorial(power) for power in range(8)])
-    # 2^n may not be a normal float, but each half of it is.
-    whole = cast(n, "int32")
-    half = binary("shift_right", whole, 1)
-    for exponent in (half, whole - half):
-        result *= reinterpret(binary("shift_left", exponent + 127, 23), "float32")
-    return select(alive, result, select(x < 0.0, 0.0, x))  # a NaN stays one
+    """e^x = 2^n * e^r with |r| <= ln(2) / 2."""
+    bounded = _clamped(x, EXP_ZERO, EXP_INFINITE)
+    # 2^n may not be a normal float, but each half of it is. So there is a bias for each.
+    n, exponents = _rounded_product(bounded, math.log2(math.e), 2 * BIAS)
+    half = binary("shift_right", exponents, 1)
+    # A masked softmax has many zeros, and some processors are slow to reach them by underflow.
+    first = select(x <= EXP_ZERO, 0.0, _power_of_two(half))
+    near = polynomial(_less_ln2_times(bounded, n), EXP_NEAR_ZERO_CLOSER)
+    return near * first * _power_of_two(exponents - half)
 
 
 def exp_of_negative(x: Value) -> Value:
     """e^x for an x that is not above 0, as in a softmax. It is 0 from VANISHING down."""
     bounded = select(x < VANISHING, VANISHING, x)
-    shifted = fma(bounded, math.log2(math.e), WHOLE + 127)  # its low bits are the exponent of 2^n
-    n = shifted - (WHOLE + 127)
-    high = 355 / 512
-    r = fma(n, high - math.log(2), fma(n, -high, bounded))
-    power = reinterpret(binary("shift_left", reinterpret(shifted, "int32"), 23), "float32")
-    return polynomial(r, EXP_NEAR_ZERO) * power
+    n, exponent = _rounded_product(bounded, math.log2(math.e))
+    return polynomial(_less_ln2_times(bounded, n), EXP_NEAR_ZERO) * _power_of_two(exponent)
 
 
 def expm1(x: Value) -> Value:
@@ -62,22 +75,21 @@ def expm1(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    # Stopping short of the denormal floats costs no accuracy, and they are slow.
-    return binary("div", 1.0, exp(unary("neg", select(x > 80.0, 80.0, x))) + 1.0)
+    """1 / (1 + e^-x), with e^-x = 2^n * e^-r. Results below 4e-38 become zero."""
+    bounded = _clamped(x, -SIGMOID_END, SIGMOID_END)
+    n, exponent = _rounded_product(bounded, -math.log2(math.e))
+    r = _add_multiple(bounded, n, math.log(2))
+    even = fma(r, r, 10.0025135)  # these three numbers are a minimax fit, to 1e-10
+    return _sigmoid_from(r, even, fma(even, 0.0832292291, 4.16875526), exponent)
 
 
-def tanh(x: Value) -> Value:
-    # Near zero the closed form cancels, so the series takes over.
-    series = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
-    closed = 1.0 - binary("div", 2.0, exp(select(x < -20.0, -20.0, x) * 2.0) + 1.0)
-    return select(unary("abs", x) < 0.3, series, closed)
+def _sigmoid_from(r: Value, even: Value, slope: Operand, exponent: Value) -> Value:
+    """1 / (1 + 2^n * e^-r), where e^-r = (even - slope * r) / (even + slope * r).
 
-
-def erf(x: Value) -> Value:
-    inside = select(x > ERF_END, ERF_END, select(x < -ERF_END, -ERF_END, x))
-    square = inside * inside
-    ratio = inside * polynomial(square, ERF_P) / polynomial(square, ERF_Q)
-    return select(x >= ERF_END, 1.0, select(x <= -ERF_END, -1.0, ratio))
+    That ratio takes fewer operations than a polynomial, and shares the sigmoid's one division.
+    """
+    above, below = fma(unary("neg", r), slope, even), fma(r, slope, even)
+    return below / fma(above, _power_of_two(exponent), below)
 
 
 def log(x: Value) -> Value:
@@ -112,22 +124,50 @@ def fast_exp(x: Value) -> Value:
     """e^x = 2^n * 2^r with 0 <= r < 1. Results below the normal floats become zero."""
     power = _clamped(x * math.log2(math.e), -127.0, 128.0)  # where 2^n gets the bits of 0 and inf
     n = unary("floor", power)
-    bits = binary("shift_left", reinterpret(n + (WHOLE + 127), "int32"), 23)
-    return polynomial(power - n, EXP2) * reinterpret(bits, "float32")
+    return polynomial(power - n, EXP2) * _power_of_two(reinterpret(n + (WHOLE + BIAS), "int32"))
 
 
 def fast_sigmoid(x: Value) -> Value:
-    return binary("div", 1.0, fast_exp(unary("neg", x)) + 1.0)
+    """The sigmoid to 5e-6, with a ratio of lower degree."""
+    bounded = _clamped(x, -SIGMOID_END, SIGMOID_END)
+    n, exponent = _rounded_product(bounded, -math.log2(math.e))
+    r = fma(n, math.log(2), bounded)
+    return _sigmoid_from(r, fma(r, r, 12.0300836), 6.01500434, exponent)
 
 
 def odd_rational(function: OddRational, x: Value) -> Value:
-    inside = _clamped(x, -function.end, function.end)
-    square = inside * inside
-    ratio = inside * polynomial(square, function.p) / polynomial(square, function.q)
+    """Evaluates erf or tanh. Past the end, the ratio grows with x, and is then cut to 1."""
+    square = x * x
+    square = select(square > function.end**2, function.end**2, square)
+    ratio = x * polynomial(square, function.p) / polynomial(square, function.q)
     return _clamped(ratio, -1.0, 1.0)  # a last bit beyond would make sqrt(1 - tanh(x)^2) NaN
 
 
+def _rounded_product(x: Value, factor: float, bias: int = BIAS) -> tuple[Value, Value]:
+    """Returns n = round(x * factor) as a float, and an integer whose low bits are n + bias."""
+    shifted = fma(x, factor, WHOLE + bias)
+    return shifted - (WHOLE + bias), reinterpret(shifted, "int32")
+
+
+def _less_ln2_times(x: Value, n: Value) -> Value:
+    """x - n * ln(2), in two steps, so that nothing is lost where the terms cancel."""
+    return fma(n, SHORT_LN2 - math.log(2), fma(n, -SHORT_LN2, x))
+
+
+def _add_multiple(x: Value, n: Value, factor: float) -> Value:
+    """x + n * factor for a small whole n, without rounding the product.
+
+    That is one FMA, or two multiplications by parts of the factor on a target without it.
+    """
+    return Value("add_multiple", x.type, (x, n), factor)
+
+
+def _power_of_two(exponent: Value) -> Value:
+    """The float whose biased exponent is in the low bits of an integer."""
+    return reinterpret(binary("shift_left", exponent, 23), "float32")
+
+
 def _clamped(x: Value, low: float, high: float) -> Value:
-    """Limits x to a range. A NaN stays one."""
+    """Limits x to a range. A NaN stays one. On x86, each select is one min or max."""
     x = select(x < low, low, x)
     return select(x > high, high, x)

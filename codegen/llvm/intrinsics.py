@@ -15,6 +15,7 @@ _PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}  # 
 _VNNI = {"avx512vnni", "avxvnni"}
 INT16_DOT = "vpdpwssd"
 _SIGN, _SIGNS = -(2**31), 0x80808080 - 2**32  # of a word, and of its four bytes
+_LEADING = 2**9  # the leading part of a factor is a multiple of one over this
 _ALL_WHOLE = 2.0**23  # no float from here on has a fraction
 
 
@@ -133,8 +134,20 @@ def _ceil(value: Value) -> Value:
     return unary("neg", unary("floor", unary("neg", value.args[0])))
 
 
-USUAL: Expansions = {"high_product": _high_product_by_pairs}
-_CORTEX_M: Expansions = {"high_product": _high_product, "dot": _dsp_dot}
+def _add_multiple_fused(value: Value) -> Value:
+    x, n = value.args
+    return ir.fma(n, value.detail, x)
+
+
+def _add_multiple_in_parts(value: Value) -> Value:
+    """Expands `add_multiple` with the factor's leading bits first, whose product is exact."""
+    (x, n), leading = value.args, round(value.detail * _LEADING) / _LEADING
+    return ir.fma(n, value.detail - leading, ir.fma(n, leading, x))
+
+
+_ANYWHERE: Expansions = {"add_multiple": _add_multiple_in_parts}
+USUAL: Expansions = {**_ANYWHERE, "high_product": _high_product_by_pairs}
+_CORTEX_M: Expansions = {**_ANYWHERE, "high_product": _high_product, "dot": _dsp_dot}
 _ROUNDINGS: Expansions = {"round": _round, "floor": _floor, "ceil": _ceil}
 
 
@@ -153,4 +166,9 @@ def expansions_of(isa: InstructionSet) -> Expansions:
             return _emulated_dot(value)
         return _neon_dot(value) if is_arm else _x86_dot(value)
 
-    return {"high_product": _high_product if is_arm else _high_product_by_pairs, "dot": dot}
+    fuses = is_arm or "fma" in features
+    return {
+        "add_multiple": _add_multiple_fused if fuses else _add_multiple_in_parts,
+        "high_product": _high_product if is_arm else _high_product_by_pairs,
+        "dot": dot,
+    }

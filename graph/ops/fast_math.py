@@ -18,8 +18,8 @@ class OddRational:
     q: tuple[float, ...]
 
     def __call__(self, x: Array) -> Array:
-        inside = np.clip(x, -self.end, self.end)
-        return np.asarray(inside * polyval(inside**2, self.p) / polyval(inside**2, self.q))
+        square = np.minimum(x * x, self.end**2)
+        return np.asarray(np.clip(x * polyval(square, self.p) / polyval(square, self.q), -1, 1))
 
 
 # Minimax fits, each with a relative error under 8e-5.
