@@ -1,6 +1,15 @@
-"""A depthwise convolution, vectorised along the channels."""
+"""A depthwise convolution, vectorised along the channels.
 
-from collections.abc import Iterator
+for each band of output rows and block of channels, in parallel:
+    for each tile of pixels across, and each tile of channels:
+        for each input row under the tile:              a loop, or unrolled: `unroll`
+            for each input pixel of that row, which is loaded once:
+                sums[rows, pixels] += pixel * weight, for each window that has it
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from tilewright.codegen import ir
@@ -23,6 +32,10 @@ from tilewright.search_space.template import (
 )
 
 WIDEST = 15  # the most taps across, and padding on a side, since each is unrolled
+LARGEST_UNROLLED = 49  # taps of a window whose rows may be unrolled too
+MOST_ROWS = 4  # of a tile
+
+Readers = Sequence[tuple[RegisterTile, Index]]  # rows of sums, each with its row of the weights
 
 
 class Depthwise(LayerTemplate):
@@ -45,9 +58,12 @@ class Depthwise(LayerTemplate):
         return filled(self.geometry.groups, self.lanes) * (1 + (self.sum_dtype == "int32"))
 
     def knobs(self) -> Knobs:
-        vectors = ceil_div(self.geometry.groups, self.lanes)
+        g, vectors = self.geometry, ceil_div(self.geometry.groups, self.lanes)
+        unrolls = g.y.most_taps > 1 and g.y.most_taps * g.x.most_taps <= LARGEST_UNROLLED
         return {
-            "pixels": up_to(min(self.geometry.x.outputs, 14)),
+            "rows": up_to(min(g.y.outputs, MOST_ROWS)) if unrolls else (1,),
+            "unroll": ("row", "window") if unrolls else ("row",),
+            "pixels": up_to(min(g.x.outputs, 14)),
             "vectors": up_to(min(vectors, 4)),
             "channel_blocks": doublings(min(vectors, 16)),
             "split": ("rows", "channels"),
@@ -55,8 +71,10 @@ class Depthwise(LayerTemplate):
         }
 
     def rejects(self, config: Config) -> str | None:
-        if config["pixels"] * config["vectors"] + 2 > self.target.isa.registers:
+        if config["rows"] * config["pixels"] * config["vectors"] + 2 > self.target.isa.registers:
             return "its tile does not fit in the registers"
+        if config["rows"] > 1 and config["unroll"] == "row":
+            return "several rows share their loads only if the window is unrolled"
         if config["channel_blocks"] > self._channels(config).count:
             return "it has more blocks of channels than tiles"
         return None
@@ -64,13 +82,28 @@ class Depthwise(LayerTemplate):
     def fallback(self) -> Config:
         g, knobs = self.geometry, self.knobs()
         vectors = min(len(knobs["vectors"]), self.target.isa.registers // 16)
-        pixels = Tiling(g.x.outputs, 8, even=True).lengths[0][0]
-        config = {"pixels": pixels, "vectors": vectors, "channel_blocks": 1, "split": "rows"}
+        across = 8
+        # A small window on a large image waits for memory, so a tile should use whole cache lines.
+        if vectors == 1 < len(knobs["vectors"]) and g.x.most_taps <= 3 and g.x.outputs > 2 * across:
+            vectors, across = 2, 4
+        config = {
+            "rows": 1,
+            "unroll": knobs["unroll"][-1],
+            "pixels": Tiling(g.x.outputs, across, even=True).lengths[0][0],
+            "vectors": vectors,
+            "channel_blocks": 1,
+            "split": "rows",
+        }
         if g.batch * g.y.outputs < self.target.threads:
             config["channel_blocks"] = at_most(
                 knobs["channel_blocks"], self._channels(config).count
             )
         return {**config, "threads": self.default_threads()}
+
+    def unrolled_size(self, config: Config) -> int:
+        g = self.geometry
+        taps = g.x.most_taps * (g.y.most_taps if config["unroll"] == "window" else 1)
+        return int(taps * config["rows"] * config["pixels"] * config["vectors"])
 
     def pack_weights(self, config: Config, weights: Array) -> Array:
         return self.geometry.op.by_group(weights)
@@ -86,53 +119,82 @@ class Depthwise(LayerTemplate):
             image = copy
         kernel = View.dense(b, weights, (g.y.most_taps, g.x.most_taps, g.groups))
 
-        def multiply_padding(
-            sums: RegisterTile, rows: tuple[Index, Index], left: Index, c: Index
+        bands = Tiling(g.y.outputs, config["rows"])
+
+        def tile(
+            n: Index, y: Index, rows: int, x: Index, pixels: int, c: Index, count: int
         ) -> None:
-            """Adds zero times each weight that lies over the padding, which may give NaN."""
-            with b.loop(g.y.most_taps) as ty, b.loop(g.x.most_taps) as tx:
-                row_inside = ir.within(ty - rows[0], rows[1] - rows[0])
-                for v, width in enumerate(sums.lanes):
-                    weight = kernel.load((ty, tx, c + v * self.lanes), width)
-                    for pixel in range(len(sums.sums)):
-                        column = left + pixel * g.x.stride + tx * g.x.step
-                        inside = row_inside & ir.within(column, g.x.size)
-                        sums.add(
-                            pixel, v, ir.select(inside, 0, weight), ir.constant(0, weight.type)
-                        )
-
-        def tile(n: Index, y: Index, x: Index, pixels: int, c: Index, count: int) -> None:
             lanes = widths(count, self.lanes)
-            sums = RegisterTile(b, self.sum_dtype, pixels, lanes)
+            sums = [RegisterTile(b, self.sum_dtype, pixels, lanes) for _ in range(rows)]
             top, left = y * g.y.stride + g.y.starts[0], x * g.x.stride + g.x.starts[0]
-            rows = taps_inside(top, g.y.most_taps, g.y.step, g.y.size)
-            with b.loop(*rows) as ty:
-                for v, width in enumerate(lanes):
-                    at, loaded = c + v * self.lanes, {}
-                    taps = [kernel.load((ty, tx, at), width) for tx in range(g.x.most_taps)]
-                    for pixel in range(pixels):
-                        for tx, weight in enumerate(taps):
-                            dx = pixel * g.x.stride + tx * g.x.step
-                            if isinstance(left, int) and not 0 <= left + dx < g.x.size:
-                                continue
-                            if dx not in loaded:
-                                index = (n, top + ty * g.y.step, left + dx, at)
-                                loaded[dx] = image.load(index, width)
-                            sums.add(pixel, v, loaded[dx], weight)
-            if not self._may_skip_padding:
-                multiply_padding(sums, rows, left, c)
-            for offset, values in sums.results(count):
-                output.store_rows((n, y, x, c + offset), values, across=2)
+            for input_row, readers in self._down(b, config, top, sums):
+                self._multiply_row(image, kernel, (n, input_row, left, c), readers)
+            for row, own in enumerate(sums):
+                if not self._may_skip_padding:
+                    self._multiply_padding(kernel, own, top + row * g.y.stride, left, c)
+                for offset, values in own.results(count):
+                    output.store_rows((n, y + row, x, c + offset), values, across=2)
 
-        with b.parallel(g.batch * g.y.outputs * blocks, self.parallel(config)) as item:
+        with b.parallel(g.batch * bands.count * blocks, self.parallel(config)) as item:
             if config["split"] == "rows":
-                n, y, block = ir.unravel(item, g.batch, g.y.outputs, blocks)
+                n, band, block = ir.unravel(item, g.batch, bands.count, blocks)
             else:
-                block, n, y = ir.unravel(item, blocks, g.batch, g.y.outputs)
-            for x, pixels in self._across(b, config["pixels"]):
-                with b.loop(*share(channels.count, blocks, block)) as channel_tile:
-                    for c, count in channels.cases(b, channel_tile):
-                        tile(n, y, x, pixels, c, count)
+                block, n, band = ir.unravel(item, blocks, g.batch, bands.count)
+            for y, rows in bands.cases(b, band):
+                for x, pixels in self._across(b, config["pixels"]):
+                    with b.loop(*share(channels.count, blocks, block)) as channel_tile:
+                        for c, count in channels.cases(b, channel_tile):
+                            tile(n, y, rows, x, pixels, c, count)
+
+    def _down(
+        self, b: KernelBuilder, config: Config, top: Index, sums: Sequence[RegisterTile]
+    ) -> Iterator[tuple[Index, Readers]]:
+        """Yields each row of the image under a tile, with the rows of sums that read it."""
+        y = self.geometry.y
+        if config["unroll"] == "row":
+            with b.loop(*taps_inside(top, y.most_taps, y.step, y.size)) as ty:
+                yield top + ty * y.step, [(sums[0], ty)]
+            return
+        readers = defaultdict(list)
+        for row, tap in itertools.product(range(len(sums)), range(y.most_taps)):
+            readers[row * y.stride + tap * y.step].append((sums[row], tap))
+        last_top = (y.outputs - len(sums)) * y.stride - y.before
+        for dy in sorted(readers):
+            always_inside = dy >= y.before and last_top + dy < y.size
+            with b.when(always_inside or ir.within(top + dy, y.size)):
+                yield top + dy, readers[dy]
+
+    def _multiply_row(
+        self, image: View, kernel: View, corner: Sequence[Index], readers: Readers
+    ) -> None:
+        """Accumulates a row of the image from `corner` on. Only the weights stay in registers."""
+        x, (n, y, left, c), first = self.geometry.x, corner, readers[0][0]
+        places = itertools.product(range(len(first.sums)), range(x.most_taps))
+        uses = sorted((pixel * x.stride + tx * x.step, pixel, tx) for pixel, tx in places)
+        for v, width in enumerate(first.lanes):
+            at, weights = c + v * self.lanes, {}
+            for dx, own in itertools.groupby(uses, key=lambda use: use[0]):
+                if isinstance(left, int) and not 0 <= left + dx < x.size:
+                    continue
+                value = image.load((n, y, left + dx, at), width)
+                for (_, pixel, tx), (sums, ty) in itertools.product(own, readers):
+                    if (ty, tx) not in weights:
+                        weights[ty, tx] = kernel.load((ty, tx, at), width)
+                    sums.add(pixel, v, value, weights[ty, tx])
+
+    def _multiply_padding(
+        self, kernel: View, sums: RegisterTile, top: Index, left: Index, c: Index
+    ) -> None:
+        """Adds zero times each weight that lies over the padding, which may give NaN."""
+        b, g = kernel.builder, self.geometry
+        with b.loop(g.y.most_taps) as ty, b.loop(g.x.most_taps) as tx:
+            row_inside = ir.within(top + ty * g.y.step, g.y.size)
+            for v, width in enumerate(sums.lanes):
+                weight = kernel.load((ty, tx, c + v * self.lanes), width)
+                for pixel in range(len(sums.sums)):
+                    column = left + pixel * g.x.stride + tx * g.x.step
+                    inside = row_inside & ir.within(column, g.x.size)
+                    sums.add(pixel, v, ir.select(inside, 0, weight), ir.constant(0, weight.type))
 
     @property
     def _may_skip_padding(self) -> bool:
@@ -163,10 +225,11 @@ class Depthwise(LayerTemplate):
         yield from ((at, min(size, x.outputs - at)) for at in range(end * size, x.outputs, size))
 
     def features(self, config: Config) -> dict[str, float]:
-        g, pixels = self.geometry, config["pixels"]
+        g, rows, pixels = self.geometry, config["rows"], config["pixels"]
+        bands = ceil_div(g.y.outputs, rows)
         return {
-            **tile_features(self.target, pixels, config["vectors"]),
-            **self.balance(config, g.batch * g.y.outputs * config["channel_blocks"]),
+            **tile_features(self.target, rows * pixels, config["vectors"]),
+            **self.balance(config, g.batch * bands * config["channel_blocks"]),
             "tile_fill": filled(g.x.outputs, pixels)
             * filled(g.groups, self._channels(config).size),
             "loads_per_fma": g.x.stride / g.x.most_taps + 2 / pixels,
