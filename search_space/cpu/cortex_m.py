@@ -106,7 +106,8 @@ class SmallDepthwise(Depthwise):
 
     def fallback(self) -> Config:
         vectors = _dividing(self.geometry.groups, min(4, _sums(self)))
-        return {**super().fallback(), "pixels": 1, "vectors": vectors, "channel_blocks": 1}
+        tile = {"rows": 1, "pixels": 1, "vectors": vectors}
+        return {**super().fallback(), **tile, "unroll": "row", "channel_blocks": 1}
 
 
 class SmallDot(Dot):
