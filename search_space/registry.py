@@ -16,6 +16,7 @@ from tilewright.search_space.cpu.conv_width import AlongWidth
 from tilewright.search_space.cpu.conv_winograd import RoundedWinograd, Winograd
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.cpu.global_pool import GlobalPool
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
 from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
 from tilewright.search_space.cuda import generic as gpu_generic
@@ -92,6 +93,7 @@ BUILT_IN = Registry(
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
+        GlobalPool,
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
         *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, compressed.CpuCompressedGather),

@@ -12,6 +12,7 @@ from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
 from tilewright.graph.rewrites.fuse_dequantise import fuse_dequantise
 from tilewright.graph.rewrites.fusion import fuse_epilogues
+from tilewright.graph.rewrites.gates import fold_gate
 from tilewright.graph.rewrites.integer_requantise import requantise_in_integers
 from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
 from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
@@ -43,6 +44,8 @@ def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> 
     if level >= 2:
         kept = kept_weights(graph) if compressed else ()
         graph = graph.rewrite(partial(fold_scale, exact, kept))
+        if not bare:  # where weights that are scaled at run time would take scarce RAM
+            graph = graph.rewrite(partial(fold_gate, exact, kept))
     return graph.rewrite(partial(require_plain_sums, exact))
 
 
