@@ -10,6 +10,7 @@ from support import in_process
 from support.nets import Net, assert_same
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
 from tilewright.compiler.workload import Workload
+from tilewright.graph.compare import relative_distance
 from tilewright.graph.frontends.load import load_model
 from tilewright.graph.ops.layers import Dense
 from tilewright.search_space.space import Space
@@ -67,6 +68,22 @@ def test_a_gate_moves_into_the_weights(gate, isa, tmp_path):
 )
 def test_a_gate_stays_where_moving_it_could_lose_or_overflow(change, tmp_path):
     assert not is_folded(workload_of(block(**change), tmp_path))
+
+
+def test_the_gated_product_can_be_narrow(tmp_path):
+    net = block(size=(12, 12), channels=32, outputs=16)
+    workload = workload_of(net, tmp_path)
+    at = next(i for i, node in enumerate(workload.graph.nodes) if isinstance(node.op, Dense))
+    narrow = workload.with_formats({at: "int16"})
+    assert narrow.graph.nodes[at].op.number_format == "int16"
+    (got,), (expected,) = in_process.run(narrow, net.feeds), net.expected()
+    assert 0 < relative_distance(got, expected) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_gpu_computes_the_block(tmp_path):
+    net = block(batch=2)
+    assert_same(net.compiled(tmp_path, target="cuda-emulated"), net.expected())
 
 
 def test_a_microcontroller_keeps_its_weights_in_flash(tmp_path):
