@@ -64,7 +64,7 @@ def exp(x: Value) -> Value:
 
 def exp_of_negative(x: Value) -> Value:
     """e^x for an x that is not above 0, as in a softmax. It is 0 from VANISHING down."""
-    bounded = select(x < VANISHING, VANISHING, x)
+    bounded = _limited("at_least", x, VANISHING)
     n, exponent = _rounded_product(bounded, math.log2(math.e))
     return polynomial(_less_ln2_times(bounded, n), EXP_NEAR_ZERO) * _power_of_two(exponent)
 
@@ -137,8 +137,7 @@ def fast_sigmoid(x: Value) -> Value:
 
 def odd_rational(function: OddRational, x: Value) -> Value:
     """Evaluates erf or tanh. Past the end, the ratio grows with x, and is then cut to 1."""
-    square = x * x
-    square = select(square > function.end**2, function.end**2, square)
+    square = _limited("at_most", x * x, function.end**2)
     ratio = x * polynomial(square, function.p) / polynomial(square, function.q)
     return _clamped(ratio, -1.0, 1.0)  # a last bit beyond would make sqrt(1 - tanh(x)^2) NaN
 
@@ -168,6 +167,10 @@ def _power_of_two(exponent: Value) -> Value:
 
 
 def _clamped(x: Value, low: float, high: float) -> Value:
-    """Limits x to a range. A NaN stays one. On x86, each select is one min or max."""
-    x = select(x < low, low, x)
-    return select(x > high, high, x)
+    """Limits x to a range. A NaN stays one."""
+    return _limited("at_most", _limited("at_least", x, low), high)
+
+
+def _limited(side: str, x: Value, bound: float) -> Value:
+    """Limits x on one side, in one min or max instruction where there is one that keeps a NaN."""
+    return Value(side, x.type, (x,), bound)

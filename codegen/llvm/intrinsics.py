@@ -145,7 +145,24 @@ def _add_multiple_in_parts(value: Value) -> Value:
     return ir.fma(n, value.detail - leading, ir.fma(n, leading, x))
 
 
-_ANYWHERE: Expansions = {"add_multiple": _add_multiple_in_parts}
+def _limit_by_select(value: Value) -> Value:
+    """Expands `at_least` and `at_most` into the selects that x86's max and min are."""
+    (x,), bound = value.args, value.detail
+    return select(x < bound if value.op == "at_least" else x > bound, bound, x)
+
+
+def _neon_limit(value: Value) -> Value:
+    """Expands `at_least` and `at_most` for NEON, where LLVM would compare and then blend."""
+    name = "maximum" if value.op == "at_least" else "minimum"
+    suffix = "f32" if value.lanes == 1 else f"v{value.lanes}f32"
+    return ir.call(f"llvm.{name}.{suffix}", value.args[0], ir.constant(value.detail, value.type))
+
+
+_LIMITS = ("at_least", "at_most")
+_ANYWHERE: Expansions = {
+    "add_multiple": _add_multiple_in_parts,
+    **dict.fromkeys(_LIMITS, _limit_by_select),
+}
 USUAL: Expansions = {**_ANYWHERE, "high_product": _high_product_by_pairs}
 _CORTEX_M: Expansions = {**_ANYWHERE, "high_product": _high_product, "dot": _dsp_dot}
 _ROUNDINGS: Expansions = {"round": _round, "floor": _floor, "ceil": _ceil}
@@ -168,6 +185,7 @@ def expansions_of(isa: InstructionSet) -> Expansions:
 
     fuses = is_arm or "fma" in features
     return {
+        **dict.fromkeys(_LIMITS, _neon_limit if is_arm else _limit_by_select),
         "add_multiple": _add_multiple_fused if fuses else _add_multiple_in_parts,
         "high_product": _high_product if is_arm else _high_product_by_pairs,
         "dot": dot,

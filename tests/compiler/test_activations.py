@@ -61,5 +61,13 @@ def test_a_function_has_few_instructions_and_no_comparison(function, most):
     assert not any("cmp" in name for name in exact)
 
 
+@pytest.mark.parametrize("function", ["sigmoid", "tanh", "erf"])
+def test_neon_limits_a_range_without_blending(function):
+    operand, target = Operand((4,), "float32"), make_target("neoverse-n1", 1)
+    task = Task(Elementwise(function, "float32"), (operand,), operand)
+    text = assembly(generic_kernel(task, target), target.isa)
+    assert set(re.findall(r"\t(fmin\w*|fmax\w*|fcm\w+)\t", text)) == {"fmin", "fmax"}
+
+
 def test_the_fast_exponential_has_fewer_instructions():
     assert len(arithmetic("fast_exp")) < len(arithmetic("exp"))

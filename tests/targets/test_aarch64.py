@@ -165,7 +165,6 @@ def spills(loop):
         ("conv2d h=56 w=56 cin=64 cout=128 kernel=3 stride=2 pad=1", True),
         ("conv2d h=28 w=28 cin=128 cout=128 kernel=3 pad=1", True),
         ("conv2d_transpose h=8 w=8 cin=256 cout=128 kernel=2 stride=2", True),
-        ("conv2d h=56 w=56 cin=96 cout=96 groups=96 kernel=3 pad=1", False),
         ("dense m=4096 k=512 n=1", False),
     ],
 )
@@ -176,6 +175,15 @@ def test_inner_loops_multiply_whole_vectors_and_spill_nothing(layer, by_lane, cp
     )
     assert any(len(products) >= len(loop) / (2 if by_lane else 4) for loop, products in loops)
     assert [spills(loop) for loop, _ in loops if spills(loop)] == []
+
+
+@pytest.mark.parametrize("kernel", [3, 7])
+def test_an_unrolled_depthwise_window_multiplies_whole_vectors_and_spills_none(kernel):
+    layer = f"conv2d h=56 w=56 cin=96 cout=96 groups=96 kernel={kernel} pad={kernel // 2}"
+    fallback = Space(only_task(model_of_op(layer)), make_target(WITH_DOT_PRODUCT, 4)).fallback
+    lines = re.findall(r"^\t([a-z].*)", assembly(fallback.kernel(), AARCH64), re.MULTILINE)
+    assert sum(bool(re.match(r"fmla\tv\d+\.4s", line)) for line in lines) >= len(lines) / 3
+    assert [line for line in spills(lines) if re.search(r"\bq\d", line)] == []
 
 
 @pytest.mark.parametrize(("cpu", "product"), [(WITH_DOT_PRODUCT, "sdot"), (WITHOUT, "smlal")])
