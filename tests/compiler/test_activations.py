@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from support import arm
 from support.cases.instruction_sets import RUNNABLE
 from support.nets import Net
 from support.spaces import generic_kernel
@@ -24,15 +25,34 @@ FUNCTIONS = {
 EDGES = [0, 1e-45, 1e-38, 86.2, 87, 88.72, 88.73, 103.9, 104, 1e19, 1e20, 3e38, np.inf, np.nan]
 
 
+def all_functions(count):
+    """A net that applies each function to the edges and to random numbers, and its input."""
+    n = Net()
+    sizes = [
+        EDGES,
+        np.geomspace(1e-37, 1, count),
+        *(n.rng.uniform(0, end, count) for end in (2, 10, 110)),
+    ]
+    x = np.float32([1, -1])[:, None] * np.concatenate(sizes).astype("float32")
+    given = n.input(values=x)
+    return n.returning(*(getattr(n, name)(given) for name in FUNCTIONS)), x
+
+
 @pytest.mark.parametrize("target", RUNNABLE)
 def test_functions_are_right_to_a_few_last_places_and_keep_their_limits(target, tmp_path):
-    rng = np.random.default_rng(0)
-    sizes = [EDGES, np.geomspace(1e-37, 1, 2000), *(rng.uniform(0, n, 8000) for n in (2, 10, 110))]
-    x = np.float32([1, -1])[:, None] * np.concatenate(sizes).astype("float32")
-    n = Net()
-    given = n.input(values=x)
-    n.returning(*(getattr(n, name)(given) for name in FUNCTIONS))
-    for name, got in zip(FUNCTIONS, n.compiled(tmp_path, target=target), strict=True):
+    net, x = all_functions(6000)
+    check_results(x, net.compiled(tmp_path, target=target))
+
+
+@pytest.mark.usefixtures("arm_linux")
+def test_they_are_so_on_arm(tmp_path):
+    net, x = all_functions(1000)
+    model, likes = net.save(tmp_path / "net.onnx"), [x] * len(FUNCTIONS)
+    check_results(x, arm.outputs(model, tmp_path, "cortex-a72", net.feeds, likes))
+
+
+def check_results(x, results):
+    for name, got in zip(FUNCTIONS, results, strict=True):
         function, places = FUNCTIONS[name]
         with np.errstate(all="ignore"):
             exact = function(x.astype(float))
