@@ -28,7 +28,7 @@ def table(declaration: str, rows: Iterable[Iterable[object]]) -> list[str]:
 
 def cpu_engine(program: Program) -> Engine:
     objects = {f"{name}.o": code for call in program.calls for name, code in call.code.objects}
-    files = c_files("cores.h", "pool.c", "pool.h") | objects
+    files = c_files("cores.h", "pages.h", "pool.c", "pool.h") | objects
     return Engine("on_cpu.h.in", list(_plan(program)), files)
 
 
@@ -39,6 +39,7 @@ def _plan(program: Program) -> Iterator[str]:
         THREADS=program.target.threads,
         ARGUMENTS=len(places),
         STAGES=sum(len(code.launches) for code in codes),
+        WEIGHT_BYTES=f"((size_t){sum(aligned(array.nbytes) for array in program.weights)})",
         ARENA_BYTES=f"((size_t){aligned(program.arena_bytes)})",
         SHARED_BYTES=f"((size_t){aligned(max(code.shared_bytes for code in codes))})",
         LOCAL_BYTES=f"((size_t){aligned(max(code.local_bytes for code in codes))})",

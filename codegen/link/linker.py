@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -31,6 +32,8 @@ STUBS: Mapping[str, Sequence[str]] = {
 }
 SAME_IN_EVERY_LIBRARY = {"pool.c": ("pool.h",)}  # sources with their headers, compiled once
 OLDEST_GLIBC = "2.17"  # the oldest that a library linked by zig runs with
+HUGE_PAGE = 2 << 20
+PT_LOAD = 1  # the type of an ELF segment that is mapped
 INSTALL = "Install one (`apt install gcc` or `dnf install gcc`), or name yours in CC."
 CROSS = "Run `pip install '.[cross]'` in Tilewright's folder, or name one with --cross-compiler."
 
@@ -117,7 +120,24 @@ def linked(compiler: list[str], files: Mapping[str, Content]) -> Iterator[Path]:
         sources = [name for name in files if name.endswith((".c", ".s", ".o", ".so"))]
         if complaint := _link(compiler, folder, sources):
             raise _failure(complaint)
+        _align_to_huge_pages(folder / "library.so")
         yield folder / "library.so"
+
+
+def _align_to_huge_pages(library: Path) -> None:
+    """Has the system load a large library at the start of a huge page, so that it can map it so.
+
+    The loader takes the largest alignment of any segment. The one at the file's start meets every
+    alignment as it is, whereas the linker's own option would pad the file by megabytes.
+    """
+    if library.stat().st_size < 2 * HUGE_PAGE:
+        return
+    with library.open("r+b") as file:
+        table, entry_bytes, count = struct.unpack("<32xQ14xHH", file.read(58))
+        for entry in range(table, table + count * entry_bytes, entry_bytes):
+            file.seek(entry)
+            if struct.unpack("<I4xQQ24x", file.read(48)) == (PT_LOAD, 0, 0):  # offset and address
+                file.write(struct.pack("<Q", HUGE_PAGE))
 
 
 @functools.cache

@@ -1,20 +1,23 @@
 """The evaluator of a worker that runs kernels on the CPU."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.jit import Harness, LaunchList, LoadedKernel
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
 from tilewright.graph.tensor import Array
 from tilewright.measure.check.test_vectors import TestVector
-from tilewright.measure.check.workspace import Workspace, poison_for, result_problem
+from tilewright.measure.check.workspace import Workspace, input_arrays, poison_for, result_problem
 from tilewright.measure.evaluate.base import Evaluator
 from tilewright.measure.evaluate.lru import LruCache
 from tilewright.measure.timing.cold_cache import CacheState, RotatingWeights
 from tilewright.measure.timing.contention import ContentionMeter
+from tilewright.measure.timing.pages import TimingArena
 from tilewright.measure.timing.race import Contender, turn
 
 BUSY_CHECK_SECONDS = 0.02  # several of the system's time slices
@@ -27,7 +30,8 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
     def __init__(self, harness: bytes, target: Target) -> None:
         super().__init__(RotatingWeights())
         self.harness, self.target = Harness(harness, target.threads), target
-        self._workspace = Workspace(target.threads)
+        self._workspace = Workspace(target.threads)  # for checks
+        self._arena = TimingArena()
         # An incumbent runs beside each of its task's trials.
         self._kernels = LruCache[LoadedKernel](LOADED_KERNELS, lambda _: 1, LoadedKernel.close)
 
@@ -65,11 +69,21 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
     def _samplers(
         self, builds: Sequence[Built], kernels: Sequence[LoadedKernel], cache: CacheState
     ) -> list[Contender]:
-        layout = self._workspace.lay_out(builds, *self._timing_data(builds), at_end=False)
-        return [
-            self._sampler(built, LaunchList([(kernel, arguments)], layout.scratch), cache)
-            for built, kernel, arguments in zip(builds, kernels, layout.arguments, strict=True)
-        ]
+        # Kernels that are compared use the same memory, since where it lies affects the time.
+        task = builds[0].schedule.template.task
+        common = [*input_arrays(task, *self._timing_data(builds)), task.result.span * task.result.itemsize]
+        tables = [list(built.schedule.packing_tables().values()) for built in builds]
+        shared = max(built.code.shared_bytes for built in builds)
+        local = aligned(max(built.code.local_bytes for built in builds))
+        contents = [shared, self.target.threads * local, *common, *itertools.chain(*tables)]
+        addresses = iter(self._arena.holding(contents))
+        scratch = (next(addresses), next(addresses), local)
+        arguments = list(itertools.islice(addresses, len(common)))
+        samplers = []
+        for built, kernel, own in zip(builds, kernels, tables, strict=True):
+            call = (kernel, [*arguments, *itertools.islice(addresses, len(own))])
+            samplers.append(self._sampler(built, LaunchList([call], scratch), cache))
+        return samplers
 
     def _sampler(self, built: Built, launches: LaunchList, cache: CacheState) -> Contender:
         weights = self._weight_addresses(built, cache)

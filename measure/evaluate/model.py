@@ -13,6 +13,7 @@ from tilewright.codegen.link.jit import LaunchList, LoadedKernel
 from tilewright.codegen.link.program import Call, Place, Program
 from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.evaluate.cpu import CpuEvaluator
+from tilewright.measure.timing.pages import allocate
 from tilewright.measure.timing.race import Contender, longest_race
 from tilewright.runtime.random_inputs import sample_array
 
@@ -79,8 +80,8 @@ def on_cpu(
     arena = aligned(max(variant.arena_bytes for variant in variants))
     shared = aligned(max(code.shared_bytes for code in codes.values()))
     local = aligned(max(code.local_bytes for code in codes.values()))
-    memory = np.zeros(arena + shared + evaluator.target.threads * local + 64, np.uint8)
-    base = aligned(memory.ctypes.data)
+    memory = allocate(arena + shared + evaluator.target.threads * local)
+    base = memory.ctypes.data
     weights = evaluator.rotating_weights.start(max(variant.weight_bytes for variant in variants))
     rng = np.random.default_rng(0)
     buffers = {

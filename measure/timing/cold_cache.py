@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewright.codegen.ir.builder import aligned
 from tilewright.graph.tensor import Array
+from tilewright.measure.timing.pages import allocate
 
 HEADROOM = 1.5  # so that slightly larger weights do not allocate it all again
 FILLING = 2.0**-10
@@ -39,10 +40,11 @@ class RotatingWeights:
 
     def start(self, count: int) -> int:
         """The address of at least `count` bytes, valid until a larger count is asked for."""
-        if self._floats.nbytes < count + 64:
+        if self._floats.nbytes < count:
             self._floats = np.empty(0, np.float32)
-            self._floats = np.full(int(count * HEADROOM) // 4 + 32, FILLING, np.float32)
-        return aligned(self._floats.ctypes.data)
+            self._floats = allocate(int(count * HEADROOM)).view(np.float32)
+            self._floats.fill(FILLING)
+        return int(self._floats.ctypes.data)
 
     def next_address(self, count: int, cycle: int) -> int:
         """The address of the next `count` bytes in a ring of `cycle` bytes.
