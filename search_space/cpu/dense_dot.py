@@ -1,8 +1,10 @@
 """A dense layer as dot products, vectorised along the depth.
 
-It suits outputs too narrow to fill a vector, and run-time weights that lie transposed.
+It suits outputs too narrow to fill their vectors, and run-time weights that lie transposed.
 """
 
+import math
+from collections.abc import Sequence
 from functools import cached_property
 
 from tilewright.codegen import ir
@@ -15,12 +17,20 @@ from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.tiling import (
     RegisterTile,
     Tiling,
+    product_cycles,
     tile_features,
+    tile_heights,
     too_many_registers,
 )
 from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.matrices import Product, as_matrices, dense_product
-from tilewright.search_space.template import Config, Knobs, filled, up_to
+from tilewright.search_space.template import SMALL_JOB, Config, Knobs, at_most, filled, up_to
+
+MOST_DOT_ROWS = 6  # of a tile
+SHORT_DEPTH = 64  # below which a single row takes a wider tile, to spread a tile's fixed costs
+STEP_SHARE = 0.75  # of the modelled speed that the loop reaches, since it loads only whole vectors
+LANE_CYCLES = 0.65  # to load one lane of a vector by itself
+HALVING_CYCLES = 0.85  # for each result, and each halving of the vector that is added up into it
 
 
 class Dot(LayerTemplate):
@@ -40,17 +50,46 @@ class Dot(LayerTemplate):
     def applies(self) -> bool:
         if not isinstance(self.unwrapped_op, Dense):
             return False
-        return self.product.columns < self.lanes or self._transposed_at_run_time
+        p, lanes = self.product, self.lanes
+        is_plain = isinstance(self.op, Dense) and not self.task.is_integer
+        # Vectors along a few columns leave lanes idle, or have too few sums to hide the latency.
+        wasteful = p.columns % lanes or p.rows * p.columns < 5 * lanes
+        few_and_deep = wasteful and p.columns < 5 * lanes and p.depth >= 8 * lanes
+        if is_plain and few_and_deep and self.task.operands[1].constant:
+            return True
+        return p.columns < lanes or self._transposed_at_run_time
 
     def estimated_efficiency(self) -> float:
+        return self.task.multiplies / self.lanes / 2 / self._cycles
+
+    def default_threads(self) -> int:
+        return at_most(self.thread_counts(), self._cycles * 2 * self.lanes / SMALL_JOB)
+
+    @cached_property
+    def _cycles(self) -> float:
+        """The modelled cycles of the fallback, summed over the threads."""
+        p, (data, weights), (rows, columns) = self.product, self.task.operands, self._usual_tile
+        step = product_cycles(p.rows, p.columns, rows, columns) / STEP_SHARE
+        # An operand whose depth is not contiguous is loaded a lane at a time, by every tile.
+        if data.layout[-1:] not in ((), (data.rank - 1,)):
+            step += p.rows * ceil_div(p.columns, columns) * self.lanes * LANE_CYCLES
+        if not (weights.constant or self._transposed_at_run_time or p.columns == 1):
+            step += p.columns * ceil_div(p.rows, rows) * self.lanes * LANE_CYCLES
+        summing = p.rows * p.columns * math.log2(self.lanes) * HALVING_CYCLES
+        return p.batch * (ceil_div(p.depth, self.lanes) * step + summing)
+
+    @property
+    def _usual_tile(self) -> tuple[int, int]:
+        """The fallback's (rows, columns). Four columns are what `_lane_sums` adds up at once."""
         p = self.product
-        if self._transposed_at_run_time and p.rows <= 32:
-            return 2  # packing the weights would take longer than using them
-        return 0.7 * p.depth / (p.depth + 8 * self.lanes)
+        columns = min(p.columns, 8 if p.rows == 1 and p.depth < SHORT_DEPTH else 4)
+        heights = tile_heights(p.rows, MOST_DOT_ROWS)
+        fitting = (rows for rows in heights if not too_many_registers(self.target, rows, columns))
+        return max(fitting, default=1), columns
 
     def knobs(self) -> Knobs:
         return {
-            "rows": up_to(min(self.product.rows, 6)),
+            "rows": up_to(min(self.product.rows, MOST_DOT_ROWS)),
             "columns": up_to(min(self.product.columns, 8)),
             "order": ("rows", "columns"),
             "threads": self.thread_counts(),
@@ -61,9 +100,9 @@ class Dot(LayerTemplate):
 
     def fallback(self) -> Config:
         p = self.product
-        columns = min(p.columns, 8 if p.rows == 1 else 3)
+        rows, columns = self._usual_tile
         return {
-            "rows": min(p.rows, 6, 9 // columns),
+            "rows": rows,
             "columns": columns,
             "order": "rows" if p.rows > p.columns else "columns",
             "threads": self.default_threads(),
@@ -85,22 +124,19 @@ class Dot(LayerTemplate):
             matrix = View.dense(b, weights, matrix.transposed(swap).shape).transposed(swap)
         data, matrix, output = as_matrices(self.task, data, matrix, output)
         down, across = Tiling(p.rows, config["rows"]), Tiling(p.columns, config["columns"])
+        width = min(self.lanes, p.depth)
 
         def dots(batch: ir.Index, row: ir.Index, rows: int, column: ir.Index, columns: int) -> None:
-            # Whole vectors first, and then what is left of the depth in sums of its own.
-            parts = {n: RegisterTile(b, self.sum_dtype, rows, [n] * columns) for n in self._widths}
-            for k, lanes in b.spans(p.depth, self.lanes):
-                left = [data.load((batch, row + r, k), lanes) for r in range(rows)]
+            tile = RegisterTile(b, self.sum_dtype, rows, [width] * columns)
+            for k, lanes in b.spans(p.depth, width):
+                left = [_padded(data.load((batch, row + r, k), lanes), width) for r in range(rows)]
                 for c in range(columns):
-                    right = matrix.load((batch, k, column + c), lanes, along=1)
+                    right = _padded(matrix.load((batch, k, column + c), lanes, along=1), width)
                     for r in range(rows):
-                        parts[lanes].add(r, c, left[r], right)
+                        tile.add(r, c, left[r], right)
+            totals = _lane_sums([total.get() for own in tile.sums for total in own])
             for r in range(rows):
-                totals = [
-                    sum(across_lanes(Value.__add__, t.sums[r][c].get()) for t in parts.values())
-                    for c in range(columns)
-                ]
-                output.store((batch, row + r, column), ir.vector(list(map(ir.as_value, totals))))
+                output.store((batch, row + r, column), ir.vector(totals[r * columns :][:columns]))
 
         with b.parallel(p.batch * down.count * across.count, self.parallel(config)) as item:
             if config["order"] == "rows":
@@ -111,10 +147,6 @@ class Dot(LayerTemplate):
                 for column, columns in across.cases(b, j):
                     dots(batch, row, rows, column, columns)
 
-    @property
-    def _widths(self) -> list[int]:
-        return [length for length, _ in Tiling(self.product.depth, self.lanes).lengths]
-
     def features(self, config: Config) -> dict[str, float]:
         p, rows, columns = self.product, config["rows"], config["columns"]
         items = p.batch * ceil_div(p.rows, rows) * ceil_div(p.columns, columns)
@@ -124,3 +156,42 @@ class Dot(LayerTemplate):
             "tile_fill": filled(p.rows, rows) * filled(p.columns, columns),
             "steps": p.depth / self.lanes,
         }
+
+
+def _padded(x: Value, lanes: int) -> Value:
+    """A vector with zeros after its own lanes."""
+    if x.lanes == lanes:
+        return x
+    zero = ir.constant(0, x.type)
+    if x.lanes == 1:
+        return ir.vector([x, *[zero] * (lanes - 1)])
+    return ir.shuffle(x, zero, (min(lane, x.lanes) for lane in range(lanes)))
+
+
+def _lane_sums(vectors: Sequence[Value]) -> list[Value]:
+    """The sum of each vector's lanes.
+
+    Four vectors are transposed as they are added up, which takes a third of the shuffles.
+    """
+    lanes = vectors[0].lanes
+    if lanes not in (4, 8, 16) or len(vectors) == 1:
+        return [across_lanes(Value.__add__, x) for x in vectors]
+
+    def added(x: Value, y: Value, *halves: Sequence[int]) -> Value:
+        """Adds two selections from each group of four lanes. Those of y count from 4."""
+        low, high = (
+            ir.shuffle(x, y, (g + p % 4 + p // 4 * lanes for g in range(0, lanes, 4) for p in half))
+            for half in halves
+        )
+        return low + high
+
+    totals = []
+    for first in range(0, len(vectors), 4):
+        group = list(vectors[first : first + 4])
+        a, b, c, d = (group * 4)[:4]
+        ab, cd = (added(*pair, (0, 4, 1, 5), (2, 6, 3, 7)) for pair in ((a, b), (c, d)))
+        sums = added(ab, cd, (0, 1, 4, 5), (2, 3, 6, 7))
+        while (half := sums.lanes // 2) >= 4:
+            sums = ir.pick(sums, 0, half) + ir.pick(sums, half, half)
+        totals += [ir.pick(sums, lane) for lane in range(len(group))]
+    return totals

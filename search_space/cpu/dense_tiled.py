@@ -1,5 +1,6 @@
 """A dense layer or batched matrix product, vectorised along the output's columns."""
 
+import math
 from functools import cached_property
 
 from tilewright.codegen import ir
@@ -7,12 +8,15 @@ from tilewright.codegen.ir import Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Dense
-from tilewright.graph.tensor import Array
+from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.copying import copy_plane
-from tilewright.search_space.cpu.gemm_template import GemmTemplate
-from tilewright.search_space.cpu.tiling import Tiling
+from tilewright.search_space.cpu.gemm_template import WAYS, GemmTemplate
+from tilewright.search_space.cpu.tiling import FLOAT, Tiling, product_cycles
 from tilewright.search_space.matrices import Product, as_matrices, dense_product
 from tilewright.search_space.template import Config
+
+ROWS_FOR_A_COPY = 24  # the fewest that make up for copying weights that could be read in place
+TRANSPOSING_CYCLES = 1.1  # for each weight that is copied into a panel from transposed ones
 
 
 class TiledDense(GemmTemplate):
@@ -32,8 +36,38 @@ class TiledDense(GemmTemplate):
         weights = self.task.operands[1]
         return not weights.constant and weights.layout[-1:] in ((), (weights.rank - 1,))
 
+    @property
+    def _usually_in_place(self) -> bool:
+        """Whether the fallback reads run-time weights where they lie.
+
+        A stride that is a large power of two keeps a tile's weights in a few cache sets. If they
+        then leave the second-level cache before the next row tile, a copy soon pays.
+        """
+        p, weights, l2 = self.product, self.task.operands[1], self.target.machine.l2
+        if not self._can_read_in_place:
+            return False
+        stride = weights.strides[weights.layout.index(weights.rank - 2) if weights.layout else -2]
+        spread = math.gcd(stride * FLOAT, l2 // WAYS)
+        return self.target.bare or p.rows < ROWS_FOR_A_COPY or p.depth * spread <= l2 // 2
+
+    def estimated_efficiency(self) -> float:
+        p, weights = self.product, self.task.operands[1]
+        vectors = ceil_div(p.columns, self.lanes)
+        step = product_cycles(p.rows, vectors, *self._usual_tile())
+        if not (weights.constant or self._can_read_in_place):
+            step += vectors * self.lanes * TRANSPOSING_CYCLES
+        return p.rows * p.columns / self.lanes / 2 / step
+
+    def _usual_tile(self) -> tuple[int, int]:
+        """Large weights under a few rows get tiles so narrow that every thread reads a share."""
+        p, (rows, vectors) = self.product, super()._usual_tile()
+        if rows == p.rows and p.depth * p.columns * FLOAT >= self.target.machine.l2:
+            sharing = ceil_div(self.default_threads(), p.batch)
+            vectors = min(vectors, ceil_div(p.columns, self.lanes * sharing))
+        return rows, vectors
+
     def fallback(self) -> Config:
-        in_place = {"packing": "plain", "prefetch": "none"} if self._can_read_in_place else {}
+        in_place = {"packing": "plain", "prefetch": "none"} if self._usually_in_place else {}
         # Each thread takes whole matrices, as it does in the softmax between two such products.
         whole = {"split": "columns"} if self.product.batch >= max(2, self.target.threads) else {}
         return {**super().fallback(), **in_place, **whole}
