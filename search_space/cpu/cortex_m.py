@@ -17,6 +17,7 @@ from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.template import Config, at_most
 
 FLOAT_SUMS, INTEGER_SUMS = 8, 4  # accumulators that fit in registers beside operands and addresses
+FEW_ROWS = 32
 
 
 def _sums(template: LayerTemplate) -> int:
@@ -114,6 +115,10 @@ class SmallDot(Dot):
     """The microcontroller template for a dense layer as dot products."""
 
     target_kinds = (TargetKind.MICROCONTROLLER,)
+
+    def estimated_efficiency(self) -> float:
+        """With few rows it goes first, since it needs no scratch for a copy of the weights."""
+        return 2 if self.product.rows <= FEW_ROWS else 0
 
     def fallback(self) -> Config:
         columns = _dividing(self.product.columns, min(4, _sums(self)))
