@@ -31,6 +31,7 @@ ADDRESSED_ROWS = 9  # the most rows whose separate addresses all stay in registe
 LEAST_DEPTH = 16  # of a part; with less, spilling the sums takes longer than computing them
 PAGE = 4096  # bytes after which the sets of the first-level cache repeat
 WAYS = 8  # cache lines in one such set, and so rows that never evict each other
+PREFETCHING_ROWS = 4  # the fewest for which a single row tile gains by prefetching
 CROSS_CORE_COST = 3  # the cost of reading what another core just wrote, relative to a weight
 
 
@@ -96,9 +97,19 @@ class GemmTemplate(LayerTemplate):
             "split": "rows" if by_rows else "columns",
             "unroll": 3 if p.depth % 4 and p.depth % 3 == 0 else 4,
             "packing": "panels",
-            "prefetch": "none" if resident or rows == p.rows else "next",
+            "prefetch": "none" if resident else self._usual_prefetch(rows),
             "threads": self.default_threads(),
         }
+
+    def _usual_prefetch(self, rows: int) -> str:
+        """The fallback's `prefetch` for weights that come from memory, under tiles of `rows`.
+
+        A tile of a few rows has so few instructions for each weight that the core looks far enough
+        ahead by itself.
+        """
+        if rows < self.product.rows:
+            return "next"
+        return "ahead" if rows >= PREFETCHING_ROWS else "none"
 
     def _usual_parts(self, vectors: int) -> int:
         """The fallback's `depth_parts`: enough that a panel fits well in the second-level cache.

@@ -77,7 +77,10 @@ class RoundedGemm(GemmTemplate):
     def fallback(self) -> Config:
         usual = {**super().fallback(), "unroll": self.narrow.usual_unroll, "rounding": "stage"}
         whole_matrices = self.product.batch >= self.target.threads
-        if self._reads_rows_once and (usual["split"] == "rows" or whole_matrices):
+        # With one block for each thread, none could take over a part of a slower one's work.
+        is_coarse = usual["order"] == "columns" and self.blocking(usual).blocks[0] == usual["threads"] > 1
+        by_rows = usual["split"] == "rows" and not is_coarse
+        if self._reads_rows_once and (by_rows or whole_matrices):
             usual |= {"rounding": "block", "column_block": max(self.knobs()["column_block"])}
         return usual
 
