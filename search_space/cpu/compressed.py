@@ -191,6 +191,8 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
         if config["order"] == "rows":
             tiles = ceil_div(ROWS_PER_DECODING, config["rows"])
             config["row_block"] = at_most(knobs["row_block"], tiles)
+        if config["prefetch"] == "ahead":
+            config["prefetch"] = "none"
         return {**config, "decode": "scratch"}
 
     def _for_few_rows(self) -> Config:
