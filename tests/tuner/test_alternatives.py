@@ -54,6 +54,30 @@ def test_every_variant_gives_what_onnx_runtime_does(build, tmp_path):
         assert_same(in_process.run(variant, net.feeds), net.expected())
 
 
+def projections(batch=2, tokens=9, heads=3):
+    """Attention whose keys have no bias, and whose values are wider than its queries."""
+    n = Net()
+    x = n.input(batch, tokens, 10)
+
+    def by_head(size, order, biased=True):
+        y = n.MatMul(x, n.weights(10, heads * size))
+        y = n.Add(n.weights(heads * size), y) if biased else y
+        return n.Transpose(n.Reshape(y, np.int64([batch, tokens, heads, size])), perm=order)
+
+    scores = n.MatMul(by_head(4, [0, 2, 1, 3]), by_head(4, [0, 2, 3, 1], biased=False))
+    return n.returning(n.MatMul(n.Softmax(scores), by_head(7, [0, 2, 1, 3])))
+
+
+@pytest.mark.parametrize(("batch", "heads"), [(1, 1), (2, 3)])
+def test_merged_projections_add_their_biases_and_are_read_in_place(batch, heads, tmp_path):
+    net = projections(batch, heads=heads)
+    workload = Workload.of(load_model(net.save(tmp_path / "m.onnx")), target=make_target())
+    merged = workload.with_alternatives({region.id: "merged" for region in workload.regions})
+    kernels = [node.op.name for node in merged.graph.nodes if node.inputs]
+    assert [name for name in kernels if name != "reshape"] == ["dense", "attention"]
+    assert_same(in_process.run(merged, net.feeds), net.expected())
+
+
 def test_the_steps_of_a_recurrent_layer_share_their_merged_weights(tmp_path):
     apart, *others = Workload.of(load_model(recurrent().save(tmp_path / "m.onnx"))).candidate_graphs
     assert all(other.weight_bytes < 1.5 * apart.weight_bytes for other in others)
