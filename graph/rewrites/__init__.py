@@ -18,7 +18,7 @@ from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transp
 from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
 from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.rewrites.rows import fuse_rows
-from tilewright.graph.rewrites.shared_input import shared_input_regions
+from tilewright.graph.rewrites.shared_input import attend_in_place, shared_input_regions
 
 MAX_LEVEL = 3
 MOST_REGIONS = 16  # distinct ones, since each costs a race of the whole model
@@ -69,6 +69,7 @@ def fuse(graph: Graph, level: int, alignment: int, bare: bool, compressed: bool 
     """
     if level >= MAX_LEVEL:
         graph = graph.rewrite(fuse_dequantise) if bare else graph
+        graph = graph.rewrite(attend_in_place)
         graph = fuse_epilogues(fuse_rows(graph), bare).rewrite(absorb_transposes)
         graph = concatenate_in_place(graph, alignment)
     return keep_compressed(graph) if compressed else graph
