@@ -72,7 +72,9 @@ def _bias(layer: Node, biased: Node) -> Node:
 def _joined_biases(*biases: Node | int) -> Node:
     """One constant with all the biases. A number stands for so many columns without one."""
     # Adding a negative zero changes no value, not even a zero's sign.
-    parts = [np.full(x, -0.0) if isinstance(x, int) else np.ravel(np.asarray(x.value)) for x in biases]
+    parts = [
+        np.full(x, -0.0) if isinstance(x, int) else np.ravel(np.asarray(x.value)) for x in biases
+    ]
     return Builder("bias").constant(np.concatenate(parts), "float32")
 
 
@@ -122,11 +124,12 @@ def attend_in_place(node: Node, is_private: Callable[[Node], bool]) -> Node:
 
 
 def _before_slice(access: Strided, x: Node) -> Strided | None:
-    """An access to a range of some tensor's columns, as one to that tensor. None if x is no such."""
-    if not isinstance(x.op, Slice) or x.value is not None:
+    """If x is a range of a tensor's columns, the same access to that tensor."""
+    if not isinstance(x.op, Slice) or not x.rank:
         return None
     whole, width = x.inputs[0].shape, x.shape[-1]
-    if x.shape[:-1] != whole[:-1] or set(x.op.steps) != {1}:
+    in_order = all(step == 1 or size == 1 for step, size in zip(x.op.steps, x.shape, strict=True))
+    if x.shape[:-1] != whole[:-1] or not in_order:
         return None
     runs = [run for axis in access.axes for run in axis]
     row, column = divmod(access.offset, width)

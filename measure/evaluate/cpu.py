@@ -71,11 +71,14 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
     ) -> list[Contender]:
         # Kernels that are compared use the same memory, since where it lies affects the time.
         task = builds[0].schedule.template.task
-        common = [*input_arrays(task, *self._timing_data(builds)), task.result.span * task.result.itemsize]
+        common: list[Array | int] = [
+            *input_arrays(task, *self._timing_data(builds)),
+            task.result.span * task.result.itemsize,
+        ]
         tables = [list(built.schedule.packing_tables().values()) for built in builds]
         shared = max(built.code.shared_bytes for built in builds)
         local = aligned(max(built.code.local_bytes for built in builds))
-        contents = [shared, self.target.threads * local, *common, *itertools.chain(*tables)]
+        contents: list[Array | int] = [shared, self.target.threads * local, *common, *itertools.chain(*tables)]
         addresses = iter(self._arena.holding(contents))
         scratch = (next(addresses), next(addresses), local)
         arguments = list(itertools.islice(addresses, len(common)))

@@ -78,7 +78,9 @@ class RoundedGemm(GemmTemplate):
         usual = {**super().fallback(), "unroll": self.narrow.usual_unroll, "rounding": "stage"}
         whole_matrices = self.product.batch >= self.target.threads
         # With one block for each thread, none could take over a part of a slower one's work.
-        is_coarse = usual["order"] == "columns" and self.blocking(usual).blocks[0] == usual["threads"] > 1
+        is_coarse = (
+            usual["order"] == "columns" and self.blocking(usual).blocks[0] == usual["threads"] > 1
+        )
         by_rows = usual["split"] == "rows" and not is_coarse
         if self._reads_rows_once and (by_rows or whole_matrices):
             usual |= {"rounding": "block", "column_block": max(self.knobs()["column_block"])}

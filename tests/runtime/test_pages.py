@@ -1,7 +1,6 @@
 """Where a library's weights and working memory lie, and the memory that workers time kernels in."""
 
 import ctypes
-import os
 import platform
 import re
 from pathlib import Path
@@ -14,7 +13,6 @@ from support.nets import Net, assert_same
 from tilewright.codegen.link.linker import HUGE_PAGE, c_files, find_compiler, linked
 from tilewright.measure.timing.pages import LEAST_FOR_HUGE_PAGES, TimingArena, allocate
 from tilewright.runtime.loader import load_copy
-
 
 
 def mappings():
@@ -31,7 +29,7 @@ def advised(address):
 
 
 needs_huge_pages = pytest.mark.skipif(
-    not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="no huge pages"
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages"
 )
 
 
