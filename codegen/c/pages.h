@@ -7,6 +7,7 @@
 #ifndef TW_PAGES_H
 #define TW_PAGES_H
 
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/mman.h>
 

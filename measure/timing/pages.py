@@ -38,11 +38,12 @@ class TimingArena:
         self._memory = allocate(0)
 
     def holding(self, contents: Sequence[Array | int]) -> list[int]:
-        """The addresses of a copy of each array, or of so many bytes, until the next call."""
+        """The addresses of a copy of each array, or of so many zero bytes, until the next call."""
         sizes = [x if isinstance(x, int) else x.nbytes for x in contents]
         *offsets, total = itertools.accumulate(map(aligned, sizes), initial=0)
         if self._memory.size < total:
             self._memory = allocate(total)
+        self._memory[:total] = 0  # what earlier kernels left may be denormal, and so slow
         for x, offset in zip(contents, offsets, strict=True):
             if not isinstance(x, int):
                 self._memory[offset : offset + x.nbytes].view(x.dtype).reshape(x.shape)[...] = x

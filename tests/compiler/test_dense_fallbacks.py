@@ -41,8 +41,8 @@ def fallback(isa, *sizes):
         (("transposed", 8, 1, 64, 2048), "dense.dot"),
         (("transposed", 12, 4, 128, 77), "dense.dot"),
         (("in order", 8, 1, 2048, 64), "dense.tiled"),
-        (("constant", 1, 1, 2048, 10), "dense.dot"),
-        (("constant", 1, 1, 4096, 16), "dense.dot"),
+        (("constant", 1, 1, 2048, 6), "dense.dot"),
+        (("constant", 1, 1, 4096, 8), "dense.dot"),
         (("constant", 1, 70, 7, 1001), "dense.tiled"),
     ],
 )
