@@ -1,6 +1,6 @@
 """A kernel's arguments and scratch, poisoned and between guard pages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,9 +17,9 @@ OTHER_POISON = 0x55  # a correct integer may equal one poison, but hardly both
 
 @dataclass(frozen=True)
 class Layout:
-    """The addresses of kernels' arguments and scratch in a workspace, and the result's buffer."""
+    """The addresses of a kernel's arguments and scratch, and the result's buffer."""
 
-    arguments: list[list[int]]  # for each kernel
+    arguments: list[int]
     scratch: tuple[int, int, int]
     result: Array  # its bytes
 
@@ -72,25 +72,19 @@ class Workspace:
         self._buffers: dict[object, Guarded] = {}
 
     def lay_out(
-        self, builds: Sequence[Built], vector: TestVector, packed: Mapping[int, Array], at_end: bool
+        self, built: Built, vector: TestVector, packed: Mapping[int, Array], at_end: bool
     ) -> Layout:
-        """Places a test vector, a poisoned result and scratch in memory for some kernels.
-
-        Kernels that are compared use the same memory, since where it lies affects the time.
-        """
-        task = builds[0].schedule.template.task
+        """Places a test vector, a poisoned result and scratch in memory for a kernel."""
+        task = built.schedule.template.task
         arrays = input_arrays(task, vector, packed)
         common = [self._holding(i, x, at_end) for i, x in enumerate(arrays)]
         poison = poison_for(task.result, at_end)
         count = task.result.span * task.result.itemsize
         result = self._buffer("result", count).poisoned(count, at_end, poison)
-        arguments = []
-        for owner, built in enumerate(builds):
-            tables = built.schedule.packing_tables().items()
-            own = [self._holding((owner, i), table, at_end) for i, table in tables]
-            arguments.append([*common, result.ctypes.data, *own])
-        shared_bytes = max(built.code.shared_bytes for built in builds)
-        local_bytes = max(built.code.local_bytes for built in builds)
+        tables = built.schedule.packing_tables().items()
+        own = [self._holding(("table", i), table, at_end) for i, table in tables]
+        arguments = [*common, result.ctypes.data, *own]
+        shared_bytes, local_bytes = built.code.shared_bytes, built.code.local_bytes
         local = self._buffer("local", local_bytes, self._threads)
         scratch = (
             self._buffer("shared", shared_bytes).poisoned(shared_bytes, at_end).ctypes.data,

@@ -61,8 +61,8 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
         packed: Mapping[int, Array],
         first: bool,
     ) -> str | None:
-        layout = self._workspace.lay_out([built], vector, packed, at_end=first)
-        self.harness.run(LaunchList([(kernel, layout.arguments[0])], layout.scratch))
+        layout = self._workspace.lay_out(built, vector, packed, at_end=first)
+        self.harness.run(LaunchList([(kernel, layout.arguments)], layout.scratch))
         result = built.schedule.template.task.result
         return result_problem(vector, result, layout.result, poison_for(result, first))
 
