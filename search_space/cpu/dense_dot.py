@@ -68,7 +68,8 @@ class Dot(LayerTemplate):
     @cached_property
     def _cycles(self) -> float:
         """The modelled cycles of the fallback, summed over the threads."""
-        p, (data, weights), (rows, columns) = self.product, self.task.operands, self._usual_tile
+        p, (data, weights, *_) = self.product, self.task.operands
+        rows, columns = self._usual_tile
         step = product_cycles(p.rows, p.columns, rows, columns) / STEP_SHARE
         # An operand whose depth is not contiguous is loaded a lane at a time, by every tile.
         if data.layout[-1:] not in ((), (data.rank - 1,)):
