@@ -78,7 +78,12 @@ class CpuEvaluator(Evaluator[LoadedKernel]):
         tables = [list(built.schedule.packing_tables().values()) for built in builds]
         shared = max(built.code.shared_bytes for built in builds)
         local = aligned(max(built.code.local_bytes for built in builds))
-        contents: list[Array | int] = [shared, self.target.threads * local, *common, *itertools.chain(*tables)]
+        contents: list[Array | int] = [
+            shared,
+            self.target.threads * local,
+            *common,
+            *itertools.chain(*tables),
+        ]
         addresses = iter(self._arena.holding(contents))
         scratch = (next(addresses), next(addresses), local)
         arguments = list(itertools.islice(addresses, len(common)))
