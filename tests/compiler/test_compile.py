@@ -39,7 +39,7 @@ def statuses(result):
 
 
 def crown(sql, log, **knobs):
-    """Adds a newest verdict for the dense layer, with the fallback's knobs but for these."""
+    """Adds a newest verdict for the dense layer, as `dense.tiled` with these knobs."""
     sql(log, f"CREATE TABLE t AS SELECT * FROM trials WHERE is_fallback AND {DENSE} LIMIT 1")
     sql(
         log,
@@ -51,7 +51,8 @@ def crown(sql, log, **knobs):
     )
     sql(
         log,
-        "UPDATE t SET id = ?, knobs = ?, is_fallback = 0, code_hash = 'old'",
+        "UPDATE t SET id = ?, knobs = ?, template = 'dense.tiled', is_fallback = 0, "
+        "code_hash = 'old'",
         name,
         json.dumps(changed),
     )
