@@ -95,6 +95,7 @@ BUILT_IN = Registry(
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
         GlobalPool,
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
+        *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
         *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, compressed.CpuCompressedGather),
         *(gpu_generic.GpuElementwise, gpu_generic.GpuTranspose, gpu_generic.GpuReshape),
