@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from tilewright.graph.strided import Strided
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Op, ShapeError
 
@@ -30,4 +31,8 @@ def task_without_epilogue(key: str, operators: Mapping[str, type[Op]]) -> Task |
 def _operand(fields: dict[str, Any]) -> Operand:
     sizes = {name: tuple(map(int, fields[name])) for name in _SIZES if name in fields}
     given: dict[str, Any] = {"shape": (), "dtype": "float32", **fields, **sizes}
+    if "access" in fields:
+        source, offset, axes = fields["access"]
+        runs = tuple(tuple((int(size), int(stride)) for size, stride in axis) for axis in axes)
+        given["access"] = Strided(tuple(map(int, source)), int(offset), runs)
     return Operand(**given)
