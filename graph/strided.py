@@ -38,6 +38,55 @@ class Strided:
         runs = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
         return Strided(shape, 0, tuple(joined([run]) for run in runs))
 
+    @staticmethod
+    def fitting(source: Shape, positions: Array) -> "Strided | None":
+        """The access of one axis that gives a list of positions, if they are regular enough."""
+        runs: list[Run] = []
+        while len(positions) > 1:
+            stride = int(positions[1] - positions[0])
+            uneven = np.diff(positions) != stride
+            size = int(uneven.argmax()) + 1 if uneven.any() else len(positions)
+            if stride < 0 or len(positions) % size:
+                return None
+            if (np.diff(positions.reshape(-1, size)) != stride).any():
+                return None
+            runs.insert(0, (size, stride))
+            positions = positions[::size]
+        return Strided(source, int(positions[0]), (tuple(runs),))
+
+    @property
+    def runs(self) -> Axis:
+        """All its elements as one axis."""
+        return joined(list(itertools.chain(*self.axes)))
+
+    @property
+    def is_reshape(self) -> bool:
+        """Whether it has all of the source's elements, in their order."""
+        return self.runs == joined([(math.prod(self.source), 1)])
+
+    def keeps_rows(self, shortest: int) -> bool:
+        """Whether vectors can be loaded along its last axis, for at least `shortest` elements."""
+        if not self.runs or self.is_reshape:
+            return True
+        size, stride = self.runs[-1]
+        return len(self.axes[-1]) <= 1 and stride <= 1 and size >= shortest
+
+    def by_runs(self) -> "Strided":
+        """The same elements with an axis for each run."""
+        return replace(self, axes=tuple((run,) for run in self.runs) or ((),))
+
+    def permutation(self) -> Shape | None:
+        """The order by which it transposes a reshape of the source, if that is all that it does."""
+        by_stride = sorted(range(len(self.axes)), key=lambda a: [-s for _, s in self.axes[a]])
+        if not self.transposed(by_stride).is_reshape:
+            return None
+        return tuple(by_stride.index(axis) for axis in range(len(self.axes)))
+
+    def unbroadcast(self) -> "Strided":
+        """The access with size 1 on each axis along which it only repeats."""
+        axes = (axis if any(stride for _, stride in axis) else () for axis in self.axes)
+        return replace(self, axes=tuple(axes))
+
     @property
     def shape(self) -> Shape:
         return tuple(math.prod(size for size, _ in axis) for axis in self.axes)
@@ -51,7 +100,7 @@ class Strided:
 
     def reshaped(self, shape: Shape) -> "Strided | None":
         """The same elements in another shape, or None if an axis would end inside a run."""
-        left, axes = list(joined(list(itertools.chain(*self.axes)))), []
+        left, axes = list(self.runs), []
         for wanted in shape:
             axis = []
             while wanted > 1:
@@ -81,16 +130,16 @@ class Strided:
         return replace(self, offset=offset, axes=tuple(axes))
 
     def read(self, stored: Array) -> Array:
-        return self._by_runs(np.ascontiguousarray(stored)).reshape(self.shape)
+        return self._in_place(np.ascontiguousarray(stored)).reshape(self.shape)
 
     def written(self, array: Array) -> Array:
         """A stored tensor from which `read` gives the array. Its other elements are zero."""
         stored = np.zeros(self.source, array.dtype)
-        elements = self._by_runs(stored)
+        elements = self._in_place(stored)
         elements[...] = array.reshape(elements.shape)
         return stored
 
-    def _by_runs(self, stored: Array) -> Array:
+    def _in_place(self, stored: Array) -> Array:
         runs = list(itertools.chain(*self.axes))
         strides = [stride * stored.itemsize for _, stride in runs]
         return as_strided(stored.reshape(-1)[self.offset :], [size for size, _ in runs], strides)

@@ -73,6 +73,17 @@ class Transpose(Op):
 
 
 @dataclass(frozen=True)
+class Copy(Op):
+    """Stores the elements that its operand's strided access addresses, side by side."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].shape, operands[0].dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]
+
+
+@dataclass(frozen=True)
 class Slice(Op):
     """Evenly spaced elements along each axis. A step may be negative, or zero to repeat one."""
 

@@ -31,7 +31,7 @@ class Literal:
 
 @dataclass(frozen=True)
 class Step(Generic[Operation]):
-    """One operation on earlier values: elementwise, or a reduction of the last axis."""
+    """One operation on earlier values: elementwise, or a reduction of each row."""
 
     op: Operation
     arguments: tuple[int | Literal, ...]

@@ -5,16 +5,21 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.graph.model import Graph
+from tilewright.graph.ops.basic import Reshape
+from tilewright.graph.rewrites.access import read_in_place, store_in_place
 from tilewright.graph.rewrites.attention import attention_regions
 from tilewright.graph.rewrites.broadcasts import sink_broadcast
 from tilewright.graph.rewrites.compression import keep_compressed, kept_weights
 from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
+from tilewright.graph.rewrites.duplicates import merge_duplicates
 from tilewright.graph.rewrites.fuse_dequantise import fuse_dequantise
 from tilewright.graph.rewrites.fusion import fuse_epilogues
 from tilewright.graph.rewrites.gates import fold_gate
 from tilewright.graph.rewrites.integer_requantise import requantise_in_integers
 from tilewright.graph.rewrites.layout import absorb_transposes, drop_idle_transpose, sink_transpose
+from tilewright.graph.rewrites.moves import merge_moves
+from tilewright.graph.rewrites.padding import fold_padding
 from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
 from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.rewrites.rows import fuse_rows
@@ -40,6 +45,8 @@ def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> 
     if level >= 1:
         graph = graph.rewrite(fold_constant).rewrite(sink_transpose).rewrite(drop_idle_transpose)
         graph = graph.rewrite(sink_broadcast)
+    if level >= 2:
+        graph = graph.rewrite(fold_padding)
     exact = ExactLayers(graph)
     if level >= 2:
         kept = kept_weights(graph) if compressed else ()
@@ -70,6 +77,10 @@ def fuse(graph: Graph, level: int, alignment: int, bare: bool, compressed: bool 
     if level >= MAX_LEVEL:
         graph = graph.rewrite(fuse_dequantise) if bare else graph
         graph = graph.rewrite(attend_in_place)
-        graph = fuse_epilogues(fuse_rows(graph), bare).rewrite(absorb_transposes)
+        # Other duplicates wait until after fusion, since each may vanish into its own reader.
+        graph = merge_duplicates(graph, Reshape)
+        graph = merge_moves(fuse_rows(graph), tables=not bare)
+        graph = fuse_epilogues(graph, bare).rewrite(absorb_transposes)
+        graph = read_in_place(merge_duplicates(graph).rewrite(store_in_place))
         graph = concatenate_in_place(graph, alignment)
     return keep_compressed(graph) if compressed else graph

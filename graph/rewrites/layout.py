@@ -9,7 +9,8 @@ from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense
-from tilewright.graph.rewrites.access import stored_through
+from tilewright.graph.rewrites.access import before_moves, stored_through
+from tilewright.graph.strided import Strided
 from tilewright.graph.tensor import Op, Shape, inverse, permuted
 
 
@@ -17,10 +18,14 @@ def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
     """Moves a transpose behind its reader, until it meets its opposite and both vanish."""
     g = Builder(node.name)
     if isinstance(node.op, Transpose):
-        return g.merged_transpose(node.inputs[0], node.op.order)
+        return _cancelled(g, node) or g.merged_transpose(node.inputs[0], node.op.order)
     count = 1 if isinstance(node.op, Gather) else len(node.inputs)  # indices are only a list
     largest = max(node.inputs[:count], key=lambda x: (x.size, isinstance(x.op, Transpose)))
     if not isinstance(largest.op, Transpose):
+        return node
+    # What joins a dense layer's result keeps that layout. Otherwise one transpose would be carried
+    # through a whole residual stream, and every block would have to undo it.
+    if any(x.size == largest.size and _comes_from_dense(x) for x in node.inputs[:count]):
         return node
     order = largest.op.order
     op = _before_transpose(node.op, order)
@@ -28,6 +33,23 @@ def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
         return node
     inputs = [g.merged_transpose(x, inverse(order)) for x in node.inputs[:count]]
     return g.transpose(g.apply(op, *inputs, *node.inputs[count:]), order)
+
+
+def _cancelled(g: Builder, transpose: Node) -> Node | None:
+    """A reshape in place of a transpose that undoes another, with a reshape between the two."""
+    (between,) = transpose.inputs
+    if not (isinstance(between.op, Reshape) and isinstance(between.inputs[0].op, Transpose)):
+        return None
+    (source,) = (first := between.inputs[0]).inputs
+    access = before_moves(Strided.whole(transpose.shape), [first, between, transpose])
+    return g.reshape(source, transpose.shape) if access and access.is_reshape else None
+
+
+def _comes_from_dense(node: Node, steps: int = 4) -> bool:
+    """Whether a value is a dense layer's result, but for a few steps such as a bias."""
+    if steps and isinstance(node.op, Elementwise | Reshape):
+        return any(x.size == node.size and _comes_from_dense(x, steps - 1) for x in node.inputs)
+    return isinstance(node.op, Dense) and node.shape[-2] > 1
 
 
 def _before_transpose(op: Op, order: Shape) -> Op | None:

@@ -1,17 +1,20 @@
-"""Joins reductions of the last axis, and the arithmetic between them, into one kernel.
+"""Joins reductions over the same axes, and the arithmetic between them, into one kernel.
 
 It goes by structure and not by pattern, so it does not matter how an exporter wrote them.
 """
 
+import math
 from collections.abc import Mapping
 
 from tilewright.graph.model import Graph, Node, apply
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.ops.rowwise import LONG_ROW, Rowwise
 from tilewright.graph.ops.steps import Step
+from tilewright.graph.tensor import Shape
 
-LONGEST_ROW = 1 << 14  # a longer one leaves the cache, and its plain sum loses precision
+FEWEST_LONG_ROWS = 16  # with fewer, most threads would have none
+FEWEST_ABREAST = 8  # neighbouring rows, if vectors must run across them
 MOST_STEPS = 24
 
 
@@ -33,28 +36,44 @@ def fuse_rows(graph: Graph) -> Graph:
 
 
 def _reduces_rows(node: Node) -> bool:
-    last_axis = isinstance(node.op, Reduce) and node.op.axes == (node.rank - 1,)
-    return last_axis and 1 < node.inputs[0].shape[-1] <= LONGEST_ROW
+    """Whether a node is a reduction whose rows give work to a kernel's vectors and threads."""
+    if not isinstance(node.op, Reduce):
+        return False
+    first, end, whole = node.op.axes[0], node.op.axes[-1] + 1, node.inputs[0].shape
+    length, abreast = math.prod(whole[first:end]), math.prod(whole[end:])
+    return (
+        end - first == len(node.op.axes)
+        and (abreast == 1 or abreast >= FEWEST_ABREAST)
+        and length > 1
+        and (length <= LONG_ROW or node.size >= FEWEST_LONG_ROWS)
+    )
 
 
 def _group(graph: Graph, head: Node, taken: set[Node]) -> list[Node]:
-    """The nodes to fuse with `head`, or none if there are not several reductions.
+    """The nodes to fuse with `head`, or none if its result is not spread over the rows again.
 
     They end at the first full-size tensor after the last reduction. Later elementwise nodes become
     the epilogue.
     """
-    whole, members = head.inputs[0].shape, [head]
+    (terms,) = head.inputs
+    whole, members = terms.shape, [head]
+    if isinstance(terms.op, Elementwise) and graph.uses[terms] == 1 and terms not in taken:
+        members.insert(0, terms)  # such as the squares of an RMSNorm
     group: list[Node] = []
     while len(members) < MOST_STEPS and (reader := graph.next_reader(members)):
-        reduces = _reduces_rows(reader) and reader.inputs[0].shape == whole
+        reduces = _axes(reader) == _axes(head) and reader.inputs[0].shape == whole
         maps = isinstance(reader.op, Elementwise) and reader.shape in (whole, head.shape)
         if reader in taken or not (reduces or maps):
             break
         members.append(reader)
-        gains = _reductions(members) > max(1, _reductions(group))
+        gains = _reductions(members) > _reductions(group)
         if gains and reader.shape == whole and graph.shows_only_last(members):
             group = members.copy()
     return group
+
+
+def _axes(node: Node) -> Shape:
+    return node.op.axes if isinstance(node.op, Reduce) else ()
 
 
 def _reductions(nodes: list[Node]) -> int:

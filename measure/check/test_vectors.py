@@ -50,20 +50,29 @@ def make_test_vectors(task: Task) -> tuple[TestVector, ...]:
     return make(task, np.random.default_rng(0))
 
 
+def _as_read(operand: Operand, sample: Array) -> Array:
+    """A sample that repeats wherever the operand's access reads an element twice."""
+    return operand.from_stored(operand.to_stored(sample)) if operand.access else sample
+
+
+def _samples(operands: Sequence[Operand], rng: np.random.Generator) -> list[Array]:
+    return [_as_read(x, sample_array(x.shape, x.dtype, rng)) for x in operands]
+
+
 def _drawn_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ...]:
     """Vectors for any operator. Its result need not scale with an operand, so none is scaled."""
 
     def operand(position: int) -> Array:
         own = task.operands[position]
         sample = task.op.test_input(position, sample_array(own.shape, own.dtype, rng))
-        return own.from_stored(own.to_stored(np.asarray(sample, own.dtype)))  # as it repeats
+        return _as_read(own, np.asarray(sample, own.dtype))
 
     first = [operand(position) for position in range(len(task.operands))]
     second = [x if task.operands[at].constant else operand(at) for at, x in enumerate(first)]
     vectors = []
     for operands in (first, second):
         result = task.op.evaluate(*operands)
-        extras = [sample_array(x.shape, x.dtype, rng) for x in task.epilogue_operands]
+        extras = _samples(task.epilogue_operands, rng)
         if operands is first and extras and result.dtype == np.float32:
             extras = _moved(extras, *_most_responsive(task, result, extras, scales=(1.0,)))
         vectors.append(_test_vector(task, [*operands, *extras], result))
@@ -72,7 +81,7 @@ def _drawn_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ..
 
 def _layer_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ...]:
     def draw(*operands: Operand) -> list[Array]:
-        return [sample_array(operand.shape, operand.dtype, rng) for operand in operands]
+        return _samples(operands, rng)
 
     data, weights, *parameters = draw(*task.operands)  # compressed weights may have scales
     weights = task.op.test_input(1, weights)

@@ -10,7 +10,7 @@ from tilewright.codegen.ir import Condition
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import TargetKind
 from tilewright.codegen.view import Output, PrologueView, View
-from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
+from tilewright.graph.ops.basic import Concat, Copy, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.compressed import CompressedGather
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Pool
@@ -54,6 +54,17 @@ class CpuTranspose(_CpuGeneric):
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
         copy_tensor(b, inputs[0].transposed(self.op.order), output, self.lanes)
+
+
+class CpuCopy(_CpuGeneric):
+    """Copies what a strided access addresses."""
+
+    name, operators = "generic.copy", (Copy,)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        copy_tensor(b, inputs[0], output, self.lanes)
 
 
 class CpuReshape(_CpuGeneric):

@@ -11,7 +11,7 @@ from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.gpu import WARP
 from tilewright.codegen.targets.target import TargetKind
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
+from tilewright.graph.ops.basic import Concat, Copy, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Pool
 from tilewright.graph.ops.rowwise import Rowwise
@@ -54,6 +54,17 @@ class GpuTranspose(_GpuGeneric):
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
         _copy(b, inputs[0].transposed(self.op.order), output)
+
+
+class GpuCopy(_GpuGeneric):
+    """Copies what a strided access addresses."""
+
+    name, operators = "cuda.generic.copy", (Copy,)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _copy(b, inputs[0], output)
 
 
 class GpuReshape(_GpuGeneric):

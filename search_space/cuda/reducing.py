@@ -55,10 +55,11 @@ def _reduce_parts(
 
 
 def emit_rowwise(b: KernelBuilder, task: Task, inputs: list[View], output: Output) -> None:
-    inputs, output = as_rows(inputs, output)
-    rows, length = output.shape
-    with _groups(rows, length).launch(b) as member:
-        row, size = Row(task, inputs, member.job), member.groups.size
+    inputs, output = as_rows(task, inputs, output)
+    planes, rows, length = output.shape
+    with _groups(planes * rows, length, abreast=rows).launch(b) as member:
+        plane, at = ir.unravel(member.job, planes, rows)
+        row, size = Row(task, inputs, plane, at), member.groups.size
         for position, op, source in row.reductions():
             term = functools.partial(row.value, source, lanes=1)
             total = _total(member, op, row.types[source].dtype, length, term)
@@ -66,7 +67,7 @@ def emit_rowwise(b: KernelBuilder, task: Task, inputs: list[View], output: Outpu
         with b.when(member.has_job), b.loop(ceil_div(length, size)) as turn:
             column = turn * size + member.rank
             with b.when(inside(column, length)):
-                output.store((member.job, column), row.value(row.last, column, 1))
+                output.store((plane, at, column), row.value(row.last, column, 1))
 
 
 def _groups(jobs: int, terms: int, abreast: int = 1) -> ThreadGroups:

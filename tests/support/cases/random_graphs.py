@@ -3,7 +3,6 @@
 import random
 
 import numpy as np
-from onnx.reference import ReferenceEvaluator
 
 from support.nets import Net
 
@@ -95,11 +94,109 @@ class Draw:
         return self.net.Pad(x, ints([1, 2]), "", ints([axis]), mode=mode), shape
 
 
-def drawn_net(seed):
-    draw = Draw(seed)
+class DrawOfMoves(Draw):
+    """Mostly chains of moves and normalisations, in sizes that have many divisors."""
+
+    def __init__(self, seed):
+        self.net, self.rng = Net(opset=21, seed=seed), random.Random(seed)
+        shape = [self.rng.choice(sizes) for sizes in ((1, 2), (4, 8, 18), (2, 6, 8), (8, 12, 36))]
+        self.shapes = {self.net.input(*shape): shape}
+
+    def grow(self):
+        moves = [self.windows, self.roll, self.upsample, self.merge_patches, self.normalise]
+        moves += [self.padded_conv, self.dense, self.residual, self.residual, self.transpose]
+        moves += [self.windows, self.reshape, self.slice, self.binary, self.unary, self.concat]
+        moves += [self.pyramid]
+        x = self.rng.choice([*list(self.shapes)[-3:], *list(self.shapes)[-1:] * 5])
+        y, shape = self.rng.choice(moves)(x, list(self.shapes[x]), self.rng.randrange(4))
+        self.shapes[y] = shape
+
+    def divisor(self, size):
+        return self.rng.choice([n for n in range(1, size + 1) if size % n == 0])
+
+    def windows(self, x, shape, axis):
+        """Splits two axes and reorders the parts, as window partitions and shuffles do."""
+        axis = min(axis, 2)
+        a, b = (self.divisor(size) for size in shape[axis : axis + 2])
+        parts = [*shape[:axis], shape[axis] // a, a, shape[axis + 1] // b, b, *shape[axis + 2 :]]
+        order = list(range(6))
+        order[axis : axis + 4] = self.rng.sample(order[axis : axis + 4], 4)
+        y = self.net.Transpose(self.net.Reshape(x, ints(parts)), perm=order)
+        return self.net.Reshape(y, ints(shape)), shape
+
+    def part(self, x, axis, start, end=999, step=1):
+        return self.net.Slice(x, *(ints([n]) for n in (start, end, axis, step)))
+
+    def roll(self, x, shape, axis):
+        if shape[axis] == 1:
+            return self.net.Identity(x), shape
+        at = self.rng.randrange(1, shape[axis])
+        return self.net.Concat(self.part(x, axis, at), self.part(x, axis, 0, at), axis=axis), shape
+
+    def merge_patches(self, x, shape, axis):
+        if shape[axis] % 2:
+            return self.roll(x, shape, axis)
+        halves, other = [self.part(x, axis, at, step=2) for at in (0, 1)], self.rng.randrange(4)
+        shape[axis] //= 2
+        shape[other] *= 2
+        return self.net.Concat(*halves, axis=other), shape
+
+    def upsample(self, x, shape, axis):
+        scales = [1] * 4
+        for at in (axis, axis - 1):
+            scales[at] = self.rng.choice([2, 3]) if shape[at] < 9 else 1
+        shape = [size * scale for size, scale in zip(shape, scales, strict=True)]
+        return self.net.Resize(x, "", np.float32(scales), mode="nearest"), shape
+
+    def normalise(self, x, shape, axis):
+        # Of a single pixel, ONNX Runtime leaves only its own rounding error.
+        n, kind = self.net, self.rng.randrange(0 if shape[2:] != [1, 1] else 2, 4)
+        scale, bias = n.weights(shape[1]), n.weights(shape[1])
+        if kind == 0:
+            groups = self.divisor(shape[1])
+            return n.GroupNormalization(x, scale, bias, num_groups=groups, epsilon=0.5), shape
+        if kind == 1:
+            return n.InstanceNormalization(x, scale, bias, epsilon=0.5), shape
+        if kind == 2:
+            return n.Div(x, n.Sqrt(n.Add(n.ReduceMean(n.Mul(x, x), ints([axis])), 0.5))), shape
+        return self.rows(x, shape, axis)
+
+    def padded_conv(self, x, shape, _):
+        top, left, bottom, right = (self.rng.randrange(4) for _ in range(4))
+        padded = self.net.Pad(x, ints([0, 0, top, left, 0, 0, bottom, right]))
+        shape[2:] = shape[2] + top + bottom, shape[3] + left + right
+        return self.conv(padded, shape, _)
+
+    def pyramid(self, x, shape, _):
+        """Adds a coarser image to a convolution's result, as a feature pyramid does."""
+        fine, shape = self.conv(x, shape, _)
+        scales = [self.divisor(size) for size in shape[2:]]
+        coarse = self.net.MaxPool(fine, kernel_shape=scales, strides=scales)
+        upsampled = self.net.Resize(coarse, "", np.float32([1, 1, *scales]), mode="nearest")
+        weights = self.net.weights(shape[1], shape[1], 3, 3)
+        return self.net.Add(self.net.Conv(fine, weights, pads=[1] * 4), upsampled), shape
+
+    def dense(self, x, shape, _):
+        size = self.rng.choice([shape[3], 8, 20])
+        y = self.net.MatMul(x, self.net.weights(size, shape[3]).T)
+        return self.net.Add(y, self.net.weights(size)), [*shape[:3], size]
+
+    def residual(self, x, shape, axis):
+        """Adds a moved value to a layer's result, which may be moved too."""
+        if axis == 0:
+            y = self.net.Conv(x, self.net.weights(shape[1], shape[1], 3, 3), pads=[1] * 4)
+        else:
+            y = self.net.MatMul(x, self.net.weights(shape[3], shape[3]))
+        moves = [self.windows, self.windows, self.roll, self.unary]
+        moved = [self.rng.choice(moves)(z, shape, self.rng.randrange(4))[0] for z in (x, y)]
+        return self.net.Add(*moved), shape
+
+
+def drawn_net(seed, kind=Draw):
+    draw = kind(seed)
     for _ in range(14):
         draw.grow()
     *earlier, last = draw.shapes
     net = draw.net.returning(*draw.rng.sample(earlier, 2), last)
-    expected = ReferenceEvaluator(net.proto()).run(None, net.feeds)
+    expected = net.expected(onnx_reference=kind is Draw)
     return net, [x.astype(np.float32) for x in expected]
