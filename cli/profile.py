@@ -1,7 +1,9 @@
 """`run --profile`: where the time goes, and how far each kernel is from the machine's limits."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from tilewright.cli.output import print_table, say, table
 from tilewright.codegen.targets.target import make_target
-from tilewright.formatting import seconds
+from tilewright.formatting import counted, seconds
 from tilewright.graph.tensor import Array
 from tilewright.measure.evaluate.roofline import measure_limits
 from tilewright.runtime.manifest import is_for_gpu
@@ -17,6 +19,11 @@ from tilewright.runtime.model import Model
 
 PROFILE_SECONDS = 1.0
 MIN_RUNS = 10
+MOST_ROWS = 15  # of repeated layers, in the short profile
+# Each is an amount divided by a time, so a group has its kernels' mean, weighted by their times.
+RATES = ("gflops", "share_of_peak", "share_of_bandwidth")
+
+Entry = Mapping[str, Any]  # a kernel or a group of kernels, as `--json` gives it
 
 
 def profile(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
@@ -44,30 +51,94 @@ def profile(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
         for kernel, kernel_seconds in zip(kernels, times, strict=True)
     ]
     known = asdict(limits) if limits else {"flops_per_second": None, "bytes_per_second": None}
-    return {**known, "seconds": sum(times), "kernels": rows}
+    return {
+        **known,
+        "seconds": sum(times),
+        "kinds": _grouped(rows, lambda row: {"kind": _kind(row["title"])}),
+        "groups": _grouped(
+            rows, lambda row: {k: row[k] for k in ("title", "schedule", "template")}
+        ),
+        "kernels": rows,
+    }
 
 
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
+def _kind(title: str) -> str:
+    """A kernel's operator. Convolutions and pools are told apart by their window and grouping."""
+    operator, _, *words = title.split()
+    window = [word for word in words if re.fullmatch(r"k[\dx]+", word)]
+    is_grouped = any(re.fullmatch(r"g\d+", word) for word in words)
+    return " ".join([operator, *window, *["grouped"] * is_grouped])
 
 
-def print_profile(result: Mapping[str, Any]) -> None:
-    rows = [
-        (
-            *(row["layer"], row["title"], seconds(row["seconds"]), f"{row['share']:.1%}"),
-            *((f"{row['gflops']:.0f}", _percent(row["share_of_peak"])) if row["gflops"] else "--"),
-            _percent(row["share_of_bandwidth"]),
-            f"{row['schedule']} {row['template']}" if row["schedule"] else "-",
-        )
-        for row in result["kernels"]
-    ]
-    headings = ["layer", "kernel", ">time", ">share", ">GFLOPS", ">of peak", ">of memory"]
+def _grouped(rows: Sequence[Entry], common: Callable[[Entry], Entry]) -> list[Entry]:
+    """The totals of the kernels that agree in the fields that `common` gives, heaviest first."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(common(row).items())].append(row)
+    totals: list[Entry] = [{**dict(key), **_total(members)} for key, members in groups.items()]
+    return sorted(totals, key=lambda total: -total["seconds"])
+
+
+def _total(rows: Sequence[Entry]) -> Entry:
+    whole = sum(row["seconds"] for row in rows)
+
+    def mean(rate: str) -> float | None:
+        if rows[0][rate] is None:
+            return None
+        return float(sum(row[rate] * row["seconds"] for row in rows) / whole)
+
+    return {
+        "layers": [row["layer"] for row in rows],
+        "seconds": whole,
+        "share": sum(row["share"] for row in rows),
+        **{rate: mean(rate) for rate in RATES},
+    }
+
+
+def _figures(entry: Entry, has_limits: bool) -> list[str]:
+    """The cells under the headings from `time` on."""
+    computes = bool(entry["gflops"])
+    cells = [seconds(entry["seconds"]), f"{entry['share']:.1%}"]
+    cells.append(f"{entry['gflops']:.0f}" if computes else "-")
+    if has_limits:
+        cells.append(f"{entry['share_of_peak']:.0%}" if computes else "-")
+        cells.append(f"{entry['share_of_bandwidth']:.0%}")
+    return cells
+
+
+def _schedule(entry: Entry) -> str:
+    return f"{entry['schedule']} {entry['template']}" if entry["schedule"] else "-"
+
+
+def print_profile(result: Entry, every_kernel: bool) -> None:
+    """Prints the time by kind, and then by repeated layer or for every kernel in its order."""
+    has_limits = result["flops_per_second"] is not None
+    figures = [">time", ">share", ">GFLOPS", *[">of peak", ">of memory"] * has_limits]
+
     print()
-    if result["flops_per_second"] is None:
-        print_table(table([*headings[:5], "schedule"], [(*row[:5], row[-1]) for row in rows]))
+    rows = [(x["kind"], len(x["layers"]), *_figures(x, has_limits)) for x in result["kinds"]]
+    print_table(table(["kind", ">calls", *figures], rows))
+    print()
+    if every_kernel:
+        rows = [
+            (x["layer"], x["title"], *_figures(x, has_limits), _schedule(x))
+            for x in result["kernels"]
+        ]
+        print_table(table(["layer", "kernel", *figures, "schedule"], rows))
+    else:
+        rows = [
+            (x["layers"][0], x["title"], len(x["layers"]), *_figures(x, has_limits), _schedule(x))
+            for x in result["groups"][:MOST_ROWS]
+        ]
+        print_table(table(["first layer", "kernel", ">calls", *figures, "schedule"], rows))
+        if rest := result["groups"][MOST_ROWS:]:
+            calls = counted(sum(len(x["layers"]) for x in rest), "more call")
+            say(f"Not shown: {calls}, with {sum(x['share'] for x in rest):.1%} of the time.")
+            say("--profile-all lists every call.")
+
+    if not has_limits:
         say(f"The kernels take {seconds(result['seconds'])}, besides copying inputs and outputs.")
         return
-    print_table(table([*headings, "schedule"], rows))
     say(
         f"The kernels take {seconds(result['seconds'])}. Measured on these threads: a peak of "
         f"{result['flops_per_second'] / 1e9:.0f} GFLOPS, and "

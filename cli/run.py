@@ -31,7 +31,10 @@ def run(
     outputs: Annotated[Path | None, Option(help="Write the results to this .npz file.")] = None,
     print_time: Annotated[bool, Option("--print-time", help="Time it for a second.")] = False,
     with_profile: Annotated[
-        bool, Option("--profile", help="Time each kernel, against the machine's limits.")
+        bool, Option("--profile", help="Show where the time goes, against the machine's limits.")
+    ] = False,
+    every_kernel: Annotated[
+        bool, Option("--profile-all", help="The profile, with every kernel in the order it runs.")
     ] = False,
     threads: Annotated[
         int | None, Option(help="Default: those it was compiled for, up to the usable cores.")
@@ -39,6 +42,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a compiled library."""
+    with_profile |= every_kernel
     if outputs:
         check_destination(outputs, library, inputs)
     with Model(library, threads) as model:
@@ -71,7 +75,7 @@ def run(
     ]
     print_table(table(["output", "dtype", "shape", ">min", ">max"], rows))
     if kernels:
-        print_profile(kernels)
+        print_profile(kernels, every_kernel)
     if timing:
         figures = [f"{key} {seconds(timing[f'{key}_seconds'])}" for key in ("median", "min", "max")]
         runs = counted(int(timing["runs"]), "run")

@@ -13,6 +13,7 @@ import tilewright
 from support import processes
 from support.nets import Net, assert_same, small_net
 from tilewright.graph.frontends.common.input_shapes import parse_shapes
+from tilewright.measure.evaluate.roofline import Limits
 
 
 def test_the_three_commands(cli, model, tmp_path):
@@ -97,6 +98,28 @@ def test_profile(cli, model, log, tmp_path):
     assert re.search(
         r"stem +conv2d .*% +tuned conv", cli("run", tmp_path / "m.so", "--profile").out
     )
+
+
+def test_a_profile_sums_repeated_layers_and_lists_all_on_request(cli, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("tilewright.cli.profile.PROFILE_SECONDS", 0)
+    monkeypatch.setattr("tilewright.cli.profile.MOST_ROWS", 2)
+    monkeypatch.setattr("tilewright.cli.profile.measure_limits", lambda _: Limits(1e11, 1e10))
+    cli("compile", model, "-o", library := tmp_path / "m.so")
+    profile = json.loads(cli("run", library, "--profile", "--json").out)["profile"]
+    for entries in (profile["kinds"], profile["groups"]):
+        times = [entry["seconds"] for entry in entries]
+        assert times == sorted(times, reverse=True)
+        assert sum(times) == pytest.approx(profile["seconds"])
+    assert sorted(len(group["layers"]) for group in profile["groups"]) == [1, 1, 1, 1, 2]
+    (convolutions,) = (entry for entry in profile["kinds"] if entry["kind"] == "conv2d k3x3")
+    flops = convolutions["gflops"] * 1e9 * convolutions["seconds"]
+    assert flops == pytest.approx(2 * 24 * 24 * 9 * 16 * (3 + 16 + 16))
+    assert re.search(r"Not shown: [34] more calls", cli("run", library, "--profile").out)
+    listing = cli("run", library, "--profile-all").out
+    layers = [
+        line.split()[0] for line in listing[listing.index("\nlayer") :].splitlines()[2:] if line
+    ]
+    assert layers[:6] == [kernel["layer"] for kernel in profile["kernels"]]
 
 
 def test_flags_that_list_things_add_up(cli, tmp_path):
