@@ -141,8 +141,8 @@ def _addressable(
 ) -> Iterator[tuple[int, Addressed]]:
     """The inputs that a node can read from before a copy, each with its position."""
     is_light = addresses_rows(node) and not isinstance(node.op, Dense)
-    is_float_convolution = isinstance(node.op, Convolution) and not node.task.is_integer
-    if not (addresses_rows(node) or is_float_convolution):
+    in_epilogue = isinstance(node.op, Convolution | Slice | Copy) and not node.task.is_integer
+    if not (addresses_rows(node) or in_epilogue):
         return
     for at in range(0 if is_light else len(node.task.operands), len(node.inputs)):
         if node.task.inputs[at].access:
