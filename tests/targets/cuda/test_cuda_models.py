@@ -9,7 +9,7 @@ import tilewright
 from networks import NETWORKS
 from support.cases.hard import NAMES, REAL, case, check_real_model
 from support.cases.onnx_nodes import node_cases, outcome, passing_names
-from support.cases.random_graphs import drawn_net
+from support.cases.random_graphs import DrawOfMoves, drawn_net
 from support.nets import Net, assert_same, onnxruntime_outputs, small_net
 from support.spaces import generic_kernel
 from tilewright.codegen.ir.builder import KernelBuilder
@@ -55,6 +55,13 @@ def test_a_random_graph(seed, target, tmp_path):
     net, expected = drawn_net(seed)
     for level in (0, 3):
         assert_same(net.compiled(tmp_path, target=target, opt_level=level), expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
+def test_a_random_graph_of_moves(seed, target, tmp_path):
+    net, expected = drawn_net(seed, DrawOfMoves)
+    assert_same(net.compiled(tmp_path, target=target), expected)
 
 
 @pytest.mark.slow
