@@ -166,7 +166,7 @@ class CpuRowwise(_CpuGeneric):
     def emit(
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
-        emit_rowwise(b, self.task, list(inputs), output, self.lanes)
+        emit_rowwise(b, self.task, list(inputs), output, self.lanes, self.target.threads)
 
 
 def _concat(

@@ -13,21 +13,22 @@ from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.rowwise import LONG_ROW
 from tilewright.graph.strided import joined
 from tilewright.graph.task import Task
+from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.tiling import sweep, widths
 from tilewright.search_space.elements import finished, reduced, reducer
 from tilewright.search_space.row import Row, as_rows
 
-CHAINS = 2  # vectors side by side
+CHAINS = 4  # vectors side by side, since each addition waits for the one before
 CACHE_LINE = 16  # floats
 PASSES = 4  # about how often a kernel reads each element
 
 
 def emit_rowwise(
-    b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int
+    b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int, threads: int
 ) -> None:
     inputs, output = as_rows(task, inputs, output)
     if output.shape[1] > 1:
-        _rows_abreast(b, task, inputs, output, lanes)
+        _rows_abreast(b, task, inputs, output, lanes, threads)
     else:
         _row_by_row(b, task, inputs, output, lanes)
 
@@ -50,12 +51,12 @@ def _row_by_row(
 
 
 def _rows_abreast(
-    b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int
+    b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int, threads: int
 ) -> None:
     """Emits the stage for rows that are interleaved, with a row in each lane."""
     planes, rows, length = output.shape
-    # Long rows are few, so an item takes no more of them than fill a cache line.
-    width = min(lanes * CHAINS, max(lanes, CACHE_LINE)) if length > rows else lanes * CHAINS
+    # Few rows are divided among all threads, but no two threads write to one cache line.
+    width = min(lanes * CHAINS, CACHE_LINE * ceil_div(planes * rows, threads * CACHE_LINE))
     for plane, first, count in sweep(b, planes, rows, width, cost=PASSES * length):
         row = Row(task, inputs, plane, first, abreast=count)
         for position, op, source in row.reductions():
