@@ -70,7 +70,7 @@ def addressed(
 
 
 def before_moves(access: Strided, moves: Sequence[Node]) -> Strided | None:
-    """Arranges an access as the value is that reshapes and transposes turn into its shape."""
+    """An access with reshapes and transposes undone, so in the shape of the first one's operand."""
     arranged: Strided | None = access
     for node in reversed(moves):
         if isinstance(node.op, Transpose):

@@ -4,7 +4,6 @@ It goes by where each element ends up, so it does not matter how an exporter wro
 partition or an upsampling.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -118,7 +117,8 @@ def _in_rows(access: Strided, shape: Shape) -> Strided | None:
 def _gathered_blocks(g: Builder, x: Node, positions: Array, shape: Shape) -> Node | None:
     """A gather of the longest blocks that stay together, unless they are too short to pay."""
     starts = np.flatnonzero(np.diff(positions, prepend=-2) != 1)
-    block = math.gcd(x.size, positions.size, int(np.gcd.reduce([*starts, *positions[starts]])))
+    edges = np.concatenate([starts, positions[starts], [x.size, positions.size]])
+    block = int(np.gcd.reduce(edges))
     if block < SHORTEST_RUN:
         return None
     blocks = g.reshape(x, (x.size // block, block))
