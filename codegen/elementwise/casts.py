@@ -39,10 +39,14 @@ def from_bfloat16(bits: Value) -> Value:
 
 def round_to_bfloat16(x: Value) -> Value:
     """Rounds to the nearest bfloat16, ties to even. The result is still a float32."""
+    return select(compare("unequal", x, x), x, without_last_bits(x, BFLOAT_SHIFT))
+
+
+def without_last_bits(x: Value, count: int) -> Value:
+    """Rounds a float32 that is not NaN so that its last `count` bits are zero, ties to even."""
     bits = reinterpret(x, "int32")
-    odd = binary("shift_right", bits, BFLOAT_SHIFT) & 1
-    rounded = (bits + odd + (2 ** (BFLOAT_SHIFT - 1) - 1)) & -(2**BFLOAT_SHIFT)
-    return select(compare("unequal", x, x), x, reinterpret(rounded, "float32"))
+    odd = binary("shift_right", bits, count) & 1
+    return reinterpret((bits + odd + (2 ** (count - 1) - 1)) & -(2**count), "float32")
 
 
 def _truncated(x: Value, dtype: str) -> Value:
