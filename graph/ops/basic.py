@@ -28,6 +28,7 @@ class Constant(Op):
 
     value: Array
     encoded: Encoded | None = None  # the same value, as compact as the file has it
+    widened: bool = False  # it was computed from a compact constant, and has no such form itself
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(self.value.shape, self.value.dtype.name)
