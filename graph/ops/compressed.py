@@ -6,7 +6,7 @@ zero point serve one block of such a matrix.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -14,11 +14,13 @@ import numpy as np
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
 from tilewright.graph.ops.layers import Conv, Convolution, ConvTranspose, Dense, Layer
-from tilewright.graph.tensor import Array, Op, Shape, TensorType
+from tilewright.graph.tensor import Array, Op, Shape, TensorType, ceil_div
 
 # A block is one column wide, or else no vector of any target reaches over its edge.
 BLOCK_COLUMNS = 16
 _LAYERS: Mapping[str, type[Layer]] = {kind.name: kind for kind in (Conv, ConvTranspose, Dense)}
+
+Rows = TypeVar("Rows", bound=Any)  # a number, an array of them, or an index in a kernel
 
 
 def _by_column(reader: Op, weights: Array) -> Array:
@@ -34,6 +36,11 @@ def weight_matrices(reader: Op, weights: Array) -> Array:
     """The weights of a plain layer, or the table of a gather, as [batch, depth, columns]."""
     view = _by_column(reader, weights)
     return view.reshape(len(view), -1, view.shape[-1])
+
+
+def inner_depth(reader: Op, weights: Array) -> int:
+    """The length of the depth's last axis. In a convolution, that is the channels of one tap."""
+    return int(_by_column(reader, weights).shape[-2])
 
 
 def from_matrices(reader: Op, matrices: Array, shape: Shape) -> Array:
@@ -54,6 +61,23 @@ class WeightFormat:
 
     storage: str
     block: Shape = ()  # (depth, columns); the last block of each axis may be smaller
+    # The rows after which blocks start anew, as they do with each tap if they do not divide the
+    # channels. It is 0 if they run through the whole depth.
+    period: int = 0
+    half_precision: bool = False  # as in `Encoded`
+
+    def attributes(self) -> dict[str, object]:
+        """The fields for a task's key. The rare ones are left out unless they are set."""
+        rare = {"period": self.period, "half_precision": self.half_precision}
+        return {"storage": self.storage, "block": self.block} | {n: x for n, x in rare.items() if x}
+
+    def block_of(self, row: Rows) -> Rows:
+        """The position along the depth of the block that holds a row."""
+        rows, period = self.block[0], self.period
+        found: Rows = (
+            row // period * ceil_div(period, rows) + row % period // rows if period else row // rows
+        )
+        return found
 
     @property
     def bits(self) -> int:
@@ -64,11 +88,12 @@ class WeightFormat:
 
         def spread(parameter: Array) -> Array:
             _, depth, columns = weight_matrices(reader, values).shape
-            rows = parameter[:, np.arange(depth) // self.block[0]]
+            rows = parameter[:, self.block_of(np.arange(depth))]
             matrices = rows[:, :, np.arange(columns) // self.block[1]]
             return from_matrices(reader, matrices.astype(np.float32), values.shape)
 
-        return Encoded(self.storage, values, *map(spread, parameters)).decoded
+        given = dict(zip(("scales", "zeros"), map(spread, parameters), strict=False))
+        return Encoded(self.storage, values, half_precision=self.half_precision, **given).decoded
 
     def test_values(self, sample: Array) -> Array:
         """Values of this storage, from a random sample of the type that holds them.
@@ -101,15 +126,17 @@ class Compressed(Layer):
         return f"{'shared' if self.format.storage == 'float32' else self.format.storage} weights"
 
     def attributes(self) -> dict[str, object]:
-        own = {"layer": self.layer.name, "storage": self.format.storage, "block": self.format.block}
-        return {**self.layer.attributes(), **own}
+        return {**self.layer.attributes(), "layer": self.layer.name, **self.format.attributes()}
 
     @classmethod
     def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
         layer = _LAYERS[fields["layer"]].from_attributes(fields, operands)
         if fields["storage"] not in STORAGE_BITS:
             raise ValueError("the storage is unknown")
-        return cls(layer, WeightFormat(fields["storage"], tuple(map(int, fields.get("block", ())))))
+        block, period = tuple(map(int, fields.get("block", ()))), int(fields.get("period", 0))
+        return cls(
+            layer, WeightFormat(fields["storage"], block, period, "half_precision" in fields)
+        )
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.layer.infer(operands[0], replace(operands[1], dtype="float32"))
@@ -140,12 +167,37 @@ class CompressedGather(Gather):
     format: WeightFormat
     tied: bool  # a dense layer multiplies by the table's transpose, and decides its layout
 
+    def attributes(self) -> dict[str, object]:
+        own = {"axis": self.axis, "format": self.format.attributes(), "tied": self.tied}
+        return {"attributes": own}
+
     def infer(self, *operands: TensorType) -> TensorType:
         return super().infer(replace(operands[0], dtype="float32"), operands[1])
 
     def evaluate(self, *operands: Array) -> Array:
         values, indices, *parameters = operands
         return super().evaluate(self.format.decode(self, values, *parameters), indices)
+
+    def test_input(self, position: int, sample: Array) -> Array:
+        return self.format.test_values(sample) if position == 0 else sample
+
+
+@dataclass(frozen=True)
+class Decompress(Op):
+    """The weights of a `Compressed` dense layer as a float32 matrix, for a reader of its transpose.
+
+    Its operands are those of its `WeightFormat`.
+    """
+
+    name = "decompress"
+
+    format: WeightFormat
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].shape, "float32")
+
+    def evaluate(self, *operands: Array) -> Array:
+        return self.format.decode(Dense(), *operands)
 
     def test_input(self, position: int, sample: Array) -> Array:
         return self.format.test_values(sample) if position == 0 else sample

@@ -10,6 +10,7 @@ from tilewright.graph.tensor import Array
 
 # The bits of one weight in each storage. Their names are in tasks' keys, and must never change.
 STORAGE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "int4": 4}
+BEYOND_HALF = 13  # the bits of a float32's fraction that a float16 lacks
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Encoded:
     values: Array  # a bfloat16 as its bits in a uint16, and an int4 in an int8
     scales: Array | None = None
     zeros: Array | None = None
+    half_precision: bool = False  # the products are rounded, as if they had the type float16
 
     @staticmethod
     def of_floats(array: Array) -> "Encoded":
@@ -57,12 +59,21 @@ class Encoded:
         floats = self.values.astype(np.float32, copy=False)
         with np.errstate(all="ignore"):
             floats = floats if self.zeros is None else floats - self.zeros
-            return floats if self.scales is None else floats * self.scales
+            floats = floats if self.scales is None else floats * self.scales
+        return _to_half_precision(floats) if self.half_precision else floats
+
+
+def _to_half_precision(x: Array) -> Array:
+    """Rounds float32 to the precision of float16, ties to even, but not to its range."""
+    bits = x.view(np.int32)
+    odd = (bits >> BEYOND_HALF) & 1
+    rounded: Array = (bits + odd + (2 ** (BEYOND_HALF - 1) - 1)) & -(2**BEYOND_HALF)
+    return rounded.view(np.float32)
 
 
 def moved(move: Callable[..., Array], parts: Sequence[Encoded]) -> Encoded | None:
     """Applies a function that only moves elements. Returns None if the parts' storages differ."""
-    if len({part.storage for part in parts}) > 1:
+    if len({(part.storage, part.half_precision) for part in parts}) > 1:
         return None
 
     def of_all(arrays: list[Array | None]) -> Array | None:
@@ -76,4 +87,5 @@ def moved(move: Callable[..., Array], parts: Sequence[Encoded]) -> Encoded | Non
         move(*(part.values for part in parts)),
         of_all([part.scales for part in parts]),
         of_all([part.zeros for part in parts]),
+        parts[0].half_precision,
     )

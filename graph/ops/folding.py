@@ -8,18 +8,41 @@ import numpy as np
 from tilewright.graph.ops.basic import Concat, Constant, Gather, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.encoded import Encoded, moved
-from tilewright.graph.tensor import Op, Shape
+from tilewright.graph.tensor import Array, Op, Shape
 
 ONE, ZERO = np.ones((), np.float32), np.zeros((), np.float32)
 
 
 def fold(op: Op, operands: Sequence[Constant]) -> Constant:
     value = np.asarray(op.evaluate(*(x.value for x in operands)))
+    if op == Elementwise("cast", "float16") and value.size > 1:
+        return Constant(value, _after_rounding(operands[0].encoded, value))
     if value.dtype != np.float32 or value.ndim == 0 or value.size == 0:
         return Constant(value)
     if isinstance(op, Elementwise):
-        return Constant(value, _after_arithmetic(op.function, operands, value.shape))
-    return Constant(value, _after_moving(op, operands))
+        encoded = _after_arithmetic(op.function, operands, value.shape)
+    else:
+        encoded = _after_moving(op, operands)
+    return Constant(value, encoded, widened=not encoded and _are_compact(operands))
+
+
+def _are_compact(operands: Sequence[Constant]) -> bool:
+    """Whether the file has one of the largest operands in 16 bits or fewer."""
+    largest = max(x.value.size for x in operands)
+    return any(
+        x.encoded or x.widened or (x.value.itemsize <= 2 and x.value.dtype != bool)
+        for x in operands
+        if x.value.size == largest
+    )
+
+
+def _after_rounding(encoded: Encoded | None, halves: Array) -> Encoded | None:
+    """The compact form of scaled integers after a cast to float16, unless that leaves its range."""
+    if encoded is None or encoded.scales is None:
+        return None
+    candidates = (encoded, replace(encoded, half_precision=True))
+    exact = halves.astype(np.float32)
+    return next((own for own in candidates if np.array_equal(own.decoded, exact)), None)
 
 
 def _after_moving(op: Op, operands: Sequence[Constant]) -> Encoded | None:
@@ -40,7 +63,7 @@ def _after_arithmetic(function: str, operands: Sequence[Constant], shape: Shape)
         return None
     is_byte = first.value.dtype in (np.int8, np.uint8)
     if function == "cast" and first.value.dtype.name in ("float16", "bfloat16"):
-        return Encoded.of_floats(first.value)
+        return first.encoded or Encoded.of_floats(first.value)
     if function == "cast" and is_byte:
         return Encoded.of_integers(first.value, ZERO, ONE)
     if function == "dequantise" and is_byte:
@@ -55,5 +78,5 @@ def _after_arithmetic(function: str, operands: Sequence[Constant], shape: Shape)
 
 def _unscaled_integers(x: Constant) -> Encoded | None:
     """A constant's compact form, if that is integers whose scales are all 1."""
-    scales = x.encoded.scales if x.encoded else None
+    scales = x.encoded.scales if x.encoded and not x.encoded.half_precision else None
     return x.encoded if scales is not None and np.all(scales == 1) else None

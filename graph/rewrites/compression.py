@@ -16,15 +16,17 @@ from tilewright.graph.ops.compressed import (
     BLOCK_COLUMNS,
     Compressed,
     CompressedGather,
+    Decompress,
     WeightFormat,
     from_matrices,
+    inner_depth,
     weight_matrices,
 )
 from tilewright.graph.ops.encoded import Encoded
-from tilewright.graph.ops.layers import Layer
+from tilewright.graph.ops.layers import Dense, Layer
 from tilewright.graph.rewrites.shared_weights import SharedWeights, weights_of
 from tilewright.graph.task import Operand
-from tilewright.graph.tensor import Array, Op, Shape
+from tilewright.graph.tensor import Array, Op
 
 LEAST_COMPRESSED = 1024  # weights; fewer would save less than the code that decodes them takes
 LEAST_DECODED, DECODED_SHARE = 16_384, 0.02  # of a constant that has a kernel only to decode it
@@ -37,10 +39,11 @@ Stored = tuple[WeightFormat, list[Node]]  # with the constants that are its oper
 def kept_weights(graph: Graph) -> set[Node]:
     """The constants that `keep_compressed` looks for, which no earlier rewrite should replace."""
     found = filter(None, map(weights_of, graph.nodes))
-    return {*filter(_encoded, found), *SharedWeights(graph).read_repeatedly}
+    return {*filter(encoded_of, found), *SharedWeights(graph).read_repeatedly}
 
 
-def _encoded(weights: Node) -> Encoded | None:
+def encoded_of(weights: Node) -> Encoded | None:
+    """The compact form of a constant, if it has one and is large enough to keep it."""
     assert isinstance(weights.op, Constant)
     return weights.op.encoded if weights.size >= LEAST_COMPRESSED else None
 
@@ -51,14 +54,22 @@ def keep_compressed(graph: Graph) -> Graph:
 
     @functools.cache  # every step of a recurrent layer has the same weights
     def stored(reader: Op, weights: Node) -> Stored | None:
-        encoded = _encoded(weights)
+        encoded = encoded_of(weights)
         if encoded and _is_smaller(found := _stored(reader, weights.name, encoded)):
             return found
         is_shared = weights in shared.needing_one_layout
         return (WeightFormat("float32"), [weights]) if is_shared else None
 
+    @functools.cache
+    def decompressed(weights: Node) -> Node:
+        found = stored(Dense(), weights)
+        assert found
+        return Builder(weights.name).apply(Decompress(found[0]), *found[1])
+
     def rule(node: Node, sole: Callable[[Node], bool]) -> Node:
         weights = weights_of(node)
+        if isinstance(node.op, Dense) and weights in shared.transposes:
+            return _reading_transposed(node, decompressed(shared.transposes[weights]))
         if not (weights and (found := stored(node.op, weights))):
             return node
         if isinstance(node.op, Layer):
@@ -72,6 +83,16 @@ def keep_compressed(graph: Graph) -> Graph:
     return _decode_large_constants(graph.rewrite(rule))
 
 
+def _reading_transposed(layer: Node, matrix: Node) -> Node:
+    """A dense layer whose weights are the transpose of a matrix that it gets at run time."""
+    data, weights = layer.task.operands
+    *batch, depth, columns = range(weights.rank)
+    transposed = replace(weights, constant=False, layout=(*batch, columns, depth))
+    source = Builder(layer.name).reshape(matrix, transposed.stored_shape)
+    task = replace(layer.task, operands=(data, transposed))
+    return replace(layer, task=task, inputs=(layer.inputs[0], source, *layer.inputs[2:]))
+
+
 def _decode_large_constants(graph: Graph) -> Graph:
     """Gives a compressed constant that is no layer's weights a kernel that decodes it in each run.
 
@@ -83,10 +104,10 @@ def _decode_large_constants(graph: Graph) -> Graph:
     @functools.cache
     def decoded(x: Node) -> Node:
         is_large = x.size >= max(LEAST_DECODED, total * DECODED_SHARE)
-        if not (is_large and isinstance(x.op, Constant) and x.op.encoded):
+        if not (is_large and x.dtype == "float32" and isinstance(x.op, Constant) and x.op.encoded):
             return x
         g, rows = Builder(x.name), x.size // x.shape[-1]
-        table = _encoded(g.reshape(x, (rows, x.shape[-1])))
+        table = encoded_of(g.reshape(x, (rows, x.shape[-1])))
         if not (table and _is_smaller(found := _stored(Gather(0), x.name, table))):
             return x
         format_, (values, *parameters) = found
@@ -149,23 +170,38 @@ def _stored(reader: Op, name: str, encoded: Encoded) -> Stored:
     """The format and the operands of encoded weights, with each block's parameters kept once."""
     g, given = Builder(name), (encoded.scales, encoded.zeros)
     parameters = [weight_matrices(reader, x) for x in given if x is not None]
-    block = _block_of(parameters) if parameters else ()
-    kept = [x[:, :: block[0], :: block[1]] for x in parameters]
+    if not parameters:
+        return WeightFormat(encoded.storage), [g.constant(encoded.values)]
+    rows, period = _block_rows(parameters, inner_depth(reader, encoded.values))
+    columns = _block_columns(parameters)
+    format_ = WeightFormat(encoded.storage, (rows, columns), period, encoded.half_precision)
+    _, firsts = np.unique(format_.block_of(np.arange(parameters[0].shape[1])), return_index=True)
+    kept = [x[:, firsts, ::columns] for x in parameters]
     narrow = map(_narrowest, kept, (["float16"], ["int8", "float16"]))
-    return WeightFormat(encoded.storage, block), [*map(g.constant, (encoded.values, *narrow))]
+    return format_, [*map(g.constant, (encoded.values, *narrow))]
 
 
-def _block_of(parameters: Sequence[Array]) -> Shape:
-    """The largest (depth, columns) of blocks within which none of some matrices varies."""
+def _edges(parameters: Sequence[Array], axis: int) -> Array:
+    """The positions along an axis at which one of some matrices changes."""
+    lines = [np.moveaxis(x, axis, 0) for x in parameters]
+    return np.concatenate([1 + np.flatnonzero((x[1:] != x[:-1]).any(axis=(1, 2))) for x in lines])
 
-    def size(axis: int) -> int:
-        lines = [np.moveaxis(x, axis, 0) for x in parameters]
-        edges = [1 + np.flatnonzero((x[1:] != x[:-1]).any(axis=(1, 2))) for x in lines]
-        return int(np.gcd.reduce(np.concatenate(edges))) or len(lines[0])
 
-    depth, columns = size(1), size(2)
-    whole_vectors = columns % BLOCK_COLUMNS == 0 or columns == parameters[0].shape[2]
-    return depth, columns if whole_vectors else 1
+def _block_rows(parameters: Sequence[Array], inner: int) -> tuple[int, int]:
+    """The rows and the period of the fewest blocks within which none of some matrices varies.
+
+    Blocks may start anew after every `inner` rows.
+    """
+    edges, depth = _edges(parameters, 1), parameters[0].shape[1]
+    throughout = int(np.gcd.reduce(edges)) or depth
+    within = int(np.gcd.reduce(edges % inner))
+    return (within, inner) if within > throughout and inner % within else (throughout, 0)
+
+
+def _block_columns(parameters: Sequence[Array]) -> int:
+    """The columns of the widest blocks within which none of some matrices varies."""
+    columns = int(np.gcd.reduce(_edges(parameters, 2)))
+    return (columns or parameters[0].shape[2]) if columns % BLOCK_COLUMNS == 0 else 1
 
 
 def _narrowest(values: Array, dtypes: Sequence[str]) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.model import Node
+from tilewright.graph.ops.basic import Constant
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Layer
 from tilewright.graph.rewrites.plain_sums import ExactLayers
@@ -42,9 +43,10 @@ def fold_scale(
     if function == "add":
         return g.math("add", layer, g.constant(bias + amount))
     data, weights = layer.inputs
-    if weights.value is None or weights in kept:
+    if not isinstance(weights.op, Constant) or weights in kept:
         return node
-    scaled = g.apply(layer.op, data, g.constant(_scaled(layer, weights.value, amount)))
+    folded = Constant(_scaled(layer, weights.op.value, amount), widened=weights.op.widened)
+    scaled = g.apply(layer.op, data, g.apply(folded))
     return scaled if bias is None else g.math("add", scaled, g.constant(bias * amount))
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.graph.model import Graph, Node
-from tilewright.graph.ops.basic import Gather
+from tilewright.graph.ops.basic import Constant, Gather
 from tilewright.graph.ops.layers import Conv, Convolution, Dense, Layer
 from tilewright.graph.tensor import Array
 
@@ -36,13 +36,15 @@ class SharedWeights:
     @cached_property
     def read_repeatedly(self) -> set[Node]:
         """The weights that several nodes read."""
-        return self.tied | {node.inputs[1] for layers in self._layers for node in layers}
+        by_layers = {node.inputs[1] for layers in self._layers for node in layers}
+        return self.tied | by_layers | {*self.transposes, *self.transposes.values()}
 
     @cached_property
     def needing_one_layout(self) -> set[Node]:
         """The weights that are read by several kernels, whose schedules may pack them otherwise."""
         differing = [layers for layers in self._layers if len(set(map(_kernel_of, layers))) > 1]
-        return self.tied | {node.inputs[1] for layers in differing for node in layers}
+        by_layers = {node.inputs[1] for layers in differing for node in layers}
+        return self.tied | by_layers | {*self.transposes.values()}
 
     @cached_property
     def tied(self) -> set[Node]:
@@ -59,6 +61,32 @@ class SharedWeights:
             if _is_transpose(rows, matrix)
             for constant in (table, weights)
         }
+
+    @cached_property
+    def transposes(self) -> dict[Node, Node]:
+        """The weights of dense layers that need not be stored, each with its transpose that is.
+
+        A layer takes longer to read such a transpose. So the stored weights are those that are tied
+        to a table, or else those of the layer with the least work to make up for that time.
+        """
+        dense = [found for found in self._readers if isinstance(found[0].op, Dense)]
+        dense.sort(key=lambda found: (found[1] not in self.tied, found[0].task.multiplies))
+        stored: dict[bytes, list[Node]] = defaultdict(list)  # by their first column
+        transposes = {}
+        for x, value in {x: value for _, x, value in dense}.items():
+            if value.size > math.prod(value.shape[-2:]):
+                continue
+            matrix = value.reshape(value.shape[-2:])
+            if own := [y for y in stored[matrix[0].tobytes()] if _is_derived_transpose(x, y)]:
+                transposes[x] = own[0]
+            else:
+                stored[matrix[:, 0].tobytes()].append(x)
+        return transposes
+
+    def has_view(self, matrix: Array) -> bool:
+        """Whether a layer or a gather reads this very matrix, or its transpose, as its weights."""
+        views = (_memory_of(matrix), _memory_of(matrix.swapaxes(-1, -2)))
+        return any(_memory_of(value) in views for _, _, value in self._readers)
 
     @cached_property
     def _layers(self) -> list[list[Node]]:
@@ -96,6 +124,18 @@ def _memory_of(array: Array) -> Hashable:
     """A key that is equal for equal views of one array. Each layer may have a view of its own."""
     view = array.squeeze()
     return view.ctypes.data, view.shape, view.strides
+
+
+def _is_derived_transpose(x: Node, y: Node) -> bool:
+    """Whether two matrices are one tensor of the file, in its two orientations.
+
+    Compressed ones are compared by value, since a file may decode a tensor once for each reader.
+    """
+    assert isinstance(x.op, Constant) and isinstance(y.op, Constant)
+    a, b = (own.reshape(own.shape[-2:]) for own in (x.op.value, y.op.value))
+    if not (x.op.encoded and y.op.encoded):
+        return _memory_of(a) == _memory_of(b.T)
+    return _is_transpose(a, b) and not np.array_equal(a, b)
 
 
 def _is_transpose(table: Array, weights: Array) -> bool:

@@ -14,8 +14,13 @@ from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.compressed import Compressed, CompressedGather, weight_matrices
-from tilewright.graph.ops.layers import Conv, Convolution
+from tilewright.graph.ops.compressed import (
+    Compressed,
+    CompressedGather,
+    Decompress,
+    weight_matrices,
+)
+from tilewright.graph.ops.layers import Conv, Convolution, Dense
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.compressed_gemm import DECODED_ROWS, DecodingBlocking
 from tilewright.search_space.cpu.compressed_weights import CompressedWeights
@@ -342,3 +347,32 @@ class CpuCompressedGather(ReadsCompressed, GenericTemplate):
             index, inside = picked(indices, i, size)
             row = ir.select(inside, index, 0)
             output.store((i, first), self.weights.column(b, first, step, count, row))
+
+
+class CpuDecompress(ReadsCompressed, GenericTemplate):
+    """Decodes a dense layer's panels into a plain matrix."""
+
+    name, operators = "generic.decompress", (Decompress,)
+    op: Decompress
+
+    @cached_property
+    def weights(self) -> CompressedWeights:
+        dtypes = tuple(enumerate(x.dtype for x in self.task.operands))
+        shape = (1, *self.task.result.shape[-2:])
+        return CompressedWeights(self.op.format, shape, dtypes, self.lanes, self.target)
+
+    def as_matrices(self, position: int, array: Array) -> Array:
+        return weight_matrices(Dense(), array) if position == 0 else array
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        _, depth, columns = self.weights.shape
+        output = output.grouped(len(output.shape) - 1, 1)
+        steps = Tiling(depth, self.weights.rows_per_step(DECODED_ROWS, depth))
+        with b.parallel(steps.count, 1 if depth * columns < SMALL_SWEEP else 0) as item:
+            for first, count in steps.cases(b, item):
+                for column, width in b.spans(columns, self.lanes):
+                    rows = self.weights.rows(b, 0, first, steps.size, column, width)
+                    for offset in range(count):
+                        output.store((first + offset, column), ir.pick(next(rows), 0, width))

@@ -13,12 +13,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.elementwise.casts import convert, from_bfloat16, from_half
+from tilewright.codegen.elementwise.casts import (
+    convert,
+    from_bfloat16,
+    from_half,
+    without_last_bits,
+)
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.isa import ARM
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.ops.compressed import WeightFormat
+from tilewright.graph.ops.encoded import BEYOND_HALF
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.tiling import FLOAT
 
@@ -26,6 +32,7 @@ NIBBLE, WORD = 4, 32  # bits
 # The vector operations that turn stored values into floats, before any zero point and scale.
 OPERATIONS = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 2, "int4": 3}
 EMULATED_FLOAT16 = 12  # operations, where no instruction converts it
+ROUNDING = 5  # operations, for weights of half precision
 OPERATION_CYCLES = 0.4
 
 
@@ -94,7 +101,11 @@ class CompressedWeights:
         shape: Shape = (batch, ceil_div(depth, self.rows_per_element), columns)
         found = {position: PanelLayout(position, dtype, shape, self.width)}
         for position, dtype in parameters:
-            shape = (batch, *map(ceil_div, (depth, columns), self.format.block))
+            shape = (
+                batch,
+                self.format.block_of(depth - 1) + 1,
+                ceil_div(columns, self.format.block[1]),
+            )
             width = self.width if self.format.block[1] == 1 else 1
             found[position] = PanelLayout(position, dtype, shape, width)
         return found
@@ -122,7 +133,8 @@ class CompressedWeights:
         """The modelled cycles to decode one vector."""
         if self.format.storage == "float16" and not self._converts_float16:
             return EMULATED_FLOAT16 * OPERATION_CYCLES
-        return (OPERATIONS[self.format.storage] + len(self.parameters)) * OPERATION_CYCLES
+        arithmetic = len(self.parameters) + ROUNDING * self.format.half_precision
+        return (OPERATIONS[self.format.storage] + arithmetic) * OPERATION_CYCLES
 
     @property
     def registers(self) -> int:
@@ -157,6 +169,8 @@ class CompressedWeights:
         depth = self.shape[1]
         step = math.gcd(wanted, segment) if segment < depth else wanted
         block = self.format.block[0] if self.parameters else depth
+        if self.format.period:
+            return math.gcd(step, block, self.format.period)
         return step if block >= depth or step % block == 0 else math.gcd(step, block)
 
     def rows(
@@ -171,7 +185,7 @@ class CompressedWeights:
 
         @functools.cache
         def parameters(block: int) -> list[Value]:
-            row = (first // block_rows if block_rows < self.shape[1] else 0) + block
+            row = (self.format.block_of(first) if block_rows < self.shape[1] else 0) + block
             return [
                 self._widened(
                     own.across(b, batch, row, column, count)
@@ -203,20 +217,23 @@ class CompressedWeights:
         """
         block_rows, block_columns = self.format.block or self.shape[1:]
 
-        def spread(own: PanelLayout, rows_each: int, at: Index) -> Value:
+        def spread(own: PanelLayout, top: Index, rows_each: int, at: Index) -> Value:
             """Loads elements that each serve several rows, and repeats them for those."""
-            x = own.down(b, 0, first // rows_each, at, ceil_div(count, rows_each))
+            x = own.down(b, 0, top, at, ceil_div(count, rows_each))
             if x.lanes in (1, count):
                 return ir.splat(x, count)
             return ir.shuffle(x, x, (row // rows_each for row in range(count)))
 
-        values = spread(self.values, self.rows_per_element, column)
+        values = spread(self.values, first // self.rows_per_element, self.rows_per_element, column)
         if self.format.bits == NIBBLE and step == 1:
             values = _nibble(values, first % 2)
         elif self.format.bits == NIBBLE:
             halves = [ir.constant(row % 2, ir.Type("int32")) for row in range(count)]
             values = _nibble(values, ir.vector(halves))
-        parameters = [spread(own, block_rows, column // block_columns) for own in self.parameters]
+        parameters = [
+            spread(own, self.format.block_of(first), block_rows, column // block_columns)
+            for own in self.parameters
+        ]
         return self._decoded(values, list(map(self._widened, parameters)))
 
     def _decoded(self, values: Value, parameters: list[Value]) -> Value:
@@ -225,7 +242,8 @@ class CompressedWeights:
         if not parameters:
             return floats
         scale, *zero = parameters
-        return (floats - zero[0] if zero else floats) * scale
+        floats = (floats - zero[0] if zero else floats) * scale
+        return without_last_bits(floats, BEYOND_HALF) if self.format.half_precision else floats
 
     def _widened(self, x: Value) -> Value:
         if x.dtype == "uint16":
