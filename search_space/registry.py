@@ -98,6 +98,7 @@ BUILT_IN = Registry(
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
         *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, compressed.CpuCompressedGather),
+        compressed.CpuDecompress,
         *(gpu_generic.GpuElementwise, gpu_generic.GpuTranspose, gpu_generic.GpuReshape),
         *(gpu_generic.GpuSlice, gpu_generic.GpuGather, gpu_generic.GpuConcat, gpu_generic.GpuPad),
         *(gpu_generic.GpuReduce, gpu_generic.GpuRowwise, gpu_generic.GpuPool),

@@ -24,6 +24,10 @@ from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
 from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.rewrites.rows import fuse_rows
 from tilewright.graph.rewrites.shared_input import attend_in_place, shared_input_regions
+from tilewright.graph.rewrites.weight_operands import (
+    fold_constants_but_factors,
+    weights_to_the_right,
+)
 
 MAX_LEVEL = 3
 MOST_REGIONS = 16  # distinct ones, since each costs a race of the whole model
@@ -43,7 +47,11 @@ def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> 
     if bare:
         graph = graph.rewrite(requantise_in_integers)
     if level >= 1:
-        graph = graph.rewrite(fold_constant).rewrite(sink_transpose).rewrite(drop_idle_transpose)
+        if compressed:
+            graph = weights_to_the_right(fold_constants_but_factors(graph))
+        else:
+            graph = graph.rewrite(fold_constant)
+        graph = graph.rewrite(sink_transpose).rewrite(drop_idle_transpose)
         graph = graph.rewrite(sink_broadcast)
     if level >= 2:
         graph = graph.rewrite(fold_padding)
