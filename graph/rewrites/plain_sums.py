@@ -17,7 +17,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from tilewright.graph.builder import Builder
+from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Pad
 from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
@@ -87,15 +87,24 @@ def require_plain_sums(exact: ExactLayers, node: Node, sole: Callable[[Node], bo
         return node
     op, weights = node.op, node.inputs[1].value
     if weights is None:
-        return node
+        return _with_unfolded_weights(node)
     if np.isfinite(weights).all():
         # Winograd needs several taps and outputs. Marking other layers would only change their ids.
         transformable = math.prod(weights.shape[2:]) > 1 and node.shape[-1] > op.groups
         if not (transformable and (_has_masked_tap(op, weights) or node in exact)):
             return node
     elif isinstance(op, ConvTranspose):
-        return _tap_by_tap(Builder(node.name), op, node.inputs[0], weights)
+        return _tap_by_tap(Builder(node.name), op, *node.inputs)
     return Builder(node.name).apply(replace(op, plain=True), *node.inputs)
+
+
+def _with_unfolded_weights(node: Node) -> Node:
+    """A convolution whose weights are no constant. At level 0, they may be known all the same."""
+    g, (x, weights) = Builder(node.name), node.inputs
+    if not (isinstance(node.op, ConvTranspose) and is_known(weights)):
+        return node
+    is_finite = np.isfinite(g.known(weights, "weights")).all()
+    return node if is_finite else _tap_by_tap(g, node.op, x, weights)
 
 
 def _has_masked_tap(op: Convolution, weights: Array) -> bool:
@@ -104,7 +113,7 @@ def _has_masked_tap(op: Convolution, weights: Array) -> bool:
     return bool(((by_filter.min(axis=0) == 0) & (by_filter.max(axis=0) > DEAD)).any())
 
 
-def _tap_by_tap(g: Builder, op: ConvTranspose, x: Node, weights: Array) -> Node:
+def _tap_by_tap(g: Builder, op: ConvTranspose, x: Node, weights: Node) -> Node:
     """A transposed convolution as a sum of shifted images, one for each tap.
 
     Its kernels multiply zeros beyond the edges of the input, and its definition does not. With an
@@ -113,7 +122,7 @@ def _tap_by_tap(g: Builder, op: ConvTranspose, x: Node, weights: Array) -> Node:
     spread = replace(op, window=tuple(WindowAxis(stride=slide.stride) for slide in op.window))
 
     def image(tap: tuple[int, ...]) -> Node:
-        own = g.constant(weights[:, :, *(slice(t, t + 1) for t in tap)])
+        own = g.sliced(weights, {axis: range(t, t + 1) for axis, t in enumerate(tap, start=2)})
         before = [t * slide.dilation for t, slide in zip(tap, op.window, strict=True)]
         after = [slide.reach - 1 - n for n, slide in zip(before, op.window, strict=True)]
         return g.apply(Pad((0, *before, 0), (0, *after, 0), 0), g.apply(spread, x, own))
