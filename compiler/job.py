@@ -23,6 +23,7 @@ from tilewright.compiler.platforms import choose_target, logged_machine
 from tilewright.compiler.precision.budget import ErrorBudget, check_budget, samples_for
 from tilewright.compiler.precision.choose import choose_mix
 from tilewright.compiler.verify import Verification
+from tilewright.compiler.widened_weights import report_widened_weights
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
 from tilewright.db.log import TuningLog
@@ -153,6 +154,7 @@ def write_library(job: CompileJob, plan: CompilePlan) -> CompileResult:
     chosen = {task: choice.built for task, choice in choices.items()}
     assembler = Assembler(workload, target)
     program = assembler.program(chosen)
+    report_widened_weights(workload, choices)
     extensions = tuple(sorted({name for call in program.calls for name in call.code.features}))
     if job.verify:
         require_runnable(target, "--verify", backend.verify_remedy, extensions)
