@@ -14,7 +14,7 @@ from tilewright.graph.frontends.onnx.normalisations import softmax
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Concat, Constant, Input
-from tilewright.graph.ops.compressed import Compressed, from_matrices, weight_matrices
+from tilewright.graph.ops.compressed import Compressed, from_matrices, inner_depth, weight_matrices
 from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
 from tilewright.graph.ops.rounded import Products, Rounded
@@ -48,7 +48,9 @@ def draw_encoded(rng, reader, shape):
         batch, depth, columns = weight_matrices(reader, np.empty(shape)).shape
         rows, width = rng.choice([2, 3, 16, 32, depth]), rng.choice([1, 1, 16, columns])
         rows = 1 if width > 1 and rng.random() < 0.3 else rows
-        blocks = (slice(None), np.arange(depth)[:, None] // rows, np.arange(columns) // width)
+        period = numbers.choice([depth, inner_depth(reader, np.empty(shape))])
+        firsts = np.arange(depth) - np.arange(depth) % period % rows
+        blocks = (slice(None), firsts[:, None], np.arange(columns) // width)
 
         def by_block(low, high, dtype):
             drawn = numbers.uniform(low, high, (batch, depth, columns)).astype(dtype)
@@ -60,6 +62,7 @@ def draw_encoded(rng, reader, shape):
             numbers.integers(-half, half, shape, "int8"),
             by_block(0.5, 2, rng.choice(["float16", "float32"])),
             by_block(-8, 8, rng.choice(["int8", "float32"])) if rng.random() < 0.5 else None,
+            half_precision=numbers.random() < 0.2,
         )
     else:
         values = numbers.normal(size=shape).astype("float32")
