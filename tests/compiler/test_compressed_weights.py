@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+import tilewright
 from support import in_process
 from support.draws import draw_encoded
 from support.lite import Lite
@@ -18,16 +19,17 @@ from tilewright.codegen.llvm.emit import assembly
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import choose_all
+from tilewright.compiler.widened_weights import report_widened_weights
 from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.load import LoadedModel, load_model
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Gather, Input
-from tilewright.graph.ops.compressed import Compressed, CompressedGather
+from tilewright.graph.ops.compressed import Compressed, CompressedGather, Decompress, WeightFormat
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.rewrites.compression import with_decoded_weights, with_stored_weights
-from tilewright.graph.tensor import TensorType
+from tilewright.graph.tensor import TensorType, replaced
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
@@ -251,6 +253,165 @@ def test_layers_with_the_same_weights_store_them_once(tmp_path):
     workload = check(n.returning(one, many, *images), tmp_path, ["float32"] * 4)
     names = {Space(task, make_target()).fallback.template.name for task in workload.tasks}
     assert names == {"dense.compressed", "conv.compressed", "conv.winograd_compressed"}
+
+
+def stored_as(net, storage, *shape, axis=0):
+    """Weights that a file has in some storage. Int4 has blocks of 32 along the axis."""
+    if storage == "int4":
+        grid = replaced(shape, axis, -(-shape[axis] // 32))
+        operands = codes(net, storage, *shape), scales(net, *grid)
+        return net.DequantizeLinear(*operands, axis=axis, block_size=32)
+    if storage == "int8":
+        return net.DequantizeLinear(
+            codes(net, storage, *shape), scales(net, shape[axis]), axis=axis
+        )
+    return net.Cast(net.weights(*shape).astype(storage), to=TensorProto.FLOAT)
+
+
+@pytest.mark.parametrize(
+    ("storage", "weights", "data"),
+    [
+        ("int4", (45, 70), (70, 5)),
+        ("float16", (45, 70), (70,)),
+        ("int8", (3, 9, 70), (2, 1, 70, 4)),
+    ],
+)
+def test_weights_on_the_left_stay_compressed(tmp_path, storage, weights, data):
+    n = Net(21)
+    w = stored_as(n, storage, *weights, axis=1)
+    check(n.returning(n.Relu(n.MatMul(w, n.input(*data)))), tmp_path, [storage])
+
+
+@pytest.mark.parametrize("channels", [40, 71])
+def test_blocks_that_do_not_divide_the_channels_start_anew_with_each_tap(tmp_path, channels):
+    n = Net(21)
+    y = n.Conv(n.input(1, channels, 5, 5), stored_as(n, "int4", 24, channels, 3, 3, axis=1))
+    workload = check(n.returning(y), tmp_path, ["int4"])
+    assert formats(workload) == [WeightFormat("int4", (32, 1), period=channels)]
+    (task,) = workload.tasks
+    assert BUILT_IN.read_task(task.key) == task
+
+
+@pytest.mark.parametrize(
+    ("storage", "form"),
+    [("float32", "gemm"), ("float32", "left"), ("int4", "gemm"), ("int8", "left")],
+)
+def test_a_matrix_and_its_transpose_are_stored_once(tmp_path, storage, form):
+    n = Net(21)
+    w = stored_as(n, storage, 131, 141)
+    other = n.Gemm(n.input(3, 141), w, transB=1) if form == "gemm" else n.MatMul(w, n.input(141, 3))
+    workload = check(n.returning(n.Relu(other), n.MatMul(n.input(1, 131), w)), tmp_path, [storage])
+    (packed,) = (task for task in workload.tasks if isinstance(task.op, Compressed))
+    assert packed.operands[0].shape == (1, 131)  # the layer with fewer rows
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_drawn_matrices_are_decompressed_to_the_bit(seed):
+    rng, g = random.Random(seed), Builder("matrix")
+    matrix = draw_encoded(rng, Dense(), (rng.choice([129, 160]), rng.choice([131, 144])))
+    x, identity = (
+        g.apply(Input(TensorType((1, matrix.shape[0]), "float32"))),
+        np.eye(matrix.shape[1]),
+    )
+    rows = g.apply(Input(TensorType(identity.shape, "float32")))
+    outputs = {
+        "transpose": g.apply(Dense(), rows, g.transpose(matrix, (1, 0))),
+        "product": g.apply(Dense(), x, matrix),
+    }
+    workload = Workload.of(LoadedModel("matrix", "", Graph({"x": x, "rows": rows}, outputs)))
+    assert any(isinstance(node.op, Decompress) for node in workload.graph.nodes)
+    got, _ = in_process.run(workload, {"x": np.ones(x.shape), "rows": identity})
+    np.testing.assert_array_equal(got, matrix.value.T)
+
+
+@pytest.mark.parametrize("storage", ["float32", "float16", "int8"])
+def test_scalar_factors_leave_weights_compressed_and_shared(tmp_path, storage):
+    n = Net(21)
+    table = stored_as(n, storage, 301, 64)
+    x = n.Gather(n.Mul(3.0, table), n.input(values=[3, 300], dtype="int64"))
+    logits = n.MatMul(x, n.Div(n.Transpose(n.Mul(table, 0.3)), -7.0))
+    check(n.returning(logits), tmp_path, [storage] * 2)
+
+
+def test_a_factor_that_keeps_a_sum_finite_stays_in_the_weights(tmp_path):
+    n = Net()
+    w = n.Mul(stored_as(n, "float16", 64, 32), 1e-30)
+    n.returning(n.MatMul(n.input(values=np.full((1, 64), 3e38, np.float32)), w))
+    workload = workload_of(n, tmp_path)
+    assert not formats(workload)
+    assert_same(in_process.run(workload, n.feeds), n.expected())
+
+
+@pytest.mark.parametrize(("scale", "storage"), [(0.01, "int8"), (3e-7, "int8"), (520, "float16")])
+def test_weights_with_float16_scales_are_rounded_as_the_model_says(tmp_path, scale, storage):
+    n = Net(21)
+    values, steps = codes(n, "int8", 64, 40), (scale * n.rng.uniform(1, 2, 40)).astype("float16")
+    w = n.Cast(n.DequantizeLinear(values, steps, axis=1), to=TensorProto.FLOAT)
+    n.returning(n.MatMul(n.input(values=np.eye(64, dtype="float32")), w))
+    with np.errstate(all="ignore"):
+        want = np.eye(64) @ (values * steps.astype("float32")).astype("float16")
+        workload = workload_of(n, tmp_path)
+    assert [own.storage for own in formats(workload)] == [storage]
+    np.testing.assert_array_equal(in_process.run(workload, n.feeds)[0], want)
+    (task,) = workload.tasks
+    assert BUILT_IN.read_task(task.key) == task
+
+
+def test_an_infinite_weight_that_is_not_folded_reaches_only_its_outputs(tmp_path):
+    n = Net(21)
+    w = n.DequantizeLinear(np.ones((1, 1, 2), "int8"), np.float32([np.inf, 1]), axis=2)
+    n.returning(n.ConvTranspose(n.input(values=np.ones((1, 1, 4), "float32")), w))
+    (got,) = in_process.outputs(n.save(tmp_path / "net.onnx"), n.feeds, opt_level=0)
+    assert got.ravel().tolist() == [np.inf] * 4 + [1]
+
+
+def notices_of(net, folder, caplog, target="x86-64-v3", level=3):
+    wanted = make_target(target)
+    workload = Workload.of(load_model(net.save(folder / "net.onnx")), level, wanted)
+    caplog.clear()
+    report_widened_weights(workload, choose_all(None, workload, wanted))
+    return caplog.messages
+
+
+def test_compile_gives_one_notice_of_the_weights_that_grow(tmp_path, caplog):
+    n = Net(21)
+    x, shape = n.input(1, 256), (256, 256)
+    summed = n.Add(stored_as(n, "float16", *shape), n.weights(*shape))
+    each_scaled = n.DequantizeLinear(codes(n, "int8", *shape), scales(n, *shape), block_size=1)
+    x = n.MatMul(x, stored_as(n, "int8", *shape))
+    x = n.MatMul(x, n.weights(*shape))
+    first = n.MatMul(x, summed)
+    x = n.MatMul(n.Mul(first, 0.5), each_scaled)
+    picked = n.Gather(stored_as(n, "float16", *shape), n.input(values=[1], dtype="int64"), axis=1)
+    tilewright.compile(n.returning(x, picked).save(tmp_path / "net.onnx"), tmp_path / "net.so")
+    (notice,) = (text for text in caplog.messages if "compressed weights" in text)
+    _, summed, blocks, gathered = notice.splitlines()
+    assert summed.startswith(f"  - '{first}': float32, since the model does more")
+    assert blocks.startswith(f"  - '{x}': float32, since their blocks")
+    assert "first axis" in gathered
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "reason"),
+    [
+        ("int8", "x86-64-v3", "16 bits, since integer layers need VNNI"),
+        ("int8", "znver5", None),
+        ("int4", "znver5", "8 bits, since integer layers cannot"),
+    ],
+)
+def test_integer_layers_say_when_their_weights_grow(tmp_path, caplog, dtype, target, reason):
+    n, grid = Net(21), (np.float32(0.03), np.uint8(120))
+    x = n.DequantizeLinear(n.QuantizeLinear(n.input(1, 256), *grid), *grid)
+    n.returning(n.MatMul(x, n.DequantizeLinear(codes(n, dtype, 256, 256), scales(n))))
+    found = notices_of(n, tmp_path, caplog, target)
+    assert [reason in text for text in found] == [True] if reason else not found
+
+
+def test_level_0_says_that_it_unpacks_weights(tmp_path, caplog):
+    n = Net(21)
+    n.returning(n.MatMul(n.input(1, 256), stored_as(n, "int4", 256, 256)))
+    (notice,) = notices_of(n, tmp_path, caplog, level=0)
+    assert "-O 0 unpacks" in notice
 
 
 def test_float32_weights_stay_so_even_if_fewer_bits_would_hold_them(tmp_path):
