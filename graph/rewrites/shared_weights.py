@@ -70,7 +70,8 @@ class SharedWeights:
         to a table, or else those of the layer with the least work to make up for that time.
         """
         dense = [found for found in self._readers if isinstance(found[0].op, Dense)]
-        dense.sort(key=lambda found: (found[1] not in self.tied, found[0].task.multiplies))
+        tied = self.tied - {x for node, x, _ in self._readers if isinstance(node.op, Gather)}
+        dense.sort(key=lambda found: (found[1] not in tied, found[0].task.multiplies))
         stored: dict[bytes, list[Node]] = defaultdict(list)  # by their first column
         transposes = {}
         for x, value in {x: value for _, x, value in dense}.items():

@@ -309,16 +309,16 @@ def test_a_matrix_and_its_transpose_are_stored_once(tmp_path, storage, form):
 def test_drawn_matrices_are_decompressed_to_the_bit(seed):
     rng, g = random.Random(seed), Builder("matrix")
     matrix = draw_encoded(rng, Dense(), (rng.choice([129, 160]), rng.choice([131, 144])))
-    x, identity = (
-        g.apply(Input(TensorType((1, matrix.shape[0]), "float32"))),
-        np.eye(matrix.shape[1]),
-    )
+    identity = np.eye(matrix.shape[1])
+    x = g.apply(Input(TensorType((1, matrix.shape[0]), "float32")))
     rows = g.apply(Input(TensorType(identity.shape, "float32")))
     outputs = {
         "transpose": g.apply(Dense(), rows, g.transpose(matrix, (1, 0))),
         "product": g.apply(Dense(), x, matrix),
     }
-    workload = Workload.of(LoadedModel("matrix", "", Graph({"x": x, "rows": rows}, outputs)))
+    model, host = LoadedModel("matrix", "", Graph({"x": x, "rows": rows}, outputs)), make_target()
+    target = replace(host, isa=replace(host.isa, lanes=[4, 8, 16][seed % 3]))
+    workload = Workload.of(model, target=target)
     assert any(isinstance(node.op, Decompress) for node in workload.graph.nodes)
     got, _ = in_process.run(workload, {"x": np.ones(x.shape), "rows": identity})
     np.testing.assert_array_equal(got, matrix.value.T)
