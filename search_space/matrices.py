@@ -20,6 +20,7 @@ class Product:
     taps: int = 1
     terms: int = 1  # numbers in each 32-bit element of the depth
     rounding: Rounding | None = None  # of float operands, whose stored words are then the depth
+    widens: bool = False  # the weights are stored as bytes, and become int16 as they are loaded
 
 
 def batch_shape(task: Task) -> Shape:

@@ -100,7 +100,8 @@ class Blocking:
     def packed(self, b: KernelBuilder, pointer: Value, batch: Shape) -> View:
         """A view of the result of `pack`, as [*batch, all of the depth, columns]."""
         p, width, rank = self.product, self.panel_width, len(batch)
-        pointer = ir.reinterpret(pointer, "int32") if p.terms > 1 else pointer
+        if p.terms > 1:
+            pointer = ir.reinterpret(pointer, "int16" if p.widens else "int32")
         view = View.dense(b, pointer, (*batch, ceil_div(p.columns, width), p.taps * p.depth, width))
         return view.transposed([*range(rank), rank + 1, rank, rank + 2]).grouped(*[1] * rank, 1, 2)
 

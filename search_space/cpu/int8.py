@@ -1,6 +1,7 @@
 """Integer convolutions and dense layers, with several channels in each 32-bit word.
 
 A lane holds four bytes where the CPU has instructions for those, and two int16 elsewhere.
+An x86 CPU widens its weights to those as it loads them.
 Taken as words, such a layer is a float one with fewer channels, and has the same loops.
 """
 
@@ -13,6 +14,7 @@ import numpy as np
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.isa import X86
 from tilewright.codegen.targets.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.integer_layers import SIGN
@@ -53,6 +55,12 @@ class PackedInt8(GemmTemplate):
         return 4 if multiplies_bytes and dtypes == ["uint8", "int8"] else 2
 
     @property
+    def weight_bits(self) -> int:
+        """The bits in which each weight is stored."""
+        can_widen = self.target.isa.architecture == X86 and self.task.operands[1].dtype == "int8"
+        return 8 if self.terms == 4 or can_widen else 16
+
+    @property
     def _signed(self) -> bool:
         """Whether 128 is subtracted from each input byte, since Arm's `sdot` needs signed data.
 
@@ -68,7 +76,8 @@ class PackedInt8(GemmTemplate):
         return replace(self.target, isa=replace(isa, registers=isa.registers - taken))
 
     def _in_words(self, plain: Product) -> Product:
-        return replace(plain, depth=ceil_div(plain.depth, self.terms), terms=self.terms)
+        depth, widens = ceil_div(plain.depth, self.terms), self.terms * self.weight_bits < 32
+        return replace(plain, depth=depth, terms=self.terms, widens=widens)
 
     def estimated_efficiency(self) -> float:
         return SPEED * self.terms * super().estimated_efficiency()
@@ -87,7 +96,8 @@ class PackedInt8(GemmTemplate):
         batch, taps, channels, columns = weights.shape
         filled = np.pad(weights, [(0, 0), (0, 0), (0, -channels % self.terms), (0, 0)])
         terms = filled.reshape(batch, taps, -1, self.terms, columns).swapaxes(3, 4)
-        words = np.ascontiguousarray(terms, f"int{32 // self.terms}").view(np.int32)[..., 0]
+        bits = self.weight_bits
+        words = np.ascontiguousarray(terms, f"int{bits}").view(f"int{self.terms * bits}")[..., 0]
         packed = self.blocking(config).pack(words).ravel()
         if self.target.isa.by_lane and self.terms == 2:  # NEON takes a half of the vector at a time
             packed = in_halves(packed, self.lanes)

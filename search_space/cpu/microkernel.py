@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilewright.codegen.ir import Index, Value
-from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.ir.builder import ALIGNMENT, KernelBuilder
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.tiling import RegisterTile
 from tilewright.search_space.template import Config
@@ -46,11 +48,12 @@ class Panel:
         first, count = lines or (0, self.steps)
         weights = self.start + first * self.stride
         ahead, pace = self._prefetching(config["prefetch"])
+        line = ALIGNMENT // np.dtype(self.start.dtype).itemsize
         for tile, begin, length in sums.runs(rows, weights, self.stride, count):
             data, own = [row + begin * row_step for row in rows], weights + begin * self.stride
             fetched = ahead + first * pace + begin * pace
             for start, unrolled in b.spans(length, config["unroll"]):
-                for offset in range(0, unrolled * pace, LINE):
+                for offset in range(0, unrolled * pace, line):
                     b.prefetch(fetched + start * pace + offset)
                 steps = [start + step for step in range(unrolled)]
                 if b.by_lane and row_step == 1:

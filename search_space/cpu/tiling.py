@@ -185,6 +185,8 @@ class RegisterTile:
     def add(self, row: int, vector: int, x: Value, y: Value) -> None:
         total = self.sums[row][vector]
         if self._terms > 1:
+            if y.dtype == "int16":  # each lane is a pair of bytes
+                y = ir.reinterpret(ir.cast(ir.reinterpret(y, "int8"), "int16"), "int32")
             total.set(dot(x, y, total.get(), self._terms))
         else:
             total.set(ir.fma(ir.cast(x, self.dtype), ir.cast(y, self.dtype), total.get()))
