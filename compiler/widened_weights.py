@@ -72,8 +72,8 @@ def _integer_reason(weights: Array, choice: ChosenKernel | None) -> str | None:
     template = choice.built.schedule.template if choice else None
     if weights.dtype == "int16":
         return "16 bits, since they do not fit in 8 once their zero point is subtracted"
-    if isinstance(template, PackedInt8) and template.terms == 2:
-        return "16 bits, since integer layers need VNNI or Arm's dot products to multiply bytes"
+    if isinstance(template, PackedInt8) and template.weight_bits == 16:
+        return "16 bits, since this CPU has no dot products of bytes"
     if _fit_in_4_bits(weights):
         return "8 bits, since integer layers cannot multiply 4-bit values"
     return None

@@ -394,7 +394,8 @@ def test_compile_gives_one_notice_of_the_weights_that_grow(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("dtype", "target", "reason"),
     [
-        ("int8", "x86-64-v3", "16 bits, since integer layers need VNNI"),
+        ("int8", "aarch64", "16 bits, since this CPU has no dot products"),
+        ("int8", "x86-64-v3", None),
         ("int8", "znver5", None),
         ("int4", "znver5", "8 bits, since integer layers cannot"),
     ],
@@ -405,6 +406,17 @@ def test_integer_layers_say_when_their_weights_grow(tmp_path, caplog, dtype, tar
     n.returning(n.MatMul(x, n.DequantizeLinear(codes(n, dtype, 256, 256), scales(n))))
     found = notices_of(n, tmp_path, caplog, target)
     assert [reason in text for text in found] == [True] if reason else not found
+
+
+def test_integer_layers_store_bytes_on_x86_without_vnni(tmp_path):
+    n = Net(21)
+    n.returning(
+        n.MatMulInteger(
+            n.input(values=codes(n, "uint8", 3, 131), dtype="uint8"), codes(n, "int8", 131, 192)
+        )
+    )
+    workload = workload_of(n, tmp_path, "x86-64-v2")
+    assert stored_bytes(workload) < 1.2 * 131 * 192
 
 
 def test_level_0_says_that_it_unpacks_weights(tmp_path, caplog):
