@@ -85,6 +85,11 @@ class PackedInt8(GemmTemplate):
     def knobs(self) -> Knobs:
         return {**super().knobs(), "packing": ("panels",)}
 
+    def fallback(self) -> Config:
+        """The fallback. Without VNNI it unrolls little, or LLVM reorders and spills the sums."""
+        config = super().fallback()
+        return {**config, "unroll": min(config["unroll"], 2)} if self.product.widens else config
+
     def _has_words(self, channels: int) -> bool:
         """Whether the data can be read in place as 32-bit words."""
         data = self.task.operands[0]
