@@ -155,8 +155,8 @@ class MixRunner:
         for step in self._plan.steps[first:end]:
             position = self._positions.get(step, -1)
             self._launch(step, self._options[position][mix[position]] if position in mix else step)
-            if step in self._watched:
-                seen[f"\0{position}"] = self._value(step).copy()  # no output has such a name
+            for at, x in enumerate(self._watched.get(step, ())):
+                seen[f"\0{position} {at}"] = self._value(x).copy()  # no output has such a name
 
     def _launch(self, step: Node, node: Node) -> None:
         """Runs a step as `node`, which is the step itself or one of its formats."""
@@ -202,9 +202,9 @@ class MixRunner:
     def _bytes_at(self, place: Place) -> Array:
         return self._memory[place.space][place.index][place.offset :]
 
-    def _value(self, step: Node) -> Array:
-        """A view of a step's result, where it lies now."""
-        result, raw = step.task.result, self._bytes_at(self._plan.places[step])
+    def _value(self, node: Node) -> Array:
+        """A view of a node's value, where it lies now."""
+        result, raw = node.task.result, self._bytes_at(self._plan.places[node])
         elements = raw[: result.span * result.itemsize].view(result.dtype)
         return as_strided(
             elements, result.stored_shape, [s * result.itemsize for s in result.strides]
@@ -219,10 +219,14 @@ def open_runner(
         yield MixRunner(graph, options, target, kernel_of, stack)
 
 
-def _floats_made_discrete(graph: Graph) -> set[Node]:
-    """The floats from which integers or booleans are computed, as by an ArgMax or a threshold."""
-    discrete = (node for node in graph.nodes if not node.dtype.startswith("float"))
-    return {unreshaped(x) for node in discrete for x in node.inputs if x.dtype == "float32"}
+def _floats_made_discrete(graph: Graph) -> dict[Node, list[Node]]:
+    """The computed floats that each node with an integer or boolean result reads, if it has any."""
+    floats = {
+        node: [x for x in node.inputs if x.dtype == "float32" and unreshaped(x).inputs]
+        for node in graph.nodes
+        if not node.dtype.startswith("float")
+    }
+    return {node: own for node, own in floats.items() if own}
 
 
 def _memory(size: int) -> Array:

@@ -66,9 +66,8 @@ def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> 
 
 def find_regions(graph: Graph, fuses_attention: bool) -> tuple[Region, ...]:
     """The regions of a simplified graph. Of many distinct ones, the lesser have only a default."""
-    regions, work = list(shared_input_regions(graph)), Counter[str]()
-    if fuses_attention:
-        regions += attention_regions(graph)
+    attention = list(attention_regions(graph)) if fuses_attention else []
+    regions, work = [*shared_input_regions(graph, bool(attention)), *attention], Counter[str]()
     for region in regions:
         work[region.id] += sum(node.task.multiplies for node in region.results)
     raced = dict(work.most_common(MOST_REGIONS))

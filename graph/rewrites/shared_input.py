@@ -24,8 +24,12 @@ from tilewright.graph.strided import Run, Strided, joined
 from tilewright.graph.tensor import MAX_ELEMENTS
 
 
-def shared_input_regions(graph: Graph) -> Iterator[Region]:
-    """A region for each group of float dense layers that have constant weights and one input."""
+def shared_input_regions(graph: Graph, with_biases: bool) -> Iterator[Region]:
+    """A region for each group of float dense layers that have constant weights and one input.
+
+    If `with_biases`, the merged layer adds their biases, so attention can read its result in place.
+    Otherwise each part's copy adds its own.
+    """
     groups = defaultdict(list)
     for node in graph.nodes:
         if isinstance(node.op, Dense) and node.dtype == "float32":
@@ -39,7 +43,7 @@ def shared_input_regions(graph: Graph) -> Iterator[Region]:
     for (source, shape, *_), layers in groups.items():
         if len(layers) > 1 and sum(layer.size for layer in layers) <= MAX_ELEMENTS:
             widths = ", ".join(str(layer.shape[-1]) for layer in layers)
-            sums = [_biased(graph, layer) for layer in layers]
+            sums = [_biased(graph, layer) if with_biases else None for layer in layers]
             yield Region(
                 key=json.dumps(["shared_input", *(layer.task.id for layer in layers)]),
                 title=f"dense {'x'.join(map(str, shape))} -> {widths}",

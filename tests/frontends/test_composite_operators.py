@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 
 import numpy as np
 import pytest
@@ -11,6 +10,8 @@ from onnx import TensorProto, helper
 import tilewright
 from support.cases.instruction_sets import RUNNABLE, check
 from support.nets import Net, assert_same
+from tilewright.codegen.ir import Type
+from tilewright.codegen.llvm.instructions import literal
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
@@ -399,4 +400,5 @@ def test_attention_ignores_what_the_unused_part_of_a_cache_holds(tmp_path):
 def test_softmax_computes_each_exponential_once(tmp_path):
     n = Net()
     n.returning(n.Softmax(n.input(5, 16))).compiled(tmp_path, dump_code="ll")
-    assert len(re.findall(r"call .*roundeven", (tmp_path / "net.ll").read_text())) == 1
+    log2_of_e = literal(np.log2(np.e), Type("float32"))  # by which an exponential starts
+    assert (tmp_path / "net.ll").read_text().count(log2_of_e) == 1
