@@ -13,12 +13,11 @@ import numpy as np
 
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
-from tilewright.graph.ops.layers import Conv, Convolution, ConvTranspose, Dense, Layer
+from tilewright.graph.ops.layers import PLAIN_LAYERS, Convolution, Dense, Layer
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, ceil_div
 
 # A block is one column wide, or else no vector of any target reaches over its edge.
 BLOCK_COLUMNS = 16
-_LAYERS: Mapping[str, type[Layer]] = {kind.name: kind for kind in (Conv, ConvTranspose, Dense)}
 
 Rows = TypeVar("Rows", bound=Any)  # a number, an array of them, or an index in a kernel
 
@@ -130,7 +129,7 @@ class Compressed(Layer):
 
     @classmethod
     def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
-        layer = _LAYERS[fields["layer"]].from_attributes(fields, operands)
+        layer = PLAIN_LAYERS[fields["layer"]].from_attributes(fields, operands)
         if fields["storage"] not in STORAGE_BITS:
             raise ValueError("the storage is unknown")
         block, period = tuple(map(int, fields.get("block", ()))), int(fields.get("period", 0))

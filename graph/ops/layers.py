@@ -223,6 +223,9 @@ class Dense(Layer):
         return np.asarray(data @ weights)
 
 
+PLAIN_LAYERS: Mapping[str, type[Layer]] = {x.name: x for x in (Conv, ConvTranspose, Dense)}
+
+
 @dataclass(frozen=True)
 class Pool(Op):
     """The maximum or the mean of each window."""

@@ -7,12 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tilewright.graph.ops.layers import Conv, Convolution, ConvTranspose, Dense, Layer
+from tilewright.graph.ops.layers import PLAIN_LAYERS, Convolution, Layer
 from tilewright.graph.ops.rounding import LONGEST_GROUP, Rounding
 from tilewright.graph.ops.winograd import Filtering
 from tilewright.graph.tensor import Array, TensorType, ceil_div
-
-_LAYERS: Mapping[str, type[Layer]] = {kind.name: kind for kind in (Conv, ConvTranspose, Dense)}
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Rounded(Layer):
 
     @classmethod
     def from_attributes(cls, fields: Mapping[str, Any], operands: Sequence[TensorType]) -> Self:
-        layer = _LAYERS[fields["layer"]].from_attributes(fields, operands)
+        layer = PLAIN_LAYERS[fields["layer"]].from_attributes(fields, operands)
         return cls(layer, Products(**fields["products"]))
 
     def exact(self, data: Array, weights: Array) -> Array:

@@ -48,23 +48,29 @@ class PackedMatrix:
 
     def pack(self, source: View, corner: Sequence[Index], packed: Value) -> None:
         """Packs the matrix that starts at a corner of the last two axes of `source`."""
-        b, lanes, vectors = self.b, self.target.lanes, Tiling(self.columns, self.target.lanes)
+        with self.b.loop(ceil_div(self.columns, self.target.lanes)) as vector:
+            self.pack_vector(source, corner, packed, vector)
+
+    def pack_vector(
+        self, source: View, corner: Sequence[Index], packed: Value, vector: Index
+    ) -> None:
+        """Packs one vector of the columns, as `pack` does."""
+        b, lanes = self.b, self.target.lanes
         panels = View.dense(b, packed, (self._panels.count, self.steps, self.vectors, lanes))
-        with b.loop(vectors.count) as vector:
-            start = panels.address(vector // self.vectors, 0, vector % self.vectors, 0)
-            lines = floats = View(b, start, (panels.axes[1], panels.axes[3]))
-            if self.rounding:
-                floats = View.dense(b, b.local("float32", self.depth * lanes), (self.depth, lanes))
-            for column, count in vectors.cases(b, vector):
-                if count < lanes:  # the tile reads whole vectors
-                    with b.loop(self.depth) as k:
-                        floats.store((k, 0), ir.constant(0, ir.Type("float32", lanes)))
-                first = moved(corner, -1, column)
-                copy_plane(b, source, first, Output(floats), (0, 0), (self.depth, count), lanes)
-            if self.rounding:
-                Rounder(b, self.rounding, self.target).columns(
-                    lambda k: floats.load((k, 0), lanes), lambda word: lines.address(word, 0)
-                )
+        start = panels.address(vector // self.vectors, 0, vector % self.vectors, 0)
+        lines = floats = View(b, start, (panels.axes[1], panels.axes[3]))
+        if self.rounding:
+            floats = View.dense(b, b.local("float32", self.depth * lanes), (self.depth, lanes))
+        for column, count in Tiling(self.columns, lanes).cases(b, vector):
+            if count < lanes:  # a tile reads whole vectors
+                with b.loop(self.depth) as k:
+                    floats.store((k, 0), ir.constant(0, ir.Type("float32", lanes)))
+            first = moved(corner, -1, column)
+            copy_plane(b, source, first, Output(floats), (0, 0), (self.depth, count), lanes)
+        if self.rounding:
+            Rounder(b, self.rounding, self.target).columns(
+                lambda k: floats.load((k, 0), lanes), lambda word: lines.address(word, 0)
+            )
 
     def multiply(
         self, rows: Sequence[Value], packed: Value, unroll: int

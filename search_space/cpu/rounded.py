@@ -18,13 +18,13 @@ from tilewright.graph.ops.rounded import Rounded
 from tilewright.graph.ops.rounding import Rounding
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.conv_direct import Direct
-from tilewright.search_space.cpu.copying import copy_plane
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.microkernel import AHEAD, LINE
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
+from tilewright.search_space.cpu.packed_matrix import PackedMatrix
 from tilewright.search_space.cpu.rounded_operands import Rounder, packed_columns
-from tilewright.search_space.cpu.tiling import FLOAT, ITEM_ELEMENTS, Tiling, memory_cycles, share
+from tilewright.search_space.cpu.tiling import FLOAT, ITEM_ELEMENTS, memory_cycles, share
 from tilewright.search_space.matrices import Product, dense_product
 from tilewright.search_space.template import Config, Knobs
 
@@ -250,30 +250,17 @@ class RoundedDense(RoundedGemm, TiledDense):
         if config["rounding"] == "block":
             self._emit_by_blocks(b, config, *self._matrices(b, config, data, weights, output))
             return
-        words, rows = (
-            View.scratch(b, "int32", (*data.shape[:-1], self.product.depth)),
-            len(data.axes) - 1,
-        )
+        words = View.scratch(b, "int32", (*data.shape[:-1], self.product.depth))
+        rows = len(data.axes) - 1  # all axes but the last
         self._round_rows(b, config, data.grouped(rows, 1), words.grouped(rows, 1))
         super().emit_layer(b, config, words, weights, output)
 
     def _copy_to_panels(self, b: KernelBuilder, config: Config, matrix: View) -> View:
         """Emits a stage that rounds run-time weights into panels, and returns a view of them."""
-        p, blocking, depth = self.product, self.blocking(config), self.rounding.depth
-        panels, vectors = ceil_div(p.columns, blocking.panel_width), Tiling(p.columns, self.lanes)
-        words = View.scratch(b, "int32", (p.batch, panels, p.depth, blocking.panel_width))
-        packed = blocking.packed(b, words.pointer, (p.batch,))
-        copy = View.dense(b, b.local("float32", depth * self.lanes), (depth, self.lanes))
-        with b.parallel(p.batch * vectors.count, self.parallel(config)) as item:
-            batch, vector = ir.unravel(item, p.batch, vectors.count)
-            for column, count in vectors.cases(b, vector):
-                if count < self.lanes:
-                    with b.loop(depth) as k:
-                        copy.store((k, 0), ir.constant(0, ir.Type("float32", self.lanes)))
-                start = (batch, 0, column)
-                copy_plane(b, matrix, start, Output(copy), (0, 0), (depth, count), self.lanes)
-            Rounder(b, self.rounding, self.target).columns(
-                lambda k: copy.load((k, 0), self.lanes),
-                lambda word: packed.address(batch, word, vector * self.lanes),
-            )
-        return packed
+        p, vectors = self.plain_product, ceil_div(self.product.columns, self.lanes)
+        each = PackedMatrix(b, self.target, p.depth, p.columns, config["vectors"], self.rounding)
+        words = View.scratch(b, each.dtype, (p.batch, each.size))
+        with b.parallel(p.batch * vectors, self.parallel(config)) as item:
+            batch, vector = ir.unravel(item, p.batch, vectors)
+            each.pack_vector(matrix, (batch, 0, 0), words.address(batch, 0), vector)
+        return self.blocking(config).packed(b, words.pointer, (p.batch,))
