@@ -25,10 +25,12 @@ class Attention(Op):
     takes the one before it, and never falls as that rises, or never rises.
 
     A row of the softmax is NaN if all its scores are -inf, or if one is NaN or +inf. Exporters
-    replace weights by zeros in two ways, and both are kept.
+    replace weights by zeros in two ways, and both are kept. Narrow products make NaN of an infinite
+    operand, so with them only a row of -inf becomes zero: zeros would hide that NaN.
     """
 
     steps: ElementwiseSteps = ()
+    scale: float = 1.0  # of the queries, before their products
     zeroes_nan: bool = False  # whether weights that are NaN become zero
     has_row_mask: bool = False  # whether a last operand [batch, m, 1] marks rows that become zero
     products: Products | None = None  # of queries and keys, under an error budget
@@ -55,6 +57,7 @@ class Attention(Op):
     def attributes(self) -> dict[str, object]:
         return {
             "steps": [step.describe() for step in self.steps],
+            "scale": self.scale,
             "zeroes_nan": self.zeroes_nan,
             "has_row_mask": self.has_row_mask,
             "products": self.products and asdict(self.products),
@@ -91,12 +94,13 @@ class Attention(Op):
         return result
 
     def _rows(self, queries: Array, keys: Array, values: Array, *others: Array) -> Array:
-        products = _product(self.products).evaluate(queries, keys)
+        products = _product(self.products).evaluate(queries * np.float32(self.scale), keys)
         scores = evaluate_steps(self.steps, [products, *others]) if self.steps else products
         powers = np.exp(scores - scores.max(axis=1, keepdims=True))
         weights = powers / powers.sum(axis=1, keepdims=True, dtype=np.float64).astype(np.float32)
         if self.zeroes_nan:
-            weights = np.where(np.isnan(weights), 0, weights)
+            is_masked = scores.max(axis=1, keepdims=True) == -np.inf
+            weights = np.where(is_masked if self.products else np.isnan(weights), 0, weights)
         if self.has_row_mask:
             weights = np.where(others[-1], 0, weights)
         return _product(self.value_products).evaluate(weights, values)

@@ -26,14 +26,15 @@ from tilewright.graph.tensor import Shape, inverse, replaced
 # With fewer queries, copying the keys and values into panels takes longer than using them.
 FEWEST_QUERIES = 8
 LARGEST_HEAD = 512
-MOST_STEPS = 12
-# The functions that keep or reverse the order of scores, with the positions that a score may have.
+MOST_STEPS = 12  # between the product and the softmax
+LONGEST_PATH = 24  # of nodes that are traced back, reshapes and transposes included
+# The functions that keep or reverse the order of scores, with the operands that may be the score.
 MONOTONIC = {
     **dict.fromkeys(("add", "sub", "mul", "min", "max"), (0, 1)),
     **dict.fromkeys(("div", "neg", "tanh"), (0,)),
     "where": (1, 2),
 }
-LARGEST_MOVED_SCALE = 2.0**10  # a scale within this factor of 1 may move from Q or K to the scores
+LEAST_SCALE = 2.0**-10  # that is taken into the queries; a smaller one could underflow there
 
 
 Path = list[tuple[Node, int]]  # nodes in order, each with the position of the one before it
@@ -45,8 +46,8 @@ class _Softmax:
 
     scores: Node
     axis: int
-    inner: list[Node]  # that only the nodes of the path read
-    path: Path  # from its last node on
+    parts: list[Node]  # its reductions and exponentials, and any test for NaN
+    path: Path  # from its division to the weights of the product
     zeroes_nan: bool = False
     row_mask: Node | None = None  # the `where` that applies it
 
@@ -114,32 +115,28 @@ def _attention(graph: Graph, result: Node) -> tuple[Task, tuple[Node, ...]] | No
         and result.size == count * rows * width
         and (in_order and in_order.axes == Strided.whole(scores.shape).axes)
         and scores.has_keys_along(softmax.scores, softmax.axis)
-        and graph.shows_only_last([*softmax.inner, *(node for node, _ in scores.path), result])
+        and graph.shows_only_last([*softmax.parts, *(node for node, _ in scores.path), result])
     ):
         return None
 
-    queries, query_scalings = _factor(first, 0, _moves_or_scales)
-    transposed_keys, key_scalings = _factor(first, 1, _moves_or_scales)
-    operands = [queries, transposed_keys, _factor(result, 1, only_moves)[0]]
-    scalings = [(node, 0) for node in (*query_scalings, *key_scalings) if _is_scaling(node)]
-    everywhere = Strided.whole((1, 1, 1)).broadcast(scores.shape)
-    operands += [
-        Addressed(x.inputs[1], replace(everywhere, source=x.inputs[1].shape)) for x, _ in scalings
-    ]
+    queries, query_scalings = _product_operand(first, 0, _moves_or_scales)
+    transposed_keys, key_scalings = _product_operand(first, 1, _moves_or_scales)
+    operands = [queries, transposed_keys, _product_operand(result, 1, only_moves)[0]]
+    scale = math.prod(_scale_of(node) or 1 for node in (*query_scalings, *key_scalings))
     steps = [(node, score) for node, score in before if _changes_scores(node, score)]
     for node, score in steps:
         operands += [scores.operand(node, x) for at, x in enumerate(node.inputs) if at != score]
     if mask := softmax.row_mask:
         operands.append(_for_each_row(scores.operand(mask, mask.inputs[0])))
     known = [operand for operand in operands if operand]
-    if len(known) < len(operands) or len(scalings + steps) > MOST_STEPS:
+    if len(known) < len(operands) or len(steps) > MOST_STEPS:
         return None
-    op = Attention(_numbered(scalings + steps, len(known) - 3), softmax.zeroes_nan, bool(mask))
+    op = Attention(_numbered(steps, len(known) - 3), float(scale), softmax.zeroes_nan, bool(mask))
     task = Task(op, tuple(x.operand for x in known), Operand((count, rows, width), "float32"))
     return task, tuple(x.source for x in known)
 
 
-def _factor(
+def _product_operand(
     product: Node, position: int, is_transparent: Callable[[Node], bool]
 ) -> tuple[Addressed | None, list[Node]]:
     """An operand of a product as a flat batch of matrices, and the nodes that this bypasses."""
@@ -167,13 +164,14 @@ def _numbered(steps: Path, operands: int) -> tuple[Step[Elementwise], ...]:
     numbered, following = [], iter(range(1, operands + 1))
     for done, (node, score) in enumerate(steps):
         assert isinstance(node.op, Elementwise)
+        # The values are the products, then the operands, then the steps' results.
         before = operands + done if done else 0
         arguments = (before if at == score else next(following) for at in range(len(node.inputs)))
         numbered.append(Step(node.op, tuple(arguments)))
     return tuple(numbered)
 
 
-def _traced_softmax(node: Node, budget: int = MOST_STEPS) -> _Softmax | None:
+def _traced_softmax(node: Node, budget: int = LONGEST_PATH) -> _Softmax | None:
     """Matches a softmax, behind any reshapes, transposes and replacements by zero."""
     zeroes = _is(node, "where") and node.inputs[1].size == 1 and node.inputs[1].value == 0
     if zeroes or _rearranges(node):
@@ -185,7 +183,7 @@ def _traced_softmax(node: Node, budget: int = MOST_STEPS) -> _Softmax | None:
         if not zeroes:
             return found
         if test := _nan_test(node.inputs[0], inner):
-            return replace(found, inner=[*found.inner, *test], zeroes_nan=True)
+            return replace(found, parts=[*found.parts, *test], zeroes_nan=True)
         return None if found.row_mask else replace(found, row_mask=node)
     if not _is(node, "div"):
         return None
@@ -209,7 +207,7 @@ def _nan_test(condition: Node, x: Node) -> list[Node]:
     return [equal, condition] if is_test else []
 
 
-def _traced_scores(node: Node, budget: int = 2 * MOST_STEPS) -> Path | None:
+def _traced_scores(node: Node, budget: int = LONGEST_PATH) -> Path | None:
     """The nodes from a matrix product to the scores, each with the position of the one before."""
     if _is_product(node):
         return [(node, 0)]
@@ -246,12 +244,16 @@ def _rearranges(node: Node) -> bool:
 
 
 def _moves_or_scales(node: Node) -> bool:
-    return only_moves(node) or _is_scaling(node)
+    return only_moves(node) or _scale_of(node) is not None
 
 
-def _is_scaling(node: Node) -> bool:
-    """Whether a node multiplies or divides by a modest constant."""
-    if not (_is(node, "mul") or _is(node, "div")) or node.inputs[1].size > 1:
-        return False
-    value = node.inputs[1].value
-    return value is not None and 1 / LARGEST_MOVED_SCALE <= abs(value.item()) <= LARGEST_MOVED_SCALE
+def _scale_of(node: Node) -> float | None:
+    """The constant by which a node shrinks its first operand, if that is all it does.
+
+    Such a factor of the queries or the keys can be applied to the queries, and nothing overflows.
+    """
+    value = node.inputs[1].value if _is(node, "mul") or _is(node, "div") else None
+    if value is None or value.size > 1 or not value.item():
+        return None
+    scale = float(value.item() if _is(node, "mul") else 1 / value.item())
+    return scale if LEAST_SCALE <= abs(scale) <= 1 else None

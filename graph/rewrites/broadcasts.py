@@ -16,11 +16,12 @@ def sink_broadcast(node: Node, sole: Callable[[Node], bool]) -> Node:
     """Shrinks an elementwise node on the axes along which none of its operands varies."""
     if not isinstance(node.op, Elementwise):
         return node
+    # Constants come last, since looking at one takes a pass over it.
+    operands = sorted(node.inputs, key=lambda x: x.value is not None)
     repeated = {
         axis: range(1)
         for axis, size in enumerate(node.shape)
-        if size > 1 and all(_may_repeat(x, axis) for x in node.inputs)
-        if all(_repeats(x, axis) for x in node.inputs)
+        if size > 1 and all(_repeats(x, axis) for x in operands)
     }
     if not repeated:
         return node
@@ -28,15 +29,10 @@ def sink_broadcast(node: Node, sole: Callable[[Node], bool]) -> Node:
     return g.expand(g.apply(node.op, *(_first_of(g, x, repeated) for x in node.inputs)), node.shape)
 
 
-def _may_repeat(x: Node, axis: int) -> bool:
-    """Whether x is the same all along an axis, or is a constant, which has to be looked at."""
-    is_expanded = isinstance(x.op, Slice) and x.op.steps[axis] == 0
-    return x.shape[axis] == 1 or is_expanded or x.value is not None
-
-
 def _repeats(x: Node, axis: int) -> bool:
+    """Whether x is known to be the same all along an axis."""
     if x.value is None:
-        return True
+        return x.shape[axis] == 1 or (isinstance(x.op, Slice) and x.op.steps[axis] == 0)
     bits = x.value.view(f"u{x.value.itemsize}")  # since 0 equals -0, and NaN nothing
     return bool((bits == bits.take([0], axis)).all())
 

@@ -1,7 +1,8 @@
 """Moves the scaling of squeeze-and-excite from an image into the weights that read it.
 
 A 1x1 convolution of `image * gate` is a matrix product of the image with `gate * weights`. Where an
-image has more pixels than the layer has outputs, the weights are the smaller thing to scale.
+image has many more pixels than the layer has output channels, the weights are the smaller thing
+to scale.
 """
 
 import math

@@ -106,7 +106,7 @@ class _Head:
         b, plan = self.b, self.plan
 
         def query(channel: Index, lanes: int) -> Value:
-            return self.queries.load((self.batch, row, channel), lanes)
+            return self.queries.load((self.batch, row, channel), lanes) * plan.op.scale
 
         if plan.query_rounding:
             Rounder(b, plan.query_rounding, plan.target).row(
@@ -154,7 +154,9 @@ class _Head:
         b, op = self.b, self.plan.op
         total = across_lanes(Value.__add__, self.totals.load((slot, 0), self.lanes))
         # The total is 0 if all scores were -inf, and NaN if one was NaN or +inf.
-        is_kept: ir.Condition = total > 0 if op.zeroes_nan else True
+        is_kept: ir.Condition = True
+        if op.zeroes_nan:
+            is_kept = ir.compare("unequal", total, 0) if op.products else total > 0
         if op.has_row_mask:
             is_kept &= ir.binary("xor", self.others[-1].load((self.batch, row, 0)), True)
         for kept in b.branches(is_kept):

@@ -118,6 +118,13 @@ def workload_of(net, folder):
     return Workload.of(load_model(net.save(folder / "net.onnx")))
 
 
+def in_format(net, folder, name):
+    """The outputs of a net whose attention has a number format."""
+    workload = workload_of(net, folder)
+    formats = {at: name for at, x in enumerate(workload.graph.nodes) if x.op.name == "attention"}
+    return in_process.run(workload.with_formats(formats), net.feeds)
+
+
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_attention_is_one_kernel_that_reads_and_writes_in_place(name, tmp_path):
     net = SPELLINGS[name](Net())
@@ -154,6 +161,22 @@ def test_hidden_keys_are_skipped_only_where_that_changes_nothing(zero_nan, tmp_p
     n.check(tmp_path, levels=[3])
 
 
+def test_queries_are_scaled_before_their_products_can_overflow(tmp_path):
+    n = Net()
+    q, k = n.input(values=np.full((1, 8, 64), 3e18)), n.input(values=np.full((1, 64, 8), 3e18))
+    n.returning(n.MatMul(n.Softmax(n.MatMul(n.Mul(q, 0.125), k), axis=-1), n.input(1, 8, 8)))
+    n.check(tmp_path, levels=[3])
+
+
+def test_narrow_products_zero_a_masked_row_but_do_not_hide_an_infinite_key(tmp_path):
+    net = SPELLINGS["no key, zeros"](Net())
+    net.feeds["x1"][0, 3, 5] = -np.inf
+    (got,) = in_format(net, tmp_path, "int16")
+    assert np.isnan(got[0, :, :10]).all()
+    assert np.isfinite(got[0, :, 10:]).all()
+    assert not got[1].any()
+
+
 def test_weights_that_are_also_an_output_stay_apart(tmp_path):
     n = Net()
     weights = n.Softmax(n.MatMul(n.input(2, 9, 8), n.input(2, 8, 9)), axis=-1)
@@ -175,11 +198,7 @@ def test_working_memory_grows_linearly_with_the_sequence(tmp_path):
 @pytest.mark.parametrize("name", ["int16", "int8"])
 def test_attention_takes_narrow_products(name, tmp_path):
     net = SPELLINGS["long and causal"](Net())
-    workload = workload_of(net, tmp_path)
-    (position,) = (
-        at for at, node in enumerate(workload.graph.nodes) if node.op.name == "attention"
-    )
-    (got,) = in_process.run(workload.with_formats({position: name}), net.feeds)
+    (got,) = in_format(net, tmp_path, name)
     assert 1e-5 < relative_distance(got, net.expected()[0]) < (1e-3 if name == "int16" else 0.05)
 
 
