@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import primitives
+from tilewright.codegen.extents import ValidIndices
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.steps import ElementwiseSteps, Literal, Step
 from tilewright.graph.strided import Axis, Strided, joined
-from tilewright.graph.task import Operand, Task
+from tilewright.graph.task import Extent, Operand, Task
 from tilewright.graph.tensor import Shape
 
 
@@ -183,6 +184,15 @@ def moved(index: Sequence[Index], axis: int, amount: Index) -> list[Index]:
     return result
 
 
+def _marking(builder: KernelBuilder, position: int, extent: Extent, shape: Shape) -> View:
+    """A view of an extent's bound, in which nothing but the extent's digit has a stride."""
+    outer = math.prod(shape) // (extent.size * extent.stride)
+    runs = joined([(outer, 0), (extent.size, 1), (extent.stride, 0)])
+    marked = Strided((extent.size,), 0, (runs,)).reshaped(shape)
+    assert marked is not None
+    return View(builder, builder.argument(position, "int64"), marked.axes)
+
+
 @dataclass(frozen=True)
 class Output:
     """Where a kernel's results go. Storing one applies the task's epilogue first."""
@@ -190,15 +200,19 @@ class Output:
     result: View
     operands: tuple[View, ...] = ()
     epilogue: ElementwiseSteps = ()
+    # For each of the task's extents, a view that points at its bound. Only the bounded digit has a
+    # stride in it, so that the digit can be found again after the axes have been rearranged.
+    extents: tuple[View, ...] = ()
 
     @staticmethod
     def of(builder: KernelBuilder, task: Task) -> "Output":
         """The output of a task's kernel, whose arguments are the inputs and then the result."""
         positions = enumerate(task.epilogue_operands, start=len(task.operands))
         operands = [View.of(builder, i, x).broadcast(task.result.shape) for i, x in positions]
-        return Output(
-            View.of(builder, len(task.inputs), task.result), tuple(operands), task.epilogue
-        )
+        bounds = enumerate(task.extents, start=len(task.inputs) - len(task.extents))
+        extents = [_marking(builder, i, extent, task.result.shape) for i, extent in bounds]
+        result = View.of(builder, len(task.inputs), task.result)
+        return Output(result, tuple(operands), task.epilogue, tuple(extents))
 
     @staticmethod
     def converting(result: View, dtype: str) -> "Output":
@@ -215,12 +229,32 @@ class Output:
         return (self.result, *self.operands)
 
     def transposed(self, order: Sequence[int]) -> "Output":
-        result, *operands = (view.transposed(order) for view in self.views)
-        return Output(result, tuple(operands), self.epilogue)
+        return self._rearranged(lambda view: view.transposed(order))
 
     def grouped(self, *counts: int) -> "Output":
-        result, *operands = (view.grouped(*counts) for view in self.views)
-        return Output(result, tuple(operands), self.epilogue)
+        return self._rearranged(lambda view: view.grouped(*counts))
+
+    def _rearranged(self, arrange: Callable[[View], View]) -> "Output":
+        result, *operands = map(arrange, self.views)
+        return Output(result, tuple(operands), self.epilogue, tuple(map(arrange, self.extents)))
+
+    def valid(self, axis: int) -> ValidIndices:
+        """Emits the loads of an axis's bounds, and returns its indices that are no padding."""
+        bounded = sorted(
+            (
+                (math.prod(n for n, _ in view.axes[axis][at + 1 :]), size, view)
+                for view in self.extents
+                for at, (size, stride) in enumerate(view.axes[axis])
+                if stride
+            ),
+            key=lambda found: -found[0],
+        )
+        digits: list[tuple[int, Index]] = []
+        left = self.shape[axis]
+        for inner, size, view in bounded:
+            outer, left = left // (size * inner), inner
+            digits += [(outer, outer)] * (outer > 1) + [(size, view.builder.load(view.pointer))]
+        return ValidIndices((*digits, *[(left, left)] * (left > 1)))
 
     def after_adding(self, amounts: View) -> "Output":
         """A copy of this output whose epilogue first adds `amounts` to each value."""
@@ -233,7 +267,7 @@ class Output:
 
         first = Step(Elementwise("add", amounts.dtype), (0, count + 1))
         rest = (Step(step.op, tuple(map(renumbered, step.arguments))) for step in self.epilogue)
-        return Output(self.result, (*self.operands, amounts), (first, *rest))
+        return replace(self, operands=(*self.operands, amounts), epilogue=(first, *rest))
 
     def store(self, index: Sequence[Index], value: Value, along: int = -1, step: int = 1) -> None:
         self.result.store(index, self._finished(index, value, along, step, {}), along, step)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewright.graph.ops.basic import Constant, Input
+from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.sizes import Size
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array, Op, Shape
 
@@ -60,7 +62,8 @@ class Node:
             for operand, node in zip(self.task.inputs, inputs, strict=True)
         )
         count = len(self.task.operands)
-        task = replace(self.task, operands=seen[:count], epilogue_operands=seen[count:])
+        extras = seen[count : count + len(self.task.epilogue_operands)]
+        task = replace(self.task, operands=seen[:count], epilogue_operands=extras)
         return Node(self.name, task, inputs, self.layout)
 
 
@@ -102,6 +105,11 @@ class Graph:
     @cached_property
     def nodes(self) -> list[Node]:
         return in_order(self.outputs.values())
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        """The inputs that hold run-time sizes, by name, each with its size."""
+        return {name: x.op.size for name, x in self.inputs.items() if isinstance(x.op, SizeInput)}
 
     @cached_property
     def uses(self) -> Counter[Node]:

@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.layers import Convolution, Layer, Pool
+from tilewright.graph.ops.padded import COUNT
 from tilewright.graph.ops.rounded import Rounded
 from tilewright.graph.ops.steps import ElementwiseSteps, evaluate_steps
 from tilewright.graph.strided import Strided
@@ -69,10 +70,23 @@ class Operand(TensorType):
 
 
 @dataclass(frozen=True)
+class Extent:
+    """A run-time bound on a digit of a result's flat index, beyond which the result is padding.
+
+    The element at flat index `i` is needed only if `i // stride % size` is below the bound. The
+    digit lies within one axis.
+    """
+
+    stride: int
+    size: int
+
+
+@dataclass(frozen=True)
 class Task:
     """An operator on typed operands, and the elementwise steps that are fused after it.
 
-    The epilogue's values are the operator's result, then `epilogue_operands`.
+    The epilogue's values are the operator's result, then `epilogue_operands`. The bound of each of
+    `extents` is a further input. A kernel may skip the padding beyond them, or compute it.
     """
 
     op: Op
@@ -80,10 +94,12 @@ class Task:
     result: Operand
     epilogue: ElementwiseSteps = ()
     epilogue_operands: tuple[Operand, ...] = ()
+    extents: tuple[Extent, ...] = ()
 
     @property
     def inputs(self) -> tuple[Operand, ...]:
-        return self.operands + self.epilogue_operands
+        bounds = (Operand(COUNT.shape, COUNT.dtype),) * len(self.extents)
+        return self.operands + self.epilogue_operands + bounds
 
     @property
     def is_integer(self) -> bool:
@@ -119,6 +135,7 @@ class Task:
             "result": self.result.describe(),
             "tail": [step.describe() for step in self.epilogue],
             "tail_operands": [operand.describe() for operand in self.epilogue_operands],
+            "extents": [astuple(extent) for extent in self.extents],
         }
         present = {name: value for name, value in fields.items() if value}
         return json.dumps(present, sort_keys=True, separators=(",", ":"), default=np.generic.item)
@@ -181,7 +198,8 @@ class Task:
         """The reference result, from arrays as they lie in memory."""
         arrays = list(map(Operand.from_stored, self.inputs, stored))
         count = len(self.operands)
-        return self.result.to_stored(self.finish(self.op.evaluate(*arrays[:count]), arrays[count:]))
+        extras = arrays[count : count + len(self.epilogue_operands)]
+        return self.result.to_stored(self.finish(self.op.evaluate(*arrays[:count]), extras))
 
     def finish(self, result: Array, epilogue_operands: Sequence[Array]) -> Array:
         """Applies the epilogue to the operator's result."""

@@ -16,17 +16,23 @@ from tilewright.graph.frontends.common.input_shapes import (
 )
 from tilewright.graph.frontends.formats import ModelFile, read_model
 from tilewright.graph.model import Graph
+from tilewright.graph.signature import Signature
 from tilewright.graph.tensor import Shape, ShapeError
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """An imported graph, with its file's name and hash, and any notices for the user."""
+    """An imported graph, with its file's name and hash, and any notices for the user.
+
+    A library that takes several sizes holds several of these, which are its variants.
+    """
 
     name: str
     content_hash: str
     graph: Graph
     notices: tuple[str, ...] = ()
+    signature: Signature | None = None  # None if the library takes one size, and has no state
+    shares_weights: bool = False  # with other variants, so that all must pack them alike
 
 
 def load_model(path: Path, input_shapes: str | Shapes | None = None) -> LoadedModel:

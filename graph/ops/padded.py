@@ -1,0 +1,74 @@
+"""The operators of a graph whose tensors are padded to their largest sizes.
+
+Padding has any content, NaN included. These operators keep it from reaching a true result.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tilewright.graph.ops.basic import Input
+from tilewright.graph.sizes import Size
+from tilewright.graph.tensor import Array, Op, TensorType, replaced
+
+COUNT = TensorType((1,), "int64")  # the type of a run-time size
+
+
+@dataclass(frozen=True)
+class SizeInput(Input):
+    """An input that holds the value of a run-time size. The library computes it for each call.
+
+    Its name among the graph's inputs is `input_name`, and a graph has one node for each size.
+    """
+
+    size: Size
+
+    @property
+    def input_name(self) -> str:
+        return f"size {self.size}"
+
+
+@dataclass(frozen=True)
+class Mask(Op):
+    """Keeps the first `count` elements along an axis, and replaces the others by a value.
+
+    Its operands are the tensor and the count. It precedes whatever mixes elements along that axis.
+    """
+
+    axis: int
+    value: float
+    # Whether it only makes indices safe to gather by. What they then pick is still padding.
+    of_indices: bool = False
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].shape, operands[0].dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, count = operands
+        result = x.copy()
+        np.moveaxis(result, self.axis, 0)[count.item() :] = self.value
+        return result
+
+
+@dataclass(frozen=True)
+class Append(Op):
+    """Joins the true parts of two tensors along an axis, into one that is padded to `capacity`.
+
+    Its operands are the two tensors, and then their two counts, whose sum is at most the capacity.
+    If the first tensor has that capacity, it may share its memory with the result.
+    """
+
+    axis: int
+    capacity: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        first = TensorType(operands[0].shape, operands[0].dtype)
+        return replace(first, shape=replaced(first.shape, self.axis, self.capacity))
+
+    def evaluate(self, *operands: Array) -> Array:
+        first, second, *counts = operands
+        pairs = zip((first, second), counts, strict=True)
+        joined = np.concatenate([np.moveaxis(x, self.axis, 0)[: n.item()] for x, n in pairs])
+        result = np.zeros(replaced(first.shape, self.axis, self.capacity), first.dtype)
+        np.moveaxis(result, self.axis, 0)[: len(joined)] = joined
+        return result

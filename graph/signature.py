@@ -1,0 +1,59 @@
+"""The true shapes of a graph's inputs and outputs, where a library takes more than one size."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tilewright.graph.sizes import Dim, Dims, Size, Symbol, symbols_of, value_of
+from tilewright.graph.tensor import Shape
+
+
+@dataclass(frozen=True)
+class SizeCondition:
+    """A relation between two sizes, which a node needs and the ranges do not ensure."""
+
+    first: Dim
+    second: Dim
+    is_equality: bool  # if not, the first must be at most the second
+    node: str
+
+    def holds(self, lengths: Mapping[str, int]) -> bool:
+        first, second = value_of(self.first, lengths), value_of(self.second, lengths)
+        return first == second if self.is_equality else first <= second
+
+    def __str__(self) -> str:
+        relation = "equal to" if self.is_equality else "at most"
+        return f"the node {self.node!r} needs {self.first} to be {relation} {self.second}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The inputs that one variant of a model takes, and the outputs that it gives for them.
+
+    The graph's own tensors have fixed shapes, which are at least as large. A true tensor lies in
+    the corner at which all coordinates start, and the rest is padding of any content.
+    """
+
+    inputs: Mapping[str, Dims]  # with those of the state; each axis is a number or one symbol
+    outputs: Mapping[str, Dims]  # with those of the state
+    conditions: tuple[SizeCondition, ...] = ()
+    # Each input that is state, with the output that it takes its next value from. The two have one
+    # type and padded shape, which is the same in all variants.
+    state: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return symbols_of(*(dim for dims in self.inputs.values() for dim in dims))
+
+    def lengths(self, shapes: Mapping[str, Shape]) -> dict[str, int] | None:
+        """Each symbol's value, by name, for inputs of these shapes. None if they do not fit."""
+        found: dict[str, int] = {}
+        for name, dims in self.inputs.items():
+            if len(shapes[name]) != len(dims):
+                return None
+            for dim, length in zip(dims, shapes[name], strict=True):
+                symbol = dim.symbol if isinstance(dim, Size) else None
+                if symbol and symbol.low <= length <= symbol.high:
+                    found.setdefault(symbol.name, length)
+                if length != (found.get(symbol.name) if symbol else dim):
+                    return None
+        return found if all(condition.holds(found) for condition in self.conditions) else None
