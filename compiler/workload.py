@@ -17,9 +17,12 @@ from tilewright.graph.ops.attention import Attention
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
 from tilewright.graph.rewrites.number_formats import Formatter
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
+from tilewright.graph.sizes import Dims, bounds
 from tilewright.graph.task import Task
 from tilewright.notices import notices
 from tilewright.search_space.registry import BUILT_IN, Registry
+
+NAMED_SHAPES = 3  # at most, in the name of a variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +153,8 @@ class Workload:
 
     @property
     def name(self) -> str:
-        return self.model.name + NARROW_SUFFIX * bool(self.formats)
+        """The model's name in a log. That of a variant shows the sizes which it takes."""
+        return self.model.name + self._brief_sizes + NARROW_SUFFIX * bool(self.formats)
 
     @property
     def weight_bytes(self) -> int:
@@ -158,8 +162,12 @@ class Workload:
 
     @cached_property
     def model_id(self) -> str:
-        """The model's id in a log: a hash of its content, its input shapes and any formats."""
+        """The model's id in a log: a hash of its content, its signature and any formats."""
         text = self.model.content_hash + self._inputs + (self.graph_id if self.formats else "")
+        if signature := self.model.signature:
+            # The state is padded for the whole library, which its own ranges may not show.
+            padded = [self.unfused.inputs[name].shape for name in signature.state]
+            text += json.dumps([signature.state, padded], default=dict)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property
@@ -174,7 +182,19 @@ class Workload:
 
     @property
     def _inputs(self) -> str:
+        """The shapes of the inputs as JSON, in which a range is text such as "1..8"."""
+        if signature := self.model.signature:
+            return json.dumps({name: _ranges(dims) for name, dims in signature.inputs.items()})
         return json.dumps({name: node.shape for name, node in self.unfused.inputs.items()})
+
+    @property
+    def _brief_sizes(self) -> str:
+        """The first few distinct shapes that a variant's caller gives, each after a space."""
+        if (signature := self.model.signature) is None:
+            return ""
+        given = (dims for name, dims in signature.inputs.items() if name not in signature.state)
+        shapes = dict.fromkeys(f" [{','.join(map(str, _ranges(dims)))}]" for dims in given)
+        return "".join(list(shapes)[:NAMED_SHAPES])
 
     @property
     def _distinct_regions(self) -> list[Region]:
@@ -189,3 +209,7 @@ class Workload:
         """The names of the layers in all regions with the same key."""
         nodes = (node for r in self.regions if r.id == region.id for node in r.results)
         return tuple(dict.fromkeys(node.name for node in nodes))
+
+
+def _ranges(dims: Dims) -> list[int | str]:
+    return [low if low == high else f"{low}..{high}" for low, high in map(bounds, dims)]

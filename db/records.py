@@ -120,7 +120,7 @@ class TaskUse:
 
 @dataclass(frozen=True)
 class ModelRecord:
-    """A model with fixed input shapes, and its tasks."""
+    """A model with fixed input shapes, or one variant of it, and its tasks."""
 
     id: str
     content_hash: str
