@@ -41,7 +41,9 @@ def race(layer, name, seconds, folder):
     with TuningLog(path) as log:
         for label, records in (("untuned", None), ("tuned", log)):
             job = CompileJob(folder, folder / f"{label}.so")
-            write_library(job, CompilePlan(workload, target, choose_all(records, workload, target)))
+            write_library(
+                job, [CompilePlan(workload, target, choose_all(records, workload, target))]
+            )
             racers[label] = engines.tilewright_engine(job.output, 1)
     (task,) = workload.tasks
     x = np.random.default_rng(0).standard_normal(task.operands[0].shape, np.float32)

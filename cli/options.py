@@ -18,7 +18,15 @@ Threads = Annotated[
     int | None, Option("--threads", help="Default: the cores that this process may use.")
 ]
 InputShapes = Annotated[
-    list[str] | None, Option("--input-shapes", help='Such as "a:[1,3,224,224] b:[1,10]".')
+    list[str] | None,
+    Option(
+        "--input-shapes",
+        help='Such as "a:[1,3,224,224] b:[1..8,10]". Repeat it for further sets of sizes.',
+    ),
+]
+State = Annotated[
+    list[str] | None,
+    Option("--state", help='Feed outputs back as the next inputs, such as "past.*=present.*".'),
 ]
 NoWinograd = Annotated[
     bool, Option("--no-winograd", help="Keep to direct arithmetic: smaller weights, less rounding.")

@@ -53,6 +53,7 @@ class CompileJob:
     target: str | None = None
     threads: int | None = None
     input_shapes: str | Shapes | None = None
+    state: str | Sequence[str] | Mapping[str, str] | None = None
     machine: str | None = None
     opt_level: int = MAX_LEVEL
     strict: bool = False
@@ -119,7 +120,7 @@ class CompilePlan:
 
 def run_compile(job: CompileJob) -> CompileResult:
     _check(job)
-    return write_library(job, _plan(job))
+    return write_library(job, [_plan(job)])
 
 
 def plan_library(
@@ -134,8 +135,9 @@ def plan_library(
     return CompilePlan(mix.workload, target, mix.kernels, samples, mix.accuracy)
 
 
-def write_library(job: CompileJob, plan: CompilePlan) -> CompileResult:
-    """Links a plan, and writes all of the job's files."""
+def write_library(job: CompileJob, plans: Sequence[CompilePlan]) -> CompileResult:
+    """Links the plans of a model's variants, narrowest first, and writes all of the job's files."""
+    (plan,) = plans
     workload, target, choices = plan.workload, plan.target, plan.choices
     in_float32 = workload.in_float32 or workload
     header_path, dump_paths = _companions(job)

@@ -205,7 +205,7 @@ class Pipeline:
         )
         with TuningLog(self._job.log) as log:
             plan = plan_library(job, log, workload, build.target)
-        result = write_library(job, plan)
+        result = write_library(job, [plan])
         self._entries[library_spec.library] = entry = _entry(build, plan, result)
         self._titles |= {task.id: task.title for task in result.tasks}
         before, path = (

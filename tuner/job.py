@@ -74,6 +74,7 @@ class TuneJob:
     target: str | None = None
     threads: int | None = None
     input_shapes: str | Shapes | None = None
+    state: str | Sequence[str] | Mapping[str, str] | None = None
     winograd: bool = True
     started: float = field(default_factory=monotonic)
     registry: Registry = BUILT_IN

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from tilewright.tuner.results import Progress, TuneResult
 
 FileName = str | PathLike[str]
-InputShapes = str | Mapping[str, Sequence[int | None]]
+ShapeSet = str | Mapping[str, Sequence[int | None]]
+InputShapes = ShapeSet
+StateTies = str | Sequence[str] | Mapping[str, str]
 
 
 def tune(
@@ -42,6 +44,7 @@ def tune(
     target: str | None = None,
     threads: int | None = None,
     input_shapes: InputShapes | None = None,
+    state: StateTies | None = None,
     winograd: bool = True,
     cluster: str | None = None,
     machine: str | None = None,
@@ -75,6 +78,7 @@ def tune(
         target=target,
         threads=whole_or_none(threads, "threads"),
         input_shapes=input_shapes,
+        state=state,
         winograd=winograd,
         cluster=cluster_address(cluster, "cluster"),
         machine=machine,
@@ -99,6 +103,7 @@ def compile(
     target: str | None = None,
     threads: int | None = None,
     input_shapes: InputShapes | None = None,
+    state: StateTies | None = None,
     winograd: bool = True,
     cross_compiler: FileName | None = None,
     max_error: float | None = None,
@@ -120,6 +125,7 @@ def compile(
         target=target,
         threads=whole_or_none(threads, "threads"),
         input_shapes=input_shapes,
+        state=state,
         winograd=winograd,
         machine=machine,
         opt_level=whole(opt_level, "opt_level"),

@@ -45,7 +45,7 @@ def compile_strictly(workload, log, library):
     job = CompileJob(library, library, strict=True, verify=True)
     with TuningLog(log, write=True) as opened:
         return write_library(
-            job, CompilePlan(workload, TARGET, choose_all(opened, workload, TARGET))
+            job, [CompilePlan(workload, TARGET, choose_all(opened, workload, TARGET))]
         )
 
 
@@ -81,7 +81,7 @@ def test_a_target_that_it_has_no_template_for_is_refused_by_name(tmp_path):
     gpu = make_target("cuda:sm_90")
     workload = Workload.of(gated_model(), target=gpu, registry=REGISTRY)
     with pytest.raises(tilewright.InputError, match=r"computes test\.gated_product .* on a GPU"):
-        write_library(CompileJob(tmp_path, tmp_path / "m.so"), CompilePlan(workload, gpu, {}))
+        write_library(CompileJob(tmp_path, tmp_path / "m.so"), [CompilePlan(workload, gpu, {})])
 
 
 def test_a_name_cannot_be_taken_twice():
@@ -104,6 +104,6 @@ def test_a_log_stays_whole_when_a_generic_kernel_gains_knobs(model, log, tmp_pat
     workload = Workload.of(load_model(model), target=target, registry=BUILT_IN.adding(TunedPool))
     with TuningLog(log) as opened:
         after = write_library(
-            job, CompilePlan(workload, target, choose_all(opened, workload, target))
+            job, [CompilePlan(workload, target, choose_all(opened, workload, target))]
         ).tasks
     assert [task.title.split()[0] for task in after if task not in before] == ["max"]

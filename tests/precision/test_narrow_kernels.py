@@ -210,7 +210,7 @@ def test_arm_rounds_as_this_machine_does(cpu, name, tmp_path):
     target = make_target(cpu, 2)
     workload = in_format(n, tmp_path, name, target)
     job = CompileJob(tmp_path / "net.onnx", tmp_path / "model.so", cross_compiler=arm.LINUX[1])
-    write_library(job, CompilePlan(workload, target, choose_all(None, workload, target)))
+    write_library(job, [CompilePlan(workload, target, choose_all(None, workload, target))])
     there = arm.on_linux(tmp_path, cpu, n.feeds, here)
     assert max(map(relative_distance, there, here)) < 1e-5
     assert 1e-5 < max(map(relative_distance, there, n.expected())) < ERRORS[name]
