@@ -166,6 +166,51 @@ def across_lanes(combine: Callable[[Value, Value], Value], x: Value) -> Value:
     return combine(result, pick(x, x.lanes - 1)) if x.lanes % 2 else result
 
 
+def lane_sums(vectors: Sequence[Value]) -> list[Value]:
+    """The sum of each vector's lanes.
+
+    Four vectors are transposed as they are added up, which takes a third of the shuffles.
+    """
+    lanes = vectors[0].lanes
+    if lanes not in (4, 8, 16) or len(vectors) == 1:
+        return [across_lanes(Value.__add__, x) for x in vectors]
+
+    def added(x: Value, y: Value, *halves: Sequence[int]) -> Value:
+        """Adds two selections from each group of four lanes. Those of y count from 4."""
+        low, high = (
+            shuffle(x, y, (g + p % 4 + p // 4 * lanes for g in range(0, lanes, 4) for p in half))
+            for half in halves
+        )
+        return low + high
+
+    totals = []
+    for first in range(0, len(vectors), 4):
+        group = list(vectors[first : first + 4])
+        a, b, c, d = (group * 4)[:4]
+        ab, cd = (added(*pair, (0, 4, 1, 5), (2, 6, 3, 7)) for pair in ((a, b), (c, d)))
+        sums = added(ab, cd, (0, 1, 4, 5), (2, 3, 6, 7))
+        while (half := sums.lanes // 2) >= 4:
+            sums = pick(sums, 0, half) + pick(sums, half, half)
+        totals += [pick(sums, lane) for lane in range(len(group))]
+    return totals
+
+
+def extended(x: Value, lanes: int, number: float = 0) -> Value:
+    """A vector of `lanes` that starts with x, and has a number in its other lanes."""
+    if x.lanes == lanes:
+        return x
+    filler = ir.constant(number, x.type)
+    if x.lanes == 1:
+        return vector([x, *[filler] * (lanes - 1)])
+    return shuffle(x, filler, (min(lane, x.lanes) for lane in range(lanes)))
+
+
+def first_lanes(x: Value, count: ir.Index, number: float = 0) -> Value:
+    """A vector with a number in place of all lanes from `count` on, which may be out of range."""
+    numbers = vector([ir.constant(lane, ir.Type("int32")) for lane in range(x.lanes)])
+    return select(numbers < ir.cast(ir.as_value(count), "int32"), x, number)
+
+
 def transposed(rows: Sequence[Value]) -> list[Value]:
     """Transposes up to four vectors into one short vector for each of their lanes.
 

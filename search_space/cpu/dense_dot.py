@@ -4,11 +4,10 @@ It suits outputs too narrow to fill their vectors, and run-time weights that lie
 """
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 
 from tilewright.codegen import ir
-from tilewright.codegen.elementwise.primitives import across_lanes
+from tilewright.codegen.elementwise.primitives import extended, lane_sums
 from tilewright.codegen.ir import Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
@@ -81,7 +80,7 @@ class Dot(LayerTemplate):
 
     @property
     def _usual_tile(self) -> tuple[int, int]:
-        """The fallback's (rows, columns). Four columns are what `_lane_sums` adds up at once."""
+        """The fallback's (rows, columns). Four columns are what `lane_sums` adds up at once."""
         p = self.product
         columns = min(p.columns, 8 if p.rows == 1 and p.depth < SHORT_DEPTH else 4)
         heights = tile_heights(p.rows, MOST_DOT_ROWS)
@@ -130,12 +129,12 @@ class Dot(LayerTemplate):
         def dots(batch: ir.Index, row: ir.Index, rows: int, column: ir.Index, columns: int) -> None:
             tile = RegisterTile(b, self.sum_dtype, rows, [width] * columns)
             for k, lanes in b.spans(p.depth, width):
-                left = [_padded(data.load((batch, row + r, k), lanes), width) for r in range(rows)]
+                left = [extended(data.load((batch, row + r, k), lanes), width) for r in range(rows)]
                 for c in range(columns):
-                    right = _padded(matrix.load((batch, k, column + c), lanes, along=1), width)
+                    right = extended(matrix.load((batch, k, column + c), lanes, along=1), width)
                     for r in range(rows):
                         tile.add(r, c, left[r], right)
-            totals = _lane_sums([total.get() for own in tile.sums for total in own])
+            totals = lane_sums([total.get() for own in tile.sums for total in own])
             for r in range(rows):
                 output.store((batch, row + r, column), ir.vector(totals[r * columns :][:columns]))
 
@@ -157,42 +156,3 @@ class Dot(LayerTemplate):
             "tile_fill": filled(p.rows, rows) * filled(p.columns, columns),
             "steps": p.depth / self.lanes,
         }
-
-
-def _padded(x: Value, lanes: int) -> Value:
-    """A vector with zeros after its own lanes."""
-    if x.lanes == lanes:
-        return x
-    zero = ir.constant(0, x.type)
-    if x.lanes == 1:
-        return ir.vector([x, *[zero] * (lanes - 1)])
-    return ir.shuffle(x, zero, (min(lane, x.lanes) for lane in range(lanes)))
-
-
-def _lane_sums(vectors: Sequence[Value]) -> list[Value]:
-    """The sum of each vector's lanes.
-
-    Four vectors are transposed as they are added up, which takes a third of the shuffles.
-    """
-    lanes = vectors[0].lanes
-    if lanes not in (4, 8, 16) or len(vectors) == 1:
-        return [across_lanes(Value.__add__, x) for x in vectors]
-
-    def added(x: Value, y: Value, *halves: Sequence[int]) -> Value:
-        """Adds two selections from each group of four lanes. Those of y count from 4."""
-        low, high = (
-            ir.shuffle(x, y, (g + p % 4 + p // 4 * lanes for g in range(0, lanes, 4) for p in half))
-            for half in halves
-        )
-        return low + high
-
-    totals = []
-    for first in range(0, len(vectors), 4):
-        group = list(vectors[first : first + 4])
-        a, b, c, d = (group * 4)[:4]
-        ab, cd = (added(*pair, (0, 4, 1, 5), (2, 6, 3, 7)) for pair in ((a, b), (c, d)))
-        sums = added(ab, cd, (0, 1, 4, 5), (2, 3, 6, 7))
-        while (half := sums.lanes // 2) >= 4:
-            sums = ir.pick(sums, 0, half) + ir.pick(sums, half, half)
-        totals += [ir.pick(sums, lane) for lane in range(len(group))]
-    return totals
