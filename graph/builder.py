@@ -1,8 +1,9 @@
 """The node builder that importers and rewrites use."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -54,6 +55,9 @@ class Builder:
     """Makes the nodes of one layer of a model, all under that layer's name."""
 
     name: str
+
+    def named(self, name: str) -> Self:
+        return replace(self, name=name)
 
     def apply(self, op: Op, *inputs: Node) -> Node:
         node = apply(self.name, op, *inputs)

@@ -20,9 +20,12 @@ class SizeCondition:
         first, second = value_of(self.first, lengths), value_of(self.second, lengths)
         return first == second if self.is_equality else first <= second
 
+    @property
+    def relation(self) -> str:
+        return f"{self.first} to be {'equal to' if self.is_equality else 'at most'} {self.second}"
+
     def __str__(self) -> str:
-        relation = "equal to" if self.is_equality else "at most"
-        return f"the node {self.node!r} needs {self.first} to be {relation} {self.second}"
+        return f"the node {self.node!r} needs {self.relation}"
 
 
 @dataclass(frozen=True)

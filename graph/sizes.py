@@ -87,7 +87,8 @@ class Size:
         return whole + (0 if isinstance(rest, int) else Size.of(Quotient(rest, divisor)))
 
     def __str__(self) -> str:
-        return written(self, lambda symbol: symbol.name)
+        # Exporters give axes names such as "past + 1", which must not read as a sum.
+        return written(self, lambda s: s.name if s.name.isidentifier() else repr(s.name))
 
 
 Dim: TypeAlias = int | Size

@@ -11,7 +11,8 @@ from tilewright.files import read_start
 from tilewright.graph.frontends.common.diagnostics import check_file_bytes
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.onnx.file import read_onnx
-from tilewright.graph.frontends.onnx.importer import import_onnx
+from tilewright.graph.frontends.onnx.importer import import_onnx, import_padded_onnx
+from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
 from tilewright.graph.model import Graph
 from tilewright.graph.tensor import Shape
 
@@ -27,6 +28,8 @@ class ModelFile:
     content_hash: str
     input_shapes: Mapping[str, OpenShape | None]
     graph: Callable[[Mapping[str, Shape]], Graph]  # for inputs of these shapes
+    # For ranges on open axes, if the format's importer can follow its arithmetic on sizes.
+    padded_graph: Callable[[RangedInputs], PaddedModel] | None = None
 
 
 def read_model(path: Path) -> ModelFile:
@@ -55,4 +58,5 @@ def read_model(path: Path) -> ModelFile:
         keras = read_keras(path, zipped=start.startswith(ZIP))
         return ModelFile(path, keras.content_hash, keras.input_shapes, partial(import_keras, keras))
     onnx = read_onnx(path)
-    return ModelFile(path, onnx.content_hash, onnx.input_shapes, partial(import_onnx, onnx))
+    importers = partial(import_onnx, onnx), partial(import_padded_onnx, onnx)
+    return ModelFile(path, onnx.content_hash, onnx.input_shapes, *importers)

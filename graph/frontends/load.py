@@ -1,5 +1,6 @@
-"""Loads a model file as a graph with fixed shapes."""
+"""Loads a model file as a graph, or as one for each variant of a library with several sizes."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,19 @@ from tilewright.errors import InputError, suggestion
 from tilewright.graph.builder import TooLarge
 from tilewright.graph.frontends.batch.change import BatchRefused, graph_for
 from tilewright.graph.frontends.common.input_shapes import (
-    OpenShape,
+    InputShapes,
     Shapes,
+    Sizes,
+    StateTies,
     fix_shapes,
-    parse_shapes,
+    parse_shape_sets,
     show,
 )
 from tilewright.graph.frontends.formats import ModelFile, read_model
+from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
+from tilewright.graph.frontends.ranges.tensor import RangeRefused
+from tilewright.graph.frontends.state import check_patterns, parse_state, tied_outputs
+from tilewright.graph.frontends.variants import variants_of
 from tilewright.graph.model import Graph
 from tilewright.graph.signature import Signature
 from tilewright.graph.tensor import Shape, ShapeError
@@ -36,27 +43,74 @@ class LoadedModel:
 
 
 def load_model(path: Path, input_shapes: str | Shapes | None = None) -> LoadedModel:
-    return load_models([path], input_shapes)[0]
+    """Loads a model for one set of fixed shapes."""
+    (model,) = load_variants(path, input_shapes)
+    return model
 
 
-def load_models(paths: Sequence[Path], input_shapes: str | Shapes | None) -> list[LoadedModel]:
-    """Loads several models. Each takes those of `input_shapes` that name its inputs."""
-    given, files = parse_shapes(input_shapes), [read_model(path) for path in paths]
+def load_variants(
+    path: Path, input_shapes: InputShapes = None, state: StateTies = None
+) -> tuple[LoadedModel, ...]:
+    """The variants of a model. A call takes the first that fits."""
+    return load_models([path], input_shapes, state)[0]
+
+
+def load_models(
+    paths: Sequence[Path], input_shapes: InputShapes, state: StateTies = None
+) -> list[tuple[LoadedModel, ...]]:
+    """The variants of several models. Each takes the shapes and the state that name its inputs."""
+    sets, ties = parse_shape_sets(input_shapes), parse_state(state)
+    files = [read_model(path) for path in paths]
     names = [name for file in files for name in file.input_shapes]
-    for name in given:
+    for name in itertools.chain(*sets):
         if name not in names:
             raise InputError(
                 f"There is no input {name!r}.{suggestion(name, names)} "
                 f"The inputs are: {', '.join(map(repr, names)) or 'none'}."
             )
-    return [_imported(file, given) for file in files]
+    check_patterns(ties, names)
+    return [_variants(file, sets, tied_outputs(ties, file.input_shapes)) for file in files]
 
 
-def _imported(file: ModelFile, given: Mapping[str, OpenShape]) -> LoadedModel:
+def _variants(
+    file: ModelFile, sets: Sequence[Mapping[str, Sizes]], state: Mapping[str, str]
+) -> tuple[LoadedModel, ...]:
+    own_sets = [given for given in sets if given.keys() & file.input_shapes.keys()] or [{}]
+    models: list[PaddedModel] = []
+    notices: list[str] = []
+    for given in own_sets:
+        dims, own_notices = fix_shapes(file.input_shapes, given)
+        if all(dims != model.signature.inputs for model in models):
+            models += _imported(file, RangedInputs(dims, state), bool(given))
+            notices += own_notices
+    _check_state_is_shared(models)
+    is_plain = len(models) == 1 and not (state or models[0].signature.symbols)
+    return tuple(
+        LoadedModel(
+            file.path.name,
+            file.content_hash,
+            model.graph,
+            notices=tuple(dict.fromkeys(notices)) if model is models[0] else (),
+            signature=None if is_plain else model.signature,
+            shares_weights=len(models) > 1,
+        )
+        for model in models
+    )
+
+
+def _check_state_is_shared(models: Sequence[PaddedModel]) -> None:
+    for name in models[0].signature.state:
+        if len({(m.signature.inputs[name], m.graph.inputs[name].shape) for m in models}) > 1:
+            raise InputError(
+                f"The state {name!r} has another shape in each set of --input-shapes, but a "
+                "library has only one state. Give one set with ranges, or compile each by itself."
+            )
+
+
+def _imported(file: ModelFile, inputs: RangedInputs, overridden: bool) -> list[PaddedModel]:
     path = file.path
-    shapes, notices = fix_shapes(file.input_shapes, given)
     try:
-        graph = graph_for(file, shapes)
+        return variants_of(file, inputs)
     except TooLarge as error:
         raise InputError(
             f"{path}: {error}. Use a smaller batch or input size, or split the model."
@@ -66,13 +120,17 @@ def _imported(file: ModelFile, given: Mapping[str, OpenShape]) -> LoadedModel:
             f"{path}: {error}. Keep the file's size, or export the model again with the size "
             "that you need or with that axis open."
         ) from None
+    except RangeRefused as error:
+        raise InputError(
+            f"{path}: {error}. Give that axis one size or a range that works, or repeat "
+            "--input-shapes for each size that you need."
+        ) from None
     except ShapeError as error:
-        raise InputError(f"{path}: {error}. {_remedy(file, shapes, bool(given))}") from None
-    return LoadedModel(path.name, file.content_hash, graph, tuple(notices))
+        raise InputError(f"{path}: {error}. {_remedy(file, inputs, overridden)}") from None
 
 
-def _remedy(file: ModelFile, shapes: Mapping[str, Shape], overridden: bool) -> str:
-    for other in _other_axis_orders(shapes):
+def _remedy(file: ModelFile, inputs: RangedInputs, overridden: bool) -> str:
+    for other in () if inputs.symbols else _other_axis_orders(inputs.shapes_at({})):
         try:
             graph_for(file, other)
         except (ShapeError, InputError):

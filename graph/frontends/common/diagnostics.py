@@ -76,14 +76,14 @@ class Diagnostics:
         except ShapeError as error:
             self._misfit = self._misfit or type(error)(f"at the {kind} {noun} {name!r}, {error}")
 
-    def input(self, name: str, shape: Shape, dtype: str) -> Node | None:
+    def input(self, name: str, shape: Shape, dtype: str, may_be_empty: bool = False) -> Node | None:
         if dtype not in DTYPES:
             self.refuse(f"an input of {dtype}", name)
             return None
-        if 0 in shape:
+        if 0 in shape and not may_be_empty:
             self.refuse(
-                f"an input of the shape {list(shape)}: no tensor that is given or computed at run "
-                "time may be empty (--input-shapes can set another size)",
+                f"an input of the shape {list(shape)}: only an open axis of an ONNX file "
+                "may be empty (--input-shapes can set another size)",
                 name,
             )
             return None

@@ -79,8 +79,13 @@ class Converter:
 
     def __call__(self, g: Scope, *operands: Node | None, **attributes: object) -> Node:
         """Converts the operator, and returns its first output."""
+        return self.results(g, operands, attributes)[0]
+
+    def results(
+        self, g: Scope, operands: Sequence[Node | None], attributes: Mapping[str, object]
+    ) -> Sequence[Node]:
         made = self.convert(g, *operands, **attributes)
-        return made if isinstance(made, Node) else made[0]
+        return [made] if isinstance(made, Node) else made
 
     def wrapped(self, convert: Callable[..., Node], **only: tuple[object, ...]) -> "Converter":
         """A converter with another function, which takes this one's attributes and limits."""

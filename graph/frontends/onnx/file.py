@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -48,6 +49,14 @@ class OnnxFile:
     @property
     def input_shapes(self) -> dict[str, OpenShape | None]:
         return {value.name: declared_shape(value) for value in self.inputs}
+
+    def weights(self, graph: onnx.GraphProto) -> list[Array]:
+        """The initializers of a graph. All imports share those of the main one."""
+        return self._weights if graph is self.graph else list(map(self.array, graph.initializer))
+
+    @cached_property
+    def _weights(self) -> list[Array]:
+        return list(map(self.array, self.graph.initializer))
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:

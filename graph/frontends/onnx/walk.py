@@ -9,7 +9,7 @@ from tilewright.errors import InputError
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import AGAIN, Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
-from tilewright.graph.frontends.onnx.converter import Scope
+from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.float16 import Float16Casts
@@ -32,8 +32,8 @@ class Walk:
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
         """Converts a graph that can read the `outer` values, and returns its outputs."""
         values = dict(outer) | {
-            tensor.name: Builder(tensor.name).constant(self._file.array(tensor))
-            for tensor in graph.initializer
+            tensor.name: Builder(tensor.name).constant(array)
+            for tensor, array in zip(graph.initializer, self._file.weights(graph), strict=True)
         }
         nodes, read = _needed(graph)
         for node in nodes:
@@ -50,7 +50,7 @@ class Walk:
         if not problems and all(x or not n for x, n in zip(operands, node.input, strict=True)):
             with self._diagnostics.converting(node.op_type, name):
                 if node.op_type == "If":
-                    return self.through(self._branch(node, name, operands), values)
+                    return self._through_branch(node, self._branch(node, name, operands), values)
                 return self._convert(node, name, operands)
         for problem in problems:
             self._diagnostics.refuse(problem, name)
@@ -74,7 +74,7 @@ class Walk:
     def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
         """The branch that an If takes. Its condition must be known when compiling.
 
-        Exporters write an If that asks about shapes, which are fixed here.
+        Exporters write an If that asks about shapes, which are mostly known here.
         """
         branches = {attribute.name: attribute.g for attribute in node.attribute}
         condition = operands[0] if len(operands) == 1 else None
@@ -85,6 +85,11 @@ class Walk:
         branch: onnx.GraphProto = branches["then_branch" if taken else "else_branch"]
         require(len(branch.output) == len(node.output), "its branch has other outputs than it has")
         return branch
+
+    def _through_branch(
+        self, node: onnx.NodeProto, branch: onnx.GraphProto, values: Values
+    ) -> Nodes:
+        return self.through(branch, values)
 
     def _convert(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Nodes:
         standard = node.domain in DEFAULT_DOMAINS
@@ -101,14 +106,22 @@ class Walk:
             given = (
                 operands if converter.takes_float16 else self._float16_casts.widened(g, operands)
             )
+            results = self._results(node, converter, g, given, attributes)
             if not standard:
-                result = converter(g, *given, **attributes)
-                return [self._float16_casts.like_operands(g, operands, result)]
-            made = converter.convert(g, *given, **attributes)
-        results = [made] if isinstance(made, Node) else made
+                return [self._float16_casts.like_operands(g, operands, results[0])]
         if not converter.takes_float16:
             results = self._float16_casts.narrowed(g, node.op_type, operands, results)
         return [x if x.size else g.constant(np.empty(x.shape, x.dtype)) for x in results]
+
+    def _results(
+        self,
+        node: onnx.NodeProto,
+        converter: Converter,
+        g: Scope,
+        operands: Nodes,
+        attributes: Mapping[str, object],
+    ) -> Sequence[Node]:
+        return converter.results(g, operands, attributes)
 
     def _scope(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Scope:
         self._expansion.check()

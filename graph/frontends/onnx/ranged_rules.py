@@ -1,0 +1,233 @@
+"""The ONNX operators that take ranges by a rule of their own.
+
+They make a shape from sizes, or are too common to convert at several sizes, as the others are.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilewright.graph.builder import axes_of, axis_of
+from tilewright.graph.frontends.onnx import activations, arithmetic
+from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.ranges.builder import PaddedBuilder
+from tilewright.graph.frontends.ranges.operators import apply_padded
+from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, axis_of_size, is_padded
+from tilewright.graph.model import in_order
+from tilewright.graph.ops.layers import Dense
+from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.sizes import (
+    Dim,
+    Dims,
+    Size,
+    bounds,
+    exact_quotient,
+    larger,
+    product,
+    smaller,
+)
+from tilewright.graph.tensor import Array, require
+
+
+@dataclass(frozen=True)
+class RangedCall:
+    """One node of a file, with its operands as padded tensors."""
+
+    b: PaddedBuilder
+    g: Scope
+    converter: Converter
+    operands: Sequence[PaddedTensor | None]
+    attributes: Mapping[str, Any]
+
+    @property
+    def is_padded(self) -> bool:
+        return any(x and x.is_padded for x in self.operands)
+
+    @cached_property
+    def size_values(self) -> dict[int, Array]:
+        """The values of the operands that hold run-time sizes, by position."""
+        sizes = self.b.sizes
+        return {
+            at: np.asarray(sizes.values_of(x.node))
+            for at, x in enumerate(self.operands)
+            if x and not x.is_padded and sizes.depends_on_sizes(x.node)
+        }
+
+    def has(self, position: int) -> bool:
+        return position < len(self.operands) and self.operands[position] is not None
+
+    def operand(self, position: int) -> PaddedTensor:
+        x = self.operands[position]
+        require(x is not None, "one of its inputs has no name")
+        assert x is not None
+        return x
+
+    def dims(self, position: int, role: str) -> Dims:
+        """The values of an operand that holds sizes or whole numbers."""
+        x = self.operand(position)
+        if x.is_padded:
+            raise self.b.refusal(x.dims, f"the number of its {role} depends on the size")
+        if (values := self.b.sizes.values_of(x.node)) is not None:
+            return tuple(values.flat)
+        if sizes := [y.op.size for y in in_order([x.node]) if isinstance(y.op, SizeInput)]:
+            raise self.b.refusal(tuple(sizes), f"its {role} cannot be followed for all sizes")
+        return self.g.integers(x.node, role)
+
+    def converted(
+        self, axes: Axes | None = None, operands: Sequence[PaddedTensor | None] | None = None
+    ) -> list[PaddedTensor]:
+        """The results of the ordinary converter, which have these axes, or else fixed shapes."""
+        nodes = [x and x.node for x in operands or self.operands]
+        results = self.converter.results(self.g, nodes, self.attributes)
+        return [PaddedTensor.fixed(y) if axes is None else PaddedTensor(y, axes) for y in results]
+
+
+Results = list[PaddedTensor] | None  # None leaves a node to the general method
+
+
+def _elementwise(call: RangedCall) -> Results:
+    present, axes = call.b.broadcast([x for x in call.operands if x])
+    alike = iter(present)
+    return call.converted(axes, [x and next(alike) for x in call.operands])
+
+
+def _like_first(call: RangedCall) -> Results:
+    return call.converted(call.operand(0).axes)
+
+
+def _matmul(call: RangedCall) -> Results:
+    pair = call.operand(0), call.operand(1)
+    ranks = [x.node.rank for x in pair]
+    if min(ranks) < 2:
+        return None
+    only_floats(*(x.node for x in pair))
+    matrices = [call.b.with_axes(x, ((),) * (max(ranks) - x.node.rank) + x.axes) for x in pair]
+    return [apply_padded(call.b, Dense(), matrices)]
+
+
+def _matmul_n_bits(call: RangedCall) -> Results:
+    data = call.operand(0)
+    if not data.axes or is_padded(data.axes[-1]):
+        return None
+    call.b.sizes.layer_symbols.update(data.symbols)
+    return call.converted((*data.axes[:-1], axis_of_size(call.attributes["N"])))
+
+
+def _concat(call: RangedCall) -> Results:
+    parts = [x for x in call.operands if x]
+    first = next((x for x in parts if x.node.size), parts[0])
+    return [call.b.concat(parts, axis_of(first.node, call.attributes["axis"]))]
+
+
+def _cumulative_sum(call: RangedCall) -> Results:
+    """Its number of passes depends on the size, and those for the capacity serve every size."""
+    x, (axis,) = call.operand(0), call.g.integers(call.operand(1).node, "axis")
+    axis = axis_of(x.node, axis)
+    x = call.b.without_gaps(x, axis)
+    if call.attributes.get("reverse"):
+        x = call.b.masked(x, axis, 0)
+    return call.converted(x.axes, [x, call.operand(1)])
+
+
+def _holding(call: RangedCall, sizes: Dims | Dim) -> Results:
+    return [PaddedTensor.fixed(call.b.sizes.node_of(call.g, np.array(sizes, object), "int64"))]
+
+
+def _shape(call: RangedCall) -> Results:
+    part = slice(call.attributes.get("start"), call.attributes.get("end"))
+    return _holding(call, call.operand(0).dims[part])
+
+
+def _reshape(call: RangedCall) -> Results:
+    x, wanted = call.operand(0), list(call.dims(1, "sizes"))
+    for at, size in enumerate(wanted[: x.node.rank]):
+        if size == 0 and not call.attributes.get("allowzero"):
+            wanted[at] = x.dims[at]
+    if wanted.count(-1) == 1:
+        total, rest = product(x.dims), -product(wanted)
+        missing = exact_quotient(total, rest)
+        if missing is None and isinstance(rest, int) and rest > 0:
+            missing = total // rest
+        if missing is None:
+            raise call.b.refusal((total, rest), f"it divides {total} by {rest}")
+        wanted[wanted.index(-1)] = missing
+    for size in wanted:
+        call.b.require_at_most(0, size)
+    return [call.b.reshape(x, tuple(wanted))]
+
+
+def _expand(call: RangedCall) -> Results:
+    return [call.b.expand(call.operand(0), call.dims(1, "sizes"))]
+
+
+def _constant_of_shape(call: RangedCall) -> Results:
+    fill = call.attributes.get("value", np.zeros(1, np.float32))
+    scalar = PaddedTensor.fixed(call.g.constant(fill.reshape(())))
+    return [call.b.expand(scalar, call.dims(0, "sizes"))]
+
+
+def _length(start: Dim, stop: Dim, step: int) -> Dim:
+    """The length of a Python range."""
+    distance = stop - start if step > 0 else start - stop
+    return larger((distance + abs(step) - 1) // abs(step), 0)
+
+
+def _range(call: RangedCall) -> Results:
+    (start,), (stop,), (step,) = (call.dims(at, "bounds") for at in range(3))
+    if isinstance(step, Size):
+        raise call.b.refusal((step,), "its step depends on the size")
+    require(step != 0, "its range has no end")
+    g, dtype, length = call.g, call.operand(0).node.dtype, _length(start, stop, step)
+    g.check_constant((bounds(length)[1],), "int64")
+    offsets = step * np.arange(bounds(length)[1])
+    if isinstance(start, int):
+        node = g.constant(start + offsets, dtype)
+    else:
+        node = g.math("add", call.b.number(start, dtype), g.constant(offsets, dtype))
+    return [PaddedTensor(node, (axis_of_size(length),))]
+
+
+def _slice(call: RangedCall) -> Results:
+    x, given = call.operand(0), call.attributes
+    if call.has(2):
+        starts, ends = call.dims(1, "starts"), call.dims(2, "ends")
+    else:
+        starts, ends = given["starts"], given["ends"]
+    axes = call.g.integers(call.operand(3).node, "axes") if call.has(3) else given.get("axes")
+    steps = call.g.integers(call.operand(4).node, "steps") if call.has(4) else (1,) * len(starts)
+    require(0 not in steps, "one of its steps is zero")
+    positions = axes_of(x.node, axes or range(len(starts)))
+    for at, start, end, step in zip(positions, starts, ends, steps, strict=True):
+        size, first = x.dims[at], 0 if step > 0 else -1
+        start = _clamped(call.b, start, size, 0, size + first)
+        end = _clamped(call.b, end, size, first, size + first)
+        x = call.b.sliced(x, at, start, step, _length(start, end, step))
+    return [x]
+
+
+def _clamped(b: PaddedBuilder, index: Dim, size: Dim, low: int, high: Dim) -> Dim:
+    """A slice's bound counted from the start of the axis, and kept between two others."""
+    least, most = bounds(index)
+    if least < 0 <= most:
+        raise b.refusal((index,), f"its bound {index} counts from the end at only some sizes")
+    return smaller(larger(index + size if most < 0 else index, low), high)
+
+
+RULES: Mapping[str, Callable[[RangedCall], Results]] = {
+    **dict.fromkeys((*arithmetic.CONVERTERS, *activations.CONVERTERS), _elementwise),
+    **dict.fromkeys(("CastLike", "Identity"), _like_first),
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "CumSum": _cumulative_sum,
+    "Expand": _expand,
+    "MatMul": _matmul,
+    "MatMulNBits": _matmul_n_bits,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": lambda call: _holding(call, product(call.operand(0).dims)),
+    "Slice": _slice,
+}

@@ -1,0 +1,119 @@
+"""Converts the nodes of an ONNX graph whose input axes have ranges."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from tilewright.graph.builder import is_known
+from tilewright.graph.frontends.common.diagnostics import Diagnostics
+from tilewright.graph.frontends.onnx.converter import Converter, Scope
+from tilewright.graph.frontends.onnx.expansion import Expansion
+from tilewright.graph.frontends.onnx.file import OnnxFile
+from tilewright.graph.frontends.onnx.ranged_rules import RULES, RangedCall
+from tilewright.graph.frontends.onnx.walk import Nodes, Walk
+from tilewright.graph.frontends.ranges.builder import PaddedBuilder
+from tilewright.graph.frontends.ranges.generalise import Lengths, Trace, generalised
+from tilewright.graph.frontends.ranges.size_table import SIZE_TYPES, SizeTable
+from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, RangeRefused
+from tilewright.graph.model import Node, in_order
+from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.sizes import symbols_of, value_of
+from tilewright.graph.tensor import Array, TensorType, Unsupported
+
+
+class RangedWalk(Walk):
+    """A walk that also follows the true shape of each value, and the arithmetic on sizes."""
+
+    def __init__(
+        self, file: OnnxFile, diagnostics: Diagnostics, inputs: Mapping[str, Axes]
+    ) -> None:
+        super().__init__(file, diagnostics)
+        self.sizes = SizeTable()
+        self._axes = dict(inputs)  # by the name of a value; one with a fixed shape may be missing
+
+    def tensor(self, name: str, node: Node) -> PaddedTensor:
+        if name in self._axes and node.size:
+            return PaddedTensor(node, self._axes[name])
+        return PaddedTensor.fixed(node)
+
+    def _through_branch(
+        self, node: onnx.NodeProto, branch: onnx.GraphProto, values: Mapping[str, Node | None]
+    ) -> Nodes:
+        results = super()._through_branch(node, branch, values)
+        for name, spec, y in zip(node.output, branch.output, results, strict=True):
+            if y:
+                self._axes[name] = self.tensor(spec.name, y).axes
+        return results
+
+    def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
+        try:
+            return super()._branch(node, name, operands)
+        except Unsupported:
+            sources = in_order(filter(None, operands))
+            if sizes := [x.op.size for x in sources if isinstance(x.op, SizeInput)]:
+                cause = "its condition depends on the size"
+                raise RangeRefused.of(symbols_of(*sizes), cause) from None
+            raise
+
+    def _results(
+        self,
+        node: onnx.NodeProto,
+        converter: Converter,
+        g: Scope,
+        operands: Nodes,
+        attributes: Mapping[str, object],
+    ) -> Sequence[Node]:
+        tensors = [x and self.tensor(name, x) for name, x in zip(node.input, operands, strict=True)]
+        call = RangedCall(PaddedBuilder(g, self.sizes), g, converter, tensors, attributes)
+        if call.is_padded or call.size_values:
+            rule = RULES.get(node.op_type)
+            results = (rule and rule(call)) or _without_rule(call)
+        else:
+            results = call.converted()
+        self._axes.update(zip(node.output, (y.axes for y in results), strict=False))
+        return [self._simplified(g, y) if call.size_values else y.node for y in results]
+
+    def _simplified(self, g: Scope, y: PaddedTensor) -> Node:
+        """The result of arithmetic on sizes as sizes of its own, or as a constant."""
+        is_sizes = y.node.dtype in SIZE_TYPES and not y.is_padded
+        values = self.sizes.values_of(y.node) if is_sizes else None
+        return y.node if values is None else self.sizes.node_of(g, values, y.node.dtype)
+
+
+def _without_rule(call: RangedCall) -> list[PaddedTensor]:
+    """Converts a node with sizes as ordinary data, or else with them as constants."""
+    if not call.size_values:
+        return _generalised(call, {})
+    with suppress(Unsupported):
+        return _generalised(call, {}) if call.is_padded else call.converted()
+    return _generalised(call, call.size_values)
+
+
+def _generalised(call: RangedCall, constants: Mapping[int, Array]) -> list[PaddedTensor]:
+    """Converts a node at a few sizes. The operands in `constants` hold sizes, by position."""
+    varying = {
+        at: x
+        for at, x in enumerate(call.operands)
+        if x and at not in constants and (x.is_padded or not is_known(x.node))
+    }
+
+    def trace_at(lengths: Lengths) -> Trace:
+        g = replace(call.g, expansion=Expansion())
+        operands = [x and x.node for x in call.operands]
+        for at, values in constants.items():
+            numbers = np.vectorize(value_of)(values, lengths)
+            operands[at] = g.constant(numbers, call.operand(at).node.dtype)
+        inputs = []
+        for at, x in varying.items():
+            shape = tuple(value_of(dim, lengths) for dim in x.dims)
+            operands[at] = placeholder = g.apply(Input(TensorType(shape, x.node.dtype)))
+            inputs.append(placeholder)
+        return Trace(inputs, call.converter.results(g, operands, call.attributes))
+
+    sizes = [size for values in constants.values() for size in values.flat]
+    pads_by_size = str(call.attributes.get("auto_pad")).startswith("SAME")
+    return generalised(call.b, trace_at, list(varying.values()), sizes, pads_by_size)

@@ -1,0 +1,1 @@
+"""Builds the padded graph of a model whose input axes have ranges."""

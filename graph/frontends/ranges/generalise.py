@@ -1,0 +1,238 @@
+"""Builds a padded graph from the fixed graphs that one piece of a model has at a few sizes.
+
+Converters know only fixed shapes. If they make the same nodes at every sampled size, and each
+number that differs is one polynomial of the sizes, then those nodes are applied to padded tensors.
+Anything else is refused. So every operator takes ranges with no code of its own.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilewright.graph.frontends.ranges.builder import PaddedBuilder
+from tilewright.graph.frontends.ranges.operators import apply_padded
+from tilewright.graph.frontends.ranges.tensor import (
+    PaddedTensor,
+    RangeRefused,
+    axis_of_size,
+    is_padded,
+)
+from tilewright.graph.model import Node, in_order
+from tilewright.graph.ops.basic import Reduce, Reshape, Slice
+from tilewright.graph.ops.layers import Conv, Pool
+from tilewright.graph.ops.padded import Mask
+from tilewright.graph.sizes import Dim, Size, Symbol, bounds, product, symbols_of, value_of
+from tilewright.graph.tensor import Array, ShapeError, Unsupported
+
+HIGHEST_DEGREE = 4  # of a product of sizes that a number is recognised as
+Lengths = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The nodes of a piece of a model at fixed sizes, from `inputs` to `results`."""
+
+    inputs: Sequence[Node]
+    results: Sequence[Node]
+
+
+def generalised(
+    b: PaddedBuilder,
+    trace_at: Callable[[Lengths], Trace],
+    operands: Sequence[PaddedTensor],
+    sizes: Sequence[Dim] = (),
+    pads_by_size: bool = False,
+) -> list[PaddedTensor]:
+    """The results of a piece of a model on padded operands, which stand for its traces' inputs.
+
+    `sizes` are those that it depends on besides the operands' shapes. If it `pads_by_size`, a
+    strided window may be padded differently at a size that is not sampled.
+    """
+    digits = (digit.size for x in operands for axis in x.axes for digit in axis)
+    known = list(dict.fromkeys(size for size in (*digits, *sizes) if isinstance(size, Size)))
+    symbols = symbols_of(*known)
+    largest, *others = points = _sampled_lengths(symbols)
+    traces = [trace_at(largest), *(_traced_or_refused(trace_at, at, symbols) for at in others)]
+    replay = _Replay(b, points, known, pads_by_size)
+    if any(len({value_of(size, at) for at in points}) == 1 for size in known):
+        raise replay.refusal("its sizes vary too little to tell how it depends on them")
+    results = replay.results(traces, operands)
+
+    smallest = {symbol.name: max(symbol.low, 1) for symbol in symbols}
+    if all(value_of(size, smallest) > 0 for size in known):
+        try:
+            shapes = [y.shape for y in _traced_or_refused(trace_at, smallest, symbols).results]
+        except Unsupported:  # a converter's doubt about a size of 1, which the other sizes settle
+            return results
+        if shapes != [tuple(value_of(dim, smallest) for dim in y.dims) for y in results]:
+            raise replay.refusal(f"it gives another kind of shape for {_described(smallest)}")
+    return results
+
+
+def _sampled_lengths(symbols: Sequence[Symbol]) -> list[Lengths]:
+    """The largest lengths, and two more sets. They avoid 1, which reshapes treat specially."""
+
+    def others(symbol: Symbol, turn: int) -> tuple[int, int]:
+        near, far = symbol.high - 1 - 2 * turn, (symbol.low + symbol.high) // 2 - turn
+        if max(symbol.low, 2) <= far < near:
+            return near, far
+        return symbol.high + 1 + 2 * turn, 2 * symbol.high + 3 + 3 * turn
+
+    names = [symbol.name for symbol in symbols]
+    columns = [(symbol.high, *others(symbol, turn)) for turn, symbol in enumerate(symbols)]
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _traced_or_refused(
+    trace_at: Callable[[Lengths], Trace], lengths: Lengths, symbols: Sequence[Symbol]
+) -> Trace:
+    try:
+        return trace_at(lengths)
+    except ShapeError as error:
+        raise RangeRefused.of(symbols, f"for {_described(lengths)}, {error}") from None
+
+
+def _described(lengths: Lengths) -> str:
+    return " and ".join(f"{name} = {length}" for name, length in lengths.items())
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """Applies the nodes that some traces have in common to padded tensors."""
+
+    b: PaddedBuilder
+    points: Sequence[Lengths]  # of the traces
+    known: list[Size]  # the sizes met so far, which numbers may be made of
+    pads_by_size: bool
+    made: dict[Node, PaddedTensor] = field(default_factory=dict)  # by the first trace's nodes
+
+    def refusal(self, cause: str, node: Node | None = None) -> RangeRefused:
+        if node and node.name != self.b.g.name:
+            cause = f"at the node {node.name!r}, {cause}"
+        return self.b.refusal(self.known, cause)
+
+    def results(
+        self, traces: Sequence[Trace], operands: Sequence[PaddedTensor]
+    ) -> list[PaddedTensor]:
+        self.made.update(zip(traces[0].inputs, operands, strict=True))
+        orders = [in_order([*trace.inputs, *trace.results]) for trace in traces]
+        positions = [{node: at for at, node in enumerate(order)} for order in orders]
+        for nodes in zip(*orders, strict=False):
+            forms = {
+                (type(node.op), node.dtype, node.rank, *(own[x] for x in node.inputs))
+                for node, own in zip(nodes, positions, strict=True)
+            }
+            if len(forms) > 1:
+                raise self.refusal("it takes other steps at other sizes", nodes[0])
+            if nodes[0] not in self.made:
+                self._replay(nodes)
+        ends = {tuple(own[y] for y in t.results) for t, own in zip(traces, positions, strict=True)}
+        if len(ends) > 1:
+            raise self.refusal("it takes other steps at other sizes")
+        return [self.made[y] for y in traces[0].results]
+
+    def _replay(self, nodes: Sequence[Node]) -> None:
+        first = nodes[0]
+        try:
+            result = self._applied(PaddedBuilder(self.b.g.named(first.name), self.b.sizes), nodes)
+        except RangeRefused as error:
+            if first.name == self.b.g.name:
+                raise
+            raise RangeRefused(f"at the node {first.name!r}, {error}") from None
+        for node, lengths in zip(nodes, self.points, strict=True):
+            if node.shape != tuple(value_of(dim, lengths) for dim in result.dims):
+                raise self.refusal("its result's shape does not follow from its operands'", first)
+        sizes = (digit.size for axis in result.axes for digit in axis)
+        self.known.extend(
+            size for size in sizes if isinstance(size, Size) and size not in self.known
+        )
+        self.made[first] = result
+
+    def _applied(self, b: PaddedBuilder, nodes: Sequence[Node]) -> PaddedTensor:
+        first, op = nodes[0], nodes[0].op
+        if first.value is not None:
+            return self._constant(b, nodes)
+        operands = [self.made[x] for x in first.inputs]
+        if isinstance(op, Reshape):
+            return b.reshape(operands[0], self._sizes(b, [node.shape for node in nodes]))
+        if isinstance(op, Slice):
+            return self._slice(b, operands[0], nodes)
+        if any(node.op != op for node in nodes):
+            raise b.refusal(self.known, "its settings depend on the size")
+        if not any(x.is_padded for x in operands):
+            return PaddedTensor.fixed(b.g.apply(op, *(x.node for x in operands)))
+        if self.pads_by_size and isinstance(op, Conv | Pool):
+            for slide, axis in zip(op.window, operands[0].axes[1:], strict=False):
+                if is_padded(axis) and min(slide.stride, slide.reach) > 1:
+                    raise b.refusal(
+                        operands[0].dims, "the padding of its strided window may depend on it"
+                    )
+        result = apply_padded(b, op, operands)
+        if isinstance(op, Reduce) and result.node.op == op:
+            # The rest of a softmax reads the masked scores too, and so needs no further mask.
+            (masked,) = result.node.inputs
+            if isinstance(masked.op, Mask) and masked.inputs[0] is operands[0].node:
+                self.made[first.inputs[0]] = PaddedTensor(masked, operands[0].axes)
+        return result
+
+    def _slice(self, b: PaddedBuilder, x: PaddedTensor, nodes: Sequence[Node]) -> PaddedTensor:
+        ops = [node.op for node in nodes if isinstance(node.op, Slice)]
+        if any(op.steps != ops[0].steps for op in ops):
+            raise b.refusal(self.known, "its settings depend on the size")
+        starts = self._sizes(b, [op.starts for op in ops])
+        lengths = self._sizes(b, [op.shape for op in ops])
+        for at, (start, step, length) in enumerate(zip(starts, ops[0].steps, lengths, strict=True)):
+            for index in (start, start + (length - 1) * step) if length != x.dims[at] else ():
+                b.require_at_most(0, index)
+                b.require_at_most(index + 1, x.dims[at])
+            x = b.sliced(x, at, start, step or 1, length if step else 1)
+        return b.expand(x, lengths)
+
+    def _constant(self, b: PaddedBuilder, nodes: Sequence[Node]) -> PaddedTensor:
+        """A constant that is the same in all traces, or a size, or the start of the largest one."""
+        first, values = nodes[0], [np.asarray(node.value) for node in nodes]
+        dims = self._sizes(b, [value.shape for value in values])
+        if all(_have_same_start(values[0], value) for value in values[1:]):
+            if first.shape == tuple(bounds(dim)[1] for dim in dims):
+                return PaddedTensor(first, tuple(map(axis_of_size, dims)))
+        elif all(value.size == 1 and float(value.item()).is_integer() for value in values):
+            (size,) = self._sizes(b, [(int(value.item()),) for value in values])
+            return PaddedTensor.fixed(b.g.reshape(b.number(size, first.dtype), first.shape))
+        raise b.refusal(self.known, "it computes a table that depends on the size")
+
+    def _sizes(self, b: PaddedBuilder, rows: Sequence[Sequence[int]]) -> tuple[Dim, ...]:
+        """The size that each column of numbers stands for. There is a row for each trace."""
+        sizes = []
+        for numbers in zip(*rows, strict=True):
+            fitting = (
+                size
+                for size in self._candidates(numbers)
+                if numbers == tuple(value_of(size, lengths) for lengths in self.points)
+            )
+            if (size := next(fitting, None)) is None:
+                raise b.refusal(self.known, "it computes a number that depends on the size")
+            sizes.append(size)
+        return tuple(sizes)
+
+    def _candidates(self, numbers: Sequence[int]) -> Iterator[Dim]:
+        """A constant, the multiples of products of known sizes, and known sizes with an offset."""
+        yield numbers[0]
+        # A size such as 12 * batch is split again, so its symbols count by themselves too.
+        factors = list(dict.fromkeys([*self.known, *map(Size.of, symbols_of(*self.known))]))
+        factors += [
+            size // math.gcd(*(n for _, n in size.terms)) for size in self.known if not size.symbol
+        ]
+        for degree in range(1, HIGHEST_DEGREE + 1):
+            for monomial in map(product, itertools.combinations_with_replacement(factors, degree)):
+                yield monomial * (numbers[0] // (value_of(monomial, self.points[0]) or 1))
+        yield from (size + (numbers[0] - value_of(size, self.points[0])) for size in self.known)
+
+
+def _have_same_start(a: Array, b: Array) -> bool:
+    """Whether two arrays have the same bytes where they overlap."""
+    overlap = (..., *map(slice, map(min, a.shape, b.shape)))
+    is_same_view = (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
+    return is_same_view or a[overlap].tobytes() == b[overlap].tobytes()

@@ -1,0 +1,158 @@
+"""The graph's operators on padded tensors, other than those that hold a shape themselves."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.graph.frontends.ranges.builder import PaddedBuilder
+from tilewright.graph.frontends.ranges.tensor import (
+    Axis,
+    Digit,
+    PaddedTensor,
+    axis_of_digits,
+    axis_of_size,
+    is_padded,
+    size_of,
+)
+from tilewright.graph.model import Node
+from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Transpose
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.layers import Convolution, ConvTranspose, Dense, Pool, highest, lowest
+from tilewright.graph.ops.padded import Mask
+from tilewright.graph.sizes import Dim, Size, product, symbols_of
+from tilewright.graph.tensor import Op
+
+
+def apply_padded(b: PaddedBuilder, op: Op, operands: Sequence[PaddedTensor]) -> PaddedTensor:
+    """Applies an operator to the true parts of its operands."""
+    match op:
+        case Elementwise():
+            operands, axes = b.broadcast(operands)
+            return PaddedTensor(b.g.apply(op, *(x.node for x in operands)), axes)
+        case Transpose(order):
+            return b.transpose(operands[0], order)
+        case Concat(axis):
+            return b.concat(operands, axis)
+        case Gather(axis):
+            return b.gather(operands[0], operands[1], axis)
+        case Pad():
+            return _pad(b, op, operands[0])
+        case Reduce():
+            return _reduce(b, op, operands[0])
+        case Convolution() | Pool():
+            return _slide_window(b, op, *operands)
+        case Dense():
+            return _multiply(b, op, *operands)
+    raise b.refusal(
+        tuple(dim for x in operands for dim in x.dims), f"its {op.name} needs a fixed size"
+    )
+
+
+def _pad(b: PaddedBuilder, op: Pad, x: PaddedTensor) -> PaddedTensor:
+    for at, after in enumerate(op.after):
+        if after or op.before[at]:
+            x = b.without_gaps(x, at)
+            b.require_at_most(-min(op.before[at], 0) - min(after, 0), x.dims[at])
+        if after > 0:
+            x = b.masked(x, at, op.value)
+    node = b.g.apply(op, x.node)
+    axes = (
+        axis_of_digits(Digit(size_of(axis) + before + after, capacity)) if before or after else axis
+        for axis, before, after, capacity in zip(
+            x.axes, op.before, op.after, node.shape, strict=True
+        )
+    )
+    return PaddedTensor(node, tuple(axes))
+
+
+def _reduce(b: PaddedBuilder, op: Reduce, x: PaddedTensor) -> PaddedTensor:
+    """Reduces over what has a fixed size first, so that less is left to mask."""
+    g, result_axes = b.g, tuple(() if at in op.axes else axis for at, axis in enumerate(x.axes))
+    if not any(is_padded(x.axes[at]) for at in op.axes) or _sums_softmax_weights(op, x.node):
+        return PaddedTensor(g.apply(op, x.node), result_axes)
+    parts = [
+        (part, at in op.axes)
+        for at, axis in enumerate(x.axes)
+        for part in (_factors(axis) if at in op.axes else [axis])
+    ]
+    reduced = [at for at, (_, is_reduced) in enumerate(parts) if is_reduced]
+    x = b.with_axes(x, tuple(part for part, _ in parts))
+    fixed = [at for at in reduced if not is_padded(x.axes[at])]
+    left = tuple(() if at in fixed else axis for at, axis in enumerate(x.axes))
+    x = PaddedTensor(g.reduce(op.function, x.node, fixed), left)
+    padded, dtype = [at for at in reduced if at not in fixed], x.node.dtype
+    neutral = {"max": lowest(dtype), "min": highest(dtype), "prod": 1}.get(op.function, 0)
+    for at in padded:
+        x = b.masked(x, at, neutral)
+    node = g.reduce("sum" if op.function == "mean" else op.function, x.node, padded)
+    if op.function == "mean":
+        node = g.math("div", node, b.number(product(x.dims[at] for at in padded), dtype))
+    ones = tuple(() if at in reduced else axis for at, axis in enumerate(x.axes))
+    return b.with_axes(PaddedTensor(node, ones), result_axes)
+
+
+def _factors(axis: Axis) -> list[Axis]:
+    """An axis as several: one for each digit, and one for any number that it is a multiple of."""
+    parts = []
+    for digit in axis:
+        coefficients = [n for _, n in digit.size.terms] if isinstance(digit.size, Size) else [1]
+        inner = math.gcd(digit.capacity, *coefficients)
+        parts.append((Digit(digit.size // inner, digit.capacity // inner),))
+        parts += [axis_of_size(inner)] * (inner > 1)
+    return parts
+
+
+def _sums_softmax_weights(op: Reduce, x: Node) -> bool:
+    """Whether it adds exp(s - max(s)) for masked scores s, whose padding is zero already."""
+    if op.function != "sum" or x.op != Elementwise("exp", "float32"):
+        return False
+    if x.inputs[0].op != Elementwise("sub", "float32"):
+        return False
+    scores, top = x.inputs[0].inputs
+    is_masked = len(op.axes) == 1 and scores.op == Mask(op.axes[0], -math.inf)
+    return is_masked and top.op == Reduce("max", op.axes) and top.inputs == (scores,)
+
+
+def _multiply(b: PaddedBuilder, op: Dense, left: PaddedTensor, right: PaddedTensor) -> PaddedTensor:
+    (left, right), batch = b.broadcast([left, right], skipped=2)
+    depths = (left.node.rank - 1, right.node.rank - 2)
+    left, right = b.aligned([left, right], depths, broadcasts=False)
+    # Both need the mask, since zero times the other's padding could be NaN.
+    node = b.g.apply(op, b.masked(left, depths[0], 0).node, b.masked(right, depths[1], 0).node)
+    if not right.is_padded:
+        b.sizes.layer_symbols.update(left.symbols)
+    return PaddedTensor(node, (*batch, left.axes[-2], right.axes[-1]))
+
+
+def _slide_window(
+    b: PaddedBuilder, op: Convolution | Pool, x: PaddedTensor, *weights: PaddedTensor
+) -> PaddedTensor:
+    if weights and (weights[0].is_padded or is_padded(x.axes[-1])):
+        raise b.refusal((*weights[0].dims, x.dims[-1]), "its channels and weights need fixed sizes")
+    sizes: list[Dim | None] = []
+    for at, slide in enumerate(op.window, start=1):
+        if not is_padded(x.axes[at]):
+            sizes.append(None)
+            continue
+        size = x.dims[at]
+        if isinstance(op, Pool):
+            counts_pixels = op.function == "mean" and slide.after and not op.count_padding
+            if op.ceil_mode or counts_pixels:
+                raise b.refusal((size,), "its last window depends on where the input ends")
+        is_max = isinstance(op, Pool) and op.function == "max"
+        x = b.masked(b.without_gaps(x, at), at, lowest(x.node.dtype) if is_max else 0)
+        room = slide.before + slide.after - slide.reach
+        is_transposed = isinstance(op, ConvTranspose)
+        own = (
+            (size - 1) * slide.stride - room if is_transposed else (size + room) // slide.stride + 1
+        )
+        b.require_at_most(1, own)
+        b.sizes.window_symbols.update(symbols_of(size))
+        sizes.append(own)
+    node = b.g.apply(op, x.node, *(w.node for w in weights))
+    b.sizes.layer_symbols.update(x.symbols)
+    image = (
+        axis_of_digits(Digit(capacity if size is None else size, capacity))
+        for size, capacity in zip(sizes, node.shape[1:-1], strict=True)
+    )
+    channels = axis_of_size(node.shape[-1]) if weights else x.axes[-1]
+    return PaddedTensor(node, (x.axes[0], *image, channels))

@@ -1,0 +1,100 @@
+"""A tensor of a run-time shape, as a node of a fixed shape that is padded."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tilewright.graph.model import Node
+from tilewright.graph.sizes import Dim, Dims, Size, Symbol, bounds, product, symbols_of
+from tilewright.graph.tensor import ShapeError
+
+
+class RangeRefused(ShapeError):
+    """A node cannot work on all the sizes in a range."""
+
+    @staticmethod
+    def of(symbols: Iterable[Symbol], cause: str) -> "RangeRefused":
+        names = " or ".join(repr(symbol.name) for symbol in symbols)
+        return RangeRefused(f"the axis {names} cannot have a range: {cause}")
+
+
+@dataclass(frozen=True)
+class Digit:
+    """A digit of an axis's index, which has room for `capacity` values and uses `size` of them."""
+
+    size: Dim
+    capacity: int
+
+    @staticmethod
+    def of(size: Dim) -> "Digit":
+        """The digit with just enough room."""
+        low, high = bounds(size)
+        return Digit(high if low == high else size, high)
+
+    @property
+    def is_padded(self) -> bool:
+        return isinstance(self.size, Size)
+
+
+# The digits of an axis, slowest first. A reshape that merges [batch, tokens] moves no data, so the
+# merged axis has two digits, and gaps between the samples.
+Axis = tuple[Digit, ...]
+Axes = tuple[Axis, ...]
+
+
+def axis_of_digits(*digits: Digit) -> Axis:
+    """An axis of as few digits as give the same positions."""
+    merged: list[Digit] = []
+    for digit in digits:
+        if merged and not digit.is_padded:
+            merged[-1] = Digit(merged[-1].size * digit.size, merged[-1].capacity * digit.capacity)
+        elif digit.size != 1:
+            merged.append(digit)
+    return tuple(merged)
+
+
+def axis_of_size(size: Dim) -> Axis:
+    return axis_of_digits(Digit.of(size))
+
+
+def size_of(axis: Axis) -> Dim:
+    return product(digit.size for digit in axis)
+
+
+def capacity_of(axis: Axis) -> int:
+    return math.prod(digit.capacity for digit in axis)
+
+
+def is_padded(axis: Axis) -> bool:
+    return any(digit.is_padded for digit in axis)
+
+
+@dataclass(frozen=True)
+class PaddedTensor:
+    """A node, and where the true elements lie along each of its axes."""
+
+    node: Node
+    axes: Axes
+
+    def __post_init__(self) -> None:
+        assert self.node.shape == tuple(map(capacity_of, self.axes))
+
+    @staticmethod
+    def fixed(node: Node) -> "PaddedTensor":
+        return PaddedTensor(node, tuple(map(axis_of_size, node.shape)))
+
+    @property
+    def dims(self) -> Dims:
+        return tuple(map(size_of, self.axes))
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return symbols_of(*self.dims)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(map(is_padded, self.axes))
+
+    def axes_with(self, position: int, *axes: Axis) -> Axes:
+        """Its axes, with others in place of one."""
+        return (*self.axes[:position], *axes, *self.axes[position + 1 :])
