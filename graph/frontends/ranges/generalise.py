@@ -218,7 +218,7 @@ class _Replay:
         return tuple(sizes)
 
     def _candidates(self, numbers: Sequence[int]) -> Iterator[Dim]:
-        """A constant, the multiples of products of known sizes, and known sizes with an offset."""
+        """A constant, multiples of products of known sizes, and their sums with an offset."""
         yield numbers[0]
         # A size such as 12 * batch is split again, so its symbols count by themselves too.
         factors = list(dict.fromkeys([*self.known, *map(Size.of, symbols_of(*self.known))]))
@@ -228,7 +228,8 @@ class _Replay:
         for degree in range(1, HIGHEST_DEGREE + 1):
             for monomial in map(product, itertools.combinations_with_replacement(factors, degree)):
                 yield monomial * (numbers[0] // (value_of(monomial, self.points[0]) or 1))
-        yield from (size + (numbers[0] - value_of(size, self.points[0])) for size in self.known)
+        for size in (*self.known, *(a + b for a, b in itertools.combinations(self.known, 2))):
+            yield size + (numbers[0] - value_of(size, self.points[0]))
 
 
 def _have_same_start(a: Array, b: Array) -> bool:
