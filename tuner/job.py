@@ -104,7 +104,8 @@ def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResu
             if runner.is_remote:
                 machines = counted(runner.machine_count(), "machine")
                 notices.warning(f"Measuring on {machines} of the kind {target.machine.name}.")
-            models = [*load_models(job.models, job.input_shapes), *map(model_of_op, job.ops)]
+            files = load_models(job.models, job.input_shapes)
+            models = [*itertools.chain(*files), *map(model_of_op, job.ops)]
             rewritten = (
                 Workload.of(model, target=target, registry=job.registry) for model in models
             )

@@ -112,10 +112,11 @@ def fix_shapes(
         for axis, size in zip(declared[name] or (), shape, strict=False)
         if isinstance(axis, str)
     }
-    shapes, notices = {}, []
+    shapes: dict[str, Dims] = {}
+    notices = []
     for name, in_file in declared.items():
-        bound = in_file and tuple(named.get(n) if isinstance(n, str) else n for n in in_file)
-        shape = sized.get(name, bound)
+        bound = tuple(named.get(n) if isinstance(n, str) else n for n in in_file or ())
+        shape = sized.get(name, None if in_file is None else bound)
         if shape is None or None in shape[1:]:
             sizes = "[...]" if shape is None else show(shape)
             raise InputError(

@@ -80,7 +80,7 @@ class RangedCall:
         self, axes: Axes | None = None, operands: Sequence[PaddedTensor | None] | None = None
     ) -> list[PaddedTensor]:
         """The results of the ordinary converter, which have these axes, or else fixed shapes."""
-        nodes = [x and x.node for x in operands or self.operands]
+        nodes = [x.node if x else None for x in operands or self.operands]
         results = self.converter.results(self.g, nodes, self.attributes)
         return [PaddedTensor.fixed(y) if axes is None else PaddedTensor(y, axes) for y in results]
 

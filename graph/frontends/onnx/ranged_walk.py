@@ -67,7 +67,8 @@ class RangedWalk(Walk):
         operands: Nodes,
         attributes: Mapping[str, object],
     ) -> Sequence[Node]:
-        tensors = [x and self.tensor(name, x) for name, x in zip(node.input, operands, strict=True)]
+        named = zip(node.input, operands, strict=True)
+        tensors = [self.tensor(name, x) if x else None for name, x in named]
         call = RangedCall(PaddedBuilder(g, self.sizes), g, converter, tensors, attributes)
         if call.is_padded or call.size_values:
             rule = RULES.get(node.op_type)
@@ -103,7 +104,7 @@ def _generalised(call: RangedCall, constants: Mapping[int, Array]) -> list[Padde
 
     def trace_at(lengths: Lengths) -> Trace:
         g = replace(call.g, expansion=Expansion())
-        operands = [x and x.node for x in call.operands]
+        operands = [x.node if x else None for x in call.operands]
         for at, values in constants.items():
             numbers = np.vectorize(value_of)(values, lengths)
             operands[at] = g.constant(numbers, call.operand(at).node.dtype)

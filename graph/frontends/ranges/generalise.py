@@ -234,6 +234,6 @@ class _Replay:
 
 def _have_same_start(a: Array, b: Array) -> bool:
     """Whether two arrays have the same bytes where they overlap."""
-    overlap = (..., *map(slice, map(min, a.shape, b.shape)))
+    overlap = tuple(slice(min(pair)) for pair in zip(a.shape, b.shape, strict=True))
     is_same_view = (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
     return is_same_view or a[overlap].tobytes() == b[overlap].tobytes()

@@ -92,7 +92,7 @@ def _reduce(b: PaddedBuilder, op: Reduce, x: PaddedTensor) -> PaddedTensor:
 
 def _factors(axis: Axis) -> list[Axis]:
     """An axis as several: one for each digit, and one for any number that it is a multiple of."""
-    parts = []
+    parts: list[Axis] = []
     for digit in axis:
         coefficients = [n for _, n in digit.size.terms] if isinstance(digit.size, Size) else [1]
         inner = math.gcd(digit.capacity, *coefficients)
