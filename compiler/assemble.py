@@ -12,10 +12,9 @@ from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.program import Call, Place, Program
 from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.codegen.targets.target import Target
-from tilewright.compiler.memory import unreshaped
 from tilewright.compiler.workload import Workload
 from tilewright.errors import InputError
-from tilewright.graph.model import Node
+from tilewright.graph.model import Node, unreshaped
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import MAX_WEIGHT_BYTES, Array, TensorType
 from tilewright.search_space.schedule import Schedule

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen.ir.builder import ALIGNMENT, aligned
 from tilewright.codegen.link.program import Place
-from tilewright.graph.model import Graph, Node, apply
+from tilewright.graph.model import Graph, Node, apply, unreshaped
 from tilewright.graph.ops.basic import Concat, Reshape
 
 Home = tuple[Node, int]  # the value that owns the memory, and a byte offset into it
@@ -21,12 +21,6 @@ class MemoryPlan:
     places: Mapping[Node, Place]  # of all values but constants
     arena_bytes: int
     fault: Place | None  # of the flag for an index out of range, if any step can set it
-
-
-def unreshaped(node: Node) -> Node:
-    while isinstance(node.op, Reshape):
-        node = node.inputs[0]
-    return node
 
 
 def _needs_kernel(node: Node) -> bool:

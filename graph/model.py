@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tilewright.graph.ops.basic import Constant, Input
+from tilewright.graph.ops.basic import Constant, Input, Reshape
 from tilewright.graph.ops.padded import SizeInput
 from tilewright.graph.sizes import Size
 from tilewright.graph.task import Operand, Task
@@ -71,6 +71,13 @@ def apply(name: str, op: Op, *inputs: Node) -> Node:
     operands = tuple(node.operand for node in inputs)
     result = op.infer(*operands)
     return Node(name, Task(op, operands, Operand(result.shape, result.dtype)), inputs)
+
+
+def unreshaped(node: Node) -> Node:
+    """The value that a node is a view of: itself, unless it is a reshape."""
+    while isinstance(node.op, Reshape):
+        node = node.inputs[0]
+    return node
 
 
 def in_order(results: Iterable[Node]) -> list[Node]:

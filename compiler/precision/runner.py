@@ -13,11 +13,11 @@ from tilewright.codegen.link.program import Place
 from tilewright.codegen.targets.cores import usable_cores
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.assemble import Built
-from tilewright.compiler.memory import plan_memory, unreshaped
+from tilewright.compiler.memory import plan_memory
 from tilewright.compiler.precision.options import Mix, Options
 from tilewright.errors import InputError
 from tilewright.graph.compare import relative_distance, relative_error
-from tilewright.graph.model import Graph, Node
+from tilewright.graph.model import Graph, Node, unreshaped
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
 from tilewright.runtime.random_inputs import Tensors
