@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import primitives
-from tilewright.codegen.extents import ValidIndices
+from tilewright.codegen.extents import Digit, PaddedAxis, ValidIndices, load_count
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.graph.ops.elementwise import Elementwise
@@ -238,23 +239,37 @@ class Output:
         result, *operands = map(arrange, self.views)
         return Output(result, tuple(operands), self.epilogue, tuple(map(arrange, self.extents)))
 
+    def axis(self, axis: int) -> PaddedAxis:
+        """An axis with the run-time bounds that it has."""
+        bounded = [
+            (math.prod(n for n, _ in view.axes[axis][at + 1 :]), size, view)
+            for view in self.extents
+            for at, (size, stride) in enumerate(view.axes[axis])
+            if stride
+        ]
+        parts: list[int | Digit] = []
+        left = self.shape[axis]
+        for inner, size, view in sorted(bounded, key=lambda found: -found[0]):
+            count = partial(load_count, view.builder, view.pointer, size)
+            parts += [left // (size * inner), Digit(size, count)]
+            left = inner
+        return PaddedAxis.of(*parts, left)
+
     def valid(self, axis: int) -> ValidIndices:
         """Emits the loads of an axis's bounds, and returns its indices that are no padding."""
-        bounded = sorted(
-            (
-                (math.prod(n for n, _ in view.axes[axis][at + 1 :]), size, view)
-                for view in self.extents
-                for at, (size, stride) in enumerate(view.axes[axis])
-                if stride
-            ),
-            key=lambda found: -found[0],
-        )
-        digits: list[tuple[int, Index]] = []
-        left = self.shape[axis]
-        for inner, size, view in bounded:
-            outer, left = left // (size * inner), inner
-            digits += [(outer, outer)] * (outer > 1) + [(size, view.builder.load(view.pointer))]
-        return ValidIndices((*digits, *[(left, left)] * (left > 1)))
+        return self.axis(axis).valid()
+
+    def bounded_like(self, other: "Output", axes: Container[int]) -> "Output":
+        """This output with the bounds that another has on some axes, where both have one size."""
+
+        def kept(view: View) -> View:
+            own = (
+                runs if at in axes and size == other.shape[at] else joined([(size, 0)])
+                for at, (runs, size) in enumerate(zip(view.axes, self.shape, strict=True))
+            )
+            return replace(view, axes=tuple(own))
+
+        return replace(self, extents=tuple(map(kept, other.extents)))
 
     def after_adding(self, amounts: View) -> "Output":
         """A copy of this output whose epilogue first adds `amounts` to each value."""

@@ -19,10 +19,17 @@ PARTIAL_SUM = 1024  # terms; adding up in two levels keeps the rounding error of
 
 
 def as_lines(inputs: list[View], output: Output) -> tuple[list[View], Output]:
-    """Views all tensors as [row, column], with the longest rows that have one stride in each."""
+    """Views all tensors as [row, column], with the longest rows that have one stride in each.
+
+    Axes are not joined into a row if there would be padding between its valid columns.
+    """
+
+    def suits(split: tuple[int, int]) -> bool:
+        is_even = all(view.grouped(*split).stride(1) is not None for view in views)
+        return is_even and (split[1] <= 1 or not output.grouped(*split).axis(1).has_gaps)
+
     views, rank = (*inputs, *output.views), len(output.shape)
-    splits = [(rows, rank - rows) for rows in range(rank + 1)]
-    split = next(s for s in splits if all(v.grouped(*s).stride(1) is not None for v in views))
+    split = next(filter(suits, [(rows, rank - rows) for rows in range(rank + 1)]))
     return [view.grouped(*split) for view in inputs], output.grouped(*split)
 
 

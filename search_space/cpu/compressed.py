@@ -340,10 +340,10 @@ class CpuCompressedGather(ReadsCompressed, GenericTemplate):
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
         indices, (_, length, size) = inputs[1], self.weights.shape
-        check_indices(b, self.task, indices, size)
+        check_indices(b, self.task, indices, size, output.axis(0))
         output = output.grouped(1, len(output.shape) - 1)
         step = self.weights.rows_per_step(self.lanes, length)
-        for i, first, count in sweep(b, output.shape[0], length, step):
+        for i, first, count in sweep(b, output.axis(0), length, step):
             index, inside = picked(indices, i, size)
             row = ir.select(inside, index, 0)
             output.store((i, first), self.weights.column(b, first, step, count, row))

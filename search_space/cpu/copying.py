@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View, moved
 from tilewright.graph.tensor import Shape
-from tilewright.search_space.cpu.tiling import SMALL_SWEEP, Tiling, sweep
+from tilewright.search_space.cpu.tiling import SMALL_SWEEP, Tiling, parallel_over, sweep
 from tilewright.search_space.elements import as_lines, as_planes
 
 BLOCK = 64  # the side of a square that is transposed within the first-level cache
@@ -18,7 +17,7 @@ def map_tensors(
     b: KernelBuilder, inputs: list[View], output: Output, lanes: int, compute: Callable[..., Value]
 ) -> None:
     inputs, output = as_lines(inputs, output)
-    rows, length = output.shape
+    rows, length = output.axis(0), output.axis(1)
     for row, column, count in sweep(b, rows, length, lanes, cost=1 + len(output.epilogue)):
         output.store((row, column), compute(*(view.load((row, column), count) for view in inputs)))
 
@@ -35,12 +34,11 @@ def copy_tensor(b: KernelBuilder, source: View, output: Output, lanes: int) -> N
     planes, height, width = source.shape
     down, across = Tiling(height, BLOCK), Tiling(width, BLOCK)
     threads = 1 if planes * height * width < SMALL_SWEEP else 0
-    with b.parallel(planes * down.count * across.count, threads) as item:
-        # The longer side is the image's, which threads split as the layers around them do.
-        if height > width:
-            plane, i, j = ir.unravel(item, planes, down.count, across.count)
-        else:
-            plane, j, i = ir.unravel(item, planes, across.count, down.count)
+    # The longer side is the image's, which threads split as the layers around them do.
+    order = 1 if height > width else -1
+    squares = [output.axis(1).tiles(BLOCK), output.axis(2).tiles(BLOCK)]
+    with parallel_over(b, [output.axis(0), *squares[::order]], threads) as (plane, *square):
+        i, j = square[::order]
         for top, rows in down.cases(b, i):
             for left, columns in across.cases(b, j):
                 corner = (plane, top, left)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import primitives
+from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir import Condition
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import TargetKind
@@ -105,7 +106,7 @@ class CpuGather(_CpuGeneric):
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
         source, indices = inputs
-        check_indices(b, self.task, indices, source.shape[self.op.axis])
+        check_indices(b, self.task, indices, source.shape[self.op.axis], output.axis(self.op.axis))
         _gather(b, source, indices, output, self.lanes, self.op.axis)
 
 
@@ -175,7 +176,7 @@ def _concat(
     split, offset = (op.axis, len(output.shape) - op.axis), 0
     for view, in_place in itertools.zip_longest(inputs, op.in_place):
         part = view.grouped(*split)
-        rows, length = part.shape
+        rows, length = output.grouped(*split).axis(0), part.shape[1]
         for row, column, count in () if in_place else sweep(b, rows, length, lanes):
             output.grouped(*split).store((row, offset + column), part.load((row, column), count))
         offset += length
@@ -198,7 +199,7 @@ def _pad(b: KernelBuilder, source: View, output: Output, lanes: int, op: Pad) ->
     *outer, length = output.shape
     left = max(op.before[-1], 0)
     kept = length - left - max(op.after[-1], 0)
-    for row, _, _ in sweep(b, math.prod(outer), 1, 1, cost=length):
+    for row, _, _ in sweep(b, output.grouped(len(outer), 1).axis(0), 1, 1, cost=length):
         index = ir.unravel(row, *outer)
         origin = [at - before for at, before in zip(index, op.before, strict=False)]
         present: Condition = True
@@ -220,20 +221,22 @@ def _gather(
 ) -> None:
     split = (axis, 1, len(output.shape) - axis - 1)
     source, output = source.grouped(*split), output.grouped(*split)
-    outer, count, inner = output.shape
-    for row, column, width in sweep(b, outer * count, inner, lanes):
+    outer, count, _ = output.shape
+    for row, column, width in sweep(b, output.grouped(2, 1).axis(0), output.axis(2), lanes):
         plane, i = ir.unravel(row, outer, count)
         index, inside = picked(indices, i, source.shape[1])
         value = source.load((plane, ir.select(inside, index, 0), column), width)
         output.store((plane, i, column), value)
 
 
-def check_indices(b: KernelBuilder, task: Task, indices: View, size: int) -> None:
-    """Emits a stage that sets a gather's fault flag for an index out of range, if any can be."""
+def check_indices(b: KernelBuilder, task: Task, indices: View, size: int, used: PaddedAxis) -> None:
+    """Emits a stage that sets a gather's fault flag if an index that is `used` is out of range."""
     if not task.can_fault:
         return
     fault = b.argument(len(task.inputs) + 1, "int32")
-    with b.parallel(1), b.loop(indices.shape[0]) as i:
-        for inside in b.branches(picked(indices, i, size)[1]):
-            if not inside:
-                b.store(fault, ir.constant(1, ir.Type(fault.dtype)))
+    with b.parallel(1):
+        valid = used.valid()
+        with b.loop(valid.count) as position:
+            for inside in b.branches(picked(indices, valid.at(position), size)[1]):
+                if not inside:
+                    b.store(fault, ir.constant(1, ir.Type(fault.dtype)))

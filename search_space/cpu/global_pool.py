@@ -17,7 +17,7 @@ from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cpu.tiling import SMALL_SWEEP, Tiling, sweep
+from tilewright.search_space.cpu.tiling import SMALL_SWEEP, Tiling, parallel_over, sweep
 from tilewright.search_space.elements import as_terms, finished, reduced
 from tilewright.search_space.template import Config, GenericTemplate, at_most, doublings
 
@@ -66,12 +66,11 @@ class GlobalPool(GenericTemplate):
             kind = ir.Type(view.dtype, lanes)
             return reduced(b, self.op, kind, count, lambda i: view.load((n, first + i, c), lanes))
 
-        with b.parallel(images * bands.count) as item:
-            n, band = ir.unravel(item, images, bands.count)
+        with parallel_over(b, (output.axis(0), bands.count), threads=0) as (n, band):
             for first, count in bands.cases(b, band):
                 for c, lanes in b.spans(channels, width):
                     value = total(source.transposed((0, 2, 1)), n, c, lanes, first, count)
                     partial.store((n, band, c), value)
-        for n, c, lanes in sweep(b, images, channels, width, cost=bands.count):
+        for n, c, lanes in sweep(b, output.axis(0), channels, width, cost=bands.count):
             value = finished(self.op, total(partial, n, c, lanes, 0, bands.count), pixels)
             output.store((n, c, 0), value, along=1)

@@ -19,7 +19,7 @@ def emit_reduce(b: KernelBuilder, source: View, output: Output, lanes: int, op: 
     width = lanes * CHAINS
     combine, _ = reducer(op.function, source.dtype)
     source, output = as_terms(source, output, op)
-    rows, length, terms = source.shape
+    _, length, terms = source.shape
 
     def side_by_side(row: ir.Index, column: ir.Index, lanes: int) -> Value:
         kind = ir.Type(source.dtype, lanes)
@@ -35,7 +35,7 @@ def emit_reduce(b: KernelBuilder, source: View, output: Output, lanes: int, op: 
             total = combine(total, last)
         return total
 
-    for row, column, lanes in sweep(b, rows, length, width, cost=terms):
+    for row, column, lanes in sweep(b, output.axis(0), output.axis(1), width, cost=terms):
         value = side_by_side(row, column, lanes) if length > 1 else one(row)
         output.store((row, column, 0), finished(op, value, terms), along=1)
 
@@ -44,6 +44,7 @@ def emit_pool(b: KernelBuilder, source: View, output: Output, lanes: int, op: Po
     image, output = as_images(source, output, op)
     *pixels, channels = output.shape
     cost = math.prod(slide.kernel for slide in op.window)
-    for pixel, channel, count in sweep(b, math.prod(pixels), channels, lanes * CHAINS, cost):
+    rows = output.grouped(3, 1).axis(0)
+    for pixel, channel, count in sweep(b, rows, channels, lanes * CHAINS, cost):
         index = (*ir.unravel(pixel, *pixels), channel)
         output.store(index, pooled(image, op, index, count))

@@ -37,7 +37,7 @@ def _row_by_row(
     b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int
 ) -> None:
     """Emits the stage for rows that are contiguous, with vectors along them."""
-    (planes, _, length), width = output.shape, lanes * CHAINS
+    planes, length, width = output.axis(0), output.shape[2], lanes * CHAINS
     output = _in_runs(output)
     *_, runs, run = output.shape
     for plane, _, _ in sweep(b, planes, 1, 1, cost=PASSES * length):
@@ -57,7 +57,7 @@ def _rows_abreast(
     planes, rows, length = output.shape
     # Few rows are divided among all threads, but no two threads write to one cache line.
     width = min(lanes * CHAINS, CACHE_LINE * ceil_div(planes * rows, threads * CACHE_LINE))
-    for plane, first, count in sweep(b, planes, rows, width, cost=PASSES * length):
+    for plane, first, count in sweep(b, output.axis(0), output.axis(1), width, PASSES * length):
         row = Row(task, inputs, plane, first, abreast=count)
         for position, op, source in row.reductions():
             row.totals[position] = _total_abreast(b, row, position, op, source, count)

@@ -3,12 +3,14 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise.quantised import dot
+from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import Target
@@ -18,6 +20,8 @@ FLOAT = 4  # bytes
 MOST_ROWS = 14  # of a register tile
 ITEM_ELEMENTS = 4096  # elements in one parallel work item of a generic kernel
 SMALL_SWEEP = 4 * ITEM_ELEMENTS  # less work than this runs on one thread
+# Of a stage with padding, in which an item costs time even if it has nothing to do.
+MOST_ITEMS, MOST_SWEEP_ITEMS = 256, 32
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,9 @@ class Tiling:
                 yield number * long + ((tile - number) * short if short_tiles > 1 else 0), short
 
 
-def share(total: int, parts: int, part: Index) -> tuple[Index, Index]:
+def share(total: Index, parts: int, part: Index) -> tuple[Index, Index]:
     """The start and end of one of `parts` nearly equal ranges."""
-    if total % parts == 0:
+    if isinstance(total, int) and total % parts == 0:
         return part * (total // parts), (part + 1) * (total // parts)
     return part * total // parts, (part + 1) * total // parts
 
@@ -82,20 +86,71 @@ def in_halves(words: Array, lanes: int) -> Array:
     return np.ascontiguousarray(pairs.swapaxes(1, 2)).view(np.int32).reshape(words.shape)
 
 
+@contextmanager
+def parallel_over(
+    b: KernelBuilder,
+    axes: Sequence[int | PaddedAxis],
+    threads: int,
+    most_items: int = MOST_ITEMS,
+    fewest_shared: int = 0,
+) -> Iterator[list[Index]]:
+    """Opens a stage that runs once for each valid point of a box, and yields its coordinates.
+
+    A stage has a fixed number of items. With padding, each therefore takes an equal share of the
+    points that are valid in this run. If those are under `fewest_shared`, the first takes them all.
+    """
+    box, sizes = PaddedAxis.of(*axes), [PaddedAxis.of(axis).size for axis in axes]
+    if not box.is_padded:
+        with b.parallel(box.size, threads) as item:
+            yield ir.unravel(item, *sizes)
+        return
+    items = 1 if threads == 1 else min(box.size, most_items)
+    with b.parallel(items, threads) as item:
+        valid = box.valid()
+        first, end = share(valid.count, items, item)
+        if fewest_shared > 1 and items > 1:
+            is_small = valid.count < fewest_shared
+            first = ir.select(is_small, ir.smaller(item, 1) * valid.count, first)
+            end = ir.select(is_small, valid.count, end)
+        with b.loop(first, end) as position:
+            yield ir.unravel(valid.at(position), *sizes)
+
+
 def sweep(
-    b: KernelBuilder, rows: int, length: int, width: int, cost: int = 1
+    b: KernelBuilder, rows: int | PaddedAxis, length: int | PaddedAxis, width: int, cost: int = 1
 ) -> Iterator[tuple[Index, Index, int]]:
     """Emits a stage over a matrix, `width` elements at a time, and yields (row, column, lanes).
 
-    `cost` is the work for each element.
+    `cost` is the work for each element. Padding is skipped, but for the rest of a row's last vector.
     """
-    chunks = Tiling(length, width * ceil_div(ITEM_ELEMENTS, cost * width))
-    threads = 1 if rows * length * cost < SMALL_SWEEP else 0
-    with b.parallel(rows * chunks.count, threads) as item:
-        row, chunk = ir.unravel(item, rows, chunks.count)
+    rows, columns = PaddedAxis.of(rows), PaddedAxis.of(length)
+    chunks = Tiling(columns.size, width * ceil_div(ITEM_ELEMENTS, cost * width))
+    threads = 1 if rows.size * columns.size * cost < SMALL_SWEEP else 0
+    fewest = ceil_div(SMALL_SWEEP, max(1, min(chunks.size, columns.size) * cost))
+    axes = (rows, columns.tiles(chunks.size))
+    with parallel_over(b, axes, threads, MOST_SWEEP_ITEMS, fewest) as (row, chunk):
+        if columns.is_padded:
+            start = chunk * chunks.size
+            stop = ir.smaller(start + chunks.size, columns.end())
+            for column, lanes in _vectors_between(b, start, stop, columns.size, width):
+                yield row, column, lanes
+            return
         for start, count in chunks.cases(b, chunk):
             for offset, lanes in b.spans(count, width):
                 yield row, start + offset, lanes
+
+
+def _vectors_between(
+    b: KernelBuilder, start: Index, stop: Index, length: int, width: int
+) -> Iterator[tuple[Index, int]]:
+    """Yields (column, lanes) for those vectors of a row that cover a run-time range."""
+    whole, rest = divmod(length, width)
+    if whole:
+        with b.loop(start // width, ir.smaller((stop + (width - 1)) // width, whole)) as vector:
+            yield vector * width, width
+    if rest:
+        with b.when(stop > whole * width):
+            yield whole * width, rest
 
 
 def registers_needed(target: Target, rows: int, vectors: int) -> int:

@@ -1,0 +1,92 @@
+"""CPU templates for the operators that keep padding from reaching a true result."""
+
+from collections.abc import Sequence
+
+from tilewright.codegen import ir
+from tilewright.codegen.extents import load_count
+from tilewright.codegen.ir import Index, Value
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.padded import Append, Mask
+from tilewright.search_space.cpu.tiling import sweep
+from tilewright.search_space.template import Config, GenericTemplate
+
+
+class CpuMask(GenericTemplate):
+    """Copies the true part of a tensor along an axis, and fills the rest."""
+
+    name, operators = "generic.mask", (Mask,)
+    op: Mask
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        split = (self.op.axis, 1, len(output.shape) - self.op.axis - 1)
+        source, output, count = inputs[0].grouped(*split), output.grouped(*split), inputs[1].pointer
+        outer, length, inner = output.shape
+        if inner == 1:
+            for row, first, lanes in sweep(b, output.axis(0), length, self.lanes):
+                left = ir.cast(ir.as_value(load_count(b, count, length) - first), "int32")
+                is_true = _lane_numbers(lanes) < left
+                value = source.load((row, first, 0), lanes, along=1)
+                output.store((row, first, 0), ir.select(is_true, value, self.op.value), along=1)
+            return
+        rows = output.grouped(2, 1).axis(0)
+        for row, column, lanes in sweep(b, rows, output.axis(2), self.lanes):
+            plane, position = ir.unravel(row, outer, length)
+            for is_true in b.branches(position < load_count(b, count, length)):
+                fill = ir.constant(self.op.value, ir.Type(source.dtype, lanes))
+                value = source.load((plane, position, column), lanes) if is_true else fill
+                output.store((plane, position, column), value)
+
+
+class CpuAppend(GenericTemplate):
+    """Copies the true parts of two tensors. The first stays where it is if the result lies there."""
+
+    name, operators = "generic.append", (Append,)
+    op: Append
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        axis, capacity, shape = self.op.axis, self.op.capacity, output.shape
+        split = (axis, len(shape) - axis)
+        first, second = (view.grouped(*split) for view in inputs[:2])
+        output = output.grouped(*split)
+        inner = output.shape[1] // capacity
+        may_share = first.axes == output.result.axes and not output.epilogue
+        cost = second.shape[1] if may_share else output.shape[1]
+        for row, _, _ in sweep(b, output.axis(0), 1, 1, cost):
+            kept = load_count(b, inputs[2].pointer, min(inputs[0].shape[axis], capacity))
+            room = ir.smaller(capacity - kept, inputs[1].shape[axis])
+            added = load_count(b, inputs[3].pointer, room)
+            with b.when(not may_share or differ(first.pointer, output.result.pointer)):
+                self._copy(first, output, row, 0, kept, inner)
+            self._copy(second, output, row, kept, added, inner)
+
+    def _copy(
+        self, source: View, output: Output, row: Index, start: Index, count: Index, inner: int
+    ) -> None:
+        """Copies exactly `count` blocks of `inner` elements of a row, to the block `start` on."""
+        b, offset = source.builder, start * inner
+        if inner >= self.lanes:
+            with b.loop(count) as block:
+                for column, lanes in b.spans(inner, self.lanes):
+                    at = block * inner + column
+                    output.store((row, offset + at), source.load((row, at), lanes))
+            return
+        length = count * inner
+        with b.loop(length // self.lanes) as vector:
+            at = vector * self.lanes
+            output.store((row, offset + at), source.load((row, at), self.lanes))
+        with b.loop(length // self.lanes * self.lanes, length) as at:
+            output.store((row, offset + at), source.load((row, at)))
+
+
+def differ(pointer: Value, other: Value) -> Value:
+    """Whether two pointers hold different addresses."""
+    return ir.compare("unequal", pointer, other)
+
+
+def _lane_numbers(lanes: int) -> Value:
+    return ir.vector([ir.constant(lane, ir.Type("int32")) for lane in range(lanes)])
