@@ -6,6 +6,7 @@ from dataclasses import replace
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Concat, Reshape
 from tilewright.graph.ops.layers import Layer
+from tilewright.graph.rewrites.in_place import updated_input
 from tilewright.graph.tensor import Shape
 
 
@@ -26,7 +27,7 @@ def concatenate_in_place(graph: Graph, alignment: int = 1) -> Graph:
         offset, step = 0, math.prod(whole[node.op.axis + 1 :]) * node.operand.itemsize
         for x in node.inputs:
             has_gaps = replace(x.operand, within=whole).span > x.size
-            computed = bool(x.inputs) and not isinstance(x.op, Reshape)
+            computed = bool(x.inputs) and not (isinstance(x.op, Reshape) or updated_input(x))
             fits = (
                 computed
                 and offset % alignment == 0

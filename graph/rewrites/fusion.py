@@ -12,6 +12,7 @@ from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.ops.steps import Literal, Step
 from tilewright.graph.rewrites.access import SHORTEST_RUN, Addressed, addresses_rows, before_moves
+from tilewright.graph.rewrites.in_place import updated_input
 from tilewright.graph.strided import Strided
 from tilewright.graph.task import Operand
 
@@ -76,7 +77,8 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
     groups = {}
     for head in sorted(graph.nodes, key=lambda node: not isinstance(node.op, Layer)):
         if head in free:
-            members = [head] if isinstance(head.op, Reshape) else grow(head)
+            is_alone = isinstance(head.op, Reshape) or updated_input(head)
+            members = [head] if is_alone else grow(head)
             free.difference_update(members)
             groups[members[-1]] = members
     return groups
