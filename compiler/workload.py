@@ -15,6 +15,7 @@ from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
+from tilewright.graph.rewrites.extents import with_extents
 from tilewright.graph.rewrites.number_formats import Formatter
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
 from tilewright.graph.sizes import Dims, bounds
@@ -104,7 +105,8 @@ class Workload:
             return self.in_float32.graph.with_nodes(self.formatted_nodes)
         graph = apply_alternatives(self.unfused, self.regions, self.alternatives)
         backend, alignment = self.backend, self.backend.target.alignment
-        return fuse(graph, self.level, alignment, backend.avoids_floats, backend.decodes_weights)
+        fused = fuse(graph, self.level, alignment, backend.avoids_floats, backend.decodes_weights)
+        return with_extents(fused, self.model.signature)
 
     @cached_property
     def tasks(self) -> Counter[Task]:
