@@ -41,7 +41,7 @@ class CpuMask(GenericTemplate):
 
 
 class CpuAppend(GenericTemplate):
-    """Copies the true parts of two tensors. The first stays where it is if the result lies there."""
+    """Copies the true parts of two tensors. It leaves the first if the result lies there."""
 
     name, operators = "generic.append", (Append,)
     op: Append

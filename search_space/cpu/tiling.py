@@ -121,7 +121,7 @@ def sweep(
 ) -> Iterator[tuple[Index, Index, int]]:
     """Emits a stage over a matrix, `width` elements at a time, and yields (row, column, lanes).
 
-    `cost` is the work for each element. Padding is skipped, but for the rest of a row's last vector.
+    `cost` is the work for each element. It skips padding, except in a row's last vector.
     """
     rows, columns = PaddedAxis.of(rows), PaddedAxis.of(length)
     chunks = Tiling(columns.size, width * ceil_div(ITEM_ELEMENTS, cost * width))

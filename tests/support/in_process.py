@@ -1,7 +1,7 @@
 """Runs a model's compiled kernels in this process, on the real thread pool, without linking."""
 
 import functools
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 
@@ -23,8 +23,8 @@ def outputs(path, feeds, link=False, **flags):
     if not link and flags.keys() <= FLAGS:
         return run(_workload(path, **flags), feeds)
     library = tilewright.compile(path, path.with_suffix(".so"), **flags).library
-    with tilewright.load(library) as loaded:
-        return list(loaded.run(feeds).values())
+    with tilewright.load(library) as model:
+        return list(model.run(feeds).values())
 
 
 def _workload(path, opt_level=3, input_shapes=None, threads=None):
@@ -44,6 +44,16 @@ def _memory(size):
 
 def run(workload, feeds):
     """The outputs of a workload whose tasks have their fallbacks."""
+    with loaded(workload) as call:
+        return call(feeds)
+
+
+@contextmanager
+def loaded(workload):
+    """Yields a function from feeds to outputs, which starts with poison in all memory each time.
+
+    Its `in_place` maps the name of an output to that of the input whose memory it gets.
+    """
     target = workload.backend.target
     chosen = {task: choice.built for task, choice in choose_all(None, workload, target).items()}
     program = Assembler(workload, target).program(chosen)
@@ -51,31 +61,41 @@ def run(workload, feeds):
     shared = aligned(max(code.shared_bytes for code in codes.values()))
     local = aligned(max(code.local_bytes for code in codes.values()))
     packed = np.frombuffer(b"".join(weight_bytes(program.weights, target.granule)), np.uint8)
-    weights, arena = _memory(packed.size), _memory(program.arena_bytes)
+    weights = _memory(packed.size)
     weights[: packed.size] = packed
-    scratch = _memory(shared + target.threads * local)
-    spaces = {
-        "arena": [arena],
-        "weights": [weights],
-        "input": [np.array(feeds[name], t.dtype, order="C") for name, t in program.inputs.items()],
-        "output": [np.empty(t.shape, t.dtype) for t in program.outputs.values()],
-    }
-    fault = arena[program.fault.offset :][:4] if program.fault else np.zeros(4)
-    fault[:] = 0
+
+    def call(feeds, in_place=None):
+        arena, scratch = _memory(program.arena_bytes), _memory(shared + target.threads * local)
+        inputs = {x: np.array(feeds[x], t.dtype, order="C") for x, t in program.inputs.items()}
+        outputs = {
+            name: _memory(t.nbytes)[: t.nbytes].view(t.dtype).reshape(t.shape)
+            for name, t in program.outputs.items()
+        }
+        outputs |= {name: inputs[source] for name, source in (in_place or {}).items()}
+        spaces = {
+            "arena": [arena],
+            "weights": [weights],
+            "input": list(inputs.values()),
+            "output": list(outputs.values()),
+        }
+        fault = arena[program.fault.offset :][:4] if program.fault else np.zeros(4)
+        fault[:] = 0
+        calls = [
+            (
+                kernels[own.code.hash],
+                [spaces[p.space][p.index].ctypes.data + p.offset for p in own.arguments],
+            )
+            for own in program.calls
+        ]
+        start, harness = scratch.ctypes.data, _harness(target.threads)
+        harness.run(LaunchList(calls, (start, start + shared, local)))
+        harness.rest()
+        assert not fault.any(), "an index is out of range"
+        return spaces["output"]
+
     with ExitStack() as stack:
         kernels = {
             key: stack.enter_context(closing(LoadedKernel(code, target)))
             for key, code in codes.items()
         }
-        calls = [
-            (
-                kernels[call.code.hash],
-                [spaces[p.space][p.index].ctypes.data + p.offset for p in call.arguments],
-            )
-            for call in program.calls
-        ]
-        start, harness = scratch.ctypes.data, _harness(target.threads)
-        harness.run(LaunchList(calls, (start, start + shared, local)))
-        harness.rest()
-    assert not fault.any(), "an index is out of range"
-    return spaces["output"]
+        yield call
