@@ -75,7 +75,8 @@ def instruction(value: Value, names: list[str]) -> str:
     if value.op == "add" and source.pointer:
         return f"getelementptr {llvm_type(in_memory(source))}, {', '.join(typed)}"
     if value.op in _BINARY:
-        kind = 0 if source.dtype == "float32" else 1 if source.dtype.startswith("int") else 2
+        is_float = source.dtype == "float32" and not source.pointer
+        kind = 0 if is_float else 1 if source.dtype.startswith("int") else 2
         return f"{_BINARY[value.op][kind]} {typed[0]}, {names[1]}"
     if value.op in CALLS:
         return f"call {callee(value)}({', '.join(typed)})"

@@ -60,7 +60,7 @@ class CpuAppend(GenericTemplate):
             kept = load_count(b, inputs[2].pointer, min(inputs[0].shape[axis], capacity))
             room = ir.smaller(capacity - kept, inputs[1].shape[axis])
             added = load_count(b, inputs[3].pointer, room)
-            with b.when(not may_share or differ(first.pointer, output.result.pointer)):
+            with b.when(not may_share or ir.compare("unequal", first.pointer, output.result.pointer)):
                 self._copy(first, output, row, 0, kept, inner)
             self._copy(second, output, row, kept, added, inner)
 
@@ -81,11 +81,6 @@ class CpuAppend(GenericTemplate):
             output.store((row, offset + at), source.load((row, at), self.lanes))
         with b.loop(length // self.lanes * self.lanes, length) as at:
             output.store((row, offset + at), source.load((row, at)))
-
-
-def differ(pointer: Value, other: Value) -> Value:
-    """Whether two pointers hold different addresses."""
-    return ir.compare("unequal", pointer, other)
 
 
 def _lane_numbers(lanes: int) -> Value:
