@@ -27,9 +27,9 @@ class CpuMask(GenericTemplate):
         if inner == 1:
             for row, first, lanes in sweep(b, output.axis(0), length, self.lanes):
                 left = ir.cast(ir.as_value(load_count(b, count, length) - first), "int32")
-                is_true = _lane_numbers(lanes) < left
+                kept = _lane_numbers(lanes) < left
                 value = source.load((row, first, 0), lanes, along=1)
-                output.store((row, first, 0), ir.select(is_true, value, self.op.value), along=1)
+                output.store((row, first, 0), ir.select(kept, value, self.op.value), along=1)
             return
         rows = output.grouped(2, 1).axis(0)
         for row, column, lanes in sweep(b, rows, output.axis(2), self.lanes):
@@ -60,7 +60,9 @@ class CpuAppend(GenericTemplate):
             kept = load_count(b, inputs[2].pointer, min(inputs[0].shape[axis], capacity))
             room = ir.smaller(capacity - kept, inputs[1].shape[axis])
             added = load_count(b, inputs[3].pointer, room)
-            with b.when(not may_share or ir.compare("unequal", first.pointer, output.result.pointer)):
+            with b.when(
+                not may_share or ir.compare("unequal", first.pointer, output.result.pointer)
+            ):
                 self._copy(first, output, row, 0, kept, inner)
             self._copy(second, output, row, kept, added, inner)
 
