@@ -29,6 +29,7 @@ class Operand(TensorType):
     layout: Shape = ()  # the axes from slowest to fastest in memory; empty if in order
     within: Shape = ()  # the stored shape of a larger tensor that it is a part of, with gaps
     access: Strided | None = None  # for any other arrangement than a `layout`, and in place of that
+    shared: bool = False  # weights that other variants read too, so no schedule may change their packing
 
     @property
     def stored_shape(self) -> Shape:
@@ -65,6 +66,7 @@ class Operand(TensorType):
             "layout": self.layout,
             "within": self.within,
             "access": self.access and astuple(self.access),
+            "shared": self.shared,
         }
         return {name: value for name, value in fields.items() if value}
 

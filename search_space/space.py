@@ -24,7 +24,8 @@ class Space:
     def __init__(self, task: Task, target: Target, registry: Registry = BUILT_IN) -> None:
         self.task, self.target, self.registry = task, target, registry
         candidates = [kind(task, target) for kind in registry.templates_for(task.op, target.kind)]
-        applying = [template for template in candidates if template.applies()]
+        is_shared = any(operand.shared for operand in task.operands)
+        applying = [t for t in candidates if t.applies() and (t.reads_shared or not is_shared)]
         if not applying:
             raise InputError(
                 f"No template computes {task.title} on a {target.kind.value}. "

@@ -53,11 +53,11 @@ def keep_compressed(graph: Graph) -> Graph:
     shared = SharedWeights(graph)
 
     @functools.cache  # every step of a recurrent layer has the same weights
-    def stored(reader: Op, weights: Node) -> Stored | None:
+    def stored(reader: Op, weights: Node, has_variants: bool = False) -> Stored | None:
         encoded = encoded_of(weights)
         if encoded and _is_smaller(found := _stored(reader, weights.name, encoded)):
             return found
-        is_shared = weights in shared.needing_one_layout
+        is_shared = has_variants or weights in shared.needing_one_layout
         return (WeightFormat("float32"), [weights]) if is_shared else None
 
     @functools.cache
@@ -70,7 +70,7 @@ def keep_compressed(graph: Graph) -> Graph:
         weights = weights_of(node)
         if isinstance(node.op, Dense) and weights in shared.transposes:
             return _reading_transposed(node, decompressed(shared.transposes[weights]))
-        if not (weights and (found := stored(node.op, weights))):
+        if not (weights and (found := stored(node.op, weights, _is_marked(node)))):
             return node
         if isinstance(node.op, Layer):
             return _compressed_layer(node, found)
@@ -83,11 +83,16 @@ def keep_compressed(graph: Graph) -> Graph:
     return _decode_large_constants(graph.rewrite(rule))
 
 
+def _is_marked(node: Node) -> bool:
+    """Whether a node's weights are shared with other variants."""
+    return any(operand.shared for operand in node.task.operands)
+
+
 def _reading_transposed(layer: Node, matrix: Node) -> Node:
     """A dense layer whose weights are the transpose of a matrix that it gets at run time."""
     data, weights = layer.task.operands
     *batch, depth, columns = range(weights.rank)
-    transposed = replace(weights, constant=False, layout=(*batch, columns, depth))
+    transposed = replace(weights, constant=False, shared=False, layout=(*batch, columns, depth))
     source = Builder(layer.name).reshape(matrix, transposed.stored_shape)
     task = replace(layer.task, operands=(data, transposed))
     return replace(layer, task=task, inputs=(layer.inputs[0], source, *layer.inputs[2:]))
@@ -130,6 +135,8 @@ def with_stored_weights(node: Node, storage: str) -> Node | None:
 
     Returns None unless it has constant weights, all of which are finite in that storage.
     """
+    if _is_marked(node) and isinstance(node.op, Compressed) and node.op.format.bits == 32:
+        node = with_decoded_weights(node)
     is_plain = isinstance(node.op, Layer) and node.op.unwrapped is node.op
     if not (is_plain and (weights := weights_of(node))) or weights.value is None:
         return None
@@ -228,5 +235,7 @@ def _with_operands(node: Node, op: Layer | Gather, inputs: Sequence[Node]) -> No
     """A node with another operator and operands, and the same epilogue and layouts."""
     count = len(node.task.operands)
     known: dict[Node, Operand] = dict(zip(node.inputs, node.task.operands, strict=False))
-    task = replace(node.task, op=op, operands=tuple(known.get(x, x.operand) for x in inputs))
+    operands = [known.get(x, x.operand) for x in inputs]
+    operands[1] = replace(operands[1], shared=_is_marked(node))
+    task = replace(node.task, op=op, operands=tuple(operands))
     return replace(node, task=task, inputs=(*inputs, *node.inputs[count:]))

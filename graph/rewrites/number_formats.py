@@ -98,6 +98,8 @@ def format_of(task: Task) -> str:
 
 
 def _with_products(node: Node, products: Products) -> Node | None:
+    if products.tile and any(operand.shared for operand in node.task.operands):
+        return None  # how transformed weights are packed depends on the image's size
     if isinstance(node.op, Compressed):  # its weights must not grow
         bits = 8 if products.dtype == "int8" else 16
         if node.op.format.bits < (32 if products.tile else bits):

@@ -24,11 +24,15 @@ from tilewright.graph.strided import Run, Strided, joined
 from tilewright.graph.tensor import MAX_ELEMENTS
 
 
-def shared_input_regions(graph: Graph, with_biases: bool) -> Iterator[Region]:
+LEAST_MERGED = 3  # layers, without a race; two are mostly a gated unit, whose epilogues need no copy
+
+
+def shared_input_regions(graph: Graph, with_biases: bool, settled: bool) -> Iterator[Region]:
     """A region for each group of float dense layers that have constant weights and one input.
 
     If `with_biases`, the merged layer adds their biases, so attention can read its result in place.
-    Otherwise each part's copy adds its own.
+    Otherwise each part's copy adds its own. A `settled` region has one form, whatever its rows,
+    since the variants of a model can only share weights that all have merged or that none has.
     """
     groups = defaultdict(list)
     for node in graph.nodes:
@@ -44,12 +48,13 @@ def shared_input_regions(graph: Graph, with_biases: bool) -> Iterator[Region]:
         if len(layers) > 1 and sum(layer.size for layer in layers) <= MAX_ELEMENTS:
             widths = ", ".join(str(layer.shape[-1]) for layer in layers)
             sums = [_biased(graph, layer) if with_biases else None for layer in layers]
+            usual = "merged" if len(layers) >= LEAST_MERGED else "apart"
             yield Region(
                 key=json.dumps(["shared_input", *(layer.task.id for layer in layers)]),
                 title=f"dense {'x'.join(map(str, shape))} -> {widths}",
                 inputs=(source,),
                 results=(*layers, *filter(None, sums)),
-                alternatives=("apart", "merged"),
+                alternatives=(usual,) if settled else ("apart", "merged"),
                 rebuilds={"merged": functools.partial(_merged, layers, sums, weights_of, bias_of)},
             )
 

@@ -1,9 +1,12 @@
-"""Finds the float32 weights that several kernels read, and that would each pack their own copy."""
+"""Finds the weights that several kernels read, and of which each would pack its own copy.
+
+The kernels are those of one graph, or those of one layer in all variants of a model.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +17,7 @@ from tilewright.graph.ops.layers import Conv, Convolution, Dense, Layer
 from tilewright.graph.tensor import Array
 
 LEAST_SHARED = 16_384  # weights; copies of fewer are not worth a kernel's free choice of layout
+LEAST_COLUMNS = 16  # of an integer layer; with fewer, padding them would take more room than a copy
 
 
 def weights_of(node: Node) -> Node | None:
@@ -25,6 +29,28 @@ def weights_of(node: Node) -> Node | None:
     else:
         return None
     return found if found.value is not None and found.dtype == "float32" else None
+
+
+def is_worth_sharing(node: Node) -> bool:
+    """Whether a node is a layer with many constant weights, which schedules pack in different ways.
+
+    A depthwise convolution's schedules all pack alike.
+    """
+    layer = node.op
+    if not isinstance(layer, Layer) or node.inputs[1].value is None:
+        return False
+    groups = layer.groups if isinstance(layer, Convolution) else 1
+    columns = node.task.result.shape[-1] // groups
+    is_narrow = columns < LEAST_COLUMNS if node.task.is_integer else columns == 1 < groups
+    return node.inputs[1].size >= LEAST_SHARED and not is_narrow
+
+
+def share_with_variants(node: Node, sole: Callable[[Node], bool]) -> Node:
+    """Marks a layer's weights as shared, so that they pack to the same bytes in every variant."""
+    if not is_worth_sharing(node):
+        return node
+    data, weights = node.task.operands
+    return replace(node, task=replace(node.task, operands=(data, replace(weights, shared=True))))
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ class CompressedLayerTemplate(ReadsCompressed, LayerTemplate):
 
     operators = (Compressed,)
     op: Compressed
+    reads_shared = True
 
     @cached_property
     def weights(self) -> CompressedWeights:
@@ -159,14 +160,17 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
     def blocking(self, config: Config) -> DecodingBlocking:
         return DecodingBlocking(self.product, config, self.lanes, self.weights, self.locate)
 
+    @property
+    def _needs_decoding(self) -> bool:
+        return self.op.format.storage != "float32"
+
     def knobs(self) -> Knobs:
-        return {
-            **super().knobs(),
-            "packing": ("panels",),
-            "decode": ("scratch", "registers"),
-        }
+        places = ("scratch", "registers") if self._needs_decoding else ("in_place",)
+        return {**super().knobs(), "packing": ("panels",), "decode": places}
 
     def rejects(self, config: Config) -> str | None:
+        if not self._needs_decoding:
+            return super().rejects(config)
         blocking = self.blocking(config)
         if blocking.in_registers:
             fits = self._fits_in_registers(config["rows"], config["vectors"])
@@ -186,6 +190,8 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
 
     def fallback(self) -> Config:
         p, knobs, config = self.product, self.knobs(), dict(super().fallback())
+        if not self._needs_decoding:
+            return {**config, "decode": "in_place"}
         if p.rows <= FEW_ROWS * self.target.isa.registers:
             return {**config, **self._for_few_rows()}
         if p.rows <= SOME_ROWS and config["order"] == "columns":
@@ -218,12 +224,12 @@ class CompressedGemm(CompressedLayerTemplate, GemmTemplate):
 
     def _decoding_cycles(self, config: Config) -> float:
         blocking = self.blocking(config)
-        if blocking.in_registers:
+        if config["decode"] != "scratch":
             return blocking.row_tiles.count * self._vectors * self.weights.decoding_cycles
         return blocking.blocks[0] * super()._decoding_cycles(config)
 
     def unrolled_size(self, config: Config) -> int:
-        if config["decode"] == "scratch":
+        if config["decode"] != "registers":
             return super().unrolled_size(config)
         return super().unrolled_size({**config, "rows": config["rows"] + 2})
 

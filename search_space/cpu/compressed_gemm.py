@@ -4,6 +4,7 @@
   whose time goes to reading the weights.
 - `scratch`: a block's first tile decodes a panel into the thread's scratch, and all of its tiles
   then run the float32 microkernel on that.
+- `in_place`: float32 weights need no decoding, so that microkernel reads them where they lie.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -42,7 +43,7 @@ class DecodingBlocking(Blocking):
         """The decoded weights that a thread keeps, as [column tiles, parts, lines, columns]."""
         by_rows = self.config["order"] == "rows"
         panels = (self.block_tiles[1], self.config["depth_parts"]) if by_rows else (1, 1)
-        lines = 0 if self.in_registers else self.product.taps * self.depth
+        lines = self.product.taps * self.depth if self.config["decode"] == "scratch" else 0
         return *panels, lines, self.column_tiles.size
 
     def packed(self, b: KernelBuilder, pointer: Value, batch: Shape) -> View:
@@ -52,7 +53,10 @@ class DecodingBlocking(Blocking):
         return View.dense(b, scratch, (*[1] * len(batch), 1, 1))
 
     def tile(self, b: KernelBuilder, place: TilePosition, weights: View) -> Tile:
-        if self.in_registers:
+        in_place = self.config["decode"] == "in_place"
+        if in_place and place.columns % self.lanes == 0:
+            return _InPlaceTile(b, self, place, weights)
+        if self.in_registers or in_place:  # the microkernel cannot read a narrower last panel
             return _RegisterDecodingTile(b, self, place, weights)
         by_rows = self.config["order"] == "rows"
         row_turn = place.outer_turn if by_rows else place.turn
@@ -106,6 +110,22 @@ class _ScratchTile(Tile):
         following = blocking.weights.span(b, matrix, place.column + width, width)
         turn, parts = place.part * turns + place.turn, self.config["depth_parts"]
         self._panel = Panel(start, width, lines, turn, parts * turns, following)
+
+
+class _InPlaceTile(Tile):
+    """A tile that reads each of its vectors from a panel of float32 weights."""
+
+    blocking: DecodingBlocking
+
+    def multiply(self, data: Sequence[Value], stride: int, tap: Index = 0, taps: int = 1) -> None:
+        b, blocking, place = self.b, self.blocking, self.place
+        values, depth = blocking.weights.values, blocking.depth
+        with b.loop(taps) as own:
+            matrix, first = blocking.locate(b, place.batch, tap + own)
+            panel = self._across_panels(values.panel(b, matrix, place.column), values.shape[1])
+            rows = [row + own * (depth * stride) for row in data]
+            lines = ((tap + own) * depth, depth)
+            panel.multiply(b, self.config, self._sums, rows, stride, lines, stored_at=first)
 
 
 class _RegisterDecodingTile(Tile):

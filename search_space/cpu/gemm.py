@@ -80,21 +80,21 @@ class Blocking:
 
     @property
     def panel_width(self) -> int:
-        return (
-            self.column_tiles.size if self.config["packing"] == "panels" else self.product.columns
-        )
+        """The columns of one panel of weights: a tile's, a single vector's, or all."""
+        by_packing = {"panels": self.column_tiles.size, "vectors": self.lanes}
+        return by_packing.get(self.config["packing"], self.product.columns)
 
     def pack(self, weights: Array) -> Array:
         """Packs weights into panels.
 
         [batch, taps, depth, columns] becomes [batch, panel, part, taps, depth, columns].
+        Panels of single vectors are not divided into parts, so no other knob changes them.
         """
         p, width = self.product, self.panel_width
+        count = 1 if self.config["packing"] == "vectors" else self.config["depth_parts"]
         if missing := -weights.shape[-1] % width:
             weights = np.pad(weights, [(0, 0)] * 3 + [(0, missing)])
-        parts = weights.reshape(
-            len(weights), p.taps, self.config["depth_parts"], self.depth, -1, width
-        )
+        parts = weights.reshape(len(weights), p.taps, count, p.depth // count, -1, width)
         return parts.transpose(0, 4, 2, 1, 3, 5)
 
     def packed(self, b: KernelBuilder, pointer: Value, batch: Shape) -> View:
@@ -164,14 +164,9 @@ class Tile:
         self.rows = [place.row + row for row in range(place.rows)]
         self.first_channel = place.part * blocking.depth
         product = blocking.product
-        steps = product.taps * blocking.depth
-        start = weights.address(place.batch, place.part * steps, place.column)
-        reuse = (
-            (place.turn, blocking.block_tiles[0]) if self.config["order"] == "columns" else (0, 1)
-        )
-        self._panel = Panel(start, weights.step(1), steps, *reuse)
+        self._panel = self._panel_in(weights)
         lanes = widths(place.columns, blocking.lanes)
-        if self.config["packing"] == "panels":  # padded with zeros, so whole vectors can be read
+        if self.config["packing"] != "plain":  # padded with zeros, so whole vectors can be read
             lanes = [blocking.lanes] * len(lanes)
         if weights.dtype == "float32" or product.rounding:
             self._sums = float_tile(b, place.rows, lanes, product.rounding, product.taps)
@@ -192,7 +187,40 @@ class Tile:
         Each row's channels start at `data[row]`, and are `stride` apart.
         """
         lines = (tap * self.blocking.depth, taps * self.blocking.depth)
-        self._panel.multiply(self.b, self.config, self._sums, data, stride, lines)
+        # In panels of single vectors, the other parts of the depth lie between two taps.
+        stored_at = tap * self.blocking.product.depth if self._panel.spacing else None
+        self._panel.multiply(self.b, self.config, self._sums, data, stride, lines, stored_at)
+
+    def _panel_in(self, weights: View) -> Panel:
+        """The weights of this tile and this part of the depth."""
+        place, steps = self.place, self.blocking.product.taps * self.blocking.depth
+        if self.config["packing"] == "vectors":
+            lines = steps * self.config["depth_parts"]
+            return self._across_panels(weights.address(place.batch, 0, place.column), lines)
+        start = weights.address(place.batch, place.part * steps, place.column)
+        return Panel(start, weights.step(1), steps, *self._reuse)
+
+    def _across_panels(self, top: Value, lines: int) -> Panel:
+        """The weights of a tile whose vectors each have a panel of `lines`, the first at `top`."""
+        p, lanes, (turn, turns) = self.blocking.product, self.blocking.lanes, self._reuse
+        spacing = lines * lanes
+        size = self.config["vectors"] * spacing
+        return Panel(
+            top + self.first_channel * lanes,
+            stride=lanes,
+            steps=p.taps * self.blocking.depth,
+            # Each turn of each part of the depth prefetches a share of the next column tile.
+            turn=self.place.part * turns + turn,
+            turns=self.config["depth_parts"] * turns,
+            following=(top + size, size),
+            spacing=spacing,
+        )
+
+    @property
+    def _reuse(self) -> tuple[Index, int]:
+        """This tile's turn among the row tiles that use its weights, and their number."""
+        by_columns = self.config["order"] == "columns"
+        return (self.place.turn, self.blocking.block_tiles[0]) if by_columns else (0, 1)
 
     def results(self) -> Iterator[tuple[Index, list[Value]]]:
         """Yields (column, sums of each row) in the last part of the depth.

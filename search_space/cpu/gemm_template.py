@@ -16,7 +16,7 @@ from tilewright.search_space.cpu.tiling import (
     tile_heights,
     too_many_registers,
 )
-from tilewright.search_space.layer_template import LayerTemplate
+from tilewright.search_space.layer_template import WEIGHTS, LayerTemplate
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import (
     Config,
@@ -47,6 +47,11 @@ class GemmTemplate(LayerTemplate):
         """The target, with its register count reduced to what a tile may use."""
         return self.target
 
+    @property
+    def packings(self) -> tuple[str, ...]:
+        """The values of the knob `packing` for weights that no other variant reads."""
+        return ("panels", "plain")
+
     def blocking(self, config: Config) -> Blocking:
         return Blocking(self.product, config, self.lanes)
 
@@ -66,7 +71,7 @@ class GemmTemplate(LayerTemplate):
             "order": ("rows", "columns"),
             "split": ("rows", "columns"),
             "unroll": (1, 2, 3, 4, 8),
-            "packing": ("panels", "plain"),
+            "packing": ("vectors",) if self.task.operands[WEIGHTS].shared else self.packings,
             "prefetch": PREFETCHES,
             "threads": self.thread_counts(),
         }
@@ -96,7 +101,7 @@ class GemmTemplate(LayerTemplate):
             "order": "rows" if resident else "columns",
             "split": "rows" if by_rows else "columns",
             "unroll": 3 if p.depth % 4 and p.depth % 3 == 0 else 4,
-            "packing": "panels",
+            "packing": knobs["packing"][0],
             "prefetch": "none" if resident else self._usual_prefetch(rows),
             "threads": self.default_threads(),
         }

@@ -43,6 +43,8 @@ SLACK = 1.05  # the factor in modelled cycles that using a single address makes 
 class PackedInt8(GemmTemplate):
     """The base of the templates that multiply several integer channels in each 32-bit lane."""
 
+    reads_shared = True
+
     @property
     def _fits(self) -> bool:
         data, weights = self.task.operands
@@ -82,8 +84,9 @@ class PackedInt8(GemmTemplate):
     def estimated_efficiency(self) -> float:
         return SPEED * self.terms * super().estimated_efficiency()
 
-    def knobs(self) -> Knobs:
-        return {**super().knobs(), "packing": ("panels",)}
+    @property
+    def packings(self) -> tuple[str, ...]:
+        return ("panels",)
 
     def fallback(self) -> Config:
         """The fallback. Without VNNI it unrolls little, or LLVM reorders and spills the sums."""

@@ -1,5 +1,6 @@
 """The innermost loop of every matrix product: a register tile against one panel of weights."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ class Panel:
     turns: int = 1
     # If the next panel's weights lie elsewhere: their address, and their size in floats.
     following: tuple[Value, int] | None = None
+    spacing: int = 0  # between the vectors of a line, if they do not lie side by side
 
     def multiply(
         self,
@@ -40,30 +42,34 @@ class Panel:
         rows: Sequence[Value],
         row_step: int = 1,
         lines: tuple[Index, int] | None = None,
+        stored_at: Index | None = None,
     ) -> None:
         """Accumulates all lines of the panel into `sums`, or (first, count) of them.
 
-        A row's values are `row_step` apart.
+        A row's values are `row_step` apart. If the panel has gaps, the first of those lines is
+        `stored_at` lines from its start.
         """
         first, count = lines or (0, self.steps)
-        weights = self.start + first * self.stride
+        weights = self.start + (first if stored_at is None else stored_at) * self.stride
         ahead, pace = self._prefetching(config["prefetch"])
         line = ALIGNMENT // np.dtype(self.start.dtype).itemsize
-        for tile, begin, length in sums.runs(rows, weights, self.stride, count):
+        apart = self.spacing and config["prefetch"] == "ahead"
+        streams = [vector * self.spacing for vector in range(len(sums.lanes) if apart else 1)]
+        for tile, begin, length in sums.runs(rows, weights, self.stride, count, self.spacing):
             data, own = [row + begin * row_step for row in rows], weights + begin * self.stride
             fetched = ahead + first * pace + begin * pace
             for start, unrolled in b.spans(length, config["unroll"]):
-                for offset in range(0, unrolled * pace, line):
-                    b.prefetch(fetched + start * pace + offset)
+                for stream, offset in itertools.product(streams, range(0, unrolled * pace, line)):
+                    b.prefetch(fetched + start * pace + (stream + offset))
                 steps = [start + step for step in range(unrolled)]
                 if b.by_lane and row_step == 1:
                     for ks in (steps[at : at + LANES] for at in range(0, unrolled, LANES)):
-                        tile.steps(
-                            [row + ks[0] for row in data], [own + k * self.stride for k in ks]
-                        )
+                        together = [own + k * self.stride for k in ks]
+                        tile.steps([row + ks[0] for row in data], together, self.spacing)
                 else:
                     for k in steps:
-                        tile.step([row + k * row_step for row in data], own + k * self.stride)
+                        scalars = [row + k * row_step for row in data]
+                        tile.step(scalars, own + k * self.stride, self.spacing)
 
     def _prefetching(self, mode: str) -> tuple[Value, int]:
         """The first address to prefetch, and how far that advances with each line."""

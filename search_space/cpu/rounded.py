@@ -34,6 +34,7 @@ class RoundedGemm(GemmTemplate):
 
     operators = (Rounded,)
     op: Rounded
+    reads_shared = True
 
     @property
     @abstractmethod
@@ -66,13 +67,17 @@ class RoundedGemm(GemmTemplate):
     def extra_features(self) -> tuple[str, ...]:
         return self.narrow.features
 
+    @property
+    def packings(self) -> tuple[str, ...]:
+        return ("panels",)
+
     def knobs(self) -> Knobs:
         knobs = super().knobs()
         # A part of the depth holds whole groups, since the sums are integers within a group.
         whole = self.rounding.groups if self.rounding.trailer else self.product.depth
         parts = tuple(int(n) for n in knobs["depth_parts"] if whole % int(n) == 0)
         places = ("stage", "block") if self._reads_rows_once else ("stage",)
-        return {**knobs, "depth_parts": parts, "packing": ("panels",), "rounding": places}
+        return {**knobs, "depth_parts": parts, "rounding": places}
 
     def fallback(self) -> Config:
         usual = {**super().fallback(), "unroll": self.narrow.usual_unroll, "rounding": "stage"}

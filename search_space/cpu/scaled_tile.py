@@ -20,7 +20,7 @@ class ScaledTile(RegisterTile):
         self._rounding = rounding
 
     def runs(
-        self, scalars: Sequence[Value], lines: Value, stride: int, count: int
+        self, scalars: Sequence[Value], lines: Value, stride: int, count: int, spacing: int
     ) -> Iterator[tuple[RegisterTile, Index, int]]:
         b, rounding = self._b, self._rounding
 
@@ -33,7 +33,7 @@ class ScaledTile(RegisterTile):
             yield integers, group * rounding.pitch, rounding.words
             end = group * rounding.pitch + rounding.words
             for row, vector in itertools.product(range(len(scalars)), range(len(self.lanes))):
-                line = lines + end * stride + vector * self.lanes[0]
+                line = lines + end * stride + vector * (spacing or self.lanes[0])
                 row_scale, *shift = trailer(scalars[row] + end, 1, 1)
                 column_scale, *column_sum = trailer(line, stride, self.lanes[vector])
                 value = ir.cast(integers.sums[row][vector].get(), "float32")

@@ -246,33 +246,37 @@ class RegisterTile:
         else:
             total.set(ir.fma(ir.cast(x, self.dtype), ir.cast(y, self.dtype), total.get()))
 
-    def step(self, scalars: Sequence[Value], line: Value) -> None:
+    def step(self, scalars: Sequence[Value], line: Value, spacing: int = 0) -> None:
         """Adds the outer product of a scalar for each row, and the vectors that start at `line`.
 
-        Both are given by address. The shorter side is loaded first and stays in registers.
+        Both are given by address. The vectors are `spacing` apart, or else side by side. The
+        shorter side is loaded first and stays in registers.
         """
         left = functools.cache(lambda row: self._b.load(scalars[row]))
-        right = functools.cache(lambda v: self._b.load(line + v * self.lanes[0], self.lanes[v]))
+        right = functools.cache(lambda v: self.load_vector(line, v, spacing))
         pairs = list(itertools.product(range(len(scalars)), range(len(self.lanes))))
         if len(self.lanes) > len(scalars):
             pairs.sort(key=lambda pair: pair[1])
         for row, vector in pairs:
             self.add(row, vector, left(row), right(vector))
 
-    def steps(self, scalars: Sequence[Value], lines: Sequence[Value]) -> None:
+    def steps(self, scalars: Sequence[Value], lines: Sequence[Value], spacing: int = 0) -> None:
         """Accumulates one `step` for each of `lines`.
 
         A row's scalars lie side by side, and are loaded as one vector.
         """
         left = [self._b.load(address, len(lines)) for address in scalars]
         for lane, line in enumerate(lines):
-            for vector, count in enumerate(self.lanes):
-                right = self._b.load(line + vector * self.lanes[0], count)
+            for vector in range(len(self.lanes)):
+                right = self.load_vector(line, vector, spacing)
                 for row, values in enumerate(left):
                     self.add(row, vector, ir.pick(values, lane), right)
 
+    def load_vector(self, line: Value, vector: int, spacing: int) -> Value:
+        return self._b.load(line + vector * (spacing or self.lanes[0]), self.lanes[vector])
+
     def runs(
-        self, scalars: Sequence[Value], lines: Value, stride: int, count: int
+        self, scalars: Sequence[Value], lines: Value, stride: int, count: int, spacing: int
     ) -> Iterator[tuple["RegisterTile", Index, int]]:
         """Divides `count` steps into runs, and yields (tile to add them to, first step, steps)."""
         yield self, 0, count
