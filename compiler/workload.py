@@ -55,10 +55,12 @@ class Workload:
         for notice in model.notices:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
-        unfused = simplify(model.graph, level, backend.avoids_floats, backend.decodes_weights)
+        unfused = simplify(
+            model.graph, level, backend.avoids_floats, backend.decodes_weights, model.shares_weights
+        )
         fuses_attention = registry.is_tunable(Attention(), backend.target.kind)
         regions = (
-            find_regions(unfused, fuses_attention)
+            find_regions(unfused, fuses_attention, model.shares_weights)
             if level == MAX_LEVEL and backend.is_tunable
             else ()
         )
@@ -105,7 +107,14 @@ class Workload:
             return self.in_float32.graph.with_nodes(self.formatted_nodes)
         graph = apply_alternatives(self.unfused, self.regions, self.alternatives)
         backend, alignment = self.backend, self.backend.target.alignment
-        fused = fuse(graph, self.level, alignment, backend.avoids_floats, backend.decodes_weights)
+        fused = fuse(
+            graph,
+            self.level,
+            alignment,
+            backend.avoids_floats,
+            backend.decodes_weights,
+            self.model.shares_weights,
+        )
         return with_extents(fused, self.model.signature)
 
     @cached_property

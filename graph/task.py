@@ -29,7 +29,9 @@ class Operand(TensorType):
     layout: Shape = ()  # the axes from slowest to fastest in memory; empty if in order
     within: Shape = ()  # the stored shape of a larger tensor that it is a part of, with gaps
     access: Strided | None = None  # for any other arrangement than a `layout`, and in place of that
-    shared: bool = False  # weights that other variants read too, so no schedule may change their packing
+    shared: bool = (
+        False  # weights that other variants read too, so no schedule may change their packing
+    )
 
     @property
     def stored_shape(self) -> Shape:

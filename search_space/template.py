@@ -31,7 +31,7 @@ class Template(ABC):
     version: ClassVar[int] = 1
     operators: ClassVar[tuple[type[Op], ...]]  # that it computes
     target_kinds: ClassVar[tuple[TargetKind, ...]] = (TargetKind.CPU,)
-    # Whether it can run a task with a `shared` operand. All that can must pack it to the same bytes.
+    # Whether it can run a task with a `shared` operand. All that can must pack it alike.
     reads_shared: ClassVar[bool] = False
 
     @abstractmethod

@@ -24,6 +24,7 @@ from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
 from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.rewrites.rows import fuse_rows
 from tilewright.graph.rewrites.shared_input import attend_in_place, shared_input_regions
+from tilewright.graph.rewrites.shared_weights import is_worth_sharing, share_with_variants
 from tilewright.graph.rewrites.weight_operands import (
     fold_constants_but_factors,
     weights_to_the_right,
@@ -38,11 +39,14 @@ def optimise(graph: Graph, level: int = MAX_LEVEL, alignment: int = 1, bare: boo
     return fuse(simplify(graph, level, bare), level, alignment, bare)
 
 
-def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> Graph:
+def simplify(
+    graph: Graph, level: int, bare: bool, compressed: bool = False, shared: bool = False
+) -> Graph:
     """Applies the rewrites that precede finding regions.
 
     For `bare` metal, they avoid floats. With `compressed`, they spare the weights that `fuse` will
-    keep compressed or store once.
+    keep compressed or store once. If the weights are `shared` with other variants, none of them
+    changes a large one in a way that depends on the sizes.
     """
     if bare:
         graph = graph.rewrite(requantise_in_integers)
@@ -60,26 +64,36 @@ def simplify(graph: Graph, level: int, bare: bool, compressed: bool = False) -> 
         kept = kept_weights(graph) if compressed else ()
         graph = graph.rewrite(partial(fold_scale, exact, kept))
         if not bare:  # where weights that are scaled at run time would take scarce RAM
-            graph = graph.rewrite(partial(fold_gate, exact, kept))
+            large = (x.inputs[1] for x in graph.nodes if shared and is_worth_sharing(x))
+            graph = graph.rewrite(partial(fold_gate, exact, {*kept, *large}))
     return graph.rewrite(partial(require_plain_sums, exact))
 
 
-def find_regions(graph: Graph, fuses_attention: bool) -> tuple[Region, ...]:
+def find_regions(graph: Graph, fuses_attention: bool, shared: bool = False) -> tuple[Region, ...]:
     """The regions of a simplified graph. Of many distinct ones, the lesser have only a default."""
     attention = list(attention_regions(graph)) if fuses_attention else []
-    regions, work = [*shared_input_regions(graph, bool(attention)), *attention], Counter[str]()
-    for region in regions:
+    regions = [*shared_input_regions(graph, bool(attention), settled=shared), *attention]
+    work = Counter[str]()
+    for region in (r for r in regions if len(r.alternatives) > 1):
         work[region.id] += sum(node.task.multiplies for node in region.results)
     raced = dict(work.most_common(MOST_REGIONS))
     settled = (r if r.id in raced else replace(r, alternatives=(r.default,)) for r in regions)
     return tuple(r for r in settled if r.id in raced or r.default in r.rebuilds)
 
 
-def fuse(graph: Graph, level: int, alignment: int, bare: bool, compressed: bool = False) -> Graph:
+def fuse(
+    graph: Graph,
+    level: int,
+    alignment: int,
+    bare: bool,
+    compressed: bool = False,
+    shared: bool = False,
+) -> Graph:
     """Applies the rewrites that join operators into kernels.
 
     Every tensor will start at a multiple of `alignment` bytes. For `bare` metal, the results of
-    quantised layers stay narrow. With `compressed`, the target's kernels can decode weights.
+    quantised layers stay narrow. With `compressed`, the target's kernels can decode weights. Those
+    that are `shared` with other variants will be packed alike in all.
     """
     if level >= MAX_LEVEL:
         graph = graph.rewrite(fuse_dequantise) if bare else graph
@@ -90,4 +104,6 @@ def fuse(graph: Graph, level: int, alignment: int, bare: bool, compressed: bool 
         graph = fuse_epilogues(graph, bare).rewrite(absorb_transposes)
         graph = read_in_place(merge_duplicates(graph).rewrite(store_in_place))
         graph = concatenate_in_place(graph, alignment)
+    if shared:
+        graph = graph.rewrite(share_with_variants)
     return keep_compressed(graph) if compressed else graph

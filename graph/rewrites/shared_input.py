@@ -23,8 +23,9 @@ from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.strided import Run, Strided, joined
 from tilewright.graph.tensor import MAX_ELEMENTS
 
-
-LEAST_MERGED = 3  # layers, without a race; two are mostly a gated unit, whose epilogues need no copy
+LEAST_MERGED = (
+    3  # layers, without a race; two are mostly a gated unit, whose epilogues need no copy
+)
 
 
 def shared_input_regions(graph: Graph, with_biases: bool, settled: bool) -> Iterator[Region]:
