@@ -1,8 +1,9 @@
 """`tilewright compile`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -22,7 +23,11 @@ from tilewright.cli.options import (
 )
 from tilewright.cli.output import print_json, print_table, say, table
 from tilewright.formatting import by_kind, counted
-from tilewright.runtime.manifest import is_for_gpu
+from tilewright.runtime.manifest import describe_sets, is_for_gpu
+
+if TYPE_CHECKING:
+    from tilewright.compiler.job import CompileResult
+    from tilewright.db.records import RegionChoice
 
 
 def compile_model(
@@ -66,7 +71,7 @@ def compile_model(
         dump_code=joined(dump_code, ","),
         target=target,
         threads=threads,
-        input_shapes=joined(input_shapes, " "),
+        input_shapes=input_shapes,
         state=state,
         winograd=not no_winograd,
         max_error=max_error,
@@ -83,12 +88,13 @@ def compile_model(
         ]
         print_table(table(["task", "operator", ">layers", "schedule"], rows))
         say(f"Tasks: {by_kind(Counter(task.schedule for task in result.tasks))}.")
-    for region in result.regions:
-        say(f"{region.title} runs {region.alternative} ({counted(len(region.layers), 'layer')}).")
+    if result.regions:
+        _print_regions(result.regions)
     if result.accuracy:
         print_accuracy(result.accuracy)
     if result.verified:
         say("Verified against the NumPy reference.")
+    _print_sizes(result)
     files = ", ".join(map(str, (result.library, result.header, *result.dumps)))
     target = " with ".join((result.target, *result.extensions))
     threaded = not (is_for_gpu(target) or result.memory)
@@ -101,3 +107,23 @@ def compile_model(
             f"and outputs, and {needs.stack:,} of stack."
         )
         say("Any helpers that it calls in libgcc or libm add to the flash and the stack.")
+
+
+def _print_regions(regions: Sequence["RegionChoice"]) -> None:
+    """Prints one row for all regions that have the same title and alternative."""
+    layers = defaultdict[tuple[str, str], set[str]](set)
+    for region in regions:
+        layers[region.title, region.alternative].update(region.layers)
+    rows = [(title, len(names), chosen) for (title, chosen), names in layers.items()]
+    print_table(table(["region", ">layers", "alternative"], rows))
+
+
+def _print_sizes(result: "CompileResult") -> None:
+    """Says which sizes a library takes, unless that is just one, and what state it keeps."""
+    inputs = result.input_sets[0]
+    if result.variants > 1 or any(x.min_shape != x.shape for x in inputs):
+        variants = counted(result.variants, "variant")
+        say(f"It takes {describe_sets(result.input_sets)}, in {variants}.")
+    if state := result.state:
+        more = f" and {counted(len(state) - 1, 'more tensor')}" * (len(state) > 1)
+        say(f"Its state is {describe_sets([state[:1]])}{more}.")

@@ -13,7 +13,15 @@ from tilewright.errors import InputError
 from tilewright.formatting import holds_password, without_passwords
 
 # These take a file, an address or the names of tensors, and are checked where they are read.
-FREE_TEXT_OPTIONS = ("output", "outputs", "inputs", "tuning_log", "cluster", "input_shapes")
+FREE_TEXT_OPTIONS = (
+    "output",
+    "outputs",
+    "inputs",
+    "tuning_log",
+    "cluster",
+    "input_shapes",
+    "state",
+)
 
 
 class Command(TyperCommand):

@@ -1,10 +1,11 @@
 """`run --profile`: where the time goes, and how far each kernel is from the machine's limits."""
 
+import math
 import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tilewright.codegen.targets.target import make_target
 from tilewright.formatting import counted, seconds
 from tilewright.graph.tensor import Array
 from tilewright.measure.evaluate.roofline import measure_limits
-from tilewright.runtime.manifest import is_for_gpu
+from tilewright.runtime.manifest import KernelInfo, is_for_gpu
 from tilewright.runtime.model import Model
 
 PROFILE_SECONDS = 1.0
@@ -27,12 +28,16 @@ Entry = Mapping[str, Any]  # a kernel or a group of kernels, as `--json` gives i
 
 
 def profile(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
-    kernels = model._manifest.kernels
+    """Times each kernel of the variant that takes a call. With state, it is the first call."""
     runs: list[Array] = []
     end = time.perf_counter() + PROFILE_SECONDS
     while len(runs) < MIN_RUNS or time.perf_counter() < end:
-        runs.append(model._kernel_seconds(feeds))
-    times = np.median(runs, axis=0).clip(1e-9).tolist()  # a GPU's clock may not have ticked
+        model.reset()
+        each, sizes = model._profile(feeds)
+        runs.append(each)
+    ran = np.flatnonzero(~np.isnan(each))
+    kernels = [_at_sizes(model._manifest.kernels[at], sizes) for at in ran]
+    times = np.median(runs, axis=0)[ran].clip(1e-9).tolist()  # a GPU's clock may not have ticked
     name = model._manifest.target
     limits = None if is_for_gpu(name) else measure_limits(make_target(name, model.threads))
     rows = [
@@ -60,6 +65,13 @@ def profile(model: Model, feeds: Mapping[str, Array]) -> dict[str, Any]:
         ),
         "kernels": rows,
     }
+
+
+def _at_sizes(kernel: KernelInfo, sizes: Array) -> KernelInfo:
+    """A kernel with only the work that is no padding, given the run-time sizes of its variant."""
+    share = math.prod(int(sizes[at]) / padded for at, padded in kernel.bounds)
+    moved = kernel.fixed_bytes + round(share * (kernel.bytes - kernel.fixed_bytes))
+    return replace(kernel, flops=round(share * kernel.flops), bytes=moved)
 
 
 def _kind(title: str) -> str:

@@ -14,7 +14,7 @@ from tilewright.cli.output import print_json, print_table, say, table, warn
 from tilewright.files import check_destination, check_replaceable
 from tilewright.formatting import counted, seconds
 from tilewright.graph.tensor import Array
-from tilewright.runtime.manifest import EMULATED, is_for_gpu
+from tilewright.runtime.manifest import EMULATED, TensorInfo, describe_sets, is_for_gpu
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import run_on_samples
 from tilewright.runtime.samples import read_arrays
@@ -52,6 +52,9 @@ def run(
         else:
             warn("No --inputs were given, so the inputs are seeded random numbers.")
             feeds, results = run_on_samples(model)
+            if model._manifest.sizes:
+                shapes = [TensorInfo(name, x.shape, x.dtype.name) for name, x in feeds.items()]
+                warn(f"Their shapes are {describe_sets([shapes])}.")
         if outputs:
             check_replaceable(outputs, arrays_kind(results))
         if model._manifest.target == EMULATED and (print_time or with_profile):
@@ -65,14 +68,12 @@ def run(
     if outputs:
         write_arrays(outputs, results)
     if as_json:
+        listed = [{"name": k, "shape": x.shape, "dtype": x.dtype.name} for k, x in results.items()]
         print_json(
-            {"outputs": model.outputs, "threads": model.threads, "time": timing, "profile": kernels}
+            {"outputs": listed, "threads": model.threads, "time": timing, "profile": kernels}
         )
         return
-    rows = [
-        (name, array.dtype, list(array.shape), f"{array.min():.6g}", f"{array.max():.6g}")
-        for name, array in results.items()
-    ]
+    rows = [(name, x.dtype, list(x.shape), *_extremes(x)) for name, x in results.items()]
     print_table(table(["output", "dtype", "shape", ">min", ">max"], rows))
     if kernels:
         print_profile(kernels, every_kernel)
@@ -84,10 +85,16 @@ def run(
         say(f"Time: {', '.join(figures)} ({runs} on {where}).")
 
 
+def _extremes(array: Array) -> tuple[str, str]:
+    return (f"{array.min():.6g}", f"{array.max():.6g}") if array.size else ("-", "-")
+
+
 def _time(model: Model, feeds: Mapping[str, Array]) -> dict[str, float]:
+    """Times a call. With state, it is always the first after a reset."""
     times: list[float] = []
     end = time.perf_counter() + TIMING_SECONDS
     while len(times) < MIN_RUNS or time.perf_counter() < end:
+        model.reset()
         start = time.perf_counter()
         model.run(feeds)
         times.append(time.perf_counter() - start)

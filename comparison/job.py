@@ -24,8 +24,9 @@ from tilewright.comparison.timing import take_turns
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.tensor import Shape
 from tilewright.notices import notices
+from tilewright.runtime.library import BadIndex
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
-from tilewright.runtime.model import BadIndex, Model
+from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, run_on_samples
 from tilewright.runtime.samples import read_samples
 from tilewright.version import VERSION

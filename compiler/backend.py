@@ -2,14 +2,13 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, ClassVar
 
 from tilewright.codegen.link.header import ModuleName
+from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.library import library_files
 from tilewright.codegen.link.linker import find_compiler, linked
-from tilewright.codegen.link.program import Program
 from tilewright.codegen.link.static import Footprint, static_library
 from tilewright.codegen.targets.isa import X86
 from tilewright.codegen.targets.target import Target, TargetKind
@@ -22,8 +21,9 @@ from tilewright.graph.model import Graph
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.rewrites import optimise
+from tilewright.graph.signature import Signature
 from tilewright.notices import notices
-from tilewright.runtime.manifest import Accuracy, KernelInfo
+from tilewright.runtime.manifest import Manifest
 from tilewright.search_space.cuda.support import unsupported
 
 
@@ -31,12 +31,11 @@ from tilewright.search_space.cuda.support import unsupported
 class LinkRequest:
     """The inputs for linking one library."""
 
-    program: Program
+    interface: Interface
     module: ModuleName
-    kernels: Sequence[KernelInfo]
+    manifest: Manifest
     compiler: list[str]  # from the backend's `find_compiler`
     verification: Verification | None
-    accuracy: Accuracy | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Backend:
     is_tunable: ClassVar[bool] = True
     avoids_floats: ClassVar[bool] = False  # in quantised layers
     decodes_weights: ClassVar[bool] = True  # if not, compressed weights are stored as float32
+    takes_signatures: ClassVar[bool] = True  # if not, a library has one size and no state
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
 
     @staticmethod
@@ -59,6 +59,20 @@ class Backend:
     def assembly_comment(self) -> str:
         """The characters that start a comment in the target's assembly."""
         return "#" if self.target.isa.architecture == X86 else "//"
+
+    def check_signature(self, signature: Signature | None) -> None:
+        """Refuses ranges, several sets of sizes and state, unless the target has them."""
+        if signature is None or self.takes_signatures:
+            return
+        lacks, remedy = (
+            ("--state", "Pass those tensors as inputs and outputs of fixed sizes")
+            if signature.state
+            else ("ranges or several sets of sizes in --input-shapes", "Give each input one shape")
+        )
+        raise InputError(
+            f"The target {self.target.name} does not support {lacks}. "
+            f"{remedy}, or compile for an x86-64 or 64-bit Arm CPU."
+        )
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
         """Refuses a model that the target cannot run, and warns of what it runs badly."""
@@ -73,7 +87,7 @@ class Backend:
 
     def link(self, request: LinkRequest, output: IO[bytes]) -> Footprint | None:
         """Writes the library. Returns the memory that it needs, where that is scarce."""
-        files = library_files(request.program, request.module, request.kernels, request.accuracy)
+        files = library_files(request.interface, request.module, request.manifest)
         with linked(request.compiler, files) as built:
             if request.verification:
                 verify_library(built, request.verification)
@@ -87,6 +101,7 @@ class GpuBackend(Backend):
     """The backend for an NVIDIA GPU, real or emulated."""
 
     decodes_weights = False
+    takes_signatures = False
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
         layers = defaultdict(list)
@@ -106,6 +121,7 @@ class MicrocontrollerBackend(Backend):
     is_tunable = False
     avoids_floats = True
     decodes_weights = False
+    takes_signatures = False
     verify_remedy = "Leave it out."
 
     @property
@@ -136,7 +152,8 @@ class MicrocontrollerBackend(Backend):
         return []
 
     def link(self, request: LinkRequest, output: IO[bytes]) -> Footprint:
-        content, footprint = static_library(request.program, request.module.name)
+        (program,) = request.interface.programs
+        content, footprint = static_library(program, request.module.name)
         output.write(content)
         return footprint
 

@@ -3,26 +3,26 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tilewright.codegen.ir import Kernel
-from tilewright.codegen.ir.printer import to_text
 from tilewright.codegen.link.header import ModuleName, header
+from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.library import check_module_name
-from tilewright.codegen.link.program import Call
 from tilewright.codegen.link.static import Footprint
-from tilewright.codegen.llvm.emit import assembly, llvm_text
 from tilewright.codegen.targets.parse import read_target
 from tilewright.codegen.targets.target import Target, make_target, require_runnable
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.backend import Backend, LinkRequest
 from tilewright.compiler.choose import ChosenKernel, Status, choose_all, choose_graph
+from tilewright.compiler.describe import kernel_infos, manifest_of
+from tilewright.compiler.dumps import DUMP_SUFFIXES, dump
 from tilewright.compiler.outputs import DUMPS, HEADER
 from tilewright.compiler.platforms import choose_target, logged_machine
 from tilewright.compiler.precision.budget import ErrorBudget, check_budget, samples_for
 from tilewright.compiler.precision.choose import choose_mix
 from tilewright.compiler.verify import Verification
+from tilewright.compiler.weight_layout import DistinctWeights
 from tilewright.compiler.widened_weights import report_widened_weights
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
@@ -30,17 +30,15 @@ from tilewright.db.log import TuningLog
 from tilewright.db.records import RegionChoice
 from tilewright.errors import InputError, TilewrightError
 from tilewright.files import check_destination, check_replaceable, replace_texts, replacing
-from tilewright.graph.frontends.common.input_shapes import Shapes
-from tilewright.graph.frontends.load import load_model
+from tilewright.graph.frontends.common.input_shapes import InputShapes, StateTies
+from tilewright.graph.frontends.load import load_variants
 from tilewright.graph.model import Node
-from tilewright.graph.ops.basic import Gather, Slice
 from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.task import Task
 from tilewright.notices import notices
-from tilewright.runtime.manifest import Accuracy, KernelInfo
+from tilewright.runtime.manifest import Accuracy, KernelInfo, TensorInfo
 from tilewright.runtime.samples import Sample
-
-DUMP_SUFFIXES = {"ir": ".ir", "ll": ".ll", "asm": ".s"}
+from tilewright.search_space.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -52,8 +50,8 @@ class CompileJob:
     tuning_log: Address | None = None
     target: str | None = None
     threads: int | None = None
-    input_shapes: str | Shapes | None = None
-    state: str | Sequence[str] | Mapping[str, str] | None = None
+    input_shapes: InputShapes = None
+    state: StateTies = None
     machine: str | None = None
     opt_level: int = MAX_LEVEL
     strict: bool = False
@@ -100,17 +98,24 @@ class CompileResult:
     memory: Footprint | None = None  # for a microcontroller
     regions: tuple[RegionChoice, ...] = ()
     accuracy: Accuracy | None = None  # under an error budget
+    input_sets: tuple[tuple[TensorInfo, ...], ...] = ()  # the ranges that inputs can have together
+    state: tuple[TensorInfo, ...] = ()
+    variants: int = 1
 
 
 @dataclass(frozen=True)
 class CompilePlan:
-    """All that is decided about a library before it is linked."""
+    """All that is decided about one variant of a model before it is linked."""
 
     workload: Workload
     target: Target
     choices: Mapping[Task, ChosenKernel]
     samples: Sequence[Sample] = ()
     accuracy: Accuracy | None = None
+
+    @property
+    def in_float32(self) -> Workload:
+        return self.workload.in_float32 or self.workload
 
     @property
     def verification(self) -> Verification:
@@ -120,7 +125,7 @@ class CompilePlan:
 
 def run_compile(job: CompileJob) -> CompileResult:
     _check(job)
-    return write_library(job, [_plan(job)])
+    return write_library(job, _plan(job))
 
 
 def plan_library(
@@ -137,50 +142,67 @@ def plan_library(
 
 def write_library(job: CompileJob, plans: Sequence[CompilePlan]) -> CompileResult:
     """Links the plans of a model's variants, narrowest first, and writes all of the job's files."""
-    (plan,) = plans
-    workload, target, choices = plan.workload, plan.target, plan.choices
-    in_float32 = workload.in_float32 or workload
-    header_path, dump_paths = _companions(job)
-    tasks = tuple(_reported(task, choice, workload) for task, choice in choices.items())
+    widest, target = plans[-1], plans[-1].target
+    tasks = _reported_tasks(plans)
     if job.strict:
-        # A task with a generic kernel needs no record, so that a log stays complete when its
-        # operator gains a template with knobs.
-        needed = {t.id for t in choices if not workload.registry.has_generic(t.op, target.kind)}
-        _require_tuned([task for task in tasks if task.id in needed])
+        _require_tuned(plans, tasks)
     backend = Backend.of(target)
     compiler = backend.find_compiler(job.cross_compiler)
+    header_path, dump_paths = _companions(job)
     check_replaceable(header_path, HEADER)
     check_replaceable(job.output, backend.library)
     for kind, path in dump_paths.items():
         check_replaceable(path, DUMPS[kind])
-    chosen = {task: choice.built for task, choice in choices.items()}
-    assembler = Assembler(workload, target)
-    program = assembler.program(chosen)
-    report_widened_weights(workload, choices)
-    extensions = tuple(sorted({name for call in program.calls for name in call.code.features}))
-    if job.verify:
-        require_runnable(target, "--verify", backend.verify_remedy, extensions)
-    texts = {
-        path: (DUMPS[kind], _dump(kind, assembler.kernels(chosen), backend))
-        for kind, path in dump_paths.items()
-    }
-    library_id = _library_id(job, in_float32, target)
-    steps = zip(assembler.steps, program.calls, strict=True)
-    listed = [_listed(step, call, choices.get(step.task)) for step, call in steps]
-    verification = plan.verification if job.verify else None
 
+    interface, kernels, schedules = _assemble(plans)
+    report_widened_weights(widest.workload, widest.choices)
+    if job.verify:
+        require_runnable(target, "--verify", backend.verify_remedy, interface.extensions)
+    texts = {
+        path: (DUMPS[kind], dump(kind, schedules, backend)) for kind, path in dump_paths.items()
+    }
+    manifest = manifest_of(interface, job.module.name, kernels, widest.accuracy)
+    verification = widest.verification if job.verify else None
     with replacing(job.output, backend.library) as library:  # nothing is replaced until all is done
-        request = LinkRequest(program, job.module, listed, compiler, verification, plan.accuracy)
+        request = LinkRequest(interface, job.module, manifest, compiler, verification)
         memory = backend.link(request, library)
         library.flush()
         arena_bytes = memory.arena if memory else None
-        texts[header_path] = HEADER, header(program, job.module, library_id, arena_bytes)
+        library_id = _library_id(job, plans)
+        texts[header_path] = HEADER, header(interface, job.module, library_id, arena_bytes)
         replace_texts(texts)
-    files = (job.output, header_path, (*dump_paths.values(),))
-    where = (target.machine.name, target.name, target.threads)
     return CompileResult(
-        *files, *where, job.verify, tasks, extensions, memory, in_float32.choices, plan.accuracy
+        library=job.output,
+        header=header_path,
+        dumps=tuple(dump_paths.values()),
+        machine=target.machine.name,
+        target=target.name,
+        threads=target.threads,
+        verified=job.verify,
+        tasks=tasks,
+        extensions=interface.extensions,
+        memory=memory,
+        regions=tuple(dict.fromkeys(x for plan in plans for x in plan.in_float32.choices)),
+        accuracy=widest.accuracy,
+        input_sets=interface.input_sets,
+        state=interface.state,
+        variants=len(plans),
     )
+
+
+def _assemble(
+    plans: Sequence[CompilePlan],
+) -> tuple[Interface, list[KernelInfo], list[tuple[Node, Schedule]]]:
+    """All variants on one copy of the weights, with their kernels and schedules in order."""
+    weights = DistinctWeights(plans[0].target.granule)
+    programs, kernels, schedules = [], [], []
+    for plan in plans:
+        assembler = Assembler(plan.workload, plan.target)
+        chosen = {task: choice.built for task, choice in plan.choices.items()}
+        programs.append(assembler.program(chosen, weights))
+        kernels += kernel_infos(assembler.steps, programs[-1], plan.choices)
+        schedules += assembler.schedules(chosen)
+    return Interface(programs), kernels, schedules
 
 
 def _check(job: CompileJob) -> None:
@@ -217,55 +239,52 @@ def _companions(job: CompileJob) -> tuple[Path, dict[str, Path]]:
     return job.output.with_suffix(".h"), dump_paths
 
 
-def _library_id(job: CompileJob, workload: Workload, target: Target) -> str:
+def _library_id(job: CompileJob, plans: Sequence[CompilePlan]) -> str:
     """A hash that tells this library's header from another's. Tuning again does not change it."""
-    parts = (job.output.name, job.module.name, workload.model_id, target.name, target.threads)
+    model_ids, target = [plan.in_float32.model_id for plan in plans], plans[0].target
+    parts = (job.output.name, job.module.name, *model_ids, target.name, target.threads)
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
-def _plan(job: CompileJob) -> CompilePlan:
+def _plan(job: CompileJob) -> list[CompilePlan]:
     with ExitStack() as stack:
         log = stack.enter_context(TuningLog(job.tuning_log)) if job.tuning_log else None
         machine = logged_machine(log, job.machine) if log and job.machine else None
         target = make_target(job.target, job.threads, machine, job.winograd)
-        workload = Workload.of(load_model(job.model, job.input_shapes), job.opt_level, target)
+        variants = load_variants(job.model, job.input_shapes, job.state)
+        workloads = [Workload.of(variant, job.opt_level, target) for variant in variants]
         if log:
-            target = choose_target(log, workload, target, job.target, job.threads, job.machine)
-        return plan_library(job, log, workload, target)
+            target = choose_target(log, workloads[-1], target, job.target, job.threads, job.machine)
+        return [plan_library(job, log, workload, target) for workload in workloads]
 
 
-def _reported(task: Task, choice: ChosenKernel, workload: Workload) -> CompiledTask:
-    schedule = choice.built.schedule
-    how = (choice.status, choice.reason, schedule.template.name, dict(schedule.config))
-    return CompiledTask(task.id, task.title, workload.layers(task), *how)
+def _reported_tasks(plans: Sequence[CompilePlan]) -> tuple[CompiledTask, ...]:
+    """Each distinct task of all variants, with the layers that run it in any of them."""
+    reported: dict[str, CompiledTask] = {}
+    for plan in plans:
+        for task, choice in plan.choices.items():
+            earlier = reported.get(task.id)
+            known = earlier.layers if earlier else ()
+            layers = (*known, *(name for name in plan.workload.layers(task) if name not in known))
+            if earlier and earlier.schedule != "tuned":  # --strict must see the worse of two
+                reported[task.id] = replace(earlier, layers=layers)
+                continue
+            schedule = choice.built.schedule
+            how = (choice.status, choice.reason, schedule.template.name, dict(schedule.config))
+            reported[task.id] = CompiledTask(task.id, task.title, layers, *how)
+    return tuple(reported.values())
 
 
-def _listed(step: Node, call: Call, choice: ChosenKernel | None) -> KernelInfo:
-    task, stages = step.task, len(call.code.launches)
-    moved = sum(operand.nbytes for operand in (*task.inputs, task.result))
-    if isinstance(task.op, Gather | Slice):  # they read no more than they give
-        moved -= max(0, task.operands[0].size - task.result.size) * task.operands[0].itemsize
-    if choice is None:
-        return KernelInfo(step.name, task.title, stages, 0, moved, None, None)
-    schedule = choice.built.schedule
-    moved += sum(size - task.operands[at].nbytes for at, size in schedule.packed_bytes.items())
-    how = (choice.status, schedule.template.name)
-    return KernelInfo(step.name, task.title, stages, 2 * task.multiplies, moved, *how)
-
-
-def _require_tuned(tasks: Sequence[CompiledTask]) -> None:
-    if untuned := [task for task in tasks if task.schedule != "tuned"]:
-        lines = [f"--strict: {len(untuned)} of {len(tasks)} tasks are not tuned."]
+def _require_tuned(plans: Sequence[CompilePlan], reported: Sequence[CompiledTask]) -> None:
+    # A task with a generic kernel needs no record, so that a log stays complete when its operator
+    # gains a template with knobs.
+    needed = {
+        task.id
+        for plan in plans
+        for task in plan.choices
+        if not plan.workload.registry.has_generic(task.op, plan.target.kind)
+    }
+    if untuned := [task for task in reported if task.id in needed and task.schedule != "tuned"]:
+        lines = [f"--strict: {len(untuned)} of {len(needed)} tasks are not tuned."]
         lines += [f"  - {task.id} {task.title}: {task.reason}" for task in untuned]
         raise TilewrightError("\n".join([*lines, "Tune them, or compile without --strict."]))
-
-
-def _dump(kind: str, kernels: Mapping[str, Kernel], backend: Backend) -> str:
-    parts, target, comment = [], backend.target, backend.assembly_comment
-    for title, kernel in kernels.items():
-        if kind == "ll":
-            parts.append(f"; {title}\n{llvm_text(kernel, target.isa)}\n")
-        else:
-            text = to_text(kernel) if kind == "ir" else assembly(kernel, target.isa)
-            parts.append(f"{comment if kind == 'asm' else '#'} {title}\n{text}")
-    return "\n".join(parts)

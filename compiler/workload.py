@@ -55,6 +55,7 @@ class Workload:
         for notice in model.notices:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
+        backend.check_signature(model.signature)
         unfused = simplify(
             model.graph, level, backend.avoids_floats, backend.decodes_weights, model.shares_weights
         )

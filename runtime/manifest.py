@@ -3,7 +3,7 @@
 import json
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,7 +11,9 @@ from typing import Any, BinaryIO
 from tilewright.errors import InputError
 
 SECTION = ".tilewright"
-FORMAT = 1
+FORMAT = 2
+FIXED_FORMAT = 1  # of a library that takes one size and has no state, which any release can load
+_SINCE_FORMAT_2 = ("min_shape", "bounds", "fixed_bytes")
 EMULATED = "cuda-emulated"  # the name of the target that emulates a GPU
 REMEDY = "Give a library made by `tilewright compile`."
 
@@ -31,11 +33,60 @@ def architecture_of(elf: bytes) -> str:
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """One input or output of a compiled model."""
+    """One input, output or state of a compiled model.
+
+    Where an axis has a range, `shape` has its largest length and `min_shape` its smallest.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
+    min_shape: tuple[int, ...] = ()  # by default, the same as `shape`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_shape", self.min_shape or self.shape)
+
+    @staticmethod
+    def parse(fields: Mapping[str, Any]) -> "TensorInfo":
+        shape, min_shape = tuple(fields["shape"]), tuple(fields.get("min_shape", ()))
+        return TensorInfo(fields["name"], shape, fields["dtype"], min_shape)
+
+    @property
+    def shape_text(self) -> str:
+        """The shape as `--input-shapes` writes it, such as [1..8,256]."""
+        ends = zip(self.min_shape, self.shape, strict=True)
+        return f"[{','.join(str(low) if low == high else f'{low}..{high}' for low, high in ends)}]"
+
+    def admits(self, shape: Sequence[int]) -> bool:
+        """Whether every length of a shape is in the range of its axis."""
+        ends = zip(self.min_shape, shape, self.shape, strict=False)
+        return len(shape) == len(self.shape) and all(low <= n <= high for low, n, high in ends)
+
+
+def describe_sets(sets: Sequence[Sequence[TensorInfo]]) -> str:
+    """Sets of shapes, each as `--input-shapes` writes it."""
+    return " or ".join(" ".join(f"{x.name}:{x.shape_text}" for x in own) for own in sets)
+
+
+@dataclass(frozen=True)
+class SizeInfo:
+    """The sizes and the state of a library that takes several sizes, or has state."""
+
+    input_sets: tuple[tuple[TensorInfo, ...], ...]  # the ranges that the inputs can have together
+    state: tuple[TensorInfo, ...]
+    # The shapes of the inputs in one large call that it takes after a reset, if one was found.
+    example: tuple[tuple[int, ...], ...] | None
+    most_sizes: int  # that the kernels of any one variant take as inputs
+
+    @staticmethod
+    def parse(fields: Mapping[str, Any]) -> "SizeInfo":
+        example = None if fields["example"] is None else tuple(map(tuple, fields["example"]))
+        sets = tuple(map(_tensors, fields["input_sets"]))
+        return SizeInfo(sets, _tensors(fields["state"]), example, fields["most_sizes"])
+
+
+def _tensors(listed: Sequence[Mapping[str, Any]]) -> tuple[TensorInfo, ...]:
+    return tuple(map(TensorInfo.parse, listed))
 
 
 @dataclass(frozen=True)
@@ -49,6 +100,10 @@ class KernelInfo:
     bytes: int  # of its operands, packed weights and result
     schedule: str | None
     template: str | None
+    # The run-time sizes that its work is in proportion to, each as its position among the sizes of
+    # its variant and the padded length that `flops` and `bytes` count.
+    bounds: Sequence[Sequence[int]] = ()
+    fixed_bytes: int = 0  # the part of `bytes` that it moves at any size, if it has bounds
 
 
 @dataclass(frozen=True)
@@ -79,7 +134,7 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A library's symbol prefix, target, threads, inputs, outputs and kernels."""
+    """A library's symbol prefix, target, threads, inputs, outputs, and every variant's kernels."""
 
     module: str
     target: str
@@ -88,10 +143,15 @@ class Manifest:
     outputs: tuple[TensorInfo, ...]
     kernels: tuple[KernelInfo, ...]
     accuracy: Accuracy | None = None
+    sizes: SizeInfo | None = None
 
     def to_json(self) -> bytes:
-        fields = {name: value for name, value in asdict(self).items() if value is not None}
-        return json.dumps({"format": FORMAT, **fields}).encode()
+        def known(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: x for name, x in pairs if self.sizes or name not in _SINCE_FORMAT_2}
+
+        whole = asdict(self, dict_factory=known)
+        fields = {name: value for name, value in whole.items() if value is not None}
+        return json.dumps({"format": FORMAT if self.sizes else FIXED_FORMAT, **fields}).encode()
 
 
 def read_manifest(file: BinaryIO, path: Path) -> Manifest:
@@ -99,14 +159,12 @@ def read_manifest(file: BinaryIO, path: Path) -> Manifest:
         fields = json.loads(_section(file, SECTION))
         newer = fields["format"] > FORMAT
         if not newer:
-            inputs, outputs = (
-                tuple(TensorInfo(t["name"], tuple(t["shape"]), t["dtype"]) for t in fields[role])
-                for role in ("inputs", "outputs")
-            )
+            inputs, outputs = _tensors(fields["inputs"]), _tensors(fields["outputs"])
             kernels = tuple(KernelInfo(**kernel) for kernel in fields["kernels"])
             about = fields["module"], fields["target"], fields["threads"]
             accuracy = Accuracy.parse(fields["accuracy"]) if "accuracy" in fields else None
-            return Manifest(*about, inputs, outputs, kernels, accuracy)
+            sizes = SizeInfo.parse(fields["sizes"]) if "sizes" in fields else None
+            return Manifest(*about, inputs, outputs, kernels, accuracy, sizes)
     except (ValueError, LookupError, TypeError, struct.error):
         raise InputError(f"{path} is truncated, or not a compiled model. {REMEDY}") from None
     raise InputError(f"{path} was compiled by a newer Tilewright. Upgrade, or compile it again.")

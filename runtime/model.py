@@ -1,27 +1,25 @@
 """A compiled model in Python."""
 
+import copy
 import ctypes
 import os
 import struct
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tilewright.arguments import whole_or_none
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import read_start
-from tilewright.runtime.loader import load_copy, unload
+from tilewright.runtime.library import Context, LoadedLibrary
 from tilewright.runtime.manifest import REMEDY, Accuracy, TensorInfo, architecture_of, read_manifest
 
 MAX_THREADS = 1024
-BAD_INDEX = 5  # the status of the C interface
 
-
-class BadIndex(InputError):
-    """The inputs lead to an index outside a tensor."""
+Runner = Callable[[Context, bytes, bytes], None]  # takes the pointers to the inputs and outputs
 
 
 def check_threads(threads: int | None) -> None:
@@ -29,88 +27,50 @@ def check_threads(threads: int | None) -> None:
         raise InputError(f"Cannot use {threads} threads. Give a count from 1 to {MAX_THREADS}.")
 
 
-class _Options(ctypes.Structure):
-    _fields_ = (("size", ctypes.c_size_t), ("threads", ctypes.c_int32))
-
-
-class _Library:
-    """A library's C functions. The library is unloaded when this object is collected."""
-
-    def __init__(self, library: ctypes.CDLL, module: str, threads: int) -> None:
-        def function(name: str, result: Any, *arguments: Any) -> Any:
-            return ctypes.CFUNCTYPE(result, *arguments)((f"{module}_{name}", library))
-
-        pointer = ctypes.c_void_p
-        self.run = function("run", ctypes.c_int, pointer, pointer, pointer)
-        self.profile = function("internal_profile", ctypes.c_int, *[pointer] * 4)
-        self.threads = function("threads", ctypes.c_int32, pointer)
-        self._create = function("create", ctypes.c_int, pointer, pointer)
-        self._status_text = function("status_text", ctypes.c_char_p, ctypes.c_int)
-        self._options = _Options(ctypes.sizeof(_Options), threads)
-        self.idle: list[int] = []  # contexts that no call is using
-        destroy = function("destroy", None, pointer)
-        # Not at exit: a daemon thread may still be inside the library then.
-        weakref.finalize(self, _release, library, destroy, self.idle).atexit = False
-
-    def take_context(self) -> int:
-        """An idle context, or else a new one.
-
-        A list's `pop` is atomic, so this needs no lock, which a child of `fork` could inherit held.
-        """
+def _open_library(path: Path) -> LoadedLibrary:
+    read_start(path, "library", REMEDY)
+    with path.open("rb") as file:
+        start = file.read(64)
+        if start.startswith(b"!<arch>\n"):
+            raise InputError(
+                f"{path} is a static library, as for a microcontroller. Link it into firmware, "
+                "or compile the model with no --target to run it here."
+            )
+        manifest = read_manifest(file, path)
+        if (made_for := architecture_of(start)) != os.uname().machine:
+            raise InputError(
+                f"{path} is for {made_for}, and this machine is {os.uname().machine}. "
+                "Run it there, or compile the model with no --target."
+            )
         try:
-            return self.idle.pop()
-        except IndexError:
-            context = ctypes.c_void_p()
-            self.check(self._create(ctypes.byref(self._options), ctypes.byref(context)))
-            return context.value or 0
-
-    def check(self, status: int) -> None:
-        if status:
-            kind = BadIndex if status == BAD_INDEX else TilewrightError
-            raise kind(self._status_text(status).decode())
-
-
-def _release(library: ctypes.CDLL, destroy: Any, contexts: list[int]) -> None:
-    for context in contexts:
-        destroy(context)
-    unload(library)
+            return LoadedLibrary(file, manifest)
+        except (OSError, AttributeError) as error:
+            cause = str(error).rpartition(".so: ")[2]
+            raise InputError(f"Cannot load {path}: {cause}. Compile it again here.") from None
 
 
 class Model:
-    """A loaded library. Any number of threads may call it, and so may children of `fork`."""
+    """A loaded library. Children of `fork` may go on using it.
+
+    Without state, any number of threads may call it at once. With state it is one conversation,
+    which takes one call at a time, and `new_context` starts another.
+    """
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    state: tuple[TensorInfo, ...]
+    input_sets: tuple[tuple[TensorInfo, ...], ...]  # the ranges that the inputs can have together
     threads: int
     accuracy: Accuracy | None  # if it was compiled with an error budget
 
     def __init__(self, path: Path, threads: int | None = None) -> None:
         check_threads(threads)
-        read_start(path, "library", REMEDY)
-        with path.open("rb") as file:
-            start = file.read(64)
-            if start.startswith(b"!<arch>\n"):
-                raise InputError(
-                    f"{path} is a static library, as for a microcontroller. Link it into firmware, "
-                    "or compile the model with no --target to run it here."
-                )
-            manifest = read_manifest(file, path)
-            if (made_for := architecture_of(start)) != os.uname().machine:
-                raise InputError(
-                    f"{path} is for {made_for}, and this machine is {os.uname().machine}. "
-                    "Run it there, or compile the model with no --target."
-                )
-            try:
-                library = _Library(load_copy(file), manifest.module, threads or 0)
-            except (OSError, AttributeError) as error:
-                cause = str(error).rpartition(".so: ")[2]
-                raise InputError(f"Cannot load {path}: {cause}. Compile it again here.") from None
-        context = library.take_context()
-        library.idle.append(context)
+        library = _open_library(path)
+        self._manifest = manifest = library.manifest
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
-        self.threads, self.accuracy = library.threads(context), manifest.accuracy
-        self._library: _Library | None = library
-        self._manifest = manifest
+        self.accuracy = manifest.accuracy
+        self.state = manifest.sizes.state if manifest.sizes else ()
+        self.input_sets = manifest.sizes.input_sets if manifest.sizes else (manifest.inputs,)
         self._names = {info.name for info in self.inputs}
         self._input_types = [(info, np.dtype(info.dtype)) for info in self.inputs]
         self._output_types = [
@@ -118,44 +78,103 @@ class Model:
         ]
         self._input_list = struct.Struct("P" * len(self.inputs)).pack  # faster than a ctypes array
         self._output_list = struct.Struct("P" * len(self.outputs)).pack
+        self._start(library, threads)
+
+    def _start(self, library: LoadedLibrary, threads: int | None) -> None:
+        context = Context(library, threads)
+        self.threads = context.threads
+        # The library, and the contexts that no call is using. None once the model is closed.
+        self._resources: tuple[LoadedLibrary, list[Context]] | None = library, [context]
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Runs the model, and returns its outputs by name as new arrays, in the model's order."""
-        return self._run(inputs, None)
+        return self._run(inputs, Context.run)
 
-    def _kernel_seconds(self, inputs: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
-        """Runs once, and returns the time of each kernel in the manifest."""
-        ends = np.cumsum([0, *(kernel.stages for kernel in self._manifest.kernels)])
-        seconds = np.zeros(ends[-1])
-        self._run(inputs, seconds.ctypes.data)
-        return np.add.reduceat(seconds, ends[:-1])
-
-    def _run(self, inputs: Mapping[str, ArrayLike], seconds: int | None) -> dict[str, NDArray[Any]]:
-        library = self._library
-        if library is None:
-            raise InputError("This model is closed. Load it again.")
-        if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._names:
-            raise InputError(_naming_problem(inputs, self.inputs))
-        arrays, results = [], {}  # comprehensions would show in the time of a tiny model
-        for info, dtype in self._input_types:
-            arrays.append(_checked(inputs[info.name], info, dtype))
-        for name, shape, dtype in self._output_types:
-            results[name] = np.empty(shape, dtype)
-        sources = self._input_list(*map(_address, arrays))
-        targets = self._output_list(*map(_address, results.values()))
-        context = library.take_context()
+    def reset(self) -> None:
+        """Makes the state as it was after loading: empty, or zeros where its size is fixed."""
+        context, idle = self._take_context()
         try:
-            if seconds is None:
-                library.check(library.run(context, sources, targets))
-            else:
-                library.check(library.profile(context, sources, targets, seconds))
+            if self.state:
+                context.reset()
         finally:
-            library.idle.append(context)
-        return results
+            idle.append(context)
+
+    def new_context(self, threads: int | None = None) -> Self:
+        """Another model on the same weights, with a new state and its own memory and threads."""
+        check_threads(threads := whole_or_none(threads, "threads"))
+        library, _ = self._open_resources()
+        other = copy.copy(self)
+        other._start(library, threads or self.threads)
+        return other
+
+    def _profile(self, inputs: Mapping[str, ArrayLike]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Runs once, and returns the time of each kernel in the manifest and the run-time sizes.
+
+        The kernels of the variants that did not run have NaN.
+        """
+        ends = np.cumsum([0, *(kernel.stages for kernel in self._manifest.kernels)])
+        count = self._manifest.sizes.most_sizes if self._manifest.sizes else 0
+        seconds, sizes = np.full(ends[-1], np.nan), np.zeros(count, np.int64)
+
+        def profiled(context: Context, sources: bytes, targets: bytes) -> None:
+            context.profile(sources, targets, seconds.ctypes.data, sizes.ctypes.data)
+
+        self._run(inputs, profiled)
+        return np.add.reduceat(seconds, ends[:-1]), sizes
+
+    def _run(self, inputs: Mapping[str, ArrayLike], runner: Runner) -> dict[str, NDArray[Any]]:
+        # Comprehensions would show in the time of a tiny model, so there are only loops here.
+        context, idle = self._take_context()
+        try:
+            if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._names:
+                raise InputError(_naming_problem(inputs, self.inputs, self.state))
+            arrays, results = [], {}
+            if self._manifest.sizes:  # the library checks the lengths, alone and together
+                lengths: list[int] = []
+                for info, dtype in self._input_types:
+                    arrays.append(array := _checked_but_for_lengths(inputs[info.name], info, dtype))
+                    lengths += array.shape
+                shapes = context.output_shapes(lengths)
+                for (name, _, dtype), shape in zip(self._output_types, shapes, strict=True):
+                    results[name] = np.empty(shape, dtype)
+            else:
+                for info, dtype in self._input_types:
+                    arrays.append(_checked(inputs[info.name], info, dtype))
+                for name, shape, dtype in self._output_types:
+                    results[name] = np.empty(shape, dtype)
+            sources = self._input_list(*map(_address, arrays))
+            runner(context, sources, self._output_list(*map(_address, results.values())))
+            return results
+        finally:
+            idle.append(context)
+
+    def _take_context(self) -> tuple[Context, list[Context]]:
+        """An idle context or else a new one, and the list to put it back in.
+
+        A list's `pop` is atomic, so this needs no lock, which a child of `fork` could inherit held.
+        """
+        library, idle = self._resources or self._open_resources()
+        try:
+            return idle.pop(), idle
+        except IndexError:
+            if self.state:
+                raise TilewrightError(
+                    "This model has state, and another thread's call is using it. Give each "
+                    "conversation its own model, from new_context()."
+                ) from None
+            return Context(library, self.threads), idle
+
+    def _open_resources(self) -> tuple[LoadedLibrary, list[Context]]:
+        if (resources := self._resources) is None:
+            raise InputError("This model is closed. Load it again.")
+        return resources
 
     def close(self) -> None:
-        """Ends the threads and frees the memory, as soon as running calls have returned."""
-        self._library = None
+        """Ends the threads and frees the memory, as soon as running calls have returned.
+
+        The weights stay until every model from `new_context` is closed too.
+        """
+        self._resources = None
 
     def __enter__(self) -> Self:
         return self
@@ -167,7 +186,7 @@ class Model:
 def _address(array: NDArray[Any]) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # faster than `.ctypes`
-    except TypeError:  # it is read-only
+    except (TypeError, ValueError):  # it is read-only, or empty
         return array.ctypes.data
 
 
@@ -180,12 +199,16 @@ def checked_inputs(
     return {x.name: _checked(inputs[x.name], x, np.dtype(x.dtype)) for x in wanted}
 
 
-def _naming_problem(inputs: object, infos: Sequence[TensorInfo]) -> str:
+def _naming_problem(
+    inputs: object, infos: Sequence[TensorInfo], state: Sequence[TensorInfo] = ()
+) -> str:
     names = [info.name for info in infos]
     wanted = f"Give exactly these inputs, by name: {', '.join(map(repr, names))}."
     if not isinstance(inputs, Mapping):
         return f"The inputs are a {type(inputs).__name__}, not a dict. {wanted}"
     for name in inputs:
+        if any(name == info.name for info in state):
+            return f"The input {name!r} is state, which the model keeps by itself. {wanted}"
         if name not in names:
             return f"The model has no input {name!r}.{suggestion(str(name), names)} {wanted}"
     missing = [repr(name) for name in names if name not in inputs]
@@ -194,17 +217,31 @@ def _naming_problem(inputs: object, infos: Sequence[TensorInfo]) -> str:
 
 def _checked(given: ArrayLike, info: TensorInfo, dtype: np.dtype[Any]) -> NDArray[Any]:
     array = np.asarray(given)
+    if array.shape != info.shape and not info.admits(array.shape):
+        raise _shape_error(array, info)
+    return _checked_but_for_lengths(array, info, dtype)
+
+
+def _checked_but_for_lengths(
+    given: ArrayLike, info: TensorInfo, dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    """A dense array of the rank and the type of an input."""
+    array = np.asarray(given)
+    if array.ndim != len(info.shape):
+        raise _shape_error(array, info)
     flags = array.flags
-    if array.shape == info.shape and array.dtype == dtype and flags.c_contiguous and flags.aligned:
+    if array.dtype == dtype and flags.c_contiguous and flags.aligned:
         return array
-    if array.shape != info.shape:
-        raise InputError(
-            f"The input {info.name!r} has the shape {list(array.shape)}, and the library takes "
-            f"{list(info.shape)}. Rearrange it, or compile with other --input-shapes."
-        )
     if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
         raise InputError(
             f"The input {info.name!r} is {array.dtype.name}, and the library takes {info.dtype}. "
             f'Convert it with .astype("{info.dtype}").'
         )
     return np.array(array, dtype, order="C")
+
+
+def _shape_error(array: NDArray[Any], info: TensorInfo) -> InputError:
+    return InputError(
+        f"The input {info.name!r} has the shape {list(array.shape)}, and the library takes "
+        f"{info.shape_text.replace(',', ', ')}. Rearrange it, or compile with other --input-shapes."
+    )

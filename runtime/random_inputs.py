@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime.model import BadIndex, Model
+from tilewright.runtime.library import BadIndex
+from tilewright.runtime.model import Model
 
 Shape = tuple[int, ...]
 Tensors = dict[str, NDArray[Any]]
@@ -92,14 +93,26 @@ def _by_dtype(types: Types) -> tuple[list[str], list[str]]:
     return floats, [name for name in types if name not in floats]
 
 
+def _largest_inputs(model: Model) -> Types:
+    """The inputs of a large call that a model takes after a reset."""
+    sizes = model._manifest.sizes
+    shapes = sizes.example if sizes else [info.shape for info in model.inputs]
+    if shapes is None:
+        raise InputError(
+            "No sizes were found that meet this model's conditions. Give real inputs with --inputs."
+        )
+    return {x.name: (shape, x.dtype) for x, shape in zip(model.inputs, shapes, strict=True)}
+
+
 def run_on_samples(model: Model) -> tuple[Tensors, Tensors]:
     """The inputs and outputs of the first run with no NaN, or else of the first that works.
 
-    NaN would make a model's time unlike that on real inputs.
+    NaN would make a model's time unlike that on real inputs. Each run starts from a reset state.
     """
-    first, types = None, {info.name: (info.shape, info.dtype) for info in model.inputs}
+    first, types = None, _largest_inputs(model)
     for feeds in itertools.chain(usual_inputs(types), other_inputs(types)):
         with suppress(BadIndex):
+            model.reset()
             results = model.run(feeds)
             if not any(np.isnan(x).any() for x in results.values()):
                 return feeds, results

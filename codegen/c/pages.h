@@ -43,6 +43,15 @@ static tw_memory tw_allocate(size_t bytes) {
     return (tw_memory){start, mapping, mapped};
 }
 
+/* Allocates memory of which a context may use only a little, such as a cache of keys. Its pages stay
+ * small, so that only what is touched costs anything. */
+static tw_memory tw_allocate_sparse(size_t bytes) {
+    char *mapping = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED) return (tw_memory){0};
+    madvise(mapping, bytes, MADV_NOHUGEPAGE);
+    return (tw_memory){mapping, mapping, bytes + 1};
+}
+
 static void tw_free(tw_memory memory) {
     if (memory.start) munmap(memory.mapping, memory.mapped_bytes);
 }

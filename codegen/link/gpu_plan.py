@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.ir.builder import aligned
-from tilewright.codegen.link.cpu_plan import Engine, table
+from tilewright.codegen.link.c_text import macros, table
+from tilewright.codegen.link.cpu_plan import Engine
 from tilewright.codegen.link.linker import c_files
 from tilewright.codegen.link.program import Place, Program
 from tilewright.codegen.llvm.emit import MachineCode
@@ -76,6 +77,8 @@ def _plan(program: Program, codes: Sequence[MachineCode], symbols: list[str]) ->
             shape = (own.items, own.threads)
             launches.append((numbers[own.symbol], *shape, len(places), len(own.parameters)))
             places += [arguments[position] for position in own.parameters]
+    fault = program.fault
+    yield from macros(CAN_FAULT=int(fault is not None), FAULT=fault.offset if fault else 0)
     yield from table("tw_kernel tw_kernels", ((f'"{s}"', f"(const void *){s}") for s in symbols))
     yield from table("tw_launch tw_launches", launches)
     yield from table(

@@ -4,8 +4,9 @@ import re
 import string
 from dataclasses import dataclass
 
+from tilewright.codegen.link.c_text import c_string
+from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.linker import c_source
-from tilewright.codegen.link.program import Program
 
 
 @dataclass(frozen=True)
@@ -25,26 +26,28 @@ class ModuleName:
         return f"{self.common_name}_{self.variant}" if self.variant else self.common_name
 
 
-def header(program: Program, module: ModuleName, library_id: str, arena_bytes: int | None) -> str:
+def header(
+    interface: Interface, module: ModuleName, library_id: str, arena_bytes: int | None
+) -> str:
     """The header that programs include. With `arena_bytes`, it is for a microcontroller."""
     claim = _claim(module.name, library_id)
-    common_names = _common_names(program, module) if module.variant else ""
-    return _header(program, module, arena_bytes, library_id, claim, common_names)
+    common_names = _common_names(interface, module) if module.variant else ""
+    return _header(interface, module, arena_bytes, library_id, claim, common_names)
 
 
-def declarations(program: Program, name: str) -> str:
+def declarations(interface: Interface, name: str) -> str:
     """The header that a shared library itself is compiled with, which has only its interface."""
-    return _header(program, ModuleName(name), None, name, claim="", common_names="")
+    return _header(interface, ModuleName(name), None, name, claim="", common_names="")
 
 
-def aliases(program: Program, module: ModuleName) -> str:
+def aliases(interface: Interface, module: ModuleName) -> str:
     """C that exports each function of a variant under the common name too."""
     if not module.variant:
         return ""
     return "".join(
         f"extern __typeof__({module.name}_{function}) {module.common_name}_{function} "
         f'__attribute__((alias("{module.name}_{function}"), visibility("default")));\n'
-        for function in _functions(program, module.name)
+        for function in _functions(interface, module.name)
     )
 
 
@@ -53,14 +56,8 @@ def filled(template: str, name: str, **fields: str) -> str:
     return string.Template(c_source(template)).substitute(name=name, NAME=name.upper(), **fields)
 
 
-def c_string(text: str) -> str:
-    """A C literal that is also safe inside a comment: all but plain characters are escaped."""
-    plain = (string.ascii_letters + string.digits + " _-.,:/()[]").encode()
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in text.encode()) + '"'
-
-
 def _header(
-    program: Program,
+    interface: Interface,
     module: ModuleName,
     arena_bytes: int | None,
     guard: str,
@@ -68,19 +65,24 @@ def _header(
     common_names: str,
 ) -> str:
     name = module.name
-    summary = [
-        f" * {role} {index}: {type_} {c_string(tensor)}"
-        for role, tensors in (("input", program.inputs), ("output", program.outputs))
-        for index, (tensor, type_) in enumerate(tensors.items())
-    ]
-    parts = _HOSTED if arena_bytes is None else _bare(program, name, arena_bytes)
+    parts = _hosted(name) if arena_bytes is None else _bare(interface, name, arena_bytes)
     names = {
         "guard": guard,
         "claim": claim,
         "common_name": module.common_name,
         "common_names": common_names,
     }
-    return filled("model.h.in", name, summary="\n".join(summary), **names, **parts)
+    return filled("model.h.in", name, summary=_summary(interface), **names, **parts)
+
+
+def _summary(interface: Interface) -> str:
+    """The lines of a comment that list the tensors."""
+    roles = {"input": interface.inputs, "output": interface.outputs, "state": interface.state}
+    return "\n".join(
+        f" * {role} {index}: {tensor.dtype}{tensor.shape_text} {c_string(tensor.name)}"
+        for role, tensors in roles.items()
+        for index, tensor in enumerate(tensors)
+    )
 
 
 def _claim(name: str, owner: str) -> str:
@@ -88,10 +90,10 @@ def _claim(name: str, owner: str) -> str:
     return filled("claim.h.in", name, owner=owner)
 
 
-def _common_names(program: Program, module: ModuleName) -> str:
+def _common_names(interface: Interface, module: ModuleName) -> str:
     """Macros that give the interface of a variant under the common name too."""
     own, common = module.name, module.common_name
-    text, functions = declarations(program, own), _functions(program, own)
+    text, functions = declarations(interface, own), _functions(interface, own)
     # All variants share the context's struct tag. A macro would break a forward declaration of it.
     types = [x for x in re.findall(rf"\b{own}_(\w+);", text) if x != "context"]
     constants = re.findall(rf"^(?:#define| +) {own.upper()}_(\w+)", text, re.MULTILINE)
@@ -109,19 +111,22 @@ def _common_names(program: Program, module: ModuleName) -> str:
     )
 
 
-def _functions(program: Program, name: str) -> list[str]:
+def _functions(interface: Interface, name: str) -> list[str]:
     """The names of the interface's functions, without their prefix."""
-    return re.findall(rf"^\w.*?\b{name}_(\w+)\(", declarations(program, name), re.MULTILINE)
+    return re.findall(rf"^\w.*?\b{name}_(\w+)\(", declarations(interface, name), re.MULTILINE)
 
 
-_HOSTED = {
-    "constants": "",
-    "options": "",
-    "create": "Allocates the working memory and starts the threads. `options` may be NULL.",
-}
+def _hosted(name: str) -> dict[str, str]:
+    return {
+        "constants": "",
+        "options": "",
+        "create": "Allocates the working memory and starts the threads. `options` may be NULL.",
+        "sized": filled("sized.h.in", name),
+    }
 
 
-def _bare(program: Program, name: str, arena_bytes: int) -> dict[str, str]:
+def _bare(interface: Interface, name: str, arena_bytes: int) -> dict[str, str]:
+    (program,) = interface.programs
     sizes = {"ARENA_BYTES": arena_bytes, "ARENA_ALIGNMENT": program.target.granule}
     for role, tensors in (("INPUT", program.inputs), ("OUTPUT", program.outputs)):
         sizes |= {f"{role}_{at}_BYTES": x.nbytes for at, x in enumerate(tensors.values())}
@@ -130,4 +135,5 @@ def _bare(program: Program, name: str, arena_bytes: int) -> dict[str, str]:
         "options": "\n    void *arena;     /* all the working memory; it need not be cleared */"
         "\n    size_t arena_bytes;",
         "create": "Puts the context in the arena that `options` gives. There is always one thread.",
+        "sized": "",
     }

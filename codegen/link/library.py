@@ -2,20 +2,22 @@
 
 import ctypes
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tilewright.codegen.ir.builder import aligned
-from tilewright.codegen.link.cpu_plan import cpu_engine, macros, table
+from tilewright.codegen.link.c_text import array, braced, c_string, macros, table
+from tilewright.codegen.link.cpu_plan import cpu_engine
 from tilewright.codegen.link.gpu_plan import gpu_engine
-from tilewright.codegen.link.header import ModuleName, aliases, c_string, declarations, filled
+from tilewright.codegen.link.header import ModuleName, aliases, declarations, filled
+from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.linker import Content, c_files
-from tilewright.codegen.link.program import Program
+from tilewright.codegen.link.size_plan import size_plan
 from tilewright.codegen.targets.cpu_features import needed_bits
 from tilewright.errors import InputError
 from tilewright.graph.tensor import Array, TensorType
-from tilewright.runtime.manifest import SECTION, Accuracy, KernelInfo, Manifest, TensorInfo
+from tilewright.runtime.manifest import SECTION, Manifest, TensorInfo
 
 PAGE = 4096
 
@@ -34,22 +36,20 @@ def check_module_name(name: str) -> None:
 
 
 def library_files(
-    program: Program,
-    module: ModuleName,
-    kernels: Sequence[KernelInfo],
-    accuracy: Accuracy | None = None,
+    interface: Interface, module: ModuleName, manifest: Manifest
 ) -> dict[str, Content]:
-    name = module.name
-    engine = gpu_engine(program) if program.target.gpu else cpu_engine(program)
+    name, first = module.name, interface.programs[0]
+    engine = gpu_engine(first) if first.target.gpu else cpu_engine(interface)
+    plan = [*_common_plan(interface, name), *size_plan(interface), *engine.plan, ""]
     return {
-        "model.h": declarations(program, name).encode(),
-        "model.c": (filled("model.c.in", name) + aliases(program, module)).encode(),
+        "model.h": declarations(interface, name).encode(),
+        "model.c": (filled("model.c.in", name) + aliases(interface, module)).encode(),
         "engine.h": filled(engine.template, name).encode(),
-        "plan.h": "\n".join([*_common_plan(program, name), *engine.plan, ""]).encode(),
+        "plan.h": "\n".join(plan).encode(),
         "data.s": _DATA.encode(),
-        "manifest.json": _manifest(program, name, kernels, accuracy),
-        "weights.bin": weight_bytes(program.weights, program.target.granule),
-        **c_files("cpu.h"),
+        "manifest.json": manifest.to_json(),
+        "weights.bin": weight_bytes(first.weights, first.target.granule),
+        **c_files("cpu.h", "sizes.h", "sizes.c", "buffers.h", "buffers.c"),
         **engine.files,
     }
 
@@ -68,41 +68,38 @@ tw_weights:
 
 
 def weight_bytes(weights: Sequence[Array], granule: int) -> Iterator[bytes | memoryview]:
-    for array in weights:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        yield bytes(aligned(array.nbytes, granule) - array.nbytes)
+    for packed in weights:
+        yield np.ascontiguousarray(packed).reshape(-1).view(np.uint8).data
+        yield bytes(aligned(packed.nbytes, granule) - packed.nbytes)
     yield bytes(1)  # an assembler warns about an empty file
 
 
-def _manifest(
-    program: Program, name: str, kernels: Sequence[KernelInfo], accuracy: Accuracy | None
-) -> bytes:
-    def described(tensors: Mapping[str, TensorType]) -> tuple[TensorInfo, ...]:
-        return tuple(TensorInfo(key, value.shape, value.dtype) for key, value in tensors.items())
-
-    target = program.target
-    inputs, outputs = described(program.inputs), described(program.outputs)
-    return Manifest(
-        name, target.name, target.threads, inputs, outputs, tuple(kernels), accuracy
-    ).to_json()
-
-
-def _common_plan(program: Program, name: str) -> Iterator[str]:
+def _common_plan(interface: Interface, name: str) -> Iterator[str]:
     """The lines of plan.h that model.c.in and every engine need."""
-    target, host = program.target, program.target.host_isa
-    extras = sorted({feature for call in program.calls for feature in call.code.features})
+    target = interface.programs[0].target
+    host, extras = target.host_isa, interface.extensions
     needed = (*(host.features if host else ()), *extras)
     yield from macros(
         TARGET=c_string(" with ".join([(host or target.isa).name, *extras])),
         MEMORY=c_string("memory" if host else "memory on the GPU"),
         CPU_BITS=", ".join(map(hex, needed_bits(needed))),
-        INPUTS=len(program.inputs),
-        OUTPUTS=len(program.outputs),
-        CAN_FAULT=int(program.fault is not None),
-        FAULT=program.fault.offset if program.fault else 0,
+        INPUTS=len(interface.inputs),
+        OUTPUTS=len(interface.outputs),
+        INPUT_SETS=len(interface.input_sets),
+        HAS_SIGNATURE=int(interface.has_signature),
     )
-    rows = []
-    for tensor, type_ in [*program.inputs.items(), *program.outputs.items()]:
-        shape = f"(const int64_t[]){{{', '.join(map(str, type_.shape or (0,)))}}}"
-        rows.append((c_string(tensor), f'"{type_.dtype}"', type_.rank, shape, type_.nbytes))
+    rows = (
+        (c_string(x.name), f'"{x.dtype}"', len(x.shape), array("int64_t", x.shape), _bytes_of(x))
+        for x in (*interface.inputs, *interface.outputs)
+    )
     yield from table(f"{name}_tensor tw_tensors", rows)
+    ranges = (
+        array(f"{name}_range", map(braced, zip(x.min_shape, x.shape, strict=True)))
+        for inputs in interface.input_sets
+        for x in inputs
+    )
+    yield f"static const {name}_range *const tw_input_ranges[] = {braced(ranges)};"
+
+
+def _bytes_of(tensor: TensorInfo) -> int:
+    return TensorType(tensor.shape, tensor.dtype).nbytes

@@ -30,7 +30,11 @@ STUBS: Mapping[str, Sequence[str]] = {
     "libdl.so.2": ("dlopen", "dlsym"),
     "libm.so.6": [f"{name}f" for name in FROM_LIBM],
 }
-SAME_IN_EVERY_LIBRARY = {"pool.c": ("pool.h",)}  # sources with their headers, compiled once
+SAME_IN_EVERY_LIBRARY = {  # sources with their headers, compiled once
+    "pool.c": ("pool.h",),
+    "sizes.c": ("sizes.h",),
+    "buffers.c": ("buffers.h", "pages.h", "sizes.h"),
+}
 OLDEST_GLIBC = "2.17"  # the oldest that a library linked by zig runs with
 HUGE_PAGE = 2 << 20
 PT_LOAD = 1  # the type of an ELF segment that is mapped
@@ -108,7 +112,7 @@ def linked(compiler: list[str], files: Mapping[str, Content]) -> Iterator[Path]:
         folder = Path(temporary)
         try:
             files = dict(files)
-            for source in SAME_IN_EVERY_LIBRARY.keys() & files.keys():
+            for source in sorted(SAME_IN_EVERY_LIBRARY.keys() & files.keys()):
                 del files[source]
                 files[f"{source}.o"] = _object_file(tuple(compiler), source)
             files |= _stubs(tuple(compiler))  # last, since a library serves only what precedes it

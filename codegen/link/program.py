@@ -1,11 +1,13 @@
 """A whole model as calls of kernels, with a place for each argument."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.codegen.targets.target import Target
+from tilewright.graph.signature import Signature
+from tilewright.graph.sizes import Size
 from tilewright.graph.tensor import Array, TensorType
 
 
@@ -15,7 +17,7 @@ class Place:
 
     space: Literal["arena", "weights", "input", "output"]
     offset: int = 0  # in bytes
-    index: int = 0  # of the caller's input or output
+    index: int = 0  # among the program's inputs or outputs
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Program:
-    """A whole model, ready to link."""
+    """A whole model, or one variant of it, ready to link.
+
+    Its inputs and outputs are those of the graph: padded, and with the state and the sizes. The
+    variants of one library have the same `weights`.
+    """
 
     target: Target
     inputs: Mapping[str, TensorType]
@@ -37,3 +43,6 @@ class Program:
     weights: Sequence[Array]  # one after another, each from an aligned offset
     arena_bytes: int
     fault: Place | None = None  # in the arena; a kernel sets it for an index out of range
+    signature: Signature | None = None  # None if the library takes one size, and has no state
+    sizes: Mapping[str, Size] = field(default_factory=dict)  # the inputs that hold sizes
+    in_place: frozenset[str] = frozenset()  # the state whose input and output share their memory

@@ -4,13 +4,14 @@ The names in `__all__` are public. Every module is internal.
 """
 
 from tilewright.api import compare, compile, load, tune
-from tilewright.errors import InputError, TilewrightError
+from tilewright.errors import InputError, StateFull, TilewrightError
 from tilewright.runtime.model import Model
 from tilewright.version import VERSION as __version__
 
 __all__ = [
     "InputError",
     "Model",
+    "StateFull",
     "TilewrightError",
     "__version__",
     "compare",

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from tilewright.tuner.results import Progress, TuneResult
 
 FileName = str | PathLike[str]
-ShapeSet = str | Mapping[str, Sequence[int | None]]
-InputShapes = ShapeSet
+ShapeSet = str | Mapping[str, Sequence[int | range | str | None]]  # text is a range, as in "1..8"
+InputShapes = ShapeSet | Sequence[ShapeSet]
 StateTies = str | Sequence[str] | Mapping[str, str]
 
 

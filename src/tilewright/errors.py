@@ -18,6 +18,10 @@ class InputError(TilewrightError, ValueError):
     """A file, flag or array is not what it should be. The command line exits with 2."""
 
 
+class StateFull(InputError):
+    """A model's state, such as a cache of keys, has no room for a call. The state is unchanged."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)

@@ -1,0 +1,121 @@
+"""The C interface of a loaded library, and its contexts."""
+
+import ctypes
+import itertools
+import struct
+import weakref
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+from tilewright.errors import InputError, StateFull, TilewrightError
+from tilewright.runtime.loader import SharedCopy
+from tilewright.runtime.manifest import Manifest, TensorInfo
+
+BAD_INDEX, BAD_SIZE, STATE_FULL = 5, 10, 11  # statuses of the C interface
+LENGTH_BYTES = 8  # of an axis in a shape
+
+
+class BadIndex(InputError):
+    """The inputs lead to an index outside a tensor."""
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("threads", ctypes.c_int32))
+
+
+class LoadedLibrary:
+    """A library's C functions. The library is unloaded when this object is collected."""
+
+    def __init__(self, file: BinaryIO, manifest: Manifest) -> None:
+        copy = SharedCopy(file)
+        # Not at exit: a daemon thread may still be inside the library then.
+        weakref.finalize(self, copy.close).atexit = False
+
+        def function(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments)((f"{manifest.module}_{name}", copy.library))
+
+        pointer, status = ctypes.c_void_p, ctypes.c_int
+        self.manifest = manifest
+        self.create = function("create", status, pointer, pointer)
+        self.threads = function("threads", ctypes.c_int32, pointer)
+        self.run = function("run", status, *[pointer] * 3)
+        self.profile = function("internal_profile", status, *[pointer] * 4)
+        self.status_text = function("status_text", ctypes.c_char_p, status)
+        self._destroy = function("destroy", None, pointer)
+        if manifest.sizes:  # a library of an earlier release has none of these
+            self.output_shapes = function("output_shapes", status, *[pointer] * 3)
+            self.run_shaped = function("run_shaped", status, *[pointer] * 5)
+            self.profile_shaped = function("internal_profile_shaped", status, *[pointer] * 6)
+            self.size_problem = function("size_problem", ctypes.c_char_p, pointer)
+            self.reset = function("reset", status, pointer)
+
+    def destroy(self, handle: int) -> None:
+        """Destroys a context. As a bound method, this keeps the library loaded until then."""
+        self._destroy(handle)
+
+
+class _ShapeList:
+    """Memory for the shapes of some tensors, which C takes as a list of pointers."""
+
+    def __init__(self, tensors: Sequence[TensorInfo]) -> None:
+        ends = list(itertools.accumulate((len(x.shape) for x in tensors), initial=0))
+        self.lengths = (ctypes.c_int64 * ends[-1])()
+        self.format = struct.Struct(f"{ends[-1]}q")
+        self.parts = [slice(first, end) for first, end in itertools.pairwise(ends)]
+        start = ctypes.addressof(self.lengths)
+        addresses = [start + part.start * LENGTH_BYTES for part in self.parts]
+        self.pointers = struct.pack("P" * len(addresses), *addresses)
+
+
+class Context:
+    """Working memory, threads and state, for one call at a time. They end when it is collected."""
+
+    def __init__(self, library: LoadedLibrary, threads: int | None) -> None:
+        self._library, self._handle = library, 0
+        options, handle = _Options(ctypes.sizeof(_Options), threads or 0), ctypes.c_void_p()
+        if status := library.create(ctypes.byref(options), ctypes.byref(handle)):
+            raise self._error(status)
+        self._handle = handle.value or 0
+        weakref.finalize(self, library.destroy, self._handle).atexit = False
+        self.threads: int = library.threads(self._handle)
+        self._inputs = _ShapeList(library.manifest.inputs)
+        self._outputs = _ShapeList(library.manifest.outputs)
+
+    def output_shapes(self, lengths: Sequence[int]) -> list[tuple[int, ...]]:
+        """Takes the inputs' shapes for the next run, one after another, and gives the outputs'."""
+        inputs, outputs = self._inputs, self._outputs
+        inputs.format.pack_into(inputs.lengths, 0, *lengths)
+        if status := self._library.output_shapes(self._handle, inputs.pointers, outputs.pointers):
+            raise self._error(status)
+        return list(map(outputs.format.unpack_from(outputs.lengths).__getitem__, outputs.parts))
+
+    def run(self, inputs: bytes, outputs: bytes) -> None:
+        """Runs on two packed lists of pointers."""
+        library = self._library
+        if library.manifest.sizes:
+            status = library.run_shaped(self._handle, inputs, self._inputs.pointers, outputs, None)
+        else:
+            status = library.run(self._handle, inputs, outputs)
+        if status:
+            raise self._error(status)
+
+    def profile(self, inputs: bytes, outputs: bytes, seconds: int, sizes: int) -> None:
+        """Runs, and writes each stage's time and the variant's sizes at these addresses."""
+        library, shapes = self._library, self._inputs.pointers
+        if library.manifest.sizes:
+            status = library.profile_shaped(self._handle, inputs, shapes, outputs, seconds, sizes)
+        else:
+            status = library.profile(self._handle, inputs, outputs, seconds)
+        if status:
+            raise self._error(status)
+
+    def reset(self) -> None:
+        if status := self._library.reset(self._handle):
+            raise self._error(status)
+
+    def _error(self, status: int) -> TilewrightError:
+        if status in (BAD_SIZE, STATE_FULL):
+            problem = self._library.size_problem(self._handle).decode(errors="replace")
+            return StateFull(problem) if status == STATE_FULL else InputError(problem)
+        kind = BadIndex if status == BAD_INDEX else TilewrightError
+        return kind(self._library.status_text(status).decode())
