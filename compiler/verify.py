@@ -22,6 +22,7 @@ from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
 from tilewright.graph.ops.layers import Layer, Pool
+from tilewright.graph.rewrites.compression import keep_compressed, may_round_data
 from tilewright.graph.tensor import Array, ShapeError
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, other_inputs, usual_inputs
@@ -156,6 +157,9 @@ def first_problem(
                 wrong &= differs(
                     result[name], expected, _quantised_tolerance(graph, feeds, name, expected)
                 )
+            if wrong.any() and may_round_data(graph):
+                rounded = keep_compressed(graph).evaluate(feeds)[name]
+                wrong &= differs(result[name], rounded, _rounded_tolerance(rounded, expected))
             judged = np.ones(expected.shape, bool)
             if wrong.any():
                 judged = ~_moved_by_rounding(graph, reference, name, wrong, rng)
@@ -200,6 +204,14 @@ def _quantised_tolerance(
 
         moves.append(largest(graph.rewrite(nudged).evaluate(feeds)[name] - expected.astype(float)))
     return MARGIN * max(moves)
+
+
+def _rounded_tolerance(rounded: Array, exact: Array) -> float:
+    """The tolerance for an output of layers that may round their data, from the one that does.
+
+    Once a value has rounded the other way, the later layers' rounding errors are drawn anew.
+    """
+    return MARGIN * largest(rounded - exact) if exact.dtype.kind == "f" else 0
 
 
 def _moved_by_rounding(

@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather
+from tilewright.graph.ops.compressed import Compressed
 from tilewright.graph.ops.layers import Convolution, Layer, Pool
 from tilewright.graph.ops.padded import COUNT
 from tilewright.graph.ops.rounded import Rounded
@@ -112,6 +113,8 @@ class Task:
     @property
     def may_use_extensions(self) -> bool:
         """Whether its kernels depend on a CPU's instructions for narrow products."""
+        if isinstance(self.op, Compressed):
+            return self.op.format.data_group > 0
         products = self.op.products if isinstance(self.op, Rounded | Attention) else None
         return self.is_integer or (products is not None and products.dtype != "float32")
 

@@ -14,6 +14,7 @@ from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
 from tilewright.search_space.cpu.conv_winograd import RoundedWinograd, Winograd
+from tilewright.search_space.cpu.dense_codes import CodeDense
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.global_pool import GlobalPool
@@ -91,6 +92,7 @@ BUILT_IN = Registry(
         *(RoundedConv, RoundedWinograd, RoundedDense, FusedAttention),
         *(CompressedConv, CompressedWinograd, compressed.CompressedDepthwise),
         *(compressed.CompressedAlongWidth, compressed.CompressedDense, compressed.CompressedDot),
+        CodeDense,
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),

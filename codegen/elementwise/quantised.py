@@ -19,6 +19,20 @@ def dot(x: Value, y: Value, total: Value, terms: int) -> Value:
     return Value("dot", total.type, (x, y, total), terms)
 
 
+def code_dot(codes: Value, data: Value, total: Value, signed: bool) -> Value:
+    """Adds to each lane of `total`, in int16 or int32, the products of the bytes that it covers.
+
+    Both factors are words of bytes. Those of `data` are signed, and none is -128. The `codes` are
+    either `signed`, or else below 128. With VNNI they cannot be signed, and may reach 255.
+    """
+    return Value("code_dot", total.type, (codes, ir.splat(data, codes.lanes), total), signed)
+
+
+def pair_sums(x: Value) -> Value:
+    """The sum of each two neighbouring int16, in int32."""
+    return Value("pair_sums", ir.Type("int32", x.lanes // 2), (x,))
+
+
 def quantise(x: Value, zero: Value) -> Value:
     """Rounds x to an integer (ties to even), adds the zero point, and saturates to its type."""
     limits = np.iinfo(zero.dtype)

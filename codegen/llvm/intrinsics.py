@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Value, binary, cast, reinterpret, select, unary
+from tilewright.codegen.llvm.code_products import INT16_PAIRS, VNNI, CodeProducts
 from tilewright.codegen.targets.cpu_features import BF16
 from tilewright.codegen.targets.isa import ARM, CortexM, InstructionSet
 from tilewright.codegen.targets.processors import DOT_PRODUCT
@@ -11,8 +12,6 @@ from tilewright.graph.ops.fixed_point import FRACTION_BITS
 
 Expansions = Mapping[str, Callable[[Value], Value]]
 
-_PAIRS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}  # by lanes
-_VNNI = {"avx512vnni", "avxvnni"}
 INT16_DOT = "vpdpwssd"
 _SIGN, _SIGNS = -(2**31), 0x80808080 - 2**32  # of a word, and of its four bytes
 _LEADING = 2**9  # the leading part of a factor is a multiple of one over this
@@ -52,7 +51,7 @@ def _x86_dot(value: Value) -> Value:
     """Expands `dot` of int16 for an x86 without VNNI, which multiplies and then adds."""
     (x, y, total), lanes = value.args, value.lanes
     a, b = (reinterpret(ir.splat(v, lanes), "int16") for v in (x, y))
-    return total + ir.call(f"llvm.x86.{_PAIRS[lanes]}", a, b, result=total.type)
+    return total + ir.call(f"llvm.x86.{INT16_PAIRS[lanes]}", a, b, result=total.type)
 
 
 def _vnni_dot(value: Value) -> Value:
@@ -176,7 +175,7 @@ def expansions_of(isa: InstructionSet) -> Expansions:
     def dot(value: Value) -> Value:
         if value.dtype == "float32":
             return _bf16_dot(value) if BF16 in features else _emulated_dot(value)
-        if features & _VNNI:
+        if features & VNNI:
             return _vnni_dot(value)
         too_wide = value.lanes == 16 and "avx512bw" not in features
         if too_wide or (value.detail == 4 and DOT_PRODUCT not in features):
@@ -189,4 +188,6 @@ def expansions_of(isa: InstructionSet) -> Expansions:
         "add_multiple": _add_multiple_fused if fuses else _add_multiple_in_parts,
         "high_product": _high_product if is_arm else _high_product_by_pairs,
         "dot": dot,
+        "code_dot": CodeProducts(isa).code_dot,
+        "pair_sums": CodeProducts(isa).pair_sums,
     }

@@ -14,10 +14,12 @@ import numpy as np
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
 from tilewright.graph.ops.layers import PLAIN_LAYERS, Convolution, Dense, Layer
+from tilewright.graph.ops.rounding import BlockRounding
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, ceil_div
 
 # A block is one column wide, or else no vector of any target reaches over its edge.
 BLOCK_COLUMNS = 16
+LONGEST_DATA_GROUP = 32  # channels; with more, x86 could not sum products of 4-bit codes in int16
 
 Rows = TypeVar("Rows", bound=Any)  # a number, an array of them, or an index in a kernel
 
@@ -64,10 +66,13 @@ class WeightFormat:
     # channels. It is 0 if they run through the whole depth.
     period: int = 0
     half_precision: bool = False  # as in `Encoded`
+    # If not 0, the layer rounds its data to int8 in groups of so many channels, each within one
+    # block, and multiplies the integers.
+    data_group: int = 0
 
     def attributes(self) -> dict[str, object]:
         """The fields for a task's key. The rare ones are left out unless they are set."""
-        rare = {"period": self.period, "half_precision": self.half_precision}
+        rare = {name: getattr(self, name) for name in ("period", "half_precision", "data_group")}
         return {"storage": self.storage, "block": self.block} | {n: x for n, x in rare.items() if x}
 
     def block_of(self, row: Rows) -> Rows:
@@ -81,6 +86,9 @@ class WeightFormat:
     @property
     def bits(self) -> int:
         return STORAGE_BITS[self.storage]
+
+    def data_rounding(self, depth: int) -> BlockRounding | None:
+        return BlockRounding("int8", depth, self.data_group) if self.data_group else None
 
     def decode(self, reader: Op, values: Array, *parameters: Array) -> Array:
         """The weights in float32."""
@@ -122,7 +130,9 @@ class Compressed(Layer):
 
     @property
     def number_format(self) -> str:
-        return f"{'shared' if self.format.storage == 'float32' else self.format.storage} weights"
+        storage, group = self.format.storage, self.format.data_group
+        weights = f"{'shared' if storage == 'float32' else storage} weights"
+        return f"int8/{group} on {weights}" if group else weights
 
     def attributes(self) -> dict[str, object]:
         return {**self.layer.attributes(), "layer": self.layer.name, **self.format.attributes()}
@@ -133,9 +143,8 @@ class Compressed(Layer):
         if fields["storage"] not in STORAGE_BITS:
             raise ValueError("the storage is unknown")
         block, period = tuple(map(int, fields.get("block", ()))), int(fields.get("period", 0))
-        return cls(
-            layer, WeightFormat(fields["storage"], block, period, "half_precision" in fields)
-        )
+        is_half, group = "half_precision" in fields, int(fields.get("data_group", 0))
+        return cls(layer, WeightFormat(fields["storage"], block, period, is_half, group))
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.layer.infer(operands[0], replace(operands[1], dtype="float32"))
@@ -144,11 +153,13 @@ class Compressed(Layer):
         return self.layer.multiplies(operands[0], replace(operands[1], dtype="float32"))
 
     def exact(self, data: Array, weights: Array) -> Array:
-        return self.layer.exact(data, weights)
+        rounding = self.format.data_rounding(data.shape[-1])
+        rounded = rounding.values(rounding.of_data(data)) if rounding else data
+        return self.layer.exact(rounded, weights)
 
     def evaluate(self, *operands: Array) -> Array:
         data, *stored = operands
-        return self.layer.evaluate(data, self.format.decode(self.layer, *stored))
+        return super().evaluate(data, self.format.decode(self.layer, *stored))
 
     def test_input(self, position: int, sample: Array) -> Array:
         return self.format.test_values(sample) if position == 1 else sample

@@ -25,6 +25,8 @@ class Encoded:
     scales: Array | None = None
     zeros: Array | None = None
     half_precision: bool = False  # the products are rounded, as if they had the type float16
+    # The model lets a product with it round its data to int8, with a scale for so many channels.
+    data_group: int = 0
 
     @staticmethod
     def of_floats(array: Array) -> "Encoded":
@@ -88,4 +90,5 @@ def moved(move: Callable[..., Array], parts: Sequence[Encoded]) -> Encoded | Non
         of_all([part.scales for part in parts]),
         of_all([part.zeros for part in parts]),
         parts[0].half_precision,
+        min(part.data_group for part in parts),
     )

@@ -110,6 +110,22 @@ class Rounding:
         return x.reshape(*x.shape[:-1], self.groups, self.channels)
 
 
+@dataclass(frozen=True)
+class BlockRounding(Rounding):
+    """The rounding of data to int8 for weights that come as integers, with a scale for each block.
+
+    Every group is as long as `longest_group`, so that it lies within one block. It is rounded
+    symmetrically, and its trailer is its scale and what the weights' zero point needs.
+    """
+
+    @property
+    def words(self) -> int:
+        return self.longest_group // self.terms
+
+    def of_data(self, data: Array) -> Codes:
+        return self.of_weights(data)
+
+
 def _length(x: Array) -> Array:
     return np.asarray(np.sqrt(np.einsum("...k,...k->...", x, x, dtype=np.float64))[..., None])
 

@@ -48,6 +48,12 @@ def encoded_of(weights: Node) -> Encoded | None:
     return weights.op.encoded if weights.size >= LEAST_COMPRESSED else None
 
 
+def may_round_data(graph: Graph) -> bool:
+    """Whether the model lets some layer round its data to int8."""
+    found = map(encoded_of, filter(None, map(weights_of, graph.nodes)))
+    return any(encoded and encoded.data_group for encoded in found)
+
+
 def keep_compressed(graph: Graph) -> Graph:
     """The graph with the weights that came compressed, or are shared, in a `WeightFormat`."""
     shared = SharedWeights(graph)
@@ -55,6 +61,8 @@ def keep_compressed(graph: Graph) -> Graph:
     @functools.cache  # every step of a recurrent layer has the same weights
     def stored(reader: Op, weights: Node, has_variants: bool = False) -> Stored | None:
         encoded = encoded_of(weights)
+        if encoded and encoded.data_group and weights in shared.needing_one_layout:
+            encoded = replace(encoded, data_group=0)  # only the layer could read that layout
         if encoded and _is_smaller(found := _stored(reader, weights.name, encoded)):
             return found
         is_shared = has_variants or weights in shared.needing_one_layout
@@ -182,10 +190,18 @@ def _stored(reader: Op, name: str, encoded: Encoded) -> Stored:
     rows, period = _block_rows(parameters, inner_depth(reader, encoded.values))
     columns = _block_columns(parameters)
     format_ = WeightFormat(encoded.storage, (rows, columns), period, encoded.half_precision)
+    if isinstance(reader, Dense) and _has_whole_groups(format_, encoded):
+        format_ = replace(format_, data_group=encoded.data_group)
     _, firsts = np.unique(format_.block_of(np.arange(parameters[0].shape[1])), return_index=True)
     kept = [x[:, firsts, ::columns] for x in parameters]
     narrow = map(_narrowest, kept, (["float16"], ["int8", "float16"]))
     return format_, [*map(g.constant, (encoded.values, *narrow))]
+
+
+def _has_whole_groups(format_: WeightFormat, encoded: Encoded) -> bool:
+    """Whether a dense layer may round its data, and each group of that meets a single block."""
+    rows, group = format_.block[0], encoded.data_group
+    return group > 0 and (rows % group == 0 or rows >= encoded.values.shape[-2])
 
 
 def _edges(parameters: Sequence[Array], axis: int) -> Array:

@@ -21,6 +21,7 @@ from tilewright.graph.ops.compressed import (
     weight_matrices,
 )
 from tilewright.graph.ops.layers import Conv, Convolution, Dense
+from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.compressed_gemm import DECODED_ROWS, DecodingBlocking
 from tilewright.search_space.cpu.compressed_weights import CompressedWeights
@@ -92,6 +93,9 @@ class CompressedLayerTemplate(ReadsCompressed, LayerTemplate):
     op: Compressed
     reads_shared = True
 
+    def applies(self) -> bool:
+        return not self.op.format.data_group and super().applies()
+
     @cached_property
     def weights(self) -> CompressedWeights:
         stored, columns = self.task.operands[WEIGHTS], self.task.result.shape[-1]
@@ -129,6 +133,13 @@ class CompressedLayerTemplate(ReadsCompressed, LayerTemplate):
     def _vectors(self) -> int:
         batch, depth, columns = self.weights.shape
         return batch * depth * ceil_div(columns, self.lanes)
+
+
+def locate_matrix(task: Task, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
+    """The stored matrix of one of a dense layer's products, and its first row."""
+    shape, stored = batch_shape(task), task.operands[WEIGHTS]
+    matrices = View.dense(b, b.argument(WEIGHTS, stored.dtype), stored.shape[: len(shape)])
+    return matrices.broadcast(shape).grouped(len(shape)).offset(0, batch), 0
 
 
 def locate_tap(b: KernelBuilder, g: Geometry, batch: Index, tap: Index) -> tuple[Index, Index]:
@@ -246,9 +257,7 @@ class CompressedDense(CompressedGemm, TiledDense):
     name = "dense.compressed"
 
     def locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
-        shape, stored = batch_shape(self.task), self.task.operands[WEIGHTS]
-        matrices = View.dense(b, b.argument(WEIGHTS, stored.dtype), stored.shape[: len(shape)])
-        return matrices.broadcast(shape).grouped(len(shape)).offset(0, batch), 0
+        return locate_matrix(self.task, b, batch, tap)
 
 
 class DecodesFirst(CompressedLayerTemplate):

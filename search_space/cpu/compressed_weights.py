@@ -181,19 +181,12 @@ class CompressedWeights:
         `first` is a multiple of `step`, which comes from `rows_per_step`. Each row is loaded when
         it is asked for, as a whole vector.
         """
-        block_rows, block_columns = self.format.block or self.shape[1:]
+        block_rows, _ = self.format.block or self.shape[1:]
 
         @functools.cache
         def parameters(block: int) -> list[Value]:
             row = (self.format.block_of(first) if block_rows < self.shape[1] else 0) + block
-            return [
-                self._widened(
-                    own.across(b, batch, row, column, count)
-                    if block_columns == 1
-                    else own.down(b, batch, row, column // block_columns, 1)
-                )
-                for own in self.parameters
-            ]
+            return self.block_parameters(b, batch, row, column, count)
 
         @functools.cache
         def element(offset: int) -> Value:
@@ -209,6 +202,19 @@ class CompressedWeights:
                 row = first + offset
                 values = _nibble(self.values.across(b, batch, row // 2, column, count), row % 2)
             yield self._decoded(values, parameters(offset // block_rows))
+
+    def block_parameters(
+        self, b: KernelBuilder, batch: Index, block: Index, column: Index, count: Index
+    ) -> list[Value]:
+        """Loads a block's scales and any zero points as floats, for a panel of `count` columns."""
+        return [
+            self._widened(
+                own.across(b, batch, block, column, count)
+                if self.format.block[1] == 1
+                else own.down(b, batch, block, column // self.format.block[1], 1)
+            )
+            for own in self.parameters
+        ]
 
     def column(self, b: KernelBuilder, first: Index, step: int, count: int, column: Index) -> Value:
         """Decodes the first `count` rows of a step as one vector, in a column of the first matrix.

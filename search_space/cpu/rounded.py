@@ -67,6 +67,9 @@ class RoundedGemm(GemmTemplate):
     def extra_features(self) -> tuple[str, ...]:
         return self.narrow.features
 
+    def rounder(self, b: KernelBuilder) -> Rounder:
+        return Rounder(b, self.rounding, self.target)
+
     @property
     def packings(self) -> tuple[str, ...]:
         return ("panels",)
@@ -127,7 +130,7 @@ class RoundedGemm(GemmTemplate):
         """Emits a stage that rounds data [rows, groups * depth] into words of the same form."""
         (rows, channels), depth = data.shape, self.rounding.depth
         items = min(rows, ceil_div(rows * channels, ITEM_ELEMENTS))
-        rounder = Rounder(b, self.rounding, self.target)
+        rounder = self.rounder(b)
 
         def load(row: Index, first: Index, channel: Index, lanes: int) -> Value:
             return data.load((row, first + channel), lanes)
@@ -147,7 +150,7 @@ class RoundedGemm(GemmTemplate):
 
         The words then stay in the cache, but each block of columns has to round them again.
         """
-        blocking, rounder = self.blocking(config), Rounder(b, self.rounding, self.target)
+        blocking, rounder = self.blocking(config), self.rounder(b)
         shape = (blocking.block_tiles[0] * blocking.row_tiles.size, self.product.depth)
         words = View.dense(b, b.local("int32", math.prod(shape)), shape)
         first_row: Index = 0

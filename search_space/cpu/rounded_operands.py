@@ -123,7 +123,7 @@ class Rounder:
             scale = self._column_scale(own, count) if rounding.trailer else None
             for channel, terms in b.spans(count, rounding.terms):
                 values = [own(channel + term) for term in range(terms)]
-                codes = [_bfloat16(x) if scale is None else _signed_code(x, scale) for x in values]
+                codes = [_bfloat16(x) if scale is None else signed_code(x, scale) for x in values]
                 word = channel // rounding.terms
                 b.store(line(start + word), self._word(codes))
                 if rounding.trailer > 1:
@@ -147,11 +147,11 @@ class Rounder:
         if self.rounding.dtype == "bfloat16":
             return _bfloat16, []
         if self.rounding.dtype == "int16":
-            scale = _usable(self._row_scale(load, count))
+            scale = usable_scale(self._row_scale(load, count))
             return lambda x: _low_bits(x, scale), [scale]
         low, high, check = self._reduce(load, count, _LOWEST, _HIGHEST, _NAN_UNLESS_FINITE)
-        scale = _usable(high * (1 / BYTE_STEPS) - low * (1 / BYTE_STEPS)) + check
-        zero = 0 - _signed_code(low, scale)
+        scale = usable_scale(high * (1 / BYTE_STEPS) - low * (1 / BYTE_STEPS)) + check
+        zero = 0 - signed_code(low, scale)
         # Arm's instruction takes 128 from each code.
         shift = ir.cast(SIGN * bool(self.target.dot_product) - zero, "float32")
         return lambda x: _low_bits(x, scale) + zero, [scale, shift]
@@ -191,7 +191,7 @@ class Rounder:
             bits = ir.reinterpret(ir.unary("abs", load(channel)), "int32")
             largest.set(maximum(largest.get(), bits))
         magnitude = ir.reinterpret(largest.get(), "float32")
-        scale = _usable(magnitude * (1 / LARGEST_WEIGHT[self.rounding.dtype]))
+        scale = usable_scale(magnitude * (1 / LARGEST_WEIGHT[self.rounding.dtype]))
         if self.rounding.dtype == "int8":
             return scale
         energy = b.variable(self._vector(FIRST_ENERGY, "float32"))
@@ -218,7 +218,7 @@ class Rounder:
         return ir.constant(number, ir.Type(dtype, self.target.lanes))
 
 
-def _usable(scale: Value) -> Value:
+def usable_scale(scale: Value) -> Value:
     """A scale that has a reciprocal, or NaN for one that is not finite."""
     return ir.fma(scale, 0, ir.select(scale < LEAST_SCALE, LEAST_SCALE, scale))
 
@@ -228,7 +228,7 @@ def _low_bits(x: Value, scale: Value) -> Value:
     return ir.reinterpret(x * ir.binary("div", 1, scale) + WHOLE, "int32")
 
 
-def _signed_code(x: Value, scale: Value) -> Value:
+def signed_code(x: Value, scale: Value) -> Value:
     return _low_bits(x, scale) - int(np.float32(WHOLE).view(np.int32))
 
 

@@ -166,10 +166,6 @@ def test_matmul_n_bits(tmp_path, bits, zeros):
     check(net, tmp_path, [f"int{bits}"])
 
 
-def test_matmul_n_bits_computes_in_float32_at_every_accuracy_level(tmp_path):
-    check(n_bits(accuracy_level=4), tmp_path, ["int4"], n_bits().expected())
-
-
 def test_matmul_n_bits_in_float16(tmp_path):
     net = n_bits(dtype="float16")
     (got,), (want,) = in_process.run(workload_of(net, tmp_path), net.feeds), net.expected()

@@ -40,7 +40,7 @@ def only_task(model, target=None):
     return task
 
 
-def draw_encoded(rng, reader, shape):
+def draw_encoded(rng, reader, shape, rounds_data=False):
     """A float32 constant of a layer or a gather, in any storage and with any blocks of scales."""
     numbers = np.random.default_rng(rng.randrange(1 << 32))
     storage = rng.choice(["float16", "bfloat16", "int8", "int4", "int4"])
@@ -64,6 +64,8 @@ def draw_encoded(rng, reader, shape):
             by_block(-8, 8, rng.choice(["int8", "float32"])) if rng.random() < 0.5 else None,
             half_precision=numbers.random() < 0.2,
         )
+        if rounds_data:
+            encoded = replace(encoded, half_precision=False, data_group=rng.choice([8, 16, 32]))
     else:
         values = numbers.normal(size=shape).astype("float32")
         bits = (values.view("uint32") >> 16).astype("uint16")
@@ -71,7 +73,7 @@ def draw_encoded(rng, reader, shape):
     return Builder("drawn").apply(Constant(encoded.decoded, encoded))
 
 
-def draw_task(rng, target, compressed=False, winograd=False):
+def draw_task(rng, target, compressed=False, winograd=False, rounds_data=False):
     g, outputs = Builder("drawn"), {}
     dtype = (
         "float32"
@@ -136,7 +138,9 @@ def draw_task(rng, target, compressed=False, winograd=False):
         channels = (groups * cout, cin) if kind is Conv else (groups * cin, cout)
         weights = tensor((*channels, *(slide.kernel for slide in window)), weight_dtype, constant)
         op = kind(window, groups)
-    y = g.apply(op, data, draw_encoded(rng, op, weights.shape) if compressed else weights)
+    if compressed:
+        weights = draw_encoded(rng, op, weights.shape, rounds_data)
+    y = g.apply(op, data, weights)
     for _ in range(rng.randint(0, 2)):
         y = g.math("add", y, tensor(tuple(rng.choice([1, n]) for n in y.shape), y.dtype))
     if rng.random() < 0.5:
@@ -204,6 +208,7 @@ def draw_space(rng, target, template):
                 target,
                 Compressed in template.operators,
                 template.name == "conv.winograd_rounded",
+                template.name == "dense.codes",
             )
         except ShapeError:
             continue

@@ -1,5 +1,8 @@
 """ONNX Runtime's operators on weights that are quantised in blocks, to 8 bits or fewer."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from tilewright.graph.builder import axis_of
@@ -8,11 +11,13 @@ from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_flo
 from tilewright.graph.frontends.onnx.quantisation import NIBBLES
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Constant
+from tilewright.graph.ops.compressed import LONGEST_DATA_GROUP
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.folding import fold
 from tilewright.graph.tensor import Array, Shape, Unsupported, ceil_div, replaced, require
 
 BITS = (2, 4, 8)
+INT8_LEVEL = 4  # the `accuracy_level` that allows a layer's input to be rounded to int8
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
@@ -45,6 +50,12 @@ def _dequantised(
     return g.apply(fold(Elementwise("dequantise", "float32"), [*map(Constant, (codes, *spread))]))
 
 
+def _allowing_rounded_data(g: Scope, weights: Node, group: int) -> Node:
+    """Integer weights whose product may round its data to int8, with a scale for each group."""
+    assert isinstance(weights.op, Constant) and weights.op.encoded
+    return g.apply(replace(weights.op, encoded=replace(weights.op.encoded, data_group=group)))
+
+
 def matmul_n_bits(
     g: Scope,
     a: Node,
@@ -58,7 +69,7 @@ def matmul_n_bits(
     N: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # the least accuracy that `a` may be rounded to; float32 meets all
+    accuracy_level: int = 0,  # the least accuracy that `a` may be rounded to
     weight_prepacked: int = 0,
 ) -> Node:
     only_floats(a, scales)
@@ -80,6 +91,8 @@ def matmul_n_bits(
         zero_points = _shaped(g, zeros, "zero points", (N, blocks))
     codes, steps = _unpacked(packed, bits)[:, :K], _shaped(g, scales, "scales", (N, blocks))
     weights = _dequantised(g, codes, zero_points, steps, 1, block_size)
+    if accuracy_level == INT8_LEVEL:
+        weights = _allowing_rounded_data(g, weights, math.gcd(block_size, LONGEST_DATA_GROUP))
     y = layers.matmul(g, a, g.transpose(weights, (1, 0)))
     require(bias is None or bias.shape == (N,), f"its bias does not have {N} values")
     return g.math("add", y, bias) if bias else y

@@ -1,0 +1,105 @@
+"""The CPU template for a dense layer whose model lets it round its data to int8 for each block."""
+
+import itertools
+from functools import cached_property, partial
+
+from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.graph.ops.rounding import BlockRounding
+from tilewright.graph.tensor import ceil_div
+from tilewright.search_space.cpu.code_gemm import CodeBlocking
+from tilewright.search_space.cpu.code_operands import BlockRounder, CodeWeights
+from tilewright.search_space.cpu.compressed import CompressedLayerTemplate, locate_matrix
+from tilewright.search_space.cpu.rounded import RoundedDense
+from tilewright.search_space.cpu.tiling import Tiling, memory_cycles, tile_heights
+from tilewright.search_space.template import Config, Knobs, doublings
+
+WIDEST_TILE = 4  # vectors, in the fallback
+LOADS_PER_CYCLE = 1.8
+UNPACKING, SCALING = 3, 3  # operations: for a line of 4-bit codes, and for a vector of sums
+
+
+class CodeDense(CompressedLayerTemplate, RoundedDense):
+    """The CPU template that multiplies int8 data by the integer codes of compressed weights."""
+
+    name = "dense.codes"
+
+    def applies(self) -> bool:
+        return self.op.format.data_group > 0
+
+    @cached_property
+    def weights(self) -> CodeWeights:
+        usual = super().weights
+        return CodeWeights(usual.format, usual.shape, usual.dtypes, usual.width, usual.target)
+
+    @cached_property
+    def rounding(self) -> BlockRounding:
+        return self.weights.rounding
+
+    def rounder(self, b: KernelBuilder) -> BlockRounder:
+        return BlockRounder(b, self.rounding, self.target, self.weights)
+
+    def blocking(self, config: Config) -> CodeBlocking:
+        locate = partial(locate_matrix, self.task)
+        return CodeBlocking(self.product, config, self.lanes, self.weights, locate)
+
+    @property
+    def extra_features(self) -> tuple[str, ...]:
+        return self.target.extensions + self.weights.cpu_features
+
+    def knobs(self) -> Knobs:
+        own = {"unroll": doublings(self.weights.group_lines), "prefetch": ("none", "next")}
+        return {**super().knobs(), **own, "packing": ("panels",)}
+
+    def rejects(self, config: Config) -> str | None:
+        fits = self._fits_in_registers(config["rows"], config["vectors"])
+        return (
+            None if fits else "its tile and the codes that it unpacks do not fit in the registers"
+        )
+
+    def _fits_in_registers(self, rows: int, vectors: int) -> bool:
+        """Each vector has its codes in two forms. The data and a product take two more."""
+        return (rows + 2) * vectors + 2 <= self.target.isa.registers
+
+    def _usual_tile(self) -> tuple[int, int]:
+        p = self.product
+        widths = range(min(WIDEST_TILE, ceil_div(p.columns, self.lanes)), 0, -1)
+        tiles = itertools.product(tile_heights(p.rows), widths)
+        fitting = (tile for tile in tiles if self._fits_in_registers(*tile))
+        return min(fitting, key=lambda tile: self._cycles(*tile))
+
+    def fallback(self) -> Config:
+        return {**super().fallback(), "unroll": 1, "prefetch": "next"}
+
+    def _cycles(self, rows: int, vectors: int) -> float:
+        """The modelled cycles of all products, with tiles of some size."""
+        p, weights, words = self.product, self.weights, self.rounding.words
+        # Without dot products: a multiplication and an addition, and for 8 bits two more steps.
+        each_word = 1 if self.target.extensions else 2 if weights.sum_dtype == "int16" else 4
+        each_sum = words * each_word + SCALING
+        each_vector = weights.group_lines * UNPACKING * (weights.rows_per_element - 1)
+        units = 2 if self.lanes > 8 else 3
+
+        def tile(height: int, width: int) -> float:
+            loads = height * self.rounding.pitch + width * (weights.group_lines + 1 + height)
+            return max(width * (height * each_sum + each_vector) / units, loads / LOADS_PER_CYCLE)
+
+        each_group = sum(
+            down * across * tile(height, width)
+            for height, down in Tiling(p.rows, rows, even=True).lengths
+            for width, across in Tiling(ceil_div(p.columns, self.lanes), vectors).lengths
+        )
+        return p.batch * self.rounding.groups * each_group
+
+    def estimated_cycles(self) -> float:
+        products = memory_cycles(
+            self.target, self._cycles(*self._usual_tile()), self.weights.nbytes
+        )
+        return products + self._rounded_rows * self.narrow.row_cycles()
+
+    def unrolled_size(self, config: Config) -> int:
+        return super().unrolled_size(config) * self.weights.rows_per_element
+
+    def features(self, config: Config) -> dict[str, float]:
+        cycles = self._cycles(config["rows"], config["vectors"])
+        least = self._cycles(*self._usual_tile())
+        return {**super().features(config), "modelled_peak": least / cycles}
