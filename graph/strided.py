@@ -71,6 +71,9 @@ class Strided:
         size, stride = self.runs[-1]
         return len(self.axes[-1]) <= 1 and stride <= 1 and size >= shortest
 
+    def is_contiguous_along(self, axis: int) -> bool:
+        return all(stride == 1 for _, stride in self.axes[axis])
+
     def by_runs(self) -> "Strided":
         """The same elements with an axis for each run."""
         return replace(self, axes=tuple((run,) for run in self.runs) or ((),))

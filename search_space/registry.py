@@ -9,6 +9,7 @@ from tilewright.graph.tensor import Op
 from tilewright.search_space.cpu import compressed, cortex_m
 from tilewright.search_space.cpu import generic as cpu_generic
 from tilewright.search_space.cpu.attention import FusedAttention
+from tilewright.search_space.cpu.attention_dot import DotAttention
 from tilewright.search_space.cpu.compressed_conv import CompressedConv, CompressedWinograd
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
@@ -89,7 +90,7 @@ def _require_unique(what: str, names: list[str]) -> None:
 BUILT_IN = Registry(
     (
         *(Direct, Winograd, Depthwise, AlongWidth, IntegerConv, TiledDense, Dot, IntegerDense),
-        *(RoundedConv, RoundedWinograd, RoundedDense, FusedAttention),
+        *(RoundedConv, RoundedWinograd, RoundedDense, FusedAttention, DotAttention),
         *(CompressedConv, CompressedWinograd, compressed.CompressedDepthwise),
         *(compressed.CompressedAlongWidth, compressed.CompressedDense, compressed.CompressedDot),
         CodeDense,

@@ -1,7 +1,8 @@
 """Finds attention: a softmax between two matrix products. It can run fused, or apart.
 
 It goes by the structure of the graph, so it does not matter how an exporter wrote the heads, the
-scale or the masks.
+scale or the masks. Where the keys are padded, the importer has masked the scores, the weights and
+the values, and the count of those three masks becomes an operand.
 """
 
 import functools
@@ -12,10 +13,11 @@ from dataclasses import dataclass, replace
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.model import Graph, Node
-from tilewright.graph.ops.attention import Attention
+from tilewright.graph.ops.attention import FEWEST_PACKED_QUERIES, Attention
 from tilewright.graph.ops.basic import Reduce, Reshape, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Dense
+from tilewright.graph.ops.padded import Mask
 from tilewright.graph.ops.steps import Step
 from tilewright.graph.rewrites.access import Addressed, addressed, only_moves
 from tilewright.graph.rewrites.regions import Region
@@ -23,8 +25,6 @@ from tilewright.graph.strided import Strided
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Shape, inverse, replaced
 
-# With fewer queries, copying the keys and values into panels takes longer than using them.
-FEWEST_QUERIES = 8
 LARGEST_HEAD = 512
 MOST_STEPS = 12  # between the product and the softmax
 LONGEST_PATH = 24  # of nodes that are traced back, reshapes and transposes included
@@ -90,27 +90,42 @@ def attention_regions(graph: Graph) -> Iterator[Region]:
     for node in graph.nodes:
         if _is_product(node) and (found := _attention(graph, node)):
             task, inputs = found
+            # Apart, the scores of padded keys would be stored and weighed up to their capacity.
+            is_padded = isinstance(node.inputs[0].op, Mask)
             yield Region(
                 key=json.dumps(["attention", task.id]),
                 title=task.title,
                 inputs=inputs,
                 results=(node,),
-                alternatives=("fused", "apart"),
+                alternatives=("fused",) if is_padded else ("fused", "apart"),
                 rebuilds={"fused": functools.partial(_fused, node, task)},
             )
 
 
 def _attention(graph: Graph, result: Node) -> tuple[Task, tuple[Node, ...]] | None:
     """The task that computes a matrix product as attention, with its inputs, if there is one."""
-    softmax = _traced_softmax(result.inputs[0])
-    if not (softmax and (before := _traced_scores(softmax.scores))):
+    weights, values = result.inputs
+    key_count = weights.inputs[1] if isinstance(weights.op, Mask) else None
+    softmax = _traced_softmax(weights.inputs[0] if key_count else weights)
+    if softmax is None:
         return None
-    scores, first, weights = _Scores(before + softmax.path), before[0][0], result.inputs[0]
+    unmasked, after = softmax.scores, softmax.path
+    if key_count:
+        if not (
+            _masks(softmax.scores, softmax.axis, -math.inf, key_count)
+            and _masks(weights, weights.rank - 1, 0, key_count)
+            and _masks(values, values.rank - 2, 0, key_count)
+        ):
+            return None
+        unmasked, values = softmax.scores.inputs[0], values.inputs[0]
+        after = [(softmax.scores, 0), *after, (weights, 0)]
+    if not (before := _traced_scores(unmasked)):
+        return None
+    scores, first = _Scores(before + after), before[0][0]
     (count, rows, keys), size, width = scores.shape, first.inputs[0].shape[-1], result.shape[-1]
     in_order = scores.as_matrices(weights, Strided.whole(weights.shape))
     if not (
-        rows >= FEWEST_QUERIES
-        and max(size, width) <= LARGEST_HEAD
+        max(size, width) <= LARGEST_HEAD
         and weights.shape[-2:] == (rows, keys)
         and result.size == count * rows * width
         and (in_order and in_order.axes == Strided.whole(scores.shape).axes)
@@ -119,9 +134,9 @@ def _attention(graph: Graph, result: Node) -> tuple[Task, tuple[Node, ...]] | No
     ):
         return None
 
-    queries, query_scalings = _product_operand(first, 0, _moves_or_scales)
-    transposed_keys, key_scalings = _product_operand(first, 1, _moves_or_scales)
-    operands = [queries, transposed_keys, _product_operand(result, 1, only_moves)[0]]
+    queries, query_scalings = _product_operand(first, first.inputs[0], _moves_or_scales)
+    transposed_keys, key_scalings = _product_operand(first, first.inputs[1], _moves_or_scales)
+    operands = [queries, transposed_keys, _product_operand(result, values, only_moves)[0]]
     scale = math.prod(_scale_of(node) or 1 for node in (*query_scalings, *key_scalings))
     steps = [(node, score) for node, score in before if _changes_scores(node, score)]
     for node, score in steps:
@@ -131,16 +146,32 @@ def _attention(graph: Graph, result: Node) -> tuple[Task, tuple[Node, ...]] | No
     known = [operand for operand in operands if operand]
     if len(known) < len(operands) or len(steps) > MOST_STEPS:
         return None
+    if not (key_count or rows >= FEWEST_PACKED_QUERIES or _suits_few_queries(*known[1:3])):
+        return None
     op = Attention(_numbered(steps, len(known) - 3), float(scale), softmax.zeroes_nan, bool(mask))
-    task = Task(op, tuple(x.operand for x in known), Operand((count, rows, width), "float32"))
-    return task, tuple(x.source for x in known)
+    read = [(x.operand, x.source) for x in known]
+    if key_count:
+        op, read = replace(op, key_capacity=keys), [*read, (key_count.operand, key_count)]
+    task = Task(op, tuple(operand for operand, _ in read), Operand((count, rows, width), "float32"))
+    return task, tuple(source for _, source in read)
+
+
+def _masks(node: Node, axis: int, value: float, count: Node) -> bool:
+    """Whether a node puts a value in place of an axis's elements from `count` on."""
+    return node.op == Mask(axis, value) and node.inputs[1] is count
+
+
+def _suits_few_queries(keys: Addressed, values: Addressed) -> bool:
+    """Whether keys and values are best read in place. Dense layers pack constants in advance."""
+    in_rows = keys.access.is_contiguous_along(1) and values.access.is_contiguous_along(2)
+    return in_rows and not (keys.operand.constant or values.operand.constant)
 
 
 def _product_operand(
-    product: Node, position: int, is_transparent: Callable[[Node], bool]
+    product: Node, x: Node, is_transparent: Callable[[Node], bool]
 ) -> tuple[Addressed | None, list[Node]]:
     """An operand of a product as a flat batch of matrices, and the nodes that this bypasses."""
-    x, batch = product.inputs[position], product.shape[:-2]
+    batch = product.shape[:-2]
     whole, flat = (*batch, *x.shape[-2:]), (math.prod(batch), *x.shape[-2:])
     return addressed(x, lambda access: access.broadcast(whole).reshaped(flat), is_transparent) or (
         None,

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.ir.builder import KernelBuilder, aligned
 from tilewright.codegen.targets.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.attention_kernel import emit_attention
-from tilewright.search_space.cpu.attention_plan import AttentionPlan
+from tilewright.search_space.cpu.attention_plan import SOFTMAX_CYCLES, AttentionPlan, is_padded
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
 from tilewright.search_space.cpu.tiling import (
     FLOAT,
@@ -24,7 +24,7 @@ KEY_BLOCKS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768)
 USUAL_KEYS = 288  # in a block. Up to half as many again are still taken as one.
 # A block is skipped only if a mask hides all of it. Trials have random masks, and cannot show that.
 MOST_MASKED_KEYS = 256
-SOFTMAX_CYCLES, ROW_CYCLES = 7, 25  # for a vector of scores, and for a row of a block
+ROW_CYCLES = 25  # for the softmax of a row of a block, besides its vectors
 PACKING_CYCLES = 0.7  # for a key's or a value's number
 MOST_ROWS = 12  # of a tile
 
@@ -37,7 +37,7 @@ class FusedAttention(Template):
     op: Attention
 
     def plan(self, config: Config) -> AttentionPlan:
-        return AttentionPlan(self.task, config, self.target)
+        return AttentionPlan(self.task, config, self.target, joins_heads=is_padded(self.task))
 
     @cached_property
     def _sizes(self) -> AttentionPlan:
@@ -68,14 +68,18 @@ class FusedAttention(Template):
             MOST_MASKED_KEYS if p.can_skip and p.keys > 1.5 * USUAL_KEYS else max(KEY_BLOCKS),
         )
         key_blocks = (*(n for n in KEY_BLOCKS if n < most), most)
+        if p.value_rounding:  # a block has whole groups of the keys that share a scale
+            group = p.value_rounding.channels
+            key_blocks = (group,)
+            if self.op.key_capacity:
+                key_blocks = tuple(range(group, min(aligned(p.keys, group), USUAL_KEYS) + 1, group))
         return {
-            "rows": tile_heights(p.queries, MOST_ROWS),
+            "rows": tile_heights(p.rows, MOST_ROWS),
             "key_vectors": up_to(min(4, ceil_div(p.keys, self.lanes))),
             "value_vectors": up_to(min(4, ceil_div(p.width, self.lanes))),
-            # With narrow products, a block is the group of keys that share a scale.
-            "key_block": (p.value_rounding.channels,) if p.value_rounding else key_blocks,
-            "row_block": doublings(min(32, ceil_div(p.queries, 4))),
-            "row_parts": doublings(min(ceil_div(p.queries, MOST_ROWS), 4 * self.target.threads)),
+            "key_block": key_blocks,
+            "row_block": doublings(min(32, ceil_div(p.rows, 4))),
+            "row_parts": doublings(min(ceil_div(p.rows, MOST_ROWS), 4 * self.target.threads)),
             "unroll": (1, 2, 4),
             "threads": self.thread_counts(),
         }
@@ -122,27 +126,30 @@ class FusedAttention(Template):
         """The modelled cycles of the whole kernel, summed over the threads."""
         p = self.plan(config)
         steps = [2 * own.vector_cycles for own in self._narrow] or [p.size, p.keys]
+        # A run-time count of rows or keys leaves half a tile empty, on average.
+        rows = p.row_tiles.extent + config["rows"] // 2 * bool(self.task.extents)
+        spare_keys = config["key_vectors"] * self.lanes / 2 * bool(self.op.key_capacity)
 
         def product(columns: int, vectors: int) -> float:
             # Among equals, the tile that loads least.
             loads: float = 1 + (1 / config["rows"] + 0.5 / vectors) / 8
             return loads * product_cycles(
-                p.queries, ceil_div(columns, self.lanes), config["rows"], vectors
+                rows, ceil_div(columns, self.lanes), config["rows"], vectors
             )
 
         blocks = p.key_blocks.lengths
         scores = sum(count * product(keys, config["key_vectors"]) for keys, count in blocks)
+        scores *= 1 + spare_keys / p.keys
         values = product(p.width, config["value_vectors"])
         row = p.keys / self.lanes * SOFTMAX_CYCLES + p.key_blocks.count * ROW_CYCLES
         row += sum(own.row_cycles() for own in self._narrow)
         packing = p.keys * (p.size + p.width) * PACKING_CYCLES * (1 + len(self._narrow))
-        return p.batch * (
-            scores * steps[0] + values * steps[1] + p.queries * row + p.row_parts * packing
-        )
+        head = scores * steps[0] + values * steps[1] + rows * row + p.row_parts * packing
+        return float(p.heads * head)
 
     def _elapsed_cycles(self, config: Config) -> float:
         """The modelled cycles of the thread that has most to do."""
-        items = self._sizes.batch * self.plan(config).row_parts
+        items = self._sizes.heads * self.plan(config).row_parts
         return self._cycles(config) * ceil_div(items, config["threads"]) / items
 
     def emit(
@@ -160,7 +167,7 @@ class FusedAttention(Template):
         block_bytes = p.key_blocks.size * (p.size + p.width) * FLOAT
         return {
             **tile_features(self.target, config["rows"], config["key_vectors"]),
-            **self.balance(config, p.batch * p.row_parts),
+            **self.balance(config, p.heads * p.row_parts),
             "modelled_peak": self.task.multiplies / self.lanes / 2 / self._cycles(config),
             "unrolled_fmas": self.unrolled_size(config),
             "panel_over_l1": block_bytes / machine.l1,

@@ -1,8 +1,10 @@
-"""The plan of fused attention: its sizes, and how a configuration divides them."""
+"""The plan of an attention kernel: its sizes, and how a configuration divides them."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.rounding import Rounding
@@ -10,6 +12,14 @@ from tilewright.graph.task import Task
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.tiling import Tiling
 from tilewright.search_space.template import Config
+
+SOFTMAX_CYCLES = 7  # for a vector of scores
+
+
+def is_padded(task: Task) -> bool:
+    """Whether an attention's heads, queries or keys have a run-time count."""
+    assert isinstance(task.op, Attention)
+    return bool(task.op.key_capacity or task.extents)
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class AttentionPlan:
     task: Task
     config: Config
     target: Target
+    joins_heads: bool  # whether heads with the same keys and values count as one, with more rows
 
     @cached_property
     def op(self) -> Attention:
@@ -46,12 +57,52 @@ class AttentionPlan:
         return self.task.operands[1].shape[2]
 
     @property
+    def typical_keys(self) -> int:
+        return self.op.typical_key_count if self.op.key_capacity else self.keys
+
+    @cached_property
+    def group(self) -> int:
+        """The neighbouring heads that are joined. No run-time bound falls among them."""
+        if not self.joins_heads:
+            return 1
+        accesses = [x.access for x in self.task.operands[1:3]]
+        fastest = [own.axes[0][-1] if own and own.axes[0] else (1, 0) for own in accesses]
+        matrix = self.queries * self.width
+        bounded = (x.stride // matrix for x in self.task.extents if x.stride >= matrix)
+        return math.gcd(*(1 if stride else size for size, stride in fastest), *bounded)
+
+    @property
+    def heads(self) -> int:
+        """The number of heads, once those of each group are joined."""
+        return self.batch // self.group
+
+    @property
+    def rows(self) -> int:
+        """The queries of a joined head."""
+        return self.group * self.queries
+
+    @property
+    def key_granule(self) -> int:
+        """The multiple that a row's weights are filled up to with zeros."""
+        products = self.op.value_products
+        return products.group if products and self.op.key_capacity else self.target.lanes
+
+    @property
     def query_rounding(self) -> Rounding | None:
         return self.op.products.rounding(self.size) if self.op.products else None
 
     @property
     def value_rounding(self) -> Rounding | None:
-        return self.op.value_products.rounding(self.keys) if self.op.value_products else None
+        return self.block_rounding(self.keys)
+
+    def value_depth(self, keys: int) -> int:
+        """The depth of the product of weights and values, in a block with room for some keys."""
+        return aligned(keys, self.key_granule) if self.op.key_capacity else keys
+
+    def block_rounding(self, keys: int) -> Rounding | None:
+        """The rounding of that product, if it is narrow."""
+        products = self.op.value_products
+        return products.rounding(self.value_depth(keys)) if products else None
 
     @cached_property
     def can_skip(self) -> bool:
@@ -61,7 +112,9 @@ class AttentionPlan:
 
     @cached_property
     def row_tiles(self) -> Tiling:
-        return Tiling(self.queries, self.config["rows"], even=True)
+        """The tiles of a head's rows. Joined heads have one height, and repeat their last row."""
+        height = self.config["rows"]
+        return Tiling(aligned(self.rows, height) if self.joins_heads else self.rows, height, True)
 
     @cached_property
     def key_blocks(self) -> Tiling:

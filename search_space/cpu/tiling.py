@@ -68,6 +68,11 @@ class Tiling:
                 yield number * long + ((tile - number) * short if short_tiles > 1 else 0), short
 
 
+def tile_count(extent: Index, size: int) -> Index:
+    """How many tiles of `size` cover an extent, which may be known only at run time."""
+    return (extent + (size - 1)) // size
+
+
 def share(total: Index, parts: int, part: Index) -> tuple[Index, Index]:
     """The start and end of one of `parts` nearly equal ranges."""
     if isinstance(total, int) and total % parts == 0:

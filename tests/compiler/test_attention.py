@@ -59,14 +59,16 @@ def one_projection(n):
     return merged(n, n.MatMul(weights, heads(n, v, 2)))
 
 
-def repeated_heads(n):
+def repeated_heads(n, tokens=17):
     """As Llama has it: each head of the keys and values is repeated for three of the queries."""
 
     def repeated():
         x = n.Unsqueeze(heads(n, n.input(1, 17, 16), 2), np.array([2]))
         return n.Reshape(n.Expand(x, np.array([1, 2, 3, 17, 8])), np.array([1, 6, 17, 8]))
 
-    scores = n.MatMul(heads(n, n.input(1, 17, 48), 6), n.Transpose(repeated(), perm=(0, 1, 3, 2)))
+    scores = n.MatMul(
+        heads(n, n.input(1, tokens, 48), 6), n.Transpose(repeated(), perm=(0, 1, 3, 2))
+    )
     return merged(n, n.MatMul(n.Softmax(scores, axis=-1), repeated()))
 
 
@@ -108,6 +110,10 @@ SPELLINGS = {
     "scaled dot product": scaled_dot_product,
     "one projection": one_projection,
     "repeated heads": repeated_heads,
+    "one query": lambda n: repeated_heads(n, tokens=1),
+    "few queries, no key": lambda n: eager(
+        n, lambda s: n.Add(s, padding(n, 450, -np.inf)), tokens=3, keys=450, zero_nan=True
+    ),
     "window mask": window_mask,
     "operator, causal": lambda n: operator(n, is_causal=1),
     "operator, capped": lambda n: operator(n, softcap=2.0),
@@ -149,11 +155,12 @@ def test_a_query_that_the_operator_shows_no_key_gives_zeros(tmp_path):
     assert_same([got], [*workload.model.graph.evaluate(net.feeds).values()])
 
 
+@pytest.mark.parametrize("tokens", [6, 21])
 @pytest.mark.parametrize("zero_nan", [False, True])
-def test_hidden_keys_are_skipped_only_where_that_changes_nothing(zero_nan, tmp_path):
+def test_hidden_keys_are_skipped_only_where_that_changes_nothing(zero_nan, tokens, tmp_path):
     n = Net()
     mask = np.where(np.arange(450) < 7, 0, -1e4).astype("float32")
-    eager(n, lambda s: n.Add(s, mask), keys=450, zero_nan=zero_nan)
+    eager(n, lambda s: n.Add(s, mask), tokens, keys=450, zero_nan=zero_nan)
     n.feeds["x1"][0, 300, :16] = 1e5  # this key outweighs its mask
     n.feeds["x1"][0, 400, 20] = np.nan
     n.feeds["x2"][0, 440, 25], n.feeds["x2"][1, 200, 3] = np.inf, np.nan
@@ -183,6 +190,12 @@ def test_weights_that_are_also_an_output_stay_apart(tmp_path):
     n.returning(n.MatMul(weights, n.input(2, 9, 8)), weights)
     assert not workload_of(n, tmp_path).regions
     n.check(tmp_path, levels=[3])
+
+
+def test_a_softmax_between_two_layers_of_one_row_stays_apart(tmp_path):
+    n = Net()
+    n.returning(n.MatMul(n.Softmax(n.MatMul(n.input(1, 16), n.weights(16, 9))), n.weights(9, 16)))
+    assert not workload_of(n, tmp_path).regions
 
 
 def test_working_memory_grows_linearly_with_the_sequence(tmp_path):
@@ -216,6 +229,6 @@ def test_the_tuner_keeps_attention_apart_where_that_is_faster(machine, tmp_path)
 
 
 @pytest.mark.usefixtures("arm_linux")
-@pytest.mark.parametrize("name", ["no key, zeros", "one projection"])
+@pytest.mark.parametrize("name", ["no key, zeros", "one projection", "few queries, no key"])
 def test_attention_on_arm(name, tmp_path):
     arm.check(SPELLINGS[name](Net()), tmp_path, "cortex-a72")
