@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Platform, TaskUse, decoded, duration
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.task import Task
 from tilewright.search_space.registry import BUILT_IN, Registry
 from tilewright.search_space.schedule import Schedule
@@ -69,6 +70,8 @@ def _distance(task: Task, other: Task) -> float:
 
     It is infinite unless they do the same thing and differ only in the first operand's shape.
     """
+    if isinstance(task.op, Attention):
+        return _attention_distance(task, other)
 
     def kind(t: Task) -> object:
         data, *others = t.operands
@@ -76,3 +79,21 @@ def _distance(task: Task, other: Task) -> float:
 
     ratio = task.result.size / other.result.size
     return max(ratio, 1 / ratio) if kind(task) == kind(other) else math.inf
+
+
+def _attention_distance(task: Task, other: Task) -> float:
+    """The largest ratio between the heads, the queries or the keys of two attentions.
+
+    It is infinite unless they have the same steps, and heads of the same size and width.
+    """
+
+    def kind(t: Task) -> object:
+        if not isinstance(t.op, Attention):
+            return None
+        op = replace(t.op, key_capacity=min(t.op.key_capacity, 1))
+        return op, t.operands[0].shape[2], t.result.shape[2]
+
+    if kind(task) != kind(other):
+        return math.inf
+    ours, theirs = ((*t.result.shape[:2], t.operands[2].shape[1]) for t in (task, other))
+    return max(max(a / b, b / a) for a, b in zip(ours, theirs, strict=True))

@@ -144,6 +144,20 @@ def test_a_near_shapes_winner_is_borrowed_and_never_passes_as_tuned(lender, tmp_
         dense(tmp_path, lender, strict=True)
 
 
+def test_attention_borrows_from_one_with_about_as_many_tokens(tmp_path, sql):
+    def model(tokens):
+        n = Net()
+        weights = n.Softmax(n.MatMul(n.input(2, tokens, 8), n.input(2, 8, tokens)), axis=-1)
+        return n.returning(n.MatMul(weights, n.input(2, tokens, 8))).save(tmp_path / "m.onnx")
+
+    log = tilewright.tune(model(16), tmp_path / "log.db", trials=0, threads=1).log
+    sql(log, "UPDATE trials SET knobs = json_set(knobs, '$.unroll', 1), is_fallback = 0")
+    sql(log, "UPDATE verdicts SET fallback_seconds = seconds * 1.2")
+    for tokens, status in ((24, "borrowed"), (33, "fallback")):
+        result = tilewright.compile(model(tokens), tmp_path / "m.so", tuning_log=log, threads=1)
+        assert [task.schedule for task in result.tasks] == [status]
+
+
 @pytest.mark.parametrize("other", [{"m": 19}, {"m": 81}, {"k": 128}, {"threads": 2}])
 def test_nothing_is_borrowed_from_afar(other, lender, tmp_path):
     assert dense(tmp_path, lender, **other).schedule == "fallback"
