@@ -255,6 +255,10 @@ class Output:
             left = inner
         return PaddedAxis.of(*parts, left)
 
+    @property
+    def axes(self) -> list[PaddedAxis]:
+        return [self.axis(axis) for axis in range(len(self.shape))]
+
     def valid(self, axis: int) -> ValidIndices:
         """Emits the loads of an axis's bounds, and returns its indices that are no padding."""
         return self.axis(axis).valid()

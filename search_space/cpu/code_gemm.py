@@ -100,7 +100,7 @@ class _CodeTile(Tile):
         if self.config["prefetch"] == "none":
             return
         b, weights, width = self.b, self.blocking.weights, self.blocking.column_tiles.size
-        (turn, turns), parts = self._reuse, self.config["depth_parts"]
+        (turn, turns), parts = self.place.prefetching, self.config["depth_parts"]
         done = (self.place.part * turns + turn) * groups + step
         by_column = weights.parameters if weights.format.block[1] == 1 else []
         for layout, each in ((weights.values, WORD_BYTES), *((own, 1) for own in by_column)):

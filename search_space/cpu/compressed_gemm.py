@@ -104,11 +104,11 @@ class _ScratchTile(Tile):
         start: Value,
     ) -> None:
         super().__init__(b, blocking, place, weights)
-        (*_, lines, width), turns = blocking.scratch_shape, blocking.block_tiles[0]
+        (*_, lines, width), (turn, turns) = blocking.scratch_shape, place.prefetching
         matrix, _ = blocking.locate(b, place.batch, 0)
         # Each turn of each part of the depth prefetches a share of the next column tile.
         following = blocking.weights.span(b, matrix, place.column + width, width)
-        turn, parts = place.part * turns + place.turn, self.config["depth_parts"]
+        turn, parts = place.part * turns + turn, self.config["depth_parts"]
         self._panel = Panel(start, width, lines, turn, parts * turns, following)
 
 

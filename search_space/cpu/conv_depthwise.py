@@ -19,7 +19,14 @@ from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Conv
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.copying import copy_tensor
-from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, tile_features, widths
+from tilewright.search_space.cpu.tiling import (
+    RegisterTile,
+    Tiling,
+    parallel_over,
+    share,
+    tile_features,
+    widths,
+)
 from tilewright.search_space.geometry import Geometry, taps_inside
 from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.template import (
@@ -115,7 +122,7 @@ class Depthwise(LayerTemplate):
         image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
         if self.task.operands[0].layout:
             copy = View.scratch(b, image.dtype, image.shape)
-            copy_tensor(b, image, Output(copy), self.lanes)
+            copy_tensor(b, image, Output(copy).bounded_like(output, [0]), self.lanes)
             image = copy
         kernel = View.dense(b, weights, (g.y.most_taps, g.x.most_taps, g.groups))
 
@@ -135,11 +142,13 @@ class Depthwise(LayerTemplate):
                 for offset, values in own.results(count):
                     output.store_rows((n, y + row, x, c + offset), values, across=2)
 
-        with b.parallel(g.batch * bands.count * blocks, self.parallel(config)) as item:
-            if config["split"] == "rows":
-                n, band, block = ir.unravel(item, g.batch, bands.count, blocks)
-            else:
-                block, n, band = ir.unravel(item, blocks, g.batch, bands.count)
+        by_rows, lines = (
+            config["split"] == "rows",
+            (output.axis(0), output.axis(1).tiles(bands.size)),
+        )
+        axes = (*lines, blocks) if by_rows else (blocks, *lines)
+        with parallel_over(b, axes, self.parallel(config)) as point:
+            n, band, block = point if by_rows else (*point[1:], point[0])
             for y, rows in bands.cases(b, band):
                 for x, pixels in self._across(b, config["pixels"]):
                     with b.loop(*share(channels.count, blocks, block)) as channel_tile:

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from tilewright.codegen import ir
+from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
@@ -59,17 +60,18 @@ class Direct(GemmTemplate):
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, blocking, threads = self.geometry, self.blocking(config), self.parallel(config)
-        image = self._source(b, config, data.grouped(*g.image_axes))
+        image = self._source(b, config, data.grouped(*g.image_axes), output.axis(0))
         output, depth = output.grouped(*g.image_axes), self.product.depth
 
-        for tile in blocking.tiles(b, blocking.packed(b, weights, (self.product.batch,)), threads):
+        matrices = blocking.packed(b, weights, (self.product.batch,))
+        for tile in blocking.tiles(b, matrices, threads, self._product_axes(output)):
             py, px, group = ir.unravel(tile.place.batch, g.y.phases, g.x.phases, g.groups)
             pixels = self._pixels(tile)
             self._multiply(tile, image, pixels, py, px, group * depth + tile.first_channel)
             for column, sums in tile.results():
                 channel = group * g.outputs + column
                 if g.y.phases == g.x.phases == 1:
-                    output.grouped(3, 1).store_rows((tile.rows[0], channel), sums, across=0)
+                    tile.place.own_rows.store(output.grouped(0, 3, 1), 0, channel, sums)
                     continue
                 places = [
                     (n, y * g.y.phases + py, x * g.x.phases + px, channel) for n, y, x in pixels
@@ -81,15 +83,23 @@ class Direct(GemmTemplate):
                     with b.when(g.y.has_output(place[1]) & g.x.has_output(place[2])):
                         output.store(place, value)
 
+    def _product_axes(self, output: Output) -> list[PaddedAxis]:
+        """The product's batch, rows and columns. With phases, only whole images are left out."""
+        g, p = self.geometry, self.product
+        rows = output.grouped(3, 1).axis(0)
+        if g.y.phases > 1 or g.x.phases > 1:
+            rows = PaddedAxis.of(output.axis(0), p.rows // g.batch)
+        return [PaddedAxis.of(p.batch), rows, PaddedAxis.of(p.columns)]
+
     def _pixels(self, tile: Tile) -> list[list[Index]]:
         g = self.geometry
         return [ir.unravel(row, g.batch, g.y.positions, g.x.positions) for row in tile.rows]
 
-    def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
+    def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
         if config["source"] == "in_place":
             return image
         g, threads = self.geometry, self.parallel(config)
-        return framed(b, g, image, g.y.padded_size, g.x.padded_size, self.lanes, threads)
+        return framed(b, g, image, batch, (g.y.padded_size, g.x.padded_size), self.lanes, threads)
 
     def _multiply(
         self, tile: Tile, image: View, pixels: list[list[Index]], py: Index, px: Index, c: Index

@@ -8,6 +8,7 @@ import math
 from functools import cached_property
 
 from tilewright.codegen import ir
+from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
@@ -17,6 +18,7 @@ from tilewright.search_space.cpu.padding import copy_padded
 from tilewright.search_space.cpu.tiling import (
     RegisterTile,
     Tiling,
+    parallel_over,
     tile_features,
     too_many_registers,
 )
@@ -75,7 +77,7 @@ class AlongWidth(LayerTemplate):
             b, image.dtype, (g.batch, g.y.padded_size, image.shape[3], g.x.stride, line)
         )
         frame = frame.transposed((0, 1, 4, 3, 2)).grouped(1, 1, 2, 1)
-        copy_padded(b, g, image, frame, self.lanes, threads)
+        copy_padded(b, g, image, frame, output.axis(0), self.lanes, threads)
         taps = (g.y.most_taps, g.x.most_taps, g.inputs, g.outputs)
         kernel = View.dense(b, weights, (g.y.phases, g.x.phases, g.groups, *taps))
 
@@ -99,9 +101,8 @@ class AlongWidth(LayerTemplate):
                 index = (n, y, (x + offset) * g.x.phases + px, group * g.outputs + first)
                 output.store_rows(index, values, across=3, along=2, step=g.x.phases)
 
-        sizes = self._items(config)
-        with b.parallel(math.prod(sizes), threads) as item:
-            n, y, group, x_tile, px = ir.unravel(item, *sizes)
+        axes = [output.axis(0), *map(PaddedAxis.of, self._items(config)[1:])]
+        with parallel_over(b, axes, threads) as (n, y, group, x_tile, px):
             # The later phases may be one output short.
             for whole in b.branches(g.x.has_output((g.x.positions - 1) * g.x.phases + px)):
                 across = Tiling(g.x.positions - (not whole), config["vectors"] * self.lanes)

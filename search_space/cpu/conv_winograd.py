@@ -183,7 +183,7 @@ class Winograd(LayerTemplate):
                 )
                 for s, f, n in zip((g.y, g.x), (plan.y, plan.x), plan.grid[1:], strict=True)
             )
-            image = framed(b, g, image, height, width, self.lanes, threads)
+            image = framed(b, g, image, output.axis(0), (height, width), self.lanes, threads)
         emit_winograd(b, plan, image, self.transformed(b, plan, weights), output, threads)
 
     def transformed(self, b: KernelBuilder, plan: Plan, weights: Value) -> TransformedWeights:

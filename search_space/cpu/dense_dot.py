@@ -4,18 +4,22 @@ It suits outputs too narrow to fill their vectors, and run-time weights that lie
 """
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise.primitives import extended, lane_sums
-from tilewright.codegen.ir import Value
+from tilewright.codegen.extents import Digit, PaddedAxis
+from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Array, ceil_div
+from tilewright.search_space.cpu.row_tiles import RowTiling
 from tilewright.search_space.cpu.tiling import (
     RegisterTile,
     Tiling,
+    parallel_over,
     product_cycles,
     tile_features,
     tile_heights,
@@ -126,26 +130,27 @@ class Dot(LayerTemplate):
         down, across = Tiling(p.rows, config["rows"]), Tiling(p.columns, config["columns"])
         width = min(self.lanes, p.depth)
 
-        def dots(batch: ir.Index, row: ir.Index, rows: int, column: ir.Index, columns: int) -> None:
-            tile = RegisterTile(b, self.sum_dtype, rows, [width] * columns)
+        def dots(batch: Index, rows: Sequence[Index], column: Index, columns: int) -> None:
+            tile = RegisterTile(b, self.sum_dtype, len(rows), [width] * columns)
             for k, lanes in b.spans(p.depth, width):
-                left = [extended(data.load((batch, row + r, k), lanes), width) for r in range(rows)]
+                left = [extended(data.load((batch, row, k), lanes), width) for row in rows]
                 for c in range(columns):
                     right = extended(matrix.load((batch, k, column + c), lanes, along=1), width)
-                    for r in range(rows):
-                        tile.add(r, c, left[r], right)
+                    for r, values in enumerate(left):
+                        tile.add(r, c, values, right)
             totals = lane_sums([total.get() for own in tile.sums for total in own])
-            for r in range(rows):
-                output.store((batch, row + r, column), ir.vector(totals[r * columns :][:columns]))
+            for r, row in enumerate(rows):
+                output.store((batch, row, column), ir.vector(totals[r * columns :][:columns]))
 
-        with b.parallel(p.batch * down.count * across.count, self.parallel(config)) as item:
-            if config["order"] == "rows":
-                batch, i, j = ir.unravel(item, p.batch, down.count, across.count)
-            else:
-                batch, j, i = ir.unravel(item, p.batch, across.count, down.count)
-            for row, rows in down.cases(b, i):
+        batches, all_rows, all_columns = output.axes
+        count = (lambda: RowTiling.of(down, all_rows).count) if all_rows.is_padded else None
+        tiles = [PaddedAxis.of(Digit(down.count, count)), all_columns.tiles(across.size)]
+        order = 1 if config["order"] == "rows" else -1
+        with parallel_over(b, [batches, *tiles[::order]], self.parallel(config)) as (batch, *tile):
+            i, j = tile[::order]
+            for rows in RowTiling.of(down, all_rows).cases(b, i):
                 for column, columns in across.cases(b, j):
-                    dots(batch, row, rows, column, columns)
+                    dots(batch, rows.indices, column, columns)
 
     def features(self, config: Config) -> dict[str, float]:
         p, rows, columns = self.product, config["rows"], config["columns"]

@@ -11,7 +11,7 @@ from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.copying import copy_plane
 from tilewright.search_space.cpu.gemm_template import WAYS, GemmTemplate
-from tilewright.search_space.cpu.tiling import FLOAT, Tiling, product_cycles
+from tilewright.search_space.cpu.tiling import FLOAT, Tiling, parallel_over, product_cycles
 from tilewright.search_space.matrices import Product, as_matrices, dense_product
 from tilewright.search_space.template import Config
 
@@ -82,12 +82,12 @@ class TiledDense(GemmTemplate):
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         data, matrix, output = self._matrices(b, config, data, weights, output)
-        for tile in self.blocking(config).tiles(b, matrix, self.parallel(config)):
+        for tile in self.blocking(config).tiles(b, matrix, self.parallel(config), output.axes):
             batch = tile.place.batch
             rows = [data.address(batch, row, tile.first_channel) for row in tile.rows]
             tile.multiply(rows, data.step(2))
             for column, sums in tile.results():
-                output.store_rows((batch, tile.rows[0], column), sums, across=1)
+                tile.place.own_rows.store(output, batch, column, sums)
 
     def _matrices(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
@@ -101,16 +101,18 @@ class TiledDense(GemmTemplate):
         data, matrix, output = as_matrices(self.task, data, matrix, output)
         in_place = self._can_read_in_place and config["packing"] == "plain"
         if not self.packs_weights(config) and not in_place:
-            matrix = self._copy_to_panels(b, config, matrix)
+            matrix = self._copy_to_panels(b, config, matrix, output)
         return data, matrix, output
 
-    def _copy_to_panels(self, b: KernelBuilder, config: Config, matrix: View) -> View:
+    def _copy_to_panels(
+        self, b: KernelBuilder, config: Config, matrix: View, output: Output
+    ) -> View:
         """Emits a stage that packs run-time weights into panels, and returns a view of them."""
         p, blocking = self.product, self.blocking(config)
         panels = Tiling(p.columns, blocking.panel_width)
         copy = View.scratch(b, matrix.dtype, (p.batch, panels.count, p.depth, blocking.panel_width))
-        with b.parallel(p.batch * panels.count, self.parallel(config)) as item:
-            batch, panel = ir.unravel(item, p.batch, panels.count)
+        used = (output.axis(0), output.axis(2).tiles(panels.size))
+        with parallel_over(b, used, self.parallel(config)) as (batch, panel):
             for column, count in panels.cases(b, panel):
                 start, corner = (batch, 0, column), (batch, panel, 0, 0)
                 copy_plane(b, matrix, start, Output(copy), corner, (p.depth, count), self.lanes)

@@ -7,27 +7,34 @@
                     for each tap, and each channel of that part:
                         sums[rows, vectors] += data[row] * weights[vector]
 
-A template says where a row's data lies and where its results go.
+A template says where a row's data lies and where its results go. Rows that are padding are left
+out, and the others are divided into tiles and blocks in each run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from tilewright.codegen import ir
+from tilewright.codegen.extents import Digit, PaddedAxis, ValidIndices
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder, Variable
 from tilewright.codegen.view import View
 from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.cpu.microkernel import Panel
+from tilewright.search_space.cpu.row_tiles import RowTiling, TileRows, block_count, block_range
 from tilewright.search_space.cpu.scaled_tile import float_tile
-from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, share, widths
+from tilewright.search_space.cpu.tiling import RegisterTile, Tiling, parallel_over, share, widths
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import Config
 
-PrepareRows = Callable[[Index, Index, Index], None]
+CROSS_CORE_COST = 3  # the cost of reading what another core just wrote, relative to a weight
+PREFETCHING_TURNS = 4  # the most row tiles that share the prefetching of a panel, with padding
+
+PrepareRows = Callable[[Index, ValidIndices, Index, Index], None]
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,7 @@ class Blocking:
         """
 
         def count(side: str, tiles: int, per_block: int) -> int:
-            sharing = self.config["threads"] if self.config["split"] == side else 1
-            sharing = ceil_div(sharing, self.product.batch)
+            sharing = self._sharing(side)
             return min(tiles, ceil_div(ceil_div(tiles, per_block), sharing) * sharing)
 
         return (
@@ -106,35 +112,87 @@ class Blocking:
         return view.transposed([*range(rank), rank + 1, rank, rank + 2]).grouped(*[1] * rank, 1, 2)
 
     def tiles(
-        self, b: KernelBuilder, weights: View, threads: int, prepare: PrepareRows | None = None
+        self,
+        b: KernelBuilder,
+        weights: View,
+        threads: int,
+        axes: Sequence[PaddedAxis],
+        prepare: PrepareRows | None = None,
     ) -> Iterator["Tile"]:
         """Opens the loops, and yields once for each shape of tile. `weights` is [batch, k, n].
 
-        `prepare` emits what each block does first, given its matrix and the range of its rows.
+        `axes` are the result's batch, rows and columns. `prepare` emits what each block does first,
+        given its matrix, the valid rows, and the range of its positions among those.
         """
         config, parts = self.config, self.config["depth_parts"]
         by_rows = config["order"] == "rows"
-        with b.parallel(self.items, threads) as item:
-            if config["split"] == "rows":
-                # Phases and groups read the same pixels, so they stay together.
-                sizes = (self.blocks[0], self.product.batch, self.blocks[1])
-                row_block, batch, column_block = ir.unravel(item, *sizes)
-            else:
-                sizes = (self.product.batch, *self.blocks[::-1])
-                batch, column_block, row_block = ir.unravel(item, *sizes)
-            rows = share(self.row_tiles.count, self.blocks[0], row_block)
+        with self._each_block(b, threads, axes) as (batch, row_block, column_block):
+            row_tiles = RowTiling.of(self.row_tiles, axes[1])
+            rows = block_range(row_tiles.count, self._row_blocks(row_tiles), row_block)
             if prepare:
-                prepare(batch, *map(self.row_tiles.start, rows))
+                prepare(batch, row_tiles.valid, *map(row_tiles.start, rows))
             columns = share(self.column_tiles.count, self.blocks[1], column_block)
+            if axes[2].is_padded:
+                needed = axes[2].tiles(self.column_tiles.size).end()
+                columns = columns[0], ir.smaller(columns[1], needed)
             outer, inner = (rows, columns) if by_rows else (columns, rows)
             with b.loop(*outer) as i, b.loop(parts) as part, b.loop(*inner) as j:
-                for row, row_count in self.row_tiles.cases(b, i if by_rows else j):
-                    for column, column_count in self.column_tiles.cases(b, j if by_rows else i):
-                        turns = (j - inner[0], i - outer[0])
-                        place = TilePosition(
-                            batch, row, row_count, column, column_count, part, *turns
-                        )
+                turns = (j - inner[0], i - outer[0])
+                prefetching = self._prefetching_turn(turns[0], axes[1].is_padded)
+                for own in row_tiles.cases(b, i if by_rows else j):
+                    for column, count in self.column_tiles.cases(b, j if by_rows else i):
+                        place = TilePosition(batch, own, column, count, part, *turns, prefetching)
                         yield self.tile(b, place, weights)
+
+    @contextmanager
+    def _each_block(
+        self, b: KernelBuilder, threads: int, axes: Sequence[PaddedAxis]
+    ) -> Iterator[tuple[Index, Index, Index]]:
+        """Opens the stage, and yields a matrix, a block of rows and a block of columns."""
+
+        def count() -> Index:
+            return self._row_blocks(RowTiling.of(self.row_tiles, axes[1]))
+
+        rows = PaddedAxis.of(Digit(self.blocks[0], count if axes[1].is_padded else None))
+        if self.config["split"] == "rows":
+            # Phases and groups read the same pixels, so they stay together.
+            with parallel_over(b, (rows, axes[0], self.blocks[1]), threads) as (row, batch, column):
+                yield batch, row, column
+        else:
+            with parallel_over(b, (axes[0], self.blocks[1], rows), threads) as (batch, column, row):
+                yield batch, row, column
+
+    def _row_blocks(self, tiling: RowTiling) -> Index:
+        """The number of blocks for the valid rows. None is taller than with all rows."""
+        if tiling.valid.is_static:
+            return self.blocks[0]
+        p, sharing = self.product, self._sharing("rows")
+        fewest, shared = (
+            block_count(tiling.count, self.block_tiles[0], multiple, self.blocks[0])
+            for multiple in (1, sharing)
+        )
+        if self.blocks[1] < sharing:
+            return shared
+        # Threads that divide the rows each read all the weights, which a few rows do not repay.
+        least_rows = p.taps * p.depth * p.columns // (CROSS_CORE_COST * (p.depth + p.columns))
+        return ir.select(tiling.valid.count > least_rows, shared, fewest)
+
+    def _prefetching_turn(self, turn: Index, is_padded: bool) -> tuple[Index, int]:
+        """Which share of the next panel a row tile prefetches, and the number of shares.
+
+        With padding a block may have few tiles, so its first ones prefetch all.
+        """
+        if self.config["order"] == "rows":
+            return 0, 1
+        if not is_padded:
+            return turn, self.block_tiles[0]
+        turns = min(ceil_div(self.block_tiles[0], 2), PREFETCHING_TURNS)
+        return ir.smaller(turn, turns - 1), turns
+
+    def _sharing(self, side: str) -> int:
+        """The number of threads that divide one matrix's rows or columns."""
+        threads = self.config["threads"] if self.config["split"] == side else 1
+        return ceil_div(threads, self.product.batch)
 
     def tile(self, b: KernelBuilder, place: "TilePosition", weights: View) -> "Tile":
         return Tile(b, self, place, weights)
@@ -145,13 +203,19 @@ class TilePosition:
     """The position and size of one register tile in the product."""
 
     batch: Index
-    row: Index
-    rows: int
+    own_rows: TileRows
     column: Index
     columns: int
     part: Index
     turn: Index  # the tile's position in the inner loop
     outer_turn: Index  # and in the outer one
+    prefetching: tuple[
+        Index, int
+    ]  # its turn in prefetching the next panel, and the number of turns
+
+    @property
+    def rows(self) -> int:
+        return len(self.own_rows.indices)
 
 
 class Tile:
@@ -161,7 +225,7 @@ class Tile:
         self, b: KernelBuilder, blocking: Blocking, place: TilePosition, weights: View
     ) -> None:
         self.b, self.blocking, self.place, self.config = b, blocking, place, blocking.config
-        self.rows = [place.row + row for row in range(place.rows)]
+        self.rows = place.own_rows.indices
         self.first_channel = place.part * blocking.depth
         product = blocking.product
         self._panel = self._panel_in(weights)
@@ -198,11 +262,11 @@ class Tile:
             lines = steps * self.config["depth_parts"]
             return self._across_panels(weights.address(place.batch, 0, place.column), lines)
         start = weights.address(place.batch, place.part * steps, place.column)
-        return Panel(start, weights.step(1), steps, *self._reuse)
+        return Panel(start, weights.step(1), steps, *self.place.prefetching)
 
     def _across_panels(self, top: Value, lines: int) -> Panel:
         """The weights of a tile whose vectors each have a panel of `lines`, the first at `top`."""
-        p, lanes, (turn, turns) = self.blocking.product, self.blocking.lanes, self._reuse
+        p, lanes, (turn, turns) = self.blocking.product, self.blocking.lanes, self.place.prefetching
         spacing = lines * lanes
         size = self.config["vectors"] * spacing
         return Panel(
@@ -215,12 +279,6 @@ class Tile:
             following=(top + size, size),
             spacing=spacing,
         )
-
-    @property
-    def _reuse(self) -> tuple[Index, int]:
-        """This tile's turn among the row tiles that use its weights, and their number."""
-        by_columns = self.config["order"] == "columns"
-        return (self.place.turn, self.blocking.block_tiles[0]) if by_columns else (0, 1)
 
     def results(self) -> Iterator[tuple[Index, list[Value]]]:
         """Yields (column, sums of each row) in the last part of the depth.

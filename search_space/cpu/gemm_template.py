@@ -5,7 +5,7 @@ from abc import abstractmethod
 
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cpu.gemm import Blocking
+from tilewright.search_space.cpu.gemm import CROSS_CORE_COST, Blocking
 from tilewright.search_space.cpu.microkernel import PREFETCHES
 from tilewright.search_space.cpu.tiling import (
     FLOAT,
@@ -32,7 +32,6 @@ LEAST_DEPTH = 16  # of a part; with less, spilling the sums takes longer than co
 PAGE = 4096  # bytes after which the sets of the first-level cache repeat
 WAYS = 8  # cache lines in one such set, and so rows that never evict each other
 PREFETCHING_ROWS = 4  # the fewest for which a single row tile gains by prefetching
-CROSS_CORE_COST = 3  # the cost of reading what another core just wrote, relative to a weight
 
 
 class GemmTemplate(LayerTemplate):
@@ -136,7 +135,8 @@ class GemmTemplate(LayerTemplate):
         p = self.product
         if self.target.cycles_per_vector > 1 and p.taps == p.terms == 1 and p.rows >= WAYS:
             return at_most(tile_heights(p.rows), WAYS), 1
-        heights = tile_heights(p.rows, ADDRESSED_ROWS if p.taps > 1 else MOST_ROWS)
+        is_addressed = p.taps > 1 or self.task.extents
+        heights = tile_heights(p.rows, ADDRESSED_ROWS if is_addressed else MOST_ROWS)
         return best_tile(self.tile_target, p.rows, ceil_div(p.columns, self.lanes), heights)
 
     def canonical(self, config: Config) -> Config:

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.codegen import ir
+from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.isa import X86
@@ -191,7 +192,7 @@ class IntegerConv(PackedInt8, Direct):
         Sums of bytes can be so short that computing each pixel's address is costly.
         """
         g = self.geometry
-        heights = () if g.y.pointwise and g.x.pointwise else LINE_HEIGHTS
+        heights = () if (g.y.pointwise and g.x.pointwise) or self.task.extents else LINE_HEIGHTS
         return [height for height in heights if g.x.positions % height == 0]
 
     def knobs(self) -> Knobs:
@@ -215,13 +216,13 @@ class IntegerConv(PackedInt8, Direct):
         n, y, x = pixels[0]
         return [[n, y, x + step] for step in range(len(pixels))]
 
-    def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
+    def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
         if config["source"] == "in_place":
             return image.as_words()
         g = self.geometry
         shape = (g.batch, g.y.padded_size, g.x.padded_size, image.shape[3])
         frame, words = self._scratch(b, shape, g.groups)
-        copy_padded(b, g, image, frame, self.lanes * self.terms, self.parallel(config))
+        copy_padded(b, g, image, frame, batch, self.lanes * self.terms, self.parallel(config))
         return words
 
 
@@ -247,7 +248,10 @@ class IntegerDense(PackedInt8, TiledDense):
             words = data.as_words()
         else:
             copy, words = self._scratch(b, data.shape)
-            copy_tensor(b, data, Output.converting(copy, data.dtype), self.lanes * self.terms)
+            rows = Output.converting(copy, data.dtype).bounded_like(
+                output, range(len(copy.axes) - 1)
+            )
+            copy_tensor(b, data, rows, self.lanes * self.terms)
         if self._signed:
             shape = (*self.task.operands[1].shape[:-2], 1, self.product.columns)
             amounts = self._compensation(b, config, weights, shape)

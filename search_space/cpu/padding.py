@@ -1,30 +1,44 @@
 """Padded copies of an image, which spare a kernel the bounds test at each tap."""
 
 from tilewright.codegen import ir
+from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
+from tilewright.graph.tensor import Shape
 from tilewright.search_space.cpu.copying import copy_plane
+from tilewright.search_space.cpu.tiling import parallel_over
 from tilewright.search_space.geometry import Geometry
 
 
 def framed(
-    b: KernelBuilder, g: Geometry, image: View, height: int, width: int, lanes: int, threads: int
+    b: KernelBuilder,
+    g: Geometry,
+    image: View,
+    batch: PaddedAxis,
+    size: Shape,
+    lanes: int,
+    threads: int,
 ) -> View:
     """A channels-last copy of the image, with its padding."""
-    frame = View.scratch(b, image.dtype, (g.batch, height, width, image.shape[3]))
-    copy_padded(b, g, image, frame, lanes, threads)
+    frame = View.scratch(b, image.dtype, (g.batch, *size, image.shape[3]))
+    copy_padded(b, g, image, frame, batch, lanes, threads)
     return frame
 
 
 def copy_padded(
-    b: KernelBuilder, g: Geometry, image: View, frame: View, lanes: int, threads: int
+    b: KernelBuilder,
+    g: Geometry,
+    image: View,
+    frame: View,
+    batch: PaddedAxis,
+    lanes: int,
+    threads: int,
 ) -> None:
     """Emits a stage that copies an image into a zero-padded buffer with contiguous rows."""
     _, height, _, channels = frame.shape
     whole = 1 + sum((size - 1) * stride for axis in frame.axes[2:] for size, stride in axis)
     output = Output.converting(frame, image.dtype)
-    with b.parallel(g.batch * height, threads) as item:
-        n, row = ir.unravel(item, g.batch, height)
+    with parallel_over(b, (batch, height), threads) as (n, row):
         y = row - g.y.before
         for inside in b.branches(ir.within(y, g.y.size)):
             margins = [(0, whole)]

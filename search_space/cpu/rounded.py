@@ -9,7 +9,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property, partial
 
-from tilewright.codegen import ir
+from tilewright.codegen.extents import PaddedAxis, ValidIndices
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import Target
@@ -24,7 +24,13 @@ from tilewright.search_space.cpu.microkernel import AHEAD, LINE
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
 from tilewright.search_space.cpu.packed_matrix import PackedMatrix
 from tilewright.search_space.cpu.rounded_operands import Rounder, packed_columns
-from tilewright.search_space.cpu.tiling import FLOAT, ITEM_ELEMENTS, memory_cycles, share
+from tilewright.search_space.cpu.tiling import (
+    FLOAT,
+    ITEM_ELEMENTS,
+    memory_cycles,
+    parallel_over,
+    share,
+)
 from tilewright.search_space.matrices import Product, dense_product
 from tilewright.search_space.template import Config, Knobs
 
@@ -126,7 +132,9 @@ class RoundedGemm(GemmTemplate):
         """Packs weights [batch, taps, channels, columns] into panels of words."""
         return self.blocking(config).pack(packed_columns(self.rounding, self.target, weights))
 
-    def _round_rows(self, b: KernelBuilder, config: Config, data: View, words: View) -> None:
+    def _round_rows(
+        self, b: KernelBuilder, config: Config, data: View, words: View, used: PaddedAxis
+    ) -> None:
         """Emits a stage that rounds data [rows, groups * depth] into words of the same form."""
         (rows, channels), depth = data.shape, self.rounding.depth
         items = min(rows, ceil_div(rows * channels, ITEM_ELEMENTS))
@@ -135,13 +143,11 @@ class RoundedGemm(GemmTemplate):
         def load(row: Index, first: Index, channel: Index, lanes: int) -> Value:
             return data.load((row, first + channel), lanes)
 
-        with (
-            b.parallel(items, self.parallel(config)) as item,
-            b.loop(*share(rows, items, item)) as row,
-            b.loop(channels // depth) as group,
-        ):
-            start = words.address(row, group * self.product.depth)
-            rounder.row(partial(load, row, group * depth), start)
+        with b.parallel(items, self.parallel(config)) as item:
+            valid = used.valid()
+            with b.loop(*share(valid.count, items, item)) as at, b.loop(channels // depth) as group:
+                start = words.address(row := valid.at(at), group * self.product.depth)
+                rounder.row(partial(load, row, group * depth), start)
 
     def _emit_by_blocks(
         self, b: KernelBuilder, config: Config, data: View, matrix: View, output: Output
@@ -160,18 +166,18 @@ class RoundedGemm(GemmTemplate):
                 b.prefetch(data.address(batch, row, channel) + AHEAD + offset)
             return data.load((batch, row, channel), lanes)
 
-        def round_rows(batch: Index, first: Index, end: Index) -> None:
+        def round_rows(batch: Index, valid: ValidIndices, first: Index, end: Index) -> None:
             nonlocal first_row
             first_row = first
-            with b.loop(first, end) as row:
-                rounder.row(partial(load, batch, row), words.address(row - first, 0))
+            with b.loop(first, end) as at:
+                rounder.row(partial(load, batch, valid.at(at)), words.address(at - first, 0))
 
-        for tile in blocking.tiles(b, matrix, self.parallel(config), round_rows):
-            tile.multiply(
-                [words.address(row - first_row, tile.first_channel) for row in tile.rows], 1
-            )
+        for tile in blocking.tiles(b, matrix, self.parallel(config), output.axes, round_rows):
+            rows = tile.place.own_rows
+            starts = [words.address(at - first_row, tile.first_channel) for at in rows.positions]
+            tile.multiply(starts, 1)
             for column, sums in tile.results():
-                output.store_rows((tile.place.batch, tile.rows[0], column), sums, across=1)
+                rows.store(output, tile.place.batch, column, sums)
 
 
 class RoundedConv(RoundedGemm, Direct):
@@ -221,14 +227,16 @@ class RoundedConv(RoundedGemm, Direct):
         rows = output.grouped(*g.image_axes).grouped(0, 3, 1)
         self._emit_by_blocks(b, config, pixels.grouped(0, 3, 1), matrix, rows)
 
-    def _source(self, b: KernelBuilder, config: Config, image: View) -> View:
+    def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
         shape = (*image.shape[:3], self.geometry.groups * self.product.depth)
         words = View.scratch(b, "int32", shape)
         read = (
             view.sliced((0,) * 4, self._steps, tuple(map(ceil_div, view.shape, self._steps)))
             for view in (image, words)
         )
-        self._round_rows(b, config, *(view.grouped(3, 1) for view in read))
+        pixels, rounded = (view.grouped(3, 1) for view in read)
+        used = PaddedAxis.of(batch, pixels.shape[0] // batch.size)
+        self._round_rows(b, config, pixels, rounded, used)
         return words
 
 
@@ -260,15 +268,17 @@ class RoundedDense(RoundedGemm, TiledDense):
             return
         words = View.scratch(b, "int32", (*data.shape[:-1], self.product.depth))
         rows = len(data.axes) - 1  # all axes but the last
-        self._round_rows(b, config, data.grouped(rows, 1), words.grouped(rows, 1))
+        used = Output(words).bounded_like(output, range(rows)).grouped(rows, 1).axis(0)
+        self._round_rows(b, config, data.grouped(rows, 1), words.grouped(rows, 1), used)
         super().emit_layer(b, config, words, weights, output)
 
-    def _copy_to_panels(self, b: KernelBuilder, config: Config, matrix: View) -> View:
+    def _copy_to_panels(
+        self, b: KernelBuilder, config: Config, matrix: View, output: Output
+    ) -> View:
         """Emits a stage that rounds run-time weights into panels, and returns a view of them."""
         p, vectors = self.plain_product, ceil_div(self.product.columns, self.lanes)
         each = PackedMatrix(b, self.target, p.depth, p.columns, config["vectors"], self.rounding)
         words = View.scratch(b, each.dtype, (p.batch, each.size))
-        with b.parallel(p.batch * vectors, self.parallel(config)) as item:
-            batch, vector = ir.unravel(item, p.batch, vectors)
+        with parallel_over(b, (output.axis(0), vectors), self.parallel(config)) as (batch, vector):
             each.pack_vector(matrix, (batch, 0, 0), words.address(batch, 0), vector)
         return self.blocking(config).packed(b, words.pointer, (p.batch,))

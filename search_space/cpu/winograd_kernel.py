@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.codegen import ir
+from tilewright.codegen.extents import Digit, PaddedAxis
 from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
@@ -14,8 +15,9 @@ from tilewright.graph.ops.winograd import Filtering
 from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.microkernel import Panel
 from tilewright.search_space.cpu.rounded_operands import Rounder
+from tilewright.search_space.cpu.row_tiles import block_count, block_range
 from tilewright.search_space.cpu.scaled_tile import float_tile
-from tilewright.search_space.cpu.tiling import Tiling, share
+from tilewright.search_space.cpu.tiling import Tiling, parallel_over, share
 from tilewright.search_space.cpu.toom_cook import both_ways, input_transform, output_transform
 from tilewright.search_space.cpu.winograd_guard import DirectOutput, GuardTables, TileEnergy, unless
 from tilewright.search_space.cpu.winograd_plan import Plan, pitch
@@ -70,12 +72,15 @@ def emit_winograd(
     unrounded = [scratch(1, plan.points, pitch(plan.depth))] if plan.rounding else []
     chunks = Tiling(g.outputs, plan.chunk * plan.columns.size)
 
-    with b.parallel(math.prod(plan.items), threads) as item:
-        part, row_block, py, px, group = ir.unravel(item, *plan.items)
-        row_tiles = share(plan.rows.count, plan.row_blocks, row_block)
+    used = _UsedTiles(plan, PaddedAxis.of(output.axis(0), *plan.grid[1:]))
+    blocks = PaddedAxis.of(Digit(plan.row_blocks, used.row_blocks if used.axis.is_padded else None))
+    axes: list[int | PaddedAxis] = [plan.column_parts, blocks, *plan.batch]
+    with parallel_over(b, axes, threads) as (part, row_block, py, px, group):
+        row_tiles = block_range(used.row_tiles(), used.row_blocks(), row_block)
         own_chunks = share(plan.chunks, plan.column_parts, part)
-        tiles = plan.rows.start(row_tiles[0]), plan.rows.start(row_tiles[1])
-        block = _TileBlock(b, plan, tables, py, px, group, *tiles)
+        first, end = map(plan.rows.start, row_tiles)
+        end = ir.smaller(end, used.axis.end()) if used.axis.is_padded else end
+        block = _TileBlock(b, plan, tables, py, px, group, first, end)
         with block.each_tile(spread, energies, *unrounded) as (inside, tile, views):
             inside.transform_input(image, tile, *views)
         with b.loop(*own_chunks) as chunk:
@@ -92,6 +97,29 @@ def emit_winograd(
             block.each_tile(energies, *vectors) as (inside, tile, passed),
         ):
             inside.replace_weak_outputs(image, output, tile, *passed)
+
+
+@dataclass(frozen=True)
+class _UsedTiles:
+    """The tiles of the images that are no padding. Its methods emit code if there is padding."""
+
+    plan: Plan
+    axis: PaddedAxis
+
+    def row_tiles(self) -> Index:
+        """The number of register tiles that hold them."""
+        rows = self.plan.rows
+        if not self.axis.is_padded:
+            return rows.count
+        (short, longer), end = divmod(rows.extent, rows.count), self.axis.end()
+        rest = ir.larger(end - longer * (short + 1), 0)
+        return ir.smaller((end + short) // (short + 1), longer) + (rest + (short - 1)) // short
+
+    def row_blocks(self) -> Index:
+        plan = self.plan
+        if not self.axis.is_padded:
+            return plan.row_blocks
+        return block_count(self.row_tiles(), plan.turns, plan.sharing, plan.row_blocks)
 
 
 @dataclass(frozen=True)

@@ -110,11 +110,15 @@ class Plan:
         """The number of parallel parts of the columns. Each repeats the input transform."""
         return int(min(self.config["column_parts"], self.chunks))
 
+    @property
+    def sharing(self) -> int:
+        """The number of threads that divide the rows."""
+        return ceil_div(self.config["threads"], math.prod(self.batch) * self.column_parts)
+
     @cached_property
     def row_blocks(self) -> int:
-        sharing = ceil_div(self.config["threads"], math.prod(self.batch) * self.column_parts)
         wanted = ceil_div(self.rows.count, self.config["row_block"])
-        return int(min(self.rows.count, ceil_div(wanted, sharing) * sharing))
+        return int(min(self.rows.count, ceil_div(wanted, self.sharing) * self.sharing))
 
     @property
     def turns(self) -> int:
