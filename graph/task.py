@@ -159,6 +159,7 @@ class Task:
             self.op,
             self.operands,
             Operand(plain.shape, plain.dtype, layout=self.result.layout, access=self.result.access),
+            extents=self.extents,
         )
 
     @cached_property

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tilewright.graph.strided import Strided
-from tilewright.graph.task import Operand, Task
+from tilewright.graph.task import Extent, Operand, Task
 from tilewright.graph.tensor import Op, ShapeError
 
 _SIZES = ("shape", "layout", "within")
@@ -20,11 +20,14 @@ def task_without_epilogue(key: str, operators: Mapping[str, type[Op]]) -> Task |
         fields = json.loads(key)
         operands = tuple(map(_operand, fields["operands"]))
         op = operators[fields["op"]].from_attributes(fields, operands)
-        task = Task(op, operands, _operand(fields["result"])).without_epilogue
+        extents = tuple(Extent(*map(int, extent)) for extent in fields.get("extents", ()))
+        task = Task(op, operands, _operand(fields["result"]), extents=extents).without_epilogue
         known = {"tail", "tail_operands", *json.loads(task.key)}
     except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError, ShapeError):
         return None
     sound = all(size > 0 for operand in (*operands, task.result) for size in operand.shape)
+    sound &= all(min(x.stride, x.size) > 0 for x in extents)
+    sound = sound and all(task.result.size % (x.stride * x.size) == 0 for x in extents)
     return task if sound and set(fields) <= known else None
 
 

@@ -4,12 +4,13 @@ A ReLU turns half of all sums into zero, and a wrong sum with them. So the first
 for: of several scales and shifts, it takes the one under which most outputs respond to their sum.
 The second has other data and plain operands, and so also exercises the epilogue itself. For a
 float layer, a third has a few huge and non-finite values, which must reach only their own outputs.
+A task with extents is also checked at several run-time counts, with NaN in its padding.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from tilewright.graph.ops.elementwise import APPROXIMATED
 from tilewright.graph.ops.layers import Conv, Layer
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array
+from tilewright.measure.check import counts
 from tilewright.measure.check.integer_operands import integer_operands
 from tilewright.runtime.random_inputs import sample_array
 
@@ -47,7 +49,31 @@ class TestVector:
 def make_test_vectors(task: Task) -> tuple[TestVector, ...]:
     """A task's vectors, which share their constants. The second is ordinary, and so is timed."""
     make = _layer_vectors if isinstance(task.op, Layer) else _drawn_vectors
-    return make(task, np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    if not task.extents:
+        return make(task, rng)
+    first, timed, *others = make(replace(task, extents=()), rng)
+    return (
+        _at_counts(task, first, counts.full_counts(task)),
+        # NaN could send a kernel down a slower path.
+        _at_counts(task, timed, counts.typical_counts(task), poisoned=False),
+        *(_at_counts(task, vector, counts.full_counts(task)) for vector in others),
+        *(_at_counts(task, first, own) for own in counts.edge_counts(task, rng)),
+    )
+
+
+def _at_counts(
+    task: Task, vector: TestVector, bounds: Sequence[int], poisoned: bool = True
+) -> TestVector:
+    """A vector with bounds for a task's extents. Only the results within them are compared."""
+    valid, inputs = counts.valid_results(task, bounds), vector.inputs
+    if poisoned and not valid.all():
+        inputs = tuple(counts.with_nan_padding(task, *pair, valid) for pair in enumerate(inputs))
+    return replace(
+        vector,
+        inputs=(*inputs, *(np.array([bound], np.int64) for bound in bounds)),
+        compare_mask=vector.compare_mask & task.result.to_stored(valid),
+    )
 
 
 def _as_read(operand: Operand, sample: Array) -> Array:
