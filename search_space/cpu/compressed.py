@@ -55,6 +55,8 @@ STORE_CYCLES = 1.0  # to write a decoded vector into scratch
 FEW_ROWS = 3 / 8  # for each vector register; with more, the fallback decodes into scratch
 SOME_ROWS = 32  # with no more, writing the scratch is costly unless the first-level cache holds it
 ROWS_PER_DECODING = 192  # that make the decoding of a block's weights negligible
+STREAMS = (4, 3, 2)  # float32 panels that a single row tile reads side by side, the best first
+STREAMING_ROWS = 4  # the most for which such a tile is faster without prefetching
 LARGEST_SCRATCH = 8  # second-level caches, for the decoded weights of one block
 
 
@@ -258,6 +260,20 @@ class CompressedDense(CompressedGemm, TiledDense):
 
     def locate(self, b: KernelBuilder, batch: Index, tap: Index) -> tuple[Index, Index]:
         return locate_matrix(self.task, b, batch, tap)
+
+    def _usual_tile(self) -> tuple[int, int]:
+        """A single row tile waits for memory. It gets the width that threads share most evenly."""
+        (rows, vectors), p = super()._usual_tile(), self.product
+        if rows < p.rows or self._needs_decoding:
+            return rows, vectors
+        count, threads = ceil_div(p.columns, self.lanes), ceil_div(self.default_threads(), p.batch)
+        widths = [n for n in STREAMS if n <= vectors] or [vectors]
+        return rows, min(widths, key=lambda n: ceil_div(count, n * threads) * n)
+
+    def _usual_prefetch(self, rows: int) -> str:
+        """A tile of a few rows reads several panels at once, and the core prefetches for each."""
+        is_short = rows == self.product.rows <= STREAMING_ROWS and not self._needs_decoding
+        return "none" if is_short else super()._usual_prefetch(rows)
 
 
 class DecodesFirst(CompressedLayerTemplate):

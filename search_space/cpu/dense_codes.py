@@ -11,10 +11,12 @@ from tilewright.search_space.cpu.code_operands import BlockRounder, CodeWeights
 from tilewright.search_space.cpu.compressed import CompressedLayerTemplate, locate_matrix
 from tilewright.search_space.cpu.rounded import RoundedDense
 from tilewright.search_space.cpu.tiling import Tiling, memory_cycles, tile_heights
-from tilewright.search_space.template import Config, Knobs, doublings
+from tilewright.search_space.template import Config, Knobs, doublings, up_to
 
 WIDEST_TILE = 4  # vectors, in the fallback
-LOADS_PER_CYCLE = 1.8
+FEW_ROWS = 2
+USUAL_UNROLL = 4  # lines
+LOAD_CYCLES = 0.15  # that a load adds to the arithmetic which it overlaps with
 UNPACKING, SCALING = 3, 3  # operations: for a line of 4-bit codes, and for a vector of sums
 
 
@@ -61,14 +63,21 @@ class CodeDense(CompressedLayerTemplate, RoundedDense):
         return (rows + 2) * vectors + 2 <= self.target.isa.registers
 
     def _usual_tile(self) -> tuple[int, int]:
+        """A few rows wait for memory, and get narrow tiles that the threads can share evenly."""
         p = self.product
-        widths = range(min(WIDEST_TILE, ceil_div(p.columns, self.lanes)), 0, -1)
+        widest = 2 if p.rows <= FEW_ROWS else WIDEST_TILE
+        if p.rows == 1 and not self.target.extensions:  # only a dot product has a latency to cover
+            widest = 1
+        widths = up_to(min(widest, ceil_div(p.columns, self.lanes)))
         tiles = itertools.product(tile_heights(p.rows), widths)
         fitting = (tile for tile in tiles if self._fits_in_registers(*tile))
         return min(fitting, key=lambda tile: self._cycles(*tile))
 
     def fallback(self) -> Config:
-        return {**super().fallback(), "unroll": 1, "prefetch": "next"}
+        """The fallback. Without dot products, LLVM reorders and spills a large unrolled tile."""
+        unrolls = self.target.extensions or self.product.rows <= FEW_ROWS
+        unroll = min(self.weights.group_lines, USUAL_UNROLL) if unrolls else 1
+        return {**super().fallback(), "unroll": unroll, "prefetch": "next"}
 
     def _cycles(self, rows: int, vectors: int) -> float:
         """The modelled cycles of all products, with tiles of some size."""
@@ -81,7 +90,7 @@ class CodeDense(CompressedLayerTemplate, RoundedDense):
 
         def tile(height: int, width: int) -> float:
             loads = height * self.rounding.pitch + width * (weights.group_lines + 1 + height)
-            return max(width * (height * each_sum + each_vector) / units, loads / LOADS_PER_CYCLE)
+            return width * (height * each_sum + each_vector) / units + loads * LOAD_CYCLES
 
         each_group = sum(
             down * across * tile(height, width)
