@@ -4,7 +4,6 @@ Arithmetic on a `Size` gives a plain integer wherever the result is constant. So
 two sizes are equal for all inputs, as far as their expressions show it.
 """
 
-import functools
 import itertools
 import math
 from collections import Counter
@@ -96,7 +95,10 @@ Dims: TypeAlias = tuple[Dim, ...]
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return functools.reduce(lambda a, b: a * b, dims, _summed([((), 1)]))
+    total: Dim = 1
+    for dim in dims:
+        total = dim if total == 1 else total * dim
+    return total
 
 
 def smaller(a: Dim, b: Dim) -> Dim:

@@ -15,7 +15,7 @@ def padded_reference(model, feeds, lengths):
     """A variant's true outputs, with padding that spoils any result that it reaches."""
     graph, given = model.graph, {}
     for name, array in feeds.items():
-        harmful = np.nan if array.dtype.kind == "f" else 10**6
+        harmful = np.nan if array.dtype.kind == "f" else 111
         given[name] = np.full(graph.inputs[name].shape, harmful, array.dtype)
         given[name][tuple(map(slice, array.shape))] = array
     given |= {name: ints(value_of(own, lengths)) for name, own in graph.sizes.items()}

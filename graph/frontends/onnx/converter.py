@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -73,7 +74,7 @@ class Converter:
     takes_float16: bool = False  # if not, it gets those operands as float32
     passed_on: frozenset[str] = frozenset()  # attributes that it hands to another converter
 
-    @property
+    @cached_property
     def attributes(self) -> set[str]:
         return {*keywords(self.convert), *self.passed_on}
 
