@@ -3,26 +3,13 @@
 import numpy as np
 import pytest
 
-from support.cases.ranges import CASES, END, ints, shape, size
+from support.cases.ranges import CASES, END, fitting, ints, shape, size, true_outputs
+from support.lite import SAME, Lite
 from support.nets import Net, assert_same, onnxruntime_outputs
 from tilewright.errors import InputError
 from tilewright.graph.frontends.common.input_shapes import parse_shape_sets
-from tilewright.graph.frontends.load import load_variants
+from tilewright.graph.frontends.load import load_model, load_variants
 from tilewright.graph.sizes import Size, Symbol, exact_quotient, larger, smaller, value_of
-
-
-def padded_reference(model, feeds, lengths):
-    """A variant's true outputs, with padding that spoils any result that it reaches."""
-    graph, given = model.graph, {}
-    for name, array in feeds.items():
-        harmful = np.nan if array.dtype.kind == "f" else 111
-        given[name] = np.full(graph.inputs[name].shape, harmful, array.dtype)
-        given[name][tuple(map(slice, array.shape))] = array
-    given |= {name: ints(value_of(own, lengths)) for name, own in graph.sizes.items()}
-    return [
-        y[(..., *(slice(value_of(dim, lengths)) for dim in model.signature.outputs[name]))]
-        for name, y in graph.evaluate(given).items()
-    ]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -31,12 +18,9 @@ def test_every_variant_gives_the_unpadded_results_for_all_of_its_sizes(name, tmp
     variants = load_variants(case.net.save(tmp_path / "net.onnx"), case.input_shapes)
     content = case.net.proto().SerializeToString()
     for feeds in case.all_inputs():
-        shapes = {name: x.shape for name, x in feeds.items()}
-        fitting = [(v, n) for v in variants if (n := v.signature.lengths(shapes)) is not None]
-        assert fitting
-        for variant, lengths in fitting:
-            expected = onnxruntime_outputs(content, feeds)
-            assert_same(padded_reference(variant, feeds, lengths), expected)
+        expected = onnxruntime_outputs(content, feeds)
+        for variant in fitting(variants, feeds):
+            assert_same(true_outputs(variant, feeds), expected)
 
 
 def test_arithmetic_on_sizes_agrees_with_that_on_numbers():
@@ -129,8 +113,7 @@ def test_a_batch_that_the_file_fixes_keeps_its_samples_apart(tmp_path):
     widest = load_variants(net.returning(y).save(tmp_path / "net.onnx"), "x0:[1..40,2,3]")[-1]
     x = net.rng.normal(size=(5, 2, 3)).astype(np.float32)
     powers = np.exp(x.reshape(5, 6))
-    result = padded_reference(widest, {"x0": x}, widest.signature.lengths({"x0": x.shape}))
-    assert_same(result, [powers / powers.sum(axis=1, keepdims=True)])
+    assert_same(true_outputs(widest, {"x0": x}), [powers / powers.sum(axis=1, keepdims=True)])
 
 
 @pytest.mark.parametrize(
@@ -154,3 +137,35 @@ def test_state_that_does_not_fit_is_refused(shapes, state, message, tmp_path):
     net.returning(joined, net.ReduceSum(joined, keepdims=0, output="sum"))
     with pytest.raises(InputError, match=message):
         load_variants(net.save(tmp_path / "net.onnx"), f"old:[{shapes},2]", state)
+
+
+def test_a_keras_model_takes_a_range_of_batches(keras_files):
+    path = keras_files / "keras3/images.keras"
+    feeds = dict(np.load(path.with_suffix(".inputs.npz")))
+    variants = load_variants(path, {name: ["1..40", *x.shape[1:]] for name, x in feeds.items()})
+    assert_same(
+        true_outputs(variants[-1], feeds),
+        list(np.load(path.with_suffix(".expected.npz")).values()),
+    )
+
+
+def convolved_sequence(folder, stride):
+    m = Lite()
+    options = {"padding": SAME, "stride_h": 1, "stride_w": stride}
+    options |= {"dilation_h_factor": 1, "dilation_w_factor": 1}
+    y = m.CONV_2D(m.input(1, 1, 8, 3), m.constant(4, 1, 4, 3), m.constant(4), **options)
+    return m.returning(y).save(folder / "net.tflite")
+
+
+def test_a_tflite_model_takes_a_range_of_lengths(tmp_path):
+    path = convolved_sequence(tmp_path, stride=1)
+    widest = load_variants(path, "t0:[1,1,1..40,3]")[-1]
+    for length in (1, 2, 17):
+        feeds = {"t0": np.random.default_rng(0).normal(size=(1, 1, length, 3)).astype(np.float32)}
+        fixed = load_model(path, {"t0": feeds["t0"].shape}).graph
+        assert_same(true_outputs(widest, feeds), list(fixed.evaluate(feeds).values()))
+
+
+def test_a_tflite_window_whose_padding_depends_on_the_length_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"'t0\[2\]' cannot have a range"):
+        load_variants(convolved_sequence(tmp_path, stride=3), "t0:[1,1,1..40,3]")

@@ -1,6 +1,8 @@
 """Runs a model's compiled kernels in this process, on the real thread pool, without linking."""
 
+import ctypes
 import functools
+import mmap
 from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
@@ -14,6 +16,7 @@ from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
+from tilewright.measure.check.guarded import Guarded
 
 FLAGS = {"opt_level", "input_shapes", "threads"}  # any other needs the real `compile`
 
@@ -48,15 +51,34 @@ def run(workload, feeds):
         return call(feeds)
 
 
+@functools.cache
+def _guarded(position, pages):
+    return Guarded(pages * mmap.PAGESIZE)
+
+
+def _run_guarded(launch, task, kernel, addresses):
+    """Runs one kernel with a guard page right behind each of its tensors but the constants."""
+    moved = list(addresses)
+    for at, x in enumerate((*task.inputs, task.result)):
+        if not x.constant:
+            size = x.span * x.itemsize
+            copy = _guarded(at, size // mmap.PAGESIZE + 1).poisoned(size, at_end=True)
+            moved[at] = ctypes.memmove(copy.ctypes.data, addresses[at], size)
+    launch((kernel, moved))
+    ctypes.memmove(addresses[at], moved[at], size)
+
+
 @contextmanager
 def loaded(workload):
     """Yields a function from feeds to outputs, which starts with poison in all memory each time.
 
-    Its `in_place` maps the name of an output to that of the input whose memory it gets.
+    Its `in_place` maps the name of an output to that of the input whose memory it gets. With
+    `guarded`, each kernel works on copies of its tensors, which end at a guard page.
     """
     target = workload.backend.target
     chosen = {task: choice.built for task, choice in choose_all(None, workload, target).items()}
-    program = Assembler(workload, target).program(chosen)
+    assembler = Assembler(workload, target)
+    program = assembler.program(chosen)
     codes = {call.code.hash: call.code for call in program.calls}
     shared = aligned(max(code.shared_bytes for code in codes.values()))
     local = aligned(max(code.local_bytes for code in codes.values()))
@@ -64,7 +86,7 @@ def loaded(workload):
     weights = _memory(packed.size)
     weights[: packed.size] = packed
 
-    def call(feeds, in_place=None):
+    def call(feeds, in_place=None, guarded=False):
         arena, scratch = _memory(program.arena_bytes), _memory(shared + target.threads * local)
         inputs = {x: np.array(feeds[x], t.dtype, order="C") for x, t in program.inputs.items()}
         outputs = {
@@ -88,7 +110,15 @@ def loaded(workload):
             for own in program.calls
         ]
         start, harness = scratch.ctypes.data, _harness(target.threads)
-        harness.run(LaunchList(calls, (start, start + shared, local)))
+
+        def launch(*calls):
+            harness.run(LaunchList(calls, (start, start + shared, local)))
+
+        if guarded:
+            for step, own in zip(assembler.steps, calls, strict=True):
+                _run_guarded(launch, step.task, *own)
+        else:
+            launch(*calls)
         harness.rest()
         assert not fault.any(), "an index is out of range"
         return spaces["output"]

@@ -1,7 +1,7 @@
 """How one ONNX operator is declared."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -26,6 +26,7 @@ class Scope(Builder):
     # What stands in for a bound that a Clip leaves out. Only ONNX itself has a finite one.
     largest_float: float = field(default=math.inf, kw_only=True)
     expansion: Expansion = field(default_factory=Expansion, kw_only=True)
+    decoded: dict[Hashable, Node] = field(default_factory=dict, kw_only=True)  # see `OnnxFile`
 
     def apply(self, op: Op, *inputs: Node) -> Node:
         node = super().apply(op, *inputs)

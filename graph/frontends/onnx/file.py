@@ -3,8 +3,8 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 from tilewright.errors import InputError
 from tilewright.files import read_start
+from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import AGAIN, check_file_bytes, check_node_count
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.onnx.declared import declared_shape
@@ -26,6 +27,7 @@ from tilewright.graph.frontends.onnx.functions import (
     subgraphs,
 )
 from tilewright.graph.frontends.onnx.inlined_size import inlined_bytes, inlined_nodes
+from tilewright.graph.model import Node
 from tilewright.graph.tensor import MAX_ELEMENTS, Array
 
 OLDEST_OPSET = 7
@@ -39,6 +41,8 @@ class OnnxFile:
     graph: onnx.GraphProto
     opset: int
     content_hash: str
+    # Weights that converters have decoded, kept for the imports at other sizes.
+    decoded: dict[Hashable, Node] = field(default_factory=dict, compare=False)
 
     @property
     def inputs(self) -> list[onnx.ValueInfoProto]:
@@ -50,13 +54,16 @@ class OnnxFile:
     def input_shapes(self) -> dict[str, OpenShape | None]:
         return {value.name: declared_shape(value) for value in self.inputs}
 
-    def weights(self, graph: onnx.GraphProto) -> list[Array]:
+    def weights(self, graph: onnx.GraphProto) -> Mapping[str, Node]:
         """The initializers of a graph. All imports share those of the main one."""
-        return self._weights if graph is self.graph else list(map(self.array, graph.initializer))
+        return self._weights if graph is self.graph else self._constants(graph)
 
     @cached_property
-    def _weights(self) -> list[Array]:
-        return list(map(self.array, self.graph.initializer))
+    def _weights(self) -> Mapping[str, Node]:
+        return self._constants(self.graph)
+
+    def _constants(self, graph: onnx.GraphProto) -> dict[str, Node]:
+        return {x.name: Builder(x.name).constant(self.array(x)) for x in graph.initializer}
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         try:

@@ -89,8 +89,12 @@ def matmul_n_bits(
     else:
         only_floats(zeros)
         zero_points = _shaped(g, zeros, "zero points", (N, blocks))
-    codes, steps = _unpacked(packed, bits)[:, :K], _shaped(g, scales, "scales", (N, blocks))
-    weights = _dequantised(g, codes, zero_points, steps, 1, block_size)
+    steps = _shaped(g, scales, "scales", (N, blocks))
+    key = (b, K, N, bits, block_size, steps.tobytes(), zero_points.tobytes())
+    if key not in g.decoded:
+        codes = _unpacked(packed, bits)[:, :K]
+        g.decoded[key] = _dequantised(g, codes, zero_points, steps, 1, block_size)
+    weights = g.decoded[key]
     if accuracy_level == INT8_LEVEL:
         weights = _allowing_rounded_data(g, weights, math.gcd(block_size, LONGEST_DATA_GROUP))
     y = layers.matmul(g, a, g.transpose(weights, (1, 0)))

@@ -31,10 +31,7 @@ class Walk:
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
         """Converts a graph that can read the `outer` values, and returns its outputs."""
-        values = dict(outer) | {
-            tensor.name: Builder(tensor.name).constant(array)
-            for tensor, array in zip(graph.initializer, self._file.weights(graph), strict=True)
-        }
+        values = {**outer, **self._file.weights(graph)}
         nodes, read = _needed(graph)
         for node in nodes:
             name = str(node.name or next(filter(None, node.output), ""))
@@ -132,6 +129,7 @@ class Walk:
             len(node.output),
             largest_float=float(np.finfo(np.float16 if halves else np.float32).max),
             expansion=self._expansion,
+            decoded=self._file.decoded,
         )
 
     def _check(self, node: onnx.NodeProto, name: str) -> None:

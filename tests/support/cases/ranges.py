@@ -12,6 +12,7 @@ import onnx
 from onnx import TensorProto
 
 from support.nets import Net
+from tilewright.graph.sizes import value_of
 
 END = 2**63 - 1
 CASES = {}
@@ -43,6 +44,35 @@ class RangedCase:
                 drawn = rng.normal(size=shape) if dtype.kind == "f" else rng.integers(2, size=shape)
                 feeds[name] = drawn.astype(dtype)
             yield feeds
+
+
+def _lengths(variant, feeds):
+    return variant.signature.lengths({name: x.shape for name, x in feeds.items()})
+
+
+def fitting(variants, feeds):
+    """The variants that take some inputs. There must be one."""
+    found = [variant for variant in variants if _lengths(variant, feeds) is not None]
+    assert found
+    return found
+
+
+def true_outputs(variant, feeds, graph=None, run=None):
+    """A variant's outputs without their padding, by default from its NumPy reference.
+
+    The inputs get padding that spoils any result that it reaches.
+    """
+    graph, lengths, given = graph or variant.graph, _lengths(variant, feeds), {}
+    for name, array in feeds.items():
+        harmful = np.nan if array.dtype.kind == "f" else 111
+        given[name] = np.full(graph.inputs[name].shape, harmful, array.dtype)
+        given[name][tuple(map(slice, array.shape))] = array
+    given |= {name: ints(value_of(own, lengths)) for name, own in graph.sizes.items()}
+    padded = run(given) if run else graph.evaluate(given).values()
+    return [
+        y[(..., *(slice(value_of(dim, lengths)) for dim in variant.signature.outputs[name]))]
+        for name, y in zip(graph.outputs, padded, strict=True)
+    ]
 
 
 def case(opset=18, **ranges):
