@@ -99,8 +99,8 @@ class WeightFormat:
             matrices = rows[:, :, np.arange(columns) // self.block[1]]
             return from_matrices(reader, matrices.astype(np.float32), values.shape)
 
-        given = dict(zip(("scales", "zeros"), map(spread, parameters), strict=False))
-        return Encoded(self.storage, values, half_precision=self.half_precision, **given).decoded
+        scales, zeros, *_ = (*map(spread, parameters), None, None)
+        return Encoded(self.storage, values, scales, zeros, self.half_precision).decoded
 
     def test_values(self, sample: Array) -> Array:
         """Values of this storage, from a random sample of the type that holds them.

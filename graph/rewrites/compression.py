@@ -23,7 +23,7 @@ from tilewright.graph.ops.compressed import (
     weight_matrices,
 )
 from tilewright.graph.ops.encoded import Encoded
-from tilewright.graph.ops.layers import Dense, Layer
+from tilewright.graph.ops.layers import Convolution, Dense, Layer
 from tilewright.graph.rewrites.shared_weights import SharedWeights, weights_of
 from tilewright.graph.task import Operand
 from tilewright.graph.tensor import Array, Op
@@ -61,8 +61,8 @@ def keep_compressed(graph: Graph) -> Graph:
     @functools.cache  # every step of a recurrent layer has the same weights
     def stored(reader: Op, weights: Node, has_variants: bool = False) -> Stored | None:
         encoded = encoded_of(weights)
-        if encoded and encoded.data_group and weights in shared.needing_one_layout:
-            encoded = replace(encoded, data_group=0)  # only the layer could read that layout
+        if encoded:
+            encoded = replace(encoded, data_group=_data_group(weights, shared))
         if encoded and _is_smaller(found := _stored(reader, weights.name, encoded)):
             return found
         is_shared = has_variants or weights in shared.needing_one_layout
@@ -89,6 +89,17 @@ def keep_compressed(graph: Graph) -> Graph:
         return _with_operands(node, op, [values, node.inputs[1], *parameters])
 
     return _decode_large_constants(graph.rewrite(rule))
+
+
+def _data_group(weights: Node, shared: SharedWeights) -> int:
+    """The `data_group` of compressed weights. It decides their layout, so a tied table has it too.
+
+    It is 0 for a matrix whose transpose is decoded from it, which that layout does not allow.
+    """
+    layers = [own for table, own in shared.ties if table is weights] or [weights]
+    if any(own in shared.transposes.values() for own in layers):
+        return 0
+    return min(encoded.data_group if encoded else 0 for encoded in map(encoded_of, layers))
 
 
 def _is_marked(node: Node) -> bool:
@@ -190,18 +201,14 @@ def _stored(reader: Op, name: str, encoded: Encoded) -> Stored:
     rows, period = _block_rows(parameters, inner_depth(reader, encoded.values))
     columns = _block_columns(parameters)
     format_ = WeightFormat(encoded.storage, (rows, columns), period, encoded.half_precision)
-    if isinstance(reader, Dense) and _has_whole_groups(format_, encoded):
-        format_ = replace(format_, data_group=encoded.data_group)
-    _, firsts = np.unique(format_.block_of(np.arange(parameters[0].shape[1])), return_index=True)
+    depth, group = parameters[0].shape[1], encoded.data_group
+    # Each group of the data has to meet a single block.
+    if group and not isinstance(reader, Convolution) and (rows % group == 0 or rows >= depth):
+        format_ = replace(format_, data_group=group)
+    _, firsts = np.unique(format_.block_of(np.arange(depth)), return_index=True)
     kept = [x[:, firsts, ::columns] for x in parameters]
     narrow = map(_narrowest, kept, (["float16"], ["int8", "float16"]))
     return format_, [*map(g.constant, (encoded.values, *narrow))]
-
-
-def _has_whole_groups(format_: WeightFormat, encoded: Encoded) -> bool:
-    """Whether a dense layer may round its data, and each group of that meets a single block."""
-    rows, group = format_.block[0], encoded.data_group
-    return group > 0 and (rows % group == 0 or rows >= encoded.values.shape[-2])
 
 
 def _edges(parameters: Sequence[Array], axis: int) -> Array:

@@ -74,19 +74,23 @@ class SharedWeights:
 
     @cached_property
     def tied(self) -> set[Node]:
-        """The embedding tables and the weights of dense layers that are each other's transpose.
+        """The embedding tables and the weights of dense layers that are each other's transpose."""
+        return {constant for pair in self.ties for constant in pair}
+
+    @cached_property
+    def ties(self) -> list[tuple[Node, Node]]:
+        """Each embedding table with the weights of a dense layer that are its transpose.
 
         They are compared by value, since exporters often write the transpose as a second tensor.
         """
         tables = {x: value for node, x, value in self._readers if isinstance(node.op, Gather)}
         matrices = {x: value for node, x, value in self._readers if isinstance(node.op, Dense)}
-        return {
-            constant
+        return [
+            (table, weights)
             for table, rows in tables.items()
             for weights, matrix in matrices.items()
             if _is_transpose(rows, matrix)
-            for constant in (table, weights)
-        }
+        ]
 
     @cached_property
     def transposes(self) -> dict[Node, Node]:
@@ -169,4 +173,6 @@ def _is_transpose(table: Array, weights: Array) -> bool:
     if table.shape[::-1] != weights.shape[-2:] or table.size != weights.size:
         return False
     columns = weights.reshape(weights.shape[-2:]).T
+    if _memory_of(table) == _memory_of(columns):
+        return True
     return np.array_equal(table[-1], columns[-1]) and np.array_equal(table, columns)

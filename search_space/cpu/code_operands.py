@@ -66,7 +66,7 @@ class CodeWeights(CompressedWeights):
         # By column, as files have them. The channels that fill the last group add nothing.
         codes = np.zeros((batch, columns, self.rounding.groups * self.rounding.channels), np.uint8)
         np.add(matrices.swapaxes(1, 2).view(np.uint8), self.offset, out=codes[..., :depth])
-        words = codes.view(np.uint32)
+        words: Array = codes.view(np.uint32)
         if self.format.bits == NIBBLE:
             words = words[..., ::2] | words[..., 1::2] << NIBBLE
         by_line = np.ascontiguousarray(words.swapaxes(1, 2)).view(np.int8)
@@ -82,6 +82,20 @@ class CodeWeights(CompressedWeights):
         if self.format.bits != NIBBLE:
             return words
         return (ir.binary("shift_right", words, NIBBLE) if half else words) & LOWER_HALVES
+
+    def _column_values(
+        self, b: KernelBuilder, first: Index, step: int, count: int, column: Index
+    ) -> Value:
+        def code(row: Index) -> Value:
+            word, each = row // WORD_BYTES, self.rows_per_element
+            byte = self.values.down(b, 0, word // each, column * WORD_BYTES + row % WORD_BYTES, 1)
+            if not self.offset:
+                return ir.cast(byte, "int32")
+            shift = ir.cast(ir.as_value(word % each * NIBBLE), "int32")
+            shifted = ir.binary("shift_right", ir.cast(byte, "int32"), shift)
+            return (shifted & ((1 << self.format.bits) - 1)) - self.offset
+
+        return ir.vector([code(first + row) for row in range(count)])
 
 
 @dataclass(frozen=True)

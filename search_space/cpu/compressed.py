@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import ClassVar
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Index, Value
@@ -22,7 +23,8 @@ from tilewright.graph.ops.compressed import (
 )
 from tilewright.graph.ops.layers import Conv, Convolution, Dense
 from tilewright.graph.task import Task
-from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.graph.tensor import Array, Op, Shape, ceil_div
+from tilewright.search_space.cpu.code_operands import CodeWeights
 from tilewright.search_space.cpu.compressed_gemm import DECODED_ROWS, DecodingBlocking
 from tilewright.search_space.cpu.compressed_weights import CompressedWeights
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
@@ -91,7 +93,7 @@ class ReadsCompressed(Template):
 class CompressedLayerTemplate(ReadsCompressed, LayerTemplate):
     """The base of the templates for a `Compressed` layer."""
 
-    operators = (Compressed,)
+    operators: ClassVar[tuple[type[Op], ...]] = (Compressed,)
     op: Compressed
     reads_shared = True
 
@@ -362,7 +364,8 @@ class CpuCompressedGather(ReadsCompressed, GenericTemplate):
         shape: Shape = (1, table.size // table.shape[0], table.shape[0])
         # Panels that are one column wide keep each of the table's rows together.
         width = self.lanes if self.op.tied else 1
-        return CompressedWeights(self.op.format, shape, (values, *parameters), width, self.target)
+        kind = CodeWeights if self.op.format.data_group else CompressedWeights
+        return kind(self.op.format, shape, (values, *parameters), width, self.target)
 
     def as_matrices(self, position: int, array: Array) -> Array:
         return weight_matrices(self.op, array) if position == 0 else array

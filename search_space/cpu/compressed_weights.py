@@ -83,6 +83,13 @@ class PanelLayout:
         top = self.panel(b, batch, first) + (column - first) + row * stride
         return ir.vector([b.load(top + stride * offset) for offset in range(count)])
 
+    def spread(self, b: KernelBuilder, row: Index, column: Index, lanes: int, each: int) -> Value:
+        """Loads rows of one column of the first matrix, and repeats each for so many lanes."""
+        x = self.down(b, 0, row, column, ceil_div(lanes, each))
+        if x.lanes in (1, lanes):
+            return ir.splat(x, lanes)
+        return ir.shuffle(x, x, (lane // each for lane in range(lanes)))
+
 
 @dataclass(frozen=True)
 class CompressedWeights:
@@ -222,25 +229,25 @@ class CompressedWeights:
         `first` is a multiple of `step`, which is a power of two from `rows_per_step`.
         """
         block_rows, block_columns = self.format.block or self.shape[1:]
+        block, values = self.format.block_of, self._column_values(b, first, step, count, column)
+        parameters = [
+            own.spread(b, block(first), column // block_columns, count, block_rows)
+            for own in self.parameters
+        ]
+        return self._decoded(values, list(map(self._widened, parameters)))
 
-        def spread(own: PanelLayout, top: Index, rows_each: int, at: Index) -> Value:
-            """Loads elements that each serve several rows, and repeats them for those."""
-            x = own.down(b, 0, top, at, ceil_div(count, rows_each))
-            if x.lanes in (1, count):
-                return ir.splat(x, count)
-            return ir.shuffle(x, x, (row // rows_each for row in range(count)))
-
-        values = spread(self.values, first // self.rows_per_element, self.rows_per_element, column)
+    def _column_values(
+        self, b: KernelBuilder, first: Index, step: int, count: int, column: Index
+    ) -> Value:
+        """The stored values that `column` decodes."""
+        each = self.rows_per_element
+        values = self.values.spread(b, first // each, column, count, each)
         if self.format.bits == NIBBLE and step == 1:
             values = _nibble(values, first % 2)
         elif self.format.bits == NIBBLE:
             halves = [ir.constant(row % 2, ir.Type("int32")) for row in range(count)]
             values = _nibble(values, ir.vector(halves))
-        parameters = [
-            spread(own, self.format.block_of(first), block_rows, column // block_columns)
-            for own in self.parameters
-        ]
-        return self._decoded(values, list(map(self._widened, parameters)))
+        return values
 
     def _decoded(self, values: Value, parameters: list[Value]) -> Value:
         """Decodes with the same roundings as `Encoded`, so that the weights agree to the bit."""

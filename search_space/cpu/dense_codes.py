@@ -49,8 +49,12 @@ class CodeDense(CompressedLayerTemplate, RoundedDense):
         return self.target.extensions + self.weights.cpu_features
 
     def knobs(self) -> Knobs:
-        own = {"unroll": doublings(self.weights.group_lines), "prefetch": ("none", "next")}
-        return {**super().knobs(), **own, "packing": ("panels",)}
+        return {
+            **super().knobs(),
+            "unroll": doublings(self.weights.group_lines),
+            "packing": ("panels",),
+            "prefetch": ("none", "next"),
+        }
 
     def rejects(self, config: Config) -> str | None:
         fits = self._fits_in_registers(config["rows"], config["vectors"])

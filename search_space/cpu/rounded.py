@@ -8,15 +8,16 @@ import math
 from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import ClassVar
 
 from tilewright.codegen.extents import PaddedAxis, ValidIndices
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.target import Target
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.rounded import Rounded
+from tilewright.graph.ops.rounded import Products, Rounded
 from tilewright.graph.ops.rounding import Rounding
-from tilewright.graph.tensor import Array, ceil_div
+from tilewright.graph.tensor import Array, Op, ceil_div
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.gemm_template import GemmTemplate
@@ -38,9 +39,13 @@ from tilewright.search_space.template import Config, Knobs
 class RoundedGemm(GemmTemplate):
     """The base of the templates that run a `Rounded` layer as a blocked GEMM."""
 
-    operators = (Rounded,)
-    op: Rounded
+    operators: ClassVar[tuple[type[Op], ...]] = (Rounded,)
     reads_shared = True
+
+    @property
+    def _products(self) -> Products:
+        assert isinstance(self.op, Rounded)
+        return self.op.products
 
     @property
     @abstractmethod
@@ -48,11 +53,11 @@ class RoundedGemm(GemmTemplate):
         """The product before its channels are put into words."""
 
     def applies(self) -> bool:
-        return super().applies() and not self.op.products.tile
+        return super().applies() and not self._products.tile
 
     @cached_property
     def rounding(self) -> Rounding:
-        return Rounding(self.op.products.dtype, self.plain_product.depth, self.op.products.group)
+        return Rounding(self._products.dtype, self.plain_product.depth, self._products.group)
 
     @cached_property
     def narrow(self) -> NarrowProducts:

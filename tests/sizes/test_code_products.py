@@ -115,6 +115,30 @@ def test_the_weights_keep_their_bits_and_pack_alike_for_any_rows(tmp_path):
     assert [len(content) for content in packed] == [256 * 64 // 2]
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_tied_table_is_read_exactly_from_the_layers_codes(tmp_path, bits):
+    n, size, depth = RuntimeNet(21), 203, 96
+    codes = n.rng.integers(256, size=(size, depth * bits // 8), dtype="uint8")
+    scales = n.rng.uniform(-1, 1, (size, 3)).astype("float32")
+    settings = {"bits": bits, "block_size": 32, "domain": "com.microsoft"}
+    rows = n.GatherBlockQuantized(
+        codes, n.input(values=[0, 9, 202], dtype="int64"), scales, **settings
+    )
+    by_block = codes.reshape(size, 3, -1)
+    logits = n.MatMulNBits(rows, by_block, scales, K=depth, N=size, accuracy_level=4, **settings)
+    workload = workload_of(n.returning(rows, logits), tmp_path)
+    got = in_process.run(workload, n.feeds)
+    np.testing.assert_array_equal(got[0], n.expected()[0])
+    assert_same(got, workload.graph.evaluate(n.feeds).values())
+    table, head = (x for x in workload.graph.nodes if hasattr(x.op, "format"))
+    assert head.op.format.data_group == 32
+    packed = [
+        Space(x.task, make_target()).fallback.packed(at, x.inputs[at].value).tobytes()
+        for at, x in enumerate((table, head))
+    ]
+    assert packed[0] == packed[1]
+
+
 def test_verify_allows_the_rounding(tmp_path):
     path = layer(normal(3, 96)).save(tmp_path / "net.onnx")
     assert tilewright.compile(path, tmp_path / "net.so", verify=True).library.exists()
