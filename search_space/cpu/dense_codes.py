@@ -9,8 +9,9 @@ from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.code_gemm import CodeBlocking
 from tilewright.search_space.cpu.code_operands import BlockRounder, CodeWeights
 from tilewright.search_space.cpu.compressed import CompressedLayerTemplate, locate_matrix
+from tilewright.search_space.cpu.gemm_template import ADDRESSED_ROWS
 from tilewright.search_space.cpu.rounded import RoundedDense
-from tilewright.search_space.cpu.tiling import Tiling, memory_cycles, tile_heights
+from tilewright.search_space.cpu.tiling import MOST_ROWS, Tiling, memory_cycles, tile_heights
 from tilewright.search_space.template import Config, Knobs, doublings, up_to
 
 WIDEST_TILE = 4  # vectors, in the fallback
@@ -73,7 +74,8 @@ class CodeDense(CompressedLayerTemplate, RoundedDense):
         if p.rows == 1 and not self.target.extensions:  # only a dot product has a latency to cover
             widest = 1
         widths = up_to(min(widest, ceil_div(p.columns, self.lanes)))
-        tiles = itertools.product(tile_heights(p.rows), widths)
+        heights = tile_heights(p.rows, ADDRESSED_ROWS if self.task.extents else MOST_ROWS)
+        tiles = itertools.product(heights, widths)
         fitting = (tile for tile in tiles if self._fits_in_registers(*tile))
         return min(fitting, key=lambda tile: self._cycles(*tile))
 

@@ -22,9 +22,8 @@ INT8_LEVEL = 4  # the `accuracy_level` that allows a layer's input to be rounded
 
 def _unpacked(packed: Array, bits: int) -> Array:
     """Splits each byte along the last axis into its numbers, the lowest bits first."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    numbers = (packed[..., None] >> shifts) & np.uint8(2**bits - 1)
-    return numbers.reshape(*packed.shape[:-1], -1)
+    numbers = [(packed >> shift) & np.uint8(2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(numbers, axis=-1).reshape(*packed.shape[:-1], -1)
 
 
 def _shaped(g: Scope, x: Node, role: str, shape: Shape) -> Array:
