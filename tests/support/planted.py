@@ -93,6 +93,7 @@ class _Spoilt:
 
     def __init__(self, b, output, fault):
         self.b, self.output, self.fault = b, output, fault
+        self.result, self.axes = output.result, output.axes
 
     def grouped(self, *counts):
         return _Spoilt(self.b, self.output.grouped(*counts), self.fault)
