@@ -46,6 +46,10 @@ def _print(result: CompareResult) -> None:
         f"The error is the worst relative L2 distance from {result.reference}, "
         f"on {inputs}. Each engine was given {counted(result.threads, 'thread')}."
     )
+    if calls := result.timed_shapes:
+        shapes = " ".join(f"{name}:{list(shape)}" for name, shape in calls[0].items())
+        later = f", and {counted(len(calls) - 1, 'call')} after it" * (len(calls) > 1)
+        say(f"The time is that of a call with {shapes.replace(', ', ',')}{later}.")
     if result.max_error:
         say(f"The library was compiled with an error budget of {result.max_error:g}.")
     for row in result.engines:

@@ -7,9 +7,9 @@ from tilewright.cli.options import (
     InputShapes,
     ModelFile,
     NoWinograd,
+    State,
     TargetName,
     Threads,
-    joined,
 )
 from tilewright.cli.output import print_json, say, warn
 from tilewright.formatting import counted
@@ -20,25 +20,28 @@ def tasks(
     target: TargetName = None,
     threads: Threads = None,
     input_shapes: InputShapes = None,
+    state: State = None,
     no_winograd: NoWinograd = False,
     as_json: AsJson = False,
 ) -> None:
     """List a model's tunable operators, with their ids and knobs."""
     from tilewright.codegen.targets.target import make_target
     from tilewright.compiler.workload import Workload
-    from tilewright.graph.frontends.load import load_model
+    from tilewright.graph.frontends.load import load_variants
     from tilewright.search_space.space import Space
 
     chosen = make_target(target, threads, winograd=not no_winograd)
-    workload = Workload.of(load_model(model, joined(input_shapes, " ")), target=chosen)
+    variants = Workload.of_variants(load_variants(model, input_shapes, state), chosen)
     listed: list[dict[str, Any]] = []
-    for task in workload.all_tasks:
-        space = Space(task, chosen)
+    for task in dict.fromkeys(task for variant in variants for task in variant.all_tasks):
+        space, owners = Space(task, chosen), [x for x in variants if task in x.all_tasks]
         templates = [
             {"name": name, "size": space.size(name), "knobs": knobs}
             for name, knobs in space.knobs.items()
         ]
-        about = {"id": task.id, "title": task.title, "layers": workload.layers(task)}
+        about = {"id": task.id, "title": task.title, "layers": owners[0].layers(task)}
+        if len(variants) > 1:
+            about["variants"] = tuple(owner.name for owner in owners)
         listed.append({**about, "size": sum(map(space.size, space.knobs)), "templates": templates})
     if not listed:
         warn("There is nothing to tune: no convolution and no dense layer.")
@@ -46,7 +49,9 @@ def tasks(
         print_json({"target": chosen.name, "threads": chosen.threads, "tasks": listed})
         return
     for entry in listed:
-        say(f"{entry['id']}  {entry['title']}  ({counted(len(entry['layers']), 'layer')})")
+        layers = counted(len(entry["layers"]), "layer")
+        where = f" in {', '.join(entry['variants'])}" if "variants" in entry else ""
+        say(f"{entry['id']}  {entry['title']}  ({layers}{where})")
         for template in entry["templates"]:
             say(f"  {template['name']}: {counted(template['size'], 'combination')}")
             for knob, values in template["knobs"].items():

@@ -12,10 +12,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tilewright.comparison.model_format import ModelFormat, format_of
-from tilewright.graph.tensor import Array, Shape
+from tilewright.graph.tensor import Array
 
 # Arrays in the order of an engine's `inputs` and `outputs`. The next call may overwrite a result.
 Run = Callable[[Sequence[Array]], Sequence[Array]]
+OpenSizes = tuple[int | None, ...]  # a shape, with None for an open axis
 
 
 class NotInstalled(Exception):
@@ -28,7 +29,7 @@ class EngineInput:
 
     names: frozenset[str]  # OpenVINO may know one tensor by several
     dtype: str
-    shape: tuple[int | None, ...]  # None for an open axis, and empty if the rank is unknown
+    shape: OpenSizes  # empty if the rank is unknown
 
 
 class PeerEngine(ABC):
@@ -43,7 +44,7 @@ class PeerEngine(ABC):
     def __init__(self, model: Path, threads: int) -> None: ...
 
     @abstractmethod
-    def prepare(self, shapes: Sequence[Shape] | None = None) -> Run:
+    def prepare(self, shapes: Sequence[OpenSizes] | None = None) -> Run:
         """A function that runs the model in float32, on inputs of these shapes or the file's."""
 
 
@@ -65,7 +66,7 @@ class OnnxRuntime(PeerEngine):
         self.inputs = [self._input(x) for x in self._session.get_inputs()]
         self.outputs = [frozenset([y.name]) for y in self._session.get_outputs()]
 
-    def prepare(self, shapes: Sequence[Shape] | None = None) -> Run:
+    def prepare(self, shapes: Sequence[OpenSizes] | None = None) -> Run:
         names = [x.name for x in self._session.get_inputs()]
         if shapes is not None and list(shapes) != [x.shape for x in self.inputs]:
             self._session = self._reshaped(dict(zip(names, shapes, strict=True)))
@@ -76,7 +77,7 @@ class OnnxRuntime(PeerEngine):
         providers = ["CPUExecutionProvider"]
         return self._package.InferenceSession(model, self._options, providers, enable_fallback=0)
 
-    def _reshaped(self, shapes: dict[str, Shape]) -> Any:
+    def _reshaped(self, shapes: dict[str, OpenSizes]) -> Any:
         """A session for a copy of the model that declares these input shapes, and no other shape.
 
         ONNX Runtime refuses a size that the file does not allow, and optimises more for fixed ones.
@@ -133,21 +134,29 @@ class OpenVino(PeerEngine):
         name: str = self._core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
         return {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}.get(name, name)
 
-    def prepare(self, shapes: Sequence[Shape] | None = None) -> Run:
+    def prepare(self, shapes: Sequence[OpenSizes] | None = None) -> Run:
         # By default, a layer with compressed weights also quantises its data.
         exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         return self._compiled(shapes, self._settings | exact)
 
-    def prepare_in_default_precision(self, shapes: Sequence[Shape] | None = None) -> Run:
+    def prepare_in_default_precision(self, shapes: Sequence[OpenSizes] | None = None) -> Run:
         return self._compiled(shapes, self._settings)
 
-    def _compiled(self, shapes: Sequence[Shape] | None, settings: object) -> Run:
+    def _compiled(self, shapes: Sequence[OpenSizes] | None, settings: object) -> Run:
         if shapes is not None and list(shapes) != [x.shape for x in self.inputs]:
-            self._model.reshape(dict(enumerate(map(list, shapes))))
+            sizes = ([-1 if n is None else n for n in shape] for shape in shapes)
+            self._model.reshape(dict(enumerate(sizes)))
         request = self._core.compile_model(self._model, "CPU", settings).create_infer_request()
-        return lambda arrays: request.infer(
-            list(arrays), share_inputs=True, share_outputs=True
-        ).to_tuple()
+        results: Sequence[Array] = ()
+
+        def run(arrays: Sequence[Array]) -> Sequence[Array]:
+            nonlocal results
+            last = set(map(id, results))  # as state, they would be overwritten while they are read
+            inputs = [x.copy() if id(x) in last else x for x in arrays]
+            results = tuple(request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple())
+            return results
+
+        return run
 
     @staticmethod
     def _input(port: Any) -> EngineInput:
@@ -179,16 +188,19 @@ class LiteRt(PeerEngine):
         tensors = self._interpreter.get_tensor_details()
         return any(len(x["quantization_parameters"]["scales"]) for x in tensors)
 
-    def prepare(self, shapes: Sequence[Shape] | None = None) -> Run:
+    def prepare(self, shapes: Sequence[OpenSizes] | None = None) -> Run:
         interpreter = self._interpreter
         sources = [x["index"] for x in interpreter.get_input_details()]
         results = [y["index"] for y in interpreter.get_output_details()]
-        if shapes is not None:
-            for index, shape in zip(sources, shapes, strict=True):
-                interpreter.resize_tensor_input(index, shape)
-        interpreter.allocate_tensors()
+        allocated: list[OpenSizes] | None = None
 
         def run(arrays: Sequence[Array]) -> list[Array]:
+            nonlocal allocated
+            if (given := [x.shape for x in arrays]) != allocated:
+                for index, shape in zip(sources, given if shapes else (), strict=False):
+                    interpreter.resize_tensor_input(index, shape)
+                interpreter.allocate_tensors()
+                allocated = list(given)
             interpreter.reset_all_variables()  # a library starts an LSTM from zero in each call
             for index, array in zip(sources, arrays, strict=True):
                 interpreter.set_tensor(index, array)

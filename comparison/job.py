@@ -12,6 +12,7 @@ from tilewright.comparison.engines import (
     LiteRt,
     NotInstalled,
     OnnxRuntime,
+    OpenSizes,
     OpenVino,
     PeerEngine,
     Run,
@@ -22,13 +23,12 @@ from tilewright.comparison.reference_kernels import prepare_reference_kernels
 from tilewright.comparison.results import CompareResult, EngineResult, OutputError
 from tilewright.comparison.timing import take_turns
 from tilewright.errors import InputError, TilewrightError
-from tilewright.graph.tensor import Shape
 from tilewright.notices import notices
 from tilewright.runtime.library import BadIndex
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, run_on_samples
-from tilewright.runtime.samples import read_samples
+from tilewright.runtime.samples import Calls, read_samples, run_calls
 from tilewright.version import VERSION
 
 # The first one that runs the model is the reference.
@@ -57,47 +57,54 @@ def run_compare(job: CompareJob) -> CompareResult:
     engines = ENGINES[format_of(job.model)]
     with Model(job.library, job.threads) as library:
         inputs, results = _run_library(library, job.samples)
-        comparison = _Comparison(job, library, inputs)
+        comparison = _Comparison(job, library, inputs, results)
         for engine in engines:
             comparison.add_engine(engine)
-        reference = comparison.add_library(results)
+        reference = comparison.add_library()
         _warn_about(job, library, comparison.rows[0], reference)
         rows = comparison.timed_rows()
     max_error = library.accuracy.max_error if library.accuracy else None
     samples = len(inputs) if job.samples else 0
+    timed = [{name: x.shape for name, x in call.items()} for call in inputs[0]]
     return CompareResult(
-        job.model, job.library, library.threads, samples, reference, rows, max_error
+        *(job.model, job.library, library.threads, samples, reference, rows, max_error),
+        timed_shapes=tuple(timed) if library._manifest.sizes else (),
     )
 
 
-def _run_library(library: Model, samples: Path | None) -> tuple[list[Tensors], list[Tensors]]:
-    """The inputs of each call, and the library's results for them."""
+def _run_library(library: Model, samples: Path | None) -> tuple[list[Calls], list[Tensors]]:
+    """The calls of each sample, and the library's results in all of those calls."""
     if samples is None:
         try:
             inputs, outputs = run_on_samples(library)
         except InputError:
             raise InputError(
-                "Random inputs lead this model to an index out of range. "
-                "Give real ones with --samples."
+                "Random inputs lead this model to an index out of range, or to sizes that it "
+                "does not take. Give real ones with --samples."
             ) from None
-        return [inputs], [outputs]
-    found, results = read_samples(samples, library.inputs), []
+        return [[inputs]], [outputs]
+    sizes_vary, state = library._manifest.sizes is not None, [x.name for x in library.state]
+    found, results = read_samples(samples, library.inputs, sizes_vary=sizes_vary, state=state), []
     for sample in found:
         try:
-            results.append(library.run(sample.inputs))
+            results += run_calls(library, sample.calls)
         except BadIndex:
             raise InputError(
-                f"The sample {sample.path} leads the model to an index out of range. "
+                f"The sample {sample} leads the model to an index out of range. "
                 "Correct it, or leave it out."
             ) from None
-    return [sample.inputs for sample in found], results
+        except InputError as error:
+            raise InputError(f"The sample {sample} does not fit the model. {error}") from None
+    return [sample.calls for sample in found], results
 
 
 class _Comparison:
     """The rows of a comparison as they are added, with the call to time for each measured one."""
 
-    def __init__(self, job: CompareJob, library: Model, inputs: list[Tensors]) -> None:
-        self._job, self._library, self._inputs = job, library, inputs
+    def __init__(
+        self, job: CompareJob, library: Model, inputs: list[Calls], results: list[Tensors]
+    ) -> None:
+        self._job, self._library, self._inputs, self._results = job, library, inputs, results
         self._expected: list[Tensors] = []  # empty until there is a reference
         self._resized: tuple[str, ...] = ()
         self._calls: dict[EngineResult, Callable[[], object]] = {}
@@ -128,7 +135,7 @@ class _Comparison:
         self,
         row: EngineResult,
         engine: PeerEngine,
-        prepare: Callable[[Sequence[Shape]], Run],
+        prepare: Callable[[Sequence[OpenSizes]], Run],
         timed: bool = True,
     ) -> bool:
         """Adds the row for one way of running an engine, and returns whether it ran."""
@@ -138,7 +145,9 @@ class _Comparison:
             binding = bind(self._library, engine)
             self._resized = self._resized or binding.resized
             run = prepare(binding.shapes)
-            results = [binding.results(run(binding.arguments(x))) for x in self._inputs]
+            series = [binding.prepared(run, calls) for calls in self._inputs]
+            arrays = (own for converse in series for own in converse())
+            results = list(map(binding.results, arrays, self._results))
         except InterfaceMismatch as error:
             # Once the reference has matched, or at sizes that the file does not allow, the fault
             # may be this engine's.
@@ -153,11 +162,10 @@ class _Comparison:
             self.rows.append(replace(failed, reason=f"cannot run the model: {_cause(error)}"))
             return False
         self._expected = self._expected or results
-        call = partial(run, binding.arguments(self._inputs[0]))
-        self.rows.append(self._measured(row, results, call if timed else None))
+        self.rows.append(self._measured(row, results, (lambda: [*series[0]()]) if timed else None))
         return True
 
-    def add_library(self, results: list[Tensors]) -> str:
+    def add_library(self) -> str:
         """Adds the library as the first row, and returns the name of the reference."""
         if not self._expected:
             raise self._no_reference()
@@ -167,8 +175,8 @@ class _Comparison:
             )
         reference = next(row.name for row in self.rows if row.status == "measured")
         row = EngineResult("Tilewright", "measured", VERSION)
-        call = partial(self._library.run, self._inputs[0])
-        self.rows.insert(0, self._measured(row, results, call))
+        call = partial(run_calls, self._library, self._inputs[0])
+        self.rows.insert(0, self._measured(row, self._results, call))
         return reference
 
     def timed_rows(self) -> tuple[EngineResult, ...]:

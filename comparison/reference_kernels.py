@@ -7,11 +7,11 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilewright.comparison.engines import LiteRt, Run
-from tilewright.graph.tensor import Array, Shape
+from tilewright.comparison.engines import LiteRt, OpenSizes, Run
+from tilewright.graph.tensor import Array
 
 
-def prepare_reference_kernels(model: Path, shapes: Sequence[Shape]) -> Run:
+def prepare_reference_kernels(model: Path, shapes: Sequence[OpenSizes]) -> Run:
     """A function that runs a TFLite model. The child ends when the function is dropped."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],

@@ -42,3 +42,5 @@ class CompareResult:
     reference: str  # the name of the engine whose float32 results the errors are measured from
     engines: tuple[EngineResult, ...]  # the library comes first
     max_error: float | None = None  # the error budget that the library was compiled with
+    # If the library has several sizes or state: the inputs of each call that the times cover.
+    timed_shapes: tuple[dict[str, tuple[int, ...]], ...] = ()

@@ -146,7 +146,9 @@ def _why_untuned(space: Space, log: TuningLog, here: Platform) -> str:
         return "none of its trials has a verdict; tune again"
     elsewhere = [platform for platform in log.platforms([space.task.id]) if platform != here]
     if not elsewhere:
-        return "the log has no record of it; tune this model with the same --input-shapes"
+        return (
+            "the log has no record of it; tune this model with the same --input-shapes and --state"
+        )
     alike = [p for p in elsewhere if on_gpu(p) == on_gpu(here)]
     if not alike:
         flag = f"--target {elsewhere[0].isa}"

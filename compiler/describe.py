@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.program import Program
 from tilewright.compiler.choose import ChosenKernel
+from tilewright.compiler.dispatch import Dispatch
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Gather, Slice
 from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.signature import Signature
+from tilewright.graph.sizes import Size
 from tilewright.graph.task import Task
-from tilewright.runtime.manifest import Accuracy, KernelInfo, Manifest, SizeInfo
+from tilewright.runtime.manifest import Accuracy, KernelInfo, Manifest, SizeInfo, StateTie
 
 
 def manifest_of(
@@ -32,9 +35,33 @@ def kernel_infos(
 
 
 def _size_info(interface: Interface) -> SizeInfo:
-    example = None
+    dispatch, last = Dispatch(tuple(interface.signatures)), interface.signatures[-1]
+    calls = (dispatch.highest(at, None) for at in reversed(range(len(interface.programs))))
+    call = next(filter(None, calls), None)
+    example = tuple(call.given[x.name] for x in interface.inputs) if call else None
     most_sizes = max(len(program.sizes) for program in interface.programs)
-    return SizeInfo(interface.input_sets, interface.state, example, most_sizes)
+    return SizeInfo(interface.input_sets, interface.state, example, most_sizes, _ties(last))
+
+
+def _ties(signature: Signature) -> tuple[StateTie, ...]:
+    given = {
+        dim: (name, axis)
+        for name, dims in signature.inputs.items()
+        for axis, dim in enumerate(dims)
+        if name not in signature.state and isinstance(dim, Size)
+    }
+    return tuple(
+        StateTie(
+            name,
+            output,
+            [
+                (axis, *given[dim])
+                for axis, dim in enumerate(signature.inputs[name])
+                if dim in given
+            ],
+        )
+        for name, output in signature.state.items()
+    )
 
 
 def _kernel_info(

@@ -19,8 +19,9 @@ from tilewright.compiler.describe import kernel_infos, manifest_of
 from tilewright.compiler.dumps import DUMP_SUFFIXES, dump
 from tilewright.compiler.outputs import DUMPS, HEADER
 from tilewright.compiler.platforms import choose_target, logged_machine
-from tilewright.compiler.precision.budget import ErrorBudget, check_budget, samples_for
+from tilewright.compiler.precision.budget import ErrorBudget, check_budget
 from tilewright.compiler.precision.choose import choose_mix
+from tilewright.compiler.samples import samples_for
 from tilewright.compiler.verify import Verification
 from tilewright.compiler.weight_layout import DistinctWeights
 from tilewright.compiler.widened_weights import report_widened_weights
@@ -117,11 +118,6 @@ class CompilePlan:
     def in_float32(self) -> Workload:
         return self.workload.in_float32 or self.workload
 
-    @property
-    def verification(self) -> Verification:
-        max_error = self.accuracy.max_error if self.accuracy and self.workload.formats else None
-        return Verification(self.workload.model.graph, self.samples, max_error)
-
 
 def run_compile(job: CompileJob) -> CompileResult:
     _check(job)
@@ -129,15 +125,16 @@ def run_compile(job: CompileJob) -> CompileResult:
 
 
 def plan_library(
-    job: CompileJob, log: TuningLog | None, workload: Workload, target: Target
-) -> CompilePlan:
-    """Chooses a workload's graph, its formats if the job has an error budget, and its kernels."""
-    samples = samples_for(workload.model, job.samples) if job.samples else []
-    workload = choose_graph(log, workload, target)
+    job: CompileJob, log: TuningLog | None, variants: Sequence[Workload], target: Target
+) -> list[CompilePlan]:
+    """Chooses each variant's graph, its formats if the job has an error budget, and its kernels."""
+    samples = samples_for([w.model for w in variants], job.samples) if job.samples else []
+    variants = [choose_graph(log, workload, target) for workload in variants]
     if job.max_error is None:
-        return CompilePlan(workload, target, choose_all(log, workload, target), samples)
-    mix = choose_mix(log, workload, target, ErrorBudget.of(job.max_error, samples), job.strict)
-    return CompilePlan(mix.workload, target, mix.kernels, samples, mix.accuracy)
+        return [CompilePlan(w, target, choose_all(log, w, target), samples) for w in variants]
+    mix = choose_mix(log, variants, target, ErrorBudget.of(job.max_error, samples), job.strict)
+    pairs = zip(mix.workloads, mix.kernels, strict=True)
+    return [CompilePlan(w, target, kernels, samples, mix.accuracy) for w, kernels in pairs]
 
 
 def write_library(job: CompileJob, plans: Sequence[CompilePlan]) -> CompileResult:
@@ -162,7 +159,7 @@ def write_library(job: CompileJob, plans: Sequence[CompilePlan]) -> CompileResul
         path: (DUMPS[kind], dump(kind, schedules, backend)) for kind, path in dump_paths.items()
     }
     manifest = manifest_of(interface, job.module.name, kernels, widest.accuracy)
-    verification = widest.verification if job.verify else None
+    verification = _verification(job, plans) if job.verify else None
     with replacing(job.output, backend.library) as library:  # nothing is replaced until all is done
         request = LinkRequest(interface, job.module, manifest, compiler, verification)
         memory = backend.link(request, library)
@@ -188,6 +185,12 @@ def write_library(job: CompileJob, plans: Sequence[CompilePlan]) -> CompileResul
         state=interface.state,
         variants=len(plans),
     )
+
+
+def _verification(job: CompileJob, plans: Sequence[CompilePlan]) -> Verification:
+    widest, models = plans[-1], [plan.workload.model for plan in plans]
+    max_error = widest.accuracy.max_error if widest.accuracy and widest.workload.formats else None
+    return Verification(models, job.model, widest.samples, max_error)
 
 
 def _assemble(
@@ -255,7 +258,7 @@ def _plan(job: CompileJob) -> list[CompilePlan]:
         workloads = [Workload.of(variant, job.opt_level, target) for variant in variants]
         if log:
             target = choose_target(log, workloads[-1], target, job.target, job.threads, job.machine)
-        return [plan_library(job, log, workload, target) for workload in workloads]
+        return plan_library(job, log, workloads, target)
 
 
 def _reported_tasks(plans: Sequence[CompilePlan]) -> tuple[CompiledTask, ...]:

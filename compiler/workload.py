@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewright.codegen.targets.target import Target, make_target
 from tilewright.compiler.backend import Backend
+from tilewright.compiler.dispatch import Dispatch, Lengths
 from tilewright.db.mixes import NARROW_SUFFIX
 from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
+from tilewright.errors import InputError
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.attention import Attention
@@ -43,6 +45,7 @@ class Workload:
     # from it, by its position in that model's graph.
     in_float32: "Workload | None" = None
     formats: Mapping[int, str] = field(default_factory=dict)
+    lengths: Lengths = field(default_factory=dict)  # at which a variant is timed as a whole
 
     @staticmethod
     def of(
@@ -50,6 +53,7 @@ class Workload:
         level: int = MAX_LEVEL,
         target: Target | None = None,
         registry: Registry = BUILT_IN,
+        lengths: Lengths | None = None,
     ) -> "Workload":
         """The workload with every region's default. Without a target, it is for any CPU."""
         for notice in model.notices:
@@ -65,9 +69,29 @@ class Workload:
             if level == MAX_LEVEL and backend.is_tunable
             else ()
         )
-        workload = Workload(model, backend, registry, level, unfused, regions)
+        workload = Workload(
+            model, backend, registry, level, unfused, regions, lengths=lengths or {}
+        )
         backend.check(model.graph, workload.graph)
         return workload
+
+    @staticmethod
+    def of_variants(
+        models: Sequence[LoadedModel], target: Target, registry: Registry = BUILT_IN
+    ) -> tuple["Workload", ...]:
+        """The workloads to tune for a library, each with sizes that are typical of it."""
+        dispatch, workloads = Dispatch.of(models), []
+        for at, model in enumerate(models):
+            # A set of sizes may lie within an earlier one, so that no call reaches it.
+            call = dispatch.typical(at, {}) or Dispatch.of([model]).typical(0, {})
+            if call is None:
+                conditions = ", and ".join(map(str, dispatch.signatures[at].conditions))
+                raise InputError(
+                    f"No sizes in these ranges suit {model.name}: {conditions}. "
+                    "Change --input-shapes."
+                )
+            workloads.append(Workload.of(model, MAX_LEVEL, target, registry, call.lengths))
+        return tuple(workloads)
 
     def with_alternatives(self, wanted: Mapping[str, str]) -> "Workload":
         """The same model with these alternatives, by region id.

@@ -18,6 +18,7 @@ from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.timing.cold_cache import CacheState
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Race
 from tilewright.runtime.random_inputs import Tensors
+from tilewright.runtime.samples import Calls
 from tilewright.search_space.schedule import Schedule
 
 TRUSTED_SECONDS = 600  # the time limit of work that runs no unchecked code
@@ -133,13 +134,13 @@ class RaceModels(Request[Race]):
 
 
 @dataclass(frozen=True)
-class RunLibrary(Request[list[Tensors]]):
-    """Returns a finished library's outputs for each of some inputs."""
+class RunLibrary(Request[list[list[Tensors]]]):
+    """Returns a finished library's outputs in each of some series of calls."""
 
     library: bytes
-    inputs: Sequence[Tensors]
+    inputs: Sequence[Calls]
 
-    def run(self, worker: WorkerState) -> list[Tensors]:
+    def run(self, worker: WorkerState) -> list[list[Tensors]]:
         return run_library(self.library, self.inputs)
 
 
@@ -149,7 +150,7 @@ class RaceLibraries(Request[Race]):
 
     incumbent: bytes
     challenger: bytes
-    inputs: Tensors | None = None  # random ones if none are given
+    inputs: Sequence[Calls] = ()  # one random call if none are given
 
     def run(self, worker: WorkerState) -> Race:
         return race_libraries(self.incumbent, self.challenger, self.inputs)

@@ -9,10 +9,10 @@ from typing import Literal
 
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.precision.budget import ErrorBudget
-from tilewright.compiler.verify import ReferenceRun, Verification
+from tilewright.compiler.references import Conversation
+from tilewright.compiler.verify import Results, Verification
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.compare import relative_error
-from tilewright.graph.model import Graph
 from tilewright.measure.evaluate.libraries import LOADS
 from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure
@@ -22,11 +22,11 @@ from tilewright.measure.timing.race import CHANCE, MARGIN, Race
 from tilewright.nightly.manifest import ManifestEntry, has_its_header
 from tilewright.notices import notices
 from tilewright.runtime.random_inputs import Tensors
-from tilewright.runtime.samples import Sample
+from tilewright.runtime.samples import Calls
 
 REGRESSION = 0.03  # the smallest slowdown that is reported as a regression
 ATTEMPTS = 3  # to run a library for the check, before its failure counts
-INPUTS_AT_ONCE = 32  # in one request, whose time is limited
+INPUTS_AT_ONCE = 32  # calls, or series of them on one state, in one request, whose time is limited
 # Wait budgets on a busy machine, for a race and for timing one library. At most half of either is
 # spent waiting.
 RACE_WAIT_SECONDS, TIMING_WAIT_SECONDS = 60, 3
@@ -57,9 +57,7 @@ class ReleaseGate:
     """Checks a new library against the reference, and races it against the published one."""
 
     runner: Runner
-    graph: Graph  # as it was imported
-    samples: Sequence[Sample] = ()  # for the check and the race, in place of random inputs
-    max_error: float | None = None
+    verification: Verification  # with the job's error budget. Any samples serve the race too.
 
     def decide(self, fresh: Library, published: Library | None) -> Decision:
         if problem := self._problem(fresh, self._results(fresh)):
@@ -89,14 +87,15 @@ class ReleaseGate:
             return Decision("unchanged", "The machine was too busy to race tonight's library.")
         return decision_of(race)
 
-    def _problem(self, library: Library, results: list[Tensors] | Failure) -> str | None:
+    def _problem(self, library: Library, results: Results | Failure) -> str | None:
         """What is wrong with a library's results, or None if they are near enough the reference."""
         if isinstance(results, Failure):
             return f"It did not run: {results.text}"
-        max_error = self.max_error if library.entry.rounding else None
-        return Verification(self.graph, self.samples, max_error).problem(self._references, results)
+        exact = replace(self.verification, max_error=None)
+        verification = self.verification if library.entry.rounding else exact
+        return verification.problem(self._references, results)
 
-    def _has_margin(self, published: Library, fresh: Library, results: list[Tensors]) -> bool:
+    def _has_margin(self, published: Library, fresh: Library, results: Results) -> bool:
         """Whether the published formats should keep the budget on unseen inputs too.
 
         Formats that were chosen on other samples must show the same margin as new ones.
@@ -107,20 +106,22 @@ class ReleaseGate:
         if before.samples_hash == tonight.samples_hash or before.mix == tonight.mix:
             return True
         # An output such as a class index shows no error until it flips, and so shows no margin.
-        if not all(node.dtype.startswith("float") for node in self.graph.outputs.values()):
+        if any(y.dtype.kind != "f" for y in self._references[0][0].outputs.values()):
             return False
-        pairs = zip(results, self._references, strict=True)
-        errors = [relative_error(result, reference.outputs) for result, reference in pairs]
-        budget = ErrorBudget.of(tonight.max_error, self.samples)
+        errors = [
+            max(map(relative_error, own, (run.outputs for run in runs)))
+            for own, runs in zip(results, self._references, strict=True)
+        ]
+        budget = ErrorBudget.of(tonight.max_error, self.verification.samples)
         return budget.expected_worst(errors) <= budget.max_error
 
-    def _results(self, library: Library) -> list[Tensors] | Failure:
+    def _results(self, library: Library) -> Results | Failure:
         """A library's outputs for the inputs of the references.
 
         The system may stall or kill a worker, so a failure to run counts only if it repeats.
         """
-        content, results = library.path.read_bytes(), list[Tensors]()
-        inputs = [reference.inputs for reference in self._references]
+        content, results = library.path.read_bytes(), list[list[Tensors]]()
+        inputs = [[run.inputs for run in runs] for runs in self._references]
         for start in range(0, len(inputs), INPUTS_AT_ONCE):
             request = RunLibrary(content, inputs[start : start + INPUTS_AT_ONCE])
             for _ in range(ATTEMPTS):
@@ -132,8 +133,21 @@ class ReleaseGate:
         return results
 
     @cached_property
-    def _references(self) -> list[ReferenceRun]:
-        return Verification(self.graph, self.samples).references()
+    def _references(self) -> list[Conversation]:
+        return self.verification.references()
+
+    @property
+    def _timed_calls(self) -> Sequence[Calls]:
+        """The first of the checked calls that reaches each variant, after any that it follows."""
+        if not (self.verification.samples or self.verification.variants[-1].signature):
+            return ()  # a worker finds random inputs that take a realistic time
+        timed, reached = [], set[int]()
+        for runs in self._references:
+            firsts = {run.variant: at for at, run in reversed(list(enumerate(runs)))}
+            if new := [at for variant, at in firsts.items() if variant not in reached]:
+                timed.append([run.inputs for run in runs[: max(new) + 1]])
+            reached |= firsts.keys()
+        return timed
 
     def _time_alone(self, fresh: Library, outcome: Outcome, reason: str) -> Decision:
         """A decision that needs no race, with the library's time for the report's trend."""
@@ -145,8 +159,8 @@ class ReleaseGate:
     def _race(self, incumbent: Library, challenger: Library, budget: float) -> Race | None:
         """An undisturbed race, or None if the machine stays busy for half of `budget`."""
         monitor = LoadMonitor(self.runner, self.runner.now() + budget)
-        inputs = self.samples[0].inputs if self.samples else None
-        request = RaceLibraries(incumbent.path.read_bytes(), challenger.path.read_bytes(), inputs)
+        contents = incumbent.path.read_bytes(), challenger.path.read_bytes()
+        request = RaceLibraries(*contents, self._timed_calls)
         if not monitor.wait():  # the reference's threads may still be spinning
             return None
         race = monitor.undisturbed(lambda: self.runner.call(request))
@@ -215,7 +229,9 @@ def _change(published: ManifestEntry, fresh: ManifestEntry) -> str | None:
     """What makes the published library no longer the one that is wanted."""
     if published.model_sha256 != fresh.model_sha256:
         return "The model file has changed."
-    if published.inputs != fresh.inputs:
+    if published.state != fresh.state:
+        return "The job file has changed its state."
+    if (published.inputs, published.variants) != (fresh.inputs, fresh.variants):
         return "The input shapes have changed."
     if excess := excess_rounding(published, fresh.accuracy.max_error if fresh.accuracy else None):
         return excess

@@ -4,7 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from tilewright.compiler.precision.budget import check_budget
 from tilewright.db.address import Address, log_address
 from tilewright.errors import InputError
 from tilewright.files import check_file_name
-from tilewright.graph.frontends.common.input_shapes import Shapes, parse_shapes
+from tilewright.graph.frontends.common.input_shapes import Sizes, StateTies, parse_shape_sets
+from tilewright.graph.frontends.state import parse_state
 from tilewright.nightly.job_schema import JOB_KEYS, MODEL_KEYS, ModelTable, located, validate_job
 from tilewright.nightly.toml_file import read_toml
 from tilewright.runtime.model import check_threads
@@ -29,13 +30,14 @@ LONGEST_NAME = 200  # bytes of a library's file name
 
 @dataclass(frozen=True)
 class LibrarySpec:
-    """One library that a job file asks for: a model, for one target, thread count and shape."""
+    """One library that a job file asks for: a model, for one target and thread count."""
 
     library: str  # the file name
     name: str  # the model's name in the summary and the log
     model: Path
     target: TargetSpec
-    input_shapes: Shapes
+    input_shapes: Sequence[Mapping[str, Sizes]]  # each set of sizes that it takes
+    state: StateTies
     weight: float
     module: ModuleName
     max_error: float | None
@@ -97,19 +99,20 @@ def _library_specs(model: ModelTable, list_keys: list[str], folder: Path) -> Ite
     """A library for each combination of a model's targets, thread counts and shapes.
 
     Each key that is given as a list, even of one value, adds to the names of files and symbols,
-    so a longer list renames nothing.
+    so a longer list renames nothing. A list within that of the shapes is one library.
     """
     path = folder / _expand_home(model.path)
     check_file_name(path, "model's path")
     check_module_name(model.module_name)
     samples = _checked_samples(model, folder)
+    parse_state(model.state)
     name = model.name or path.stem
-    for target, threads, shapes in itertools.product(
-        model.targets, model.threads, map(parse_shapes, model.input_shapes)
+    for target, threads, sets in itertools.product(
+        model.targets, model.threads, map(parse_shape_sets, model.input_shapes)
     ):
         target_name = read_target(target).name
         check_threads(threads)
-        sizes = "_".join("x".join(str(n or 1) for n in shape) for shape in shapes.values())
+        sizes = "+".join("_".join(map(_shape_name, shapes.values())) for shapes in sets)
         by_key = {"targets": target_name, "threads": f"{threads}t", "input_shapes": sizes}
         suffixes = [suffix for key, suffix in by_key.items() if suffix and key in list_keys]
         variant = "_".join(re.findall("[A-Za-z0-9]+", " ".join(suffixes)))
@@ -118,12 +121,20 @@ def _library_specs(model: ModelTable, list_keys: list[str], folder: Path) -> Ite
             name=name,
             model=path,
             target=TargetSpec(target, threads, model.winograd, model.machine),
-            input_shapes=shapes,
+            input_shapes=sets,
+            state=model.state,
             weight=model.weight,
             module=ModuleName(model.module_name, variant),
             max_error=model.max_error,
             samples=samples,
         )
+
+
+def _shape_name(shape: Sizes) -> str:
+    """A shape as it stands in the names of files and symbols, such as `1x1to256`."""
+    return "x".join(
+        f"{n[0]}to{n[-1]}" if isinstance(n, range) else str(1 if n is None else n) for n in shape
+    )
 
 
 def _checked_samples(model: ModelTable, folder: Path) -> Path | None:

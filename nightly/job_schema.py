@@ -30,7 +30,7 @@ Number = Annotated[float, BeforeValidator(lambda x: min(x, 10**300) if type(x) i
 Text = Annotated[str, Field(pattern=r"\A(?=\s*\S)[^\0]*\Z")]
 
 # These take a file, an address or the names of tensors, and are checked where they are read.
-_FREE_TEXT_KEYS = ("log", "output", "cluster", "models", "path", "input_shapes", "samples")
+_FREE_TEXT_KEYS = ("log", "output", "cluster", "models", "path", "input_shapes", "state", "samples")
 
 # By the type of pydantic's error.
 _MESSAGES = {
@@ -69,6 +69,7 @@ class ModelTable(_Table):
     targets: OneOrList[Text | None] = [None]
     threads: OneOrList[int | None] = [None]
     input_shapes: OneOrList[Any] = [None]
+    state: Any = None
     weight: Number = Field(default=1, gt=0, allow_inf_nan=False)
     machine: Text | None = None
     module_name: Text = "model"

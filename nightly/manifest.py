@@ -39,7 +39,7 @@ class ManifestEntry:
     header_sha256: str
     name: str
     model_sha256: str
-    inputs: dict[str, list[int]]
+    inputs: dict[str, list[int]]  # of the last variant, at their largest
     settings: dict[str, Any]  # as the job file gave them
     machine: str
     target: str
@@ -49,6 +49,9 @@ class ManifestEntry:
     release: str
     built_at: str
     accuracy: ReleaseAccuracy | None = None  # under an error budget
+    # If it takes several sizes or has state: the inputs of each variant, with ranges as "1..8".
+    variants: list[dict[str, list[int | str]]] | None = None
+    state: dict[str, str] | None = None  # the output that each input of the state is tied to
 
     @property
     def rounding(self) -> ReleaseAccuracy | None:
@@ -72,10 +75,10 @@ def digest(path: Path) -> str:
 
 
 def manifest_text(entries: Iterable[ManifestEntry]) -> str:
-    libraries = [asdict(entry) for entry in sorted(entries, key=lambda entry: entry.library)]
-    for library in libraries:
-        if library["accuracy"] is None:
-            del library["accuracy"]
+    libraries = [
+        {name: value for name, value in asdict(entry).items() if value is not None}
+        for entry in sorted(entries, key=lambda entry: entry.library)
+    ]
     return json.dumps({"format": FORMAT, "libraries": libraries}, indent=2) + "\n"
 
 

@@ -1,12 +1,13 @@
 """The steps of a nightly job for each library: load, tune, compile, check and publish."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from tilewright.codegen.targets.cores import usable_cores
+from tilewright.compiler.dispatch import signature_of
 from tilewright.compiler.job import (
     CompileJob,
     CompilePlan,
@@ -15,14 +16,17 @@ from tilewright.compiler.job import (
     write_library,
 )
 from tilewright.compiler.platforms import platform_of
-from tilewright.compiler.precision.budget import ErrorBudget, samples_for
+from tilewright.compiler.precision.budget import ErrorBudget
+from tilewright.compiler.samples import samples_for
+from tilewright.compiler.verify import Verification
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import file_of
 from tilewright.db.log import TuningLog
 from tilewright.db.records import Night
 from tilewright.db.summary import format_counts
 from tilewright.errors import TilewrightError, explained
-from tilewright.graph.frontends.load import LoadedModel, load_model
+from tilewright.graph.frontends.load import LoadedModel, load_variants
+from tilewright.graph.sizes import bounds
 from tilewright.measure.runner import Runner
 from tilewright.nightly.gate import Decision, Library, ReleaseGate, excess_rounding
 from tilewright.nightly.job_file import Job, LibrarySpec, flags_to_keys
@@ -121,7 +125,7 @@ class Pipeline:
                 night = Night(name, decision.outcome, decision.seconds, decision.previous_seconds)
                 where = (platform_of(build.target), build.target.machine.description)
                 with TuningLog(self._job.log, write=True) as log:
-                    log.add_night(*where, build.workload.record, night)
+                    log.add_night(*where, build.variants[-1].record, night)
 
     def summarise(self, library_spec: LibrarySpec) -> LibrarySummary:
         name, build = library_spec.library, self.builds.get(library_spec.library)
@@ -172,28 +176,33 @@ class Pipeline:
                 f"{library_spec.library} is for {target.threads} threads, and this machine has "
                 f"{usable_cores()} cores, so its times say little. Use a machine with more."
             )
-        model = load_model(library_spec.model, library_spec.input_shapes)
-        named = tuple(f"{library_spec.name}: {notice}" for notice in model.notices)
-        model = replace(model, name=library_spec.name, notices=named)
-        workload = Workload.of(model, target=target)
-        require_extensions(target, workload)
-        samples, max_error = self._read_samples(library_spec, model), library_spec.max_error
+        name = library_spec.name
+        models = [
+            replace(model, name=name, notices=tuple(f"{name}: {text}" for text in model.notices))
+            for model in load_variants(
+                library_spec.model, library_spec.input_shapes, library_spec.state
+            )
+        ]
+        variants = Workload.of_variants(models, target)
+        for variant in variants:
+            require_extensions(target, variant)
+        samples, max_error = self._read_samples(library_spec, models), library_spec.max_error
         budget = None if max_error is None else ErrorBudget.of(max_error, samples)
-        return LibraryBuild(library_spec, target, workload, samples, budget)
+        return LibraryBuild(library_spec, target, variants, samples, budget)
 
-    def _read_samples(self, library_spec: LibrarySpec, model: LoadedModel) -> list[Sample]:
+    def _read_samples(
+        self, library_spec: LibrarySpec, models: Sequence[LoadedModel]
+    ) -> list[Sample]:
         if library_spec.samples is None:
             return []
-        key = (
-            library_spec.samples,
-            *((k, x.shape, x.dtype) for k, x in model.graph.inputs.items()),
-        )
+        types = ((k, x.shape, x.dtype) for k, x in models[-1].graph.inputs.items())
+        key = (library_spec.samples, *types, *(repr(model.signature) for model in models))
         if key not in self._samples:
-            self._samples[key] = samples_for(model, library_spec.samples)
+            self._samples[key] = samples_for(models, library_spec.samples)
         return self._samples[key]
 
     def _compile_and_check(self, build: LibraryBuild, runner: Runner) -> None:
-        library_spec, workload, store = build.library_spec, build.workload, self._store
+        library_spec, store = build.library_spec, self._store
         self._announce(f"Compiling, checking and racing {library_spec.library}.")
         job = CompileJob(
             library_spec.model,
@@ -204,32 +213,37 @@ class Pipeline:
             samples=library_spec.samples,
         )
         with TuningLog(self._job.log) as log:
-            plan = plan_library(job, log, workload, build.target)
-        result = write_library(job, [plan])
-        self._entries[library_spec.library] = entry = _entry(build, plan, result)
+            plans = plan_library(job, log, build.variants, build.target)
+        result = write_library(job, plans)
+        self._entries[library_spec.library] = entry = _entry(build, plans, result)
         self._titles |= {task.id: task.title for task in result.tasks}
         before, path = (
             store.published.get(library_spec.library),
             store.current / library_spec.library,
         )
         published = Library(before, path) if before and path.exists() else None
-        gate = ReleaseGate(runner, workload.model.graph, plan.samples, library_spec.max_error)
+        models = [variant.model for variant in build.variants]
+        verification = Verification(models, job.model, build.samples, job.max_error)
+        gate = ReleaseGate(runner, verification)
         self._decisions[library_spec.library] = gate.decide(
             Library(entry, result.library), published
         )
 
 
-def _entry(build: LibraryBuild, plan: CompilePlan, result: CompileResult) -> ManifestEntry:
-    library_spec, record = build.library_spec, build.workload.record
-    requested = library_spec.target
+def _entry(
+    build: LibraryBuild, plans: Sequence[CompilePlan], result: CompileResult
+) -> ManifestEntry:
+    library_spec, model = build.library_spec, build.variants[-1].model
+    requested, signature = library_spec.target, signature_of(model)
+    variants = [json.loads(variant.record.inputs) for variant in build.variants]
     return ManifestEntry(
         library=library_spec.library,
         sha256=digest(result.library),
         header=result.header.name,
         header_sha256=digest(result.header),
         name=library_spec.name,
-        model_sha256=record.content_hash,
-        inputs=json.loads(record.inputs),
+        model_sha256=model.content_hash,
+        inputs={name: [bounds(n)[1] for n in dims] for name, dims in signature.inputs.items()},
         settings={
             "targets": requested.name or "native",
             "threads": requested.threads,
@@ -246,11 +260,14 @@ def _entry(build: LibraryBuild, plan: CompilePlan, result: CompileResult) -> Man
         },
         release=VERSION,
         built_at=timestamp(),
-        accuracy=_accuracy(plan),
+        accuracy=_accuracy(plans),
+        variants=variants if model.signature else None,
+        state=dict(signature.state) or None,
     )
 
 
-def _accuracy(plan: CompilePlan) -> ReleaseAccuracy | None:
+def _accuracy(plans: Sequence[CompilePlan]) -> ReleaseAccuracy | None:
+    plan = plans[-1]  # whose formats the other variants follow
     if plan.accuracy is None:
         return None
     return ReleaseAccuracy(

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.targets.target import Target
+from tilewright.compiler.dispatch import variant_factors
 from tilewright.compiler.platforms import platform_of
 from tilewright.compiler.precision.budget import ErrorBudget
-from tilewright.compiler.precision.choose import logged_mix, record_for
-from tilewright.compiler.precision.options import find_options
+from tilewright.compiler.precision.choose import as_recorded, logged_mix, record_for
+from tilewright.compiler.precision.shared_options import SharedOptions
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.mixes import MixRecord
@@ -41,7 +42,7 @@ class LibraryBuild:
 
     library_spec: LibrarySpec
     target: Target
-    workload: Workload
+    variants: Sequence[Workload]
     samples: Sequence[Sample]
     error_budget: ErrorBudget | None
 
@@ -60,13 +61,15 @@ class TuningPhase:
         self.trials = 0
         self._job, self._errors, self._announce = job, errors, announce
         self._seconds: dict[tuple[Target, str], float] = {}  # of each task
-        self._tasks: dict[LibraryBuild, Counter[Task]] = {}  # in the formats that it has tonight
+        self._tasks: dict[LibraryBuild, list[Counter[Task]]] = {}  # of each variant, as formatted
         self._older_formats: list[LibraryBuild] = []  # whose formats are from an earlier night
 
     def run(self, environment: Environment, builds: Sequence[LibraryBuild], started: float) -> None:
-        groups = by_target([x for x in builds if x.workload.tasks or x.error_budget])
+        groups = by_target(
+            [x for x in builds if any(w.tasks for w in x.variants) or x.error_budget]
+        )
         with TuningLog(self._job.log) as log:
-            earlier = {build: _logged_record(log, build) for build in builds}
+            earlier = {build: _logged_records(log, build)[-1] for build in builds}
         groups = {
             t: working
             for t, group in groups.items()
@@ -74,8 +77,8 @@ class TuningPhase:
         }
         with TuningLog(self._job.log) as log:
             for build, before in earlier.items():
-                record = _logged_record(log, build)
-                self._tasks[build] = _tasks_in_formats(build, record)
+                record = _logged_records(log, build)[-1]
+                self._tasks[build] = _tasks_in_formats(log, build)
                 if before and record and before.points == record.points:
                     self._older_formats.append(build)
             gains = {target: self._gain(log, group) for target, group in groups.items()}
@@ -158,7 +161,7 @@ class TuningPhase:
         """Tunes builds of one target together, and returns whether that worked."""
         job = TuneJob([], self._job.log, time=seconds, trials=trials, remeasure=remeasure)
         wanted = [
-            ModelToTune(x.workload, x.library_spec.weight, x.error_budget, x not in rechoose)
+            ModelToTune(x.variants, x.library_spec.weight, x.error_budget, x not in rechoose)
             for x in builds
         ]
         before = self.trials
@@ -187,38 +190,48 @@ class TuningPhase:
         """The weighted seconds that one more trial on each task should save."""
         total = math.ulp(0)
         for build in builds:
-            for task, count in self._tasks[build].items():
-                gain_estimate = GainEstimate()
-                gain_estimate.earlier = log.trial_count(task.id, platform_of(build.target, task))
-                seconds = self._seconds.get((build.target, task.id), 0)
-                total += build.library_spec.weight * count * seconds * gain_estimate.gain(0)
+            variants = self._tasks[build]
+            factors = variant_factors([self._seconds_of(build, tasks) for tasks in variants])
+            for tasks, factor in zip(variants, factors, strict=True):
+                for task, count in tasks.items():
+                    estimate = GainEstimate()
+                    estimate.earlier = log.trial_count(task.id, platform_of(build.target, task))
+                    seconds = self._seconds.get((build.target, task.id), 0)
+                    weight = build.library_spec.weight * factor
+                    total += weight * count * seconds * estimate.gain(0)
         return total
 
     def _finish_seconds(self, build: LibraryBuild) -> float:
         runs = FINISH_RUNS + SAMPLE_RUNS * len(build.samples)
-        linking = build.workload.weight_bytes / FINISH_BYTES_PER_SECOND
-        return FINISH_SECONDS + runs * self._run_seconds(build) + linking
+        linking = build.variants[-1].weight_bytes / FINISH_BYTES_PER_SECOND
+        return FINISH_SECONDS * len(build.variants) + runs * self._run_seconds(build) + linking
 
     def _run_seconds(self, build: LibraryBuild) -> float:
-        """The time of a model's tunable layers in float32, which is measured under a budget too."""
-        tasks = build.workload.tasks
+        """The time of all variants' tunable layers in float32, which a budget measures too."""
+        return sum(self._seconds_of(build, variant.tasks) for variant in build.variants)
+
+    def _seconds_of(self, build: LibraryBuild, tasks: Counter[Task]) -> float:
         return sum(n * self._seconds.get((build.target, t.id), 0) for t, n in tasks.items())
 
 
-def _logged_record(log: TuningLog, build: LibraryBuild) -> MixRecord | None:
-    if build.error_budget is None:
-        return None
-    records = log.mixes(build.workload.model_id, platform_of(build.target))
-    return record_for(records, build.error_budget)
+def _logged_records(log: TuningLog, build: LibraryBuild) -> list[MixRecord | None]:
+    """The mix that the log has for each variant, under the build's error budget."""
+    budget, platform = build.error_budget, platform_of(build.target)
+    return [
+        record_for(log.mixes(variant.model_id, platform), budget) if budget else None
+        for variant in build.variants
+    ]
 
 
-def _tasks_in_formats(build: LibraryBuild, record: MixRecord | None) -> Counter[Task]:
-    """The tasks that the search will work on for a build."""
-    if record is None or not record.formats:
-        return build.workload.tasks
-    workload = build.workload.with_alternatives(record.alternatives)
-    options, _ = find_options(workload, build.target)
-    return workload.with_formats(logged_mix(record, workload, options) or {}).tasks
+def _tasks_in_formats(log: TuningLog, build: LibraryBuild) -> list[Counter[Task]]:
+    """The tasks that the search will work on, for each variant of a build."""
+    records = _logged_records(log, build)
+    if records[-1] is None or not records[-1].formats:
+        return [variant.tasks for variant in build.variants]
+    variants = list(map(as_recorded, build.variants, records))
+    options = SharedOptions.find(variants, build.target)
+    mix = logged_mix(records[-1], variants[-1], options.last.options)
+    return [variant.tasks for variant in options.with_formats(mix or {})]
 
 
 def _was_too_busy(result: TuneResult) -> bool:

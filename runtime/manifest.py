@@ -69,6 +69,17 @@ def describe_sets(sets: Sequence[Sequence[TensorInfo]]) -> str:
 
 
 @dataclass(frozen=True)
+class StateTie:
+    """An input of the model's file that is state, and the output that gives its next value."""
+
+    input: str
+    output: str
+    # After a reset, an axis has its smallest length, unless it follows one of a caller's input,
+    # as a batch does. Each of those is here as the axis, that input's name and that input's axis.
+    follows: Sequence[tuple[int, str, int]]
+
+
+@dataclass(frozen=True)
 class SizeInfo:
     """The sizes and the state of a library that takes several sizes, or has state."""
 
@@ -77,12 +88,14 @@ class SizeInfo:
     # The shapes of the inputs in one large call that it takes after a reset, if one was found.
     example: tuple[tuple[int, ...], ...] | None
     most_sizes: int  # that the kernels of any one variant take as inputs
+    ties: tuple[StateTie, ...]  # in the order of `state`
 
     @staticmethod
     def parse(fields: Mapping[str, Any]) -> "SizeInfo":
         example = None if fields["example"] is None else tuple(map(tuple, fields["example"]))
         sets = tuple(map(_tensors, fields["input_sets"]))
-        return SizeInfo(sets, _tensors(fields["state"]), example, fields["most_sizes"])
+        ties = tuple(StateTie(**tie) for tie in fields["ties"])
+        return SizeInfo(sets, _tensors(fields["state"]), example, fields["most_sizes"], ties)
 
 
 def _tensors(listed: Sequence[Mapping[str, Any]]) -> tuple[TensorInfo, ...]:

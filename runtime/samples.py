@@ -1,8 +1,10 @@
-"""Samples: real inputs of a model, which the user keeps in .npz files, one for each call."""
+"""Samples: real inputs of a model, which the user keeps in .npz files."""
 
 import hashlib
+import re
 import zipfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,42 +14,98 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.files import read_start
 from tilewright.runtime.manifest import TensorInfo
-from tilewright.runtime.model import checked_inputs
+from tilewright.runtime.model import Model, checked_inputs
 from tilewright.runtime.random_inputs import Tensors
 
 REMEDY = 'Save the arrays by input name, as in numpy.savez("x.npz", **{"data": array}).'
+CALLS_REMEDY = 'Number the calls from 0, with names such as "0/input_ids" and "1/input_ids".'
 MOST_SAMPLES = 1024
+
+Calls = Sequence[Tensors]  # the inputs of successive calls, the first of which finds a reset state
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The inputs of one call."""
+    """The inputs of one call, or of successive calls that start from a reset state."""
 
     path: Path
-    inputs: Tensors
+    calls: Calls
+    sizes_vary: bool = False  # among the calls that the library takes
+    remark: str = ""  # on how it differs from its file
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.remark})" if self.remark else str(self.path)
 
     @cached_property
     def digest(self) -> str:
         """A hash of the values, which does not depend on the file's name or on how it was saved."""
         digest = hashlib.sha256()
-        for array in self.inputs.values():
+        for array in (array for inputs in self.calls for array in inputs.values()):
+            digest.update(str(array.shape).encode() * self.sizes_vary)
             digest.update(array.tobytes())
         return digest.hexdigest()
 
 
 def read_samples(
-    path: Path, wanted: Sequence[TensorInfo], model: str = "the model"
+    path: Path,
+    wanted: Sequence[TensorInfo],
+    model: str = "the model",
+    sizes_vary: bool = False,
+    state: Collection[str] = (),
 ) -> list[Sample]:
-    """The distinct samples in a folder of .npz files, or in one such file, in order of name."""
+    """The distinct samples in a folder of .npz files, or in one such file, in order of name.
+
+    If the library's `sizes_vary`, or it has `state`, the caller is left to check the shapes.
+    """
     samples: dict[str, Sample] = {}
     for file in sample_files(path):
         arrays = read_arrays(file)
         try:
-            sample = Sample(file, checked_inputs(arrays, wanted))
+            if sizes_vary:
+                calls = [_of_any_size(own, wanted, state) for own in _split(arrays, wanted)]
+            else:
+                calls = [checked_inputs(arrays, wanted)]
         except InputError as error:
             raise InputError(f"The sample {file} does not fit {model}. {error}") from None
+        sample = Sample(file, calls, sizes_vary)
         samples.setdefault(sample.digest, sample)
     return list(samples.values())
+
+
+def run_calls(model: Model, calls: Calls) -> list[Tensors]:
+    """A library's outputs in successive calls, from a reset state."""
+    if model.state:
+        model.reset()
+    return list(map(model.run, calls))
+
+
+def _split(arrays: Tensors, wanted: Sequence[TensorInfo]) -> list[Tensors]:
+    """The calls in a file. If it has several, each name starts with its call's number and a /."""
+    numbered = [re.fullmatch(r"([0-9]{1,9})/(.+)", name, re.DOTALL) for name in arrays]
+    if arrays.keys() == {info.name for info in wanted} or not any(numbered):
+        return [arrays]
+    calls = defaultdict[int, Tensors](dict)
+    for (name, array), match in zip(arrays.items(), numbered, strict=True):
+        if match is None:
+            raise InputError(f"It has numbered calls, and {name!r} is in none. {CALLS_REMEDY}")
+        calls[int(match[1])][match[2]] = array
+    if missing := set(range(len(calls))) - calls.keys():
+        raise InputError(f"It has no call {min(missing)}. {CALLS_REMEDY}")
+    return [calls[number] for number in range(len(calls))]
+
+
+def _of_any_size(arrays: Tensors, wanted: Sequence[TensorInfo], state: Collection[str]) -> Tensors:
+    """The inputs of a call, with only their names and types checked."""
+    for name in arrays:
+        if name in state:
+            raise InputError(
+                f"The input {name!r} is state, which the library keeps by itself. Give the calls "
+                f"that lead up to it instead. {CALLS_REMEDY}"
+            )
+    shapes = {name: array.shape for name, array in arrays.items()}
+    return checked_inputs(
+        arrays, [TensorInfo(x.name, shapes.get(x.name, ()), x.dtype) for x in wanted]
+    )
 
 
 def sample_files(path: Path) -> list[Path]:

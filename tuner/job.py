@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +12,8 @@ from time import monotonic
 from tilewright.codegen.targets.target import Target
 from tilewright.compiler.choose import choose_graph
 from tilewright.compiler.platforms import on_gpu, platform_of
-from tilewright.compiler.precision.budget import ErrorBudget, check_budget, samples_for
+from tilewright.compiler.precision.budget import ErrorBudget, check_budget
+from tilewright.compiler.samples import samples_for
 from tilewright.compiler.transfer import NearbyWinners
 from tilewright.compiler.workload import Workload
 from tilewright.db.address import Address, file_of
@@ -22,7 +23,7 @@ from tilewright.db.run import Run
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import check_destination
 from tilewright.formatting import counted
-from tilewright.graph.frontends.common.input_shapes import Shapes
+from tilewright.graph.frontends.common.input_shapes import InputShapes, StateTies
 from tilewright.graph.frontends.load import load_models
 from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.graph.task import Task
@@ -43,6 +44,7 @@ from tilewright.tuner.environment import (
     require_extensions,
 )
 from tilewright.tuner.results import Progress, TunedMix, TuneResult
+from tilewright.tuner.scheduling.weights import WeightedLibrary
 from tilewright.tuner.selection.formats import FormatSelector
 from tilewright.tuner.selection.model import ModelSelector
 from tilewright.tuner.session import Session
@@ -73,8 +75,8 @@ class TuneJob:
     seed: int = 0
     target: str | None = None
     threads: int | None = None
-    input_shapes: str | Shapes | None = None
-    state: str | Sequence[str] | Mapping[str, str] | None = None
+    input_shapes: InputShapes = None
+    state: StateTies = None
     winograd: bool = True
     started: float = field(default_factory=monotonic)
     registry: Registry = BUILT_IN
@@ -88,9 +90,9 @@ class TuneJob:
 
 @dataclass(frozen=True)
 class ModelToTune:
-    """A workload, how much its time matters, and any error budget."""
+    """The variants of a model, how much its time matters, and any error budget."""
 
-    workload: Workload
+    variants: Sequence[Workload]
     weight: float = 1
     error_budget: ErrorBudget | None = None
     keep_formats: bool = False  # those in the log, for as long as they keep the budget
@@ -104,20 +106,7 @@ def run_tune(job: TuneJob, on_progress: OnProgress = lambda _: None) -> TuneResu
             if runner.is_remote:
                 machines = counted(runner.machine_count(), "machine")
                 notices.warning(f"Measuring on {machines} of the kind {target.machine.name}.")
-            files = load_models(job.models, job.input_shapes)
-            models = [*itertools.chain(*files), *map(model_of_op, job.ops)]
-            rewritten = (
-                Workload.of(model, target=target, registry=job.registry) for model in models
-            )
-            workloads = {workload.model_id: workload for workload in rewritten}.values()
-            for workload in workloads:
-                require_extensions(target, workload)
-            return tune_workloads(
-                job,
-                [ModelToTune(w, 1, _error_budget(job, w)) for w in workloads],
-                runner,
-                on_progress,
-            )
+            return tune_workloads(job, _models_to_tune(job, target), runner, on_progress)
 
 
 def tune_workloads(
@@ -129,15 +118,16 @@ def tune_workloads(
     """Tunes workloads in place of the job's models."""
     budget, target = _budget(job), runner.target
     if not any(model.error_budget for model in wanted):  # before the log is created
-        _check_task_ids([model.workload for model in wanted], job.tasks)
+        _check_task_ids([w for model in wanted for w in model.variants], job.tasks)
     with TuningLog(job.output, write=True) as log:
         monitor = LoadMonitor(runner, budget.deadline)
-        weights, mixes = _with_formats(job, wanted, log, runner, monitor)
+        libraries, mixes = _with_formats(job, wanted, log, runner, monitor)
+        raced_whole = dict.fromkeys(w for library in libraries for w in library.variants)
         # A model in narrow formats has its float32 fallbacks measured too, but not searched, so
         # that the log also serves `--strict` without the budget.
-        workloads = [*weights, *(w for w, _ in mixes if w not in weights)]
+        workloads = [*raced_whole, *(w for w, _ in mixes if w not in raced_whole)]
         _check_task_ids(workloads, job.tasks)
-        searched = sum((workload.all_tasks for workload in weights), Counter[Task]())
+        searched = sum((workload.all_tasks for workload in raced_whole), Counter[Task]())
         tasks = dict.fromkeys(task for workload in workloads for task in workload.all_tasks)
         counts = {task: searched[task] for task in tasks if not job.tasks or task.id in job.tasks}
         run = _start_run(job, workloads, runner, log)
@@ -147,11 +137,11 @@ def tune_workloads(
                 run.add_verdicts([], {}, {workload.model_id: [mix.as_choice()]})
         contexts = {_context(t, workloads, target): n for t, n in counts.items()}
         tuners = _task_tuners(job, contexts, log, run, runner, monitor)
-        for tuner in tuners:
-            tuner.weight = sum(w.all_tasks[tuner.space.task] * own for w, own in weights.items())
         selectors = {tuner.space.task: tuner.selector for tuner in tuners}
-        models = [ModelSelector(w, selectors, run, runner, monitor) for w in weights]
-        session = Session(tuners, models, budget, runner, monitor, run, on_progress, job.remeasure)
+        models = {w: ModelSelector(w, selectors, run, runner, monitor) for w in raced_whole}
+        session = Session(
+            tuners, libraries, models, budget, runner, monitor, run, on_progress, job.remeasure
+        )
         try:
             stopped, raced = session.run()
         finally:
@@ -173,10 +163,18 @@ def tune_workloads(
     )
 
 
-def _error_budget(job: TuneJob, workload: Workload) -> ErrorBudget | None:
-    if job.max_error is None or job.samples is None:
-        return None
-    return ErrorBudget.of(job.max_error, samples_for(workload.model, job.samples))
+def _models_to_tune(job: TuneJob, target: Target) -> list[ModelToTune]:
+    """The job's distinct models and operators."""
+    loaded = load_models(job.models, job.input_shapes, job.state)
+    models = {}
+    for variants in (*loaded, *((model_of_op(op),) for op in job.ops)):
+        workloads, budget = Workload.of_variants(variants, target, job.registry), None
+        for workload in workloads:
+            require_extensions(target, workload)
+        if job.max_error is not None and job.samples:
+            budget = ErrorBudget.of(job.max_error, samples_for(variants, job.samples))
+        models[tuple(w.model_id for w in workloads)] = ModelToTune(workloads, 1, budget)
+    return list(models.values())
 
 
 def _with_formats(
@@ -185,22 +183,25 @@ def _with_formats(
     log: TuningLog,
     runner: Runner,
     monitor: LoadMonitor,
-) -> tuple[dict[Workload, float], list[tuple[Workload, MixRecord]]]:
-    """The distinct workloads to search with their weights, and the mix of each error budget."""
+) -> tuple[list[WeightedLibrary], list[tuple[Workload, MixRecord]]]:
+    """The libraries to search, and each variant's mix under each error budget.
+
+    Libraries that have a variant in common get the same workload for it.
+    """
     distinct: dict[str, Workload] = {}
-    weights, mixes = defaultdict[Workload, float](float), []
+    libraries, mixes = [], list[tuple[Workload, MixRecord]]()
     for model in wanted:
-        workload = _with_logged_graph(model.workload, log, runner.target)
-        workload = distinct.setdefault(workload.model_id, workload)
+        variants = [_with_logged_graph(w, log, runner.target) for w in model.variants]
+        variants = [distinct.setdefault(w.model_id, w) for w in variants]
         if model.error_budget:
-            logged = workload.with_alternatives(workload.logged)
+            logged = [w.with_alternatives(w.logged) for w in variants]
             selector = FormatSelector(logged, model.error_budget, log, runner, monitor)
             keep_logged = model.keep_formats or job.trials == 0 or bool(job.tasks)
-            narrowed, mix = selector.select(keep_logged)
-            mixes.append((workload, mix))
-            workload = distinct.setdefault(narrowed.model_id, narrowed)
-        weights[workload] += model.weight
-    return weights, mixes
+            narrowed, records = selector.select(keep_logged)
+            mixes += zip(variants, records, strict=True)
+            variants = [distinct.setdefault(w.model_id, w) for w in narrowed]
+        libraries.append(WeightedLibrary(variants, model.weight))
+    return libraries, mixes
 
 
 def _start_run(job: TuneJob, workloads: Sequence[Workload], runner: Runner, log: TuningLog) -> Run:

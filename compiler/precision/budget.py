@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.errors import InputError
-from tilewright.graph.frontends.load import LoadedModel
-from tilewright.runtime.manifest import TensorInfo
-from tilewright.runtime.samples import Sample, digest_of, read_samples
+from tilewright.runtime.samples import Sample, digest_of
 
 FEWEST_SAMPLES = 4
 LEAST_MARGIN = 1.2  # over the worst error of the samples
@@ -26,6 +24,8 @@ class ErrorBudget:
 
     max_error: float
     samples: tuple[Sample, ...]
+    # For each variant that too few samples reach, some that were resized to reach it.
+    stand_ins: tuple[tuple[Sample, ...], ...] = ()
 
     @staticmethod
     def of(max_error: float, samples: Sequence[Sample]) -> "ErrorBudget":
@@ -43,9 +43,14 @@ class ErrorBudget:
         return digest_of(self.samples)
 
     @property
-    def for_choosing(self) -> tuple[Sample, ...]:
-        """The half of the samples that a search may try any number of mixes on."""
-        return self.samples[::2]
+    def groups(self) -> tuple[tuple[Sample, ...], ...]:
+        """The samples, and then each variant's stand-ins. A mix must keep the budget on each."""
+        return self.samples, *self.stand_ins
+
+    @property
+    def for_choosing(self) -> tuple[tuple[Sample, ...], ...]:
+        """The half of each group that a search may try any number of mixes on."""
+        return tuple(group[::2] for group in self.groups)
 
     def expected_worst(self, errors: Sequence[float]) -> float:
         """The error that unseen inputs should stay under, given those of some samples.
@@ -58,6 +63,8 @@ class ErrorBudget:
         worst, count = max(errors), len(self.samples)
         if worst in (0, math.inf):
             return worst
+        if len(errors) == 1:
+            return LEAST_MARGIN * worst
         usual = np.median([error for error in errors if error])
         logs = np.log(np.maximum(errors, FLOOR_OVER_MEDIAN * usual))
         deviations = stdtrit(count - 1, CONFIDENCE) * math.sqrt(1 + 1 / count)
@@ -78,9 +85,3 @@ def check_budget(max_error: float | None, samples: Path | None) -> None:
             "--max-error needs --samples, since the error depends on the data. Give a folder of "
             ".npz files, each with the real inputs of one call."
         )
-
-
-def samples_for(model: LoadedModel, path: Path) -> list[Sample]:
-    """The samples at a path, checked against a model's inputs."""
-    inputs = [TensorInfo(name, x.shape, x.dtype) for name, x in model.graph.inputs.items()]
-    return read_samples(path, inputs, model.name)

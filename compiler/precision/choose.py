@@ -4,16 +4,19 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.codegen.targets.target import Target, can_run, make_target
 from tilewright.compiler.assemble import Built
 from tilewright.compiler.choose import ChosenKernel, kernel_chooser
 from tilewright.compiler.platforms import platform_of
-from tilewright.compiler.precision.budget import ErrorBudget
-from tilewright.compiler.precision.options import Mix, Options, behind_indices, find_options
+from tilewright.compiler.precision.budget import FEWEST_SAMPLES, ErrorBudget
+from tilewright.compiler.precision.options import Mix, Options, Seconds, behind_indices
 from tilewright.compiler.precision.runner import open_runner
-from tilewright.compiler.precision.search import MixSearch, Seconds
+from tilewright.compiler.precision.search import MixSearch
+from tilewright.compiler.precision.shared_options import SharedOptions
+from tilewright.compiler.precision.variant_runner import KernelOf
+from tilewright.compiler.samples import stand_ins
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.mixes import MixRecord
@@ -28,73 +31,74 @@ from tilewright.notices import notices
 from tilewright.runtime.manifest import Accuracy, LayerFormat
 from tilewright.search_space.space import Space
 
+MOST_STAND_INS = 8  # for each variant
+
 
 @dataclass(frozen=True)
 class ChosenMix:
-    """A model in its chosen formats, the kernels that were measured, and what was measured."""
+    """Each variant in its chosen formats, the kernels that were measured, and what was measured."""
 
-    workload: Workload
-    kernels: Mapping[Task, ChosenKernel]
+    workloads: Sequence[Workload]
+    kernels: Sequence[Mapping[Task, ChosenKernel]]
     accuracy: Accuracy
 
 
 def choose_mix(
-    log: TuningLog | None, workload: Workload, target: Target, budget: ErrorBudget, strict: bool
+    log: TuningLog | None,
+    workloads: Sequence[Workload],
+    target: Target,
+    budget: ErrorBudget,
+    strict: bool,
 ) -> ChosenMix:
-    """Chooses formats for a workload. If `strict`, only among those that the log has tuned."""
-    records = log.mixes(workload.model_id, platform_of(target)) if log else []
-    record = record_for(records, budget)
-    if record and record.formats:
-        workload = workload.with_alternatives(record.alternatives)
-    options, estimates = find_options(workload, target)
-    if log and strict:
-        options = _only_tuned(options, log, workload, target)
-    logged = logged_mix(record, workload, options)
-    chooser = kernel_chooser(log, workload.with_formats(logged or {}), target)
-    with open_search(workload, target, options, budget, lambda task: chooser(task).built) as search:
+    """Chooses formats for a library's variants. If `strict`, only those that the log has tuned."""
+    records = [log.mixes(w.model_id, platform_of(target)) if log else [] for w in workloads]
+    workloads = [
+        as_recorded(w, record_for(x, budget)) for w, x in zip(workloads, records, strict=True)
+    ]
+    record, last = record_for(records[-1], budget), workloads[-1]
+    is_allowed = _has_winner(log, last, target) if log and strict else lambda _: True
+    options = SharedOptions.find(workloads, target, is_allowed)
+    logged = logged_mix(record, last, options.last.options)
+    choosers = [kernel_chooser(log, w, target) for w in options.with_formats(logged or {})]
+    kernels_of = [functools.partial(_built, chooser) for chooser in choosers]
+    with open_search(options, target, budget, kernels_of) as search:
         if record and logged is not None and logged_mix_holds(search, logged, record):
             mix, source = logged, "tuned"
         else:
-            timed = _timed_seconds([record, *records] if record else records, options)
-            mix, source = (
-                search.best(timed or estimates),
-                "logged times" if timed else "estimated times",
-            )
-            if log and options and workload.level == MAX_LEVEL:
+            timed = _timed_seconds(records, budget, options)
+            mix = search.best(options.combined(timed or options.estimates))
+            source = "logged times" if timed else "estimated times"
+            if log and options.last.options and last.level == MAX_LEVEL:
                 notices.warning(_why_chosen_anew(record, logged, budget))
         error = search.worst_error(mix)
         if source != "tuned":
-            explain_float32(search, mix, workload)
-    narrowed = workload.with_formats(mix)
-    layers = layer_formats(narrowed, options)
-    accuracy = Accuracy(
-        budget.max_error,
-        error,
-        len(budget.samples),
-        source,
-        bool(mix) and not _runs_here(target),
-        layers,
-    )
-    return ChosenMix(narrowed, {task: chooser(task) for task in narrowed.tasks}, accuracy)
+            explain_float32(search, mix, last)
+    narrowed = options.with_formats(mix)
+    layers = layer_formats(narrowed[-1], options.last.options)
+    emulated = bool(mix) and not _runs_here(target)
+    accuracy = Accuracy(budget.max_error, error, len(budget.samples), source, emulated, layers)
+    pairs = zip(narrowed, choosers, strict=True)
+    return ChosenMix(narrowed, [{t: own(t) for t in w.tasks} for w, own in pairs], accuracy)
 
 
 @contextmanager
 def open_search(
-    workload: Workload,
-    target: Target,
-    options: Options,
-    budget: ErrorBudget,
-    kernel_of: Callable[[Task], Built],
+    options: SharedOptions, target: Target, budget: ErrorBudget, kernels_of: Sequence[KernelOf]
 ) -> Iterator[MixSearch]:
-    """A search that runs a target's kernels, or this machine's if it cannot run those.
+    """A search that runs each variant's kernels, or this machine's if it cannot run those.
 
     A format rounds in the same way on every CPU, so the errors differ only by float32 rounding.
     """
+    last = options.last
     if not _runs_here(target):
         target = make_target(winograd=target.winograd)
-        kernel_of = functools.partial(_fallback, workload, target)
-    with open_runner(workload.graph, options, target, kernel_of) as runner:
-        yield MixSearch(workload.graph, options, budget, runner)
+        fallback = functools.cache(functools.partial(_fallback, last.workload, target))
+        kernels_of = [fallback] * len(kernels_of)
+    with open_runner(options, target, kernels_of) as runner:
+        resized = stand_ins(runner.dispatch, budget.samples, FEWEST_SAMPLES, MOST_STAND_INS)
+        groups = (tuple(filter(runner.can_judge, own)) for own in resized.values())
+        budget = replace(budget, stand_ins=tuple(filter(None, groups)))
+        yield MixSearch(last.workload.graph, last.options, budget, runner)
 
 
 def explain_float32(search: MixSearch, mix: Mix, workload: Workload) -> None:
@@ -112,7 +116,7 @@ def explain_float32(search: MixSearch, mix: Mix, workload: Workload) -> None:
         how = (
             f"an error of {error:.2g}" if error < math.inf else "other NaNs, infinities or integers"
         )
-        cause = f"even the most exact mix that was tried gives {how} on {sample.path}"
+        cause = f"even the most exact mix that was tried gives {how} on {sample}"
     notices.warning(f"{workload.name} stays in float32: {cause}.")
 
 
@@ -137,9 +141,8 @@ def logged_mix_holds(search: MixSearch, mix: Mix, record: MixRecord) -> bool:
     budget = search.budget
     if record.samples != budget.digest:
         return bool(mix) and search.holds(mix)  # other samples may allow more than float32
-    return not mix or all(
-        search.error(mix, sample) <= budget.max_error for sample in budget.samples
-    )
+    samples = (sample for group in budget.groups for sample in group)
+    return not mix or all(search.error(mix, sample) <= budget.max_error for sample in samples)
 
 
 def layer_formats(narrowed: Workload, options: Options) -> tuple[LayerFormat, ...]:
@@ -174,30 +177,46 @@ def _runs_here(target: Target) -> bool:
     )
 
 
+def _built(chooser: Callable[[Task], ChosenKernel], task: Task) -> Built:
+    return chooser(task).built
+
+
 def _fallback(workload: Workload, target: Target, task: Task) -> Built:
     schedule = Space(task, target, workload.registry).fallback
     return Built(schedule, schedule.build())
 
 
-def _only_tuned(options: Options, log: TuningLog, workload: Workload, target: Target) -> Options:
+def as_recorded(workload: Workload, record: MixRecord | None) -> Workload:
+    """The workload with the graph for which a record's formats were chosen."""
+    return (
+        workload.with_alternatives(record.alternatives) if record and record.formats else workload
+    )
+
+
+def _has_winner(log: TuningLog, workload: Workload, target: Target) -> Callable[[Task], bool]:
+    """A test of whether a task would pass `--strict`."""
+
     @functools.cache
     def is_tuned(task: Task) -> bool:
         needs_none = workload.registry.has_generic(task.op, target.kind)
         return needs_none or bool(log.winner(task.id, platform_of(target, task)))
 
-    return {
-        position: {name: x for name, x in own.items() if name == FLOAT32 or is_tuned(x.task)}
-        for position, own in options.items()
-    }
+    return is_tuned
 
 
-def _timed_seconds(records: Sequence[MixRecord], options: Options) -> Seconds | None:
-    """The times that `tune` took of all these options, under whatever budget."""
-    tasks = {node.task for own in options.values() for node in own.values()}
-    for record in records:
-        if all(duration(record.task_seconds.get(task.id)) for task in tasks):
-            return {task: record.task_seconds[task.id] for task in tasks}
-    return None
+def _timed_seconds(
+    records: Sequence[Sequence[MixRecord]], budget: ErrorBudget, options: SharedOptions
+) -> Seconds | None:
+    """The times that `tune` took of every variant's options, under this budget or another."""
+    seconds: dict[Task, float] = {}
+    for own, variant in zip(records, options.variants, strict=True):
+        tasks = {node.task for formats in variant.options.values() for node in formats.values()}
+        complete = [x for x in own if all(duration(x.task_seconds.get(t.id)) for t in tasks)]
+        if not complete:
+            return None
+        record = record_for(complete, budget) or complete[0]
+        seconds |= {task: record.task_seconds[task.id] for task in tasks}
+    return seconds
 
 
 def _why_chosen_anew(record: MixRecord | None, logged: Mix | None, budget: ErrorBudget) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tilewright.codegen.targets.target import Target, TargetKind
 from tilewright.compiler.workload import Workload
@@ -19,6 +19,7 @@ from tilewright.search_space.registry import Registry
 
 Options = Mapping[int, Mapping[str, Node]]  # by position in the graph, and by format, float32 first
 Mix = Mapping[int, str]  # the format of each kernel that is not in float32, by position
+Seconds = Mapping[Task, float]
 
 USUAL_CLOCK = 3e9  # cycles in a second
 STAGE_CYCLES = 3000  # to start one more parallel stage, and wait for it
@@ -26,8 +27,13 @@ FUNCTION_CYCLES, FAST_FUNCTION_CYCLES = 9, 5  # for a vector
 MOST_SLOWDOWN = 1.1  # over float32, by the estimate, of a format that is worth timing
 
 
-def find_options(workload: Workload, target: Target) -> tuple[Options, dict[Task, float]]:
-    """The kernels that have a choice of format, and the modelled seconds of every task."""
+def find_options(
+    workload: Workload, target: Target, wanted: Mapping[int, Sequence[str]] | None = None
+) -> tuple[Options, Seconds]:
+    """The kernels that have a choice of format, and the modelled seconds of every task.
+
+    With the formats that are `wanted` at each position, it offers only those, but even slow ones.
+    """
     estimate = functools.cache(functools.partial(_estimate, target, workload.registry))
     offered = [name for name, x in FORMATS.items() if _is_offered(x.products, target)]
     formatter = Formatter()
@@ -37,11 +43,15 @@ def find_options(workload: Workload, target: Target) -> tuple[Options, dict[Task
         if node in exact:
             continue
         own = {FLOAT32: node}
-        for name in offered:
-            changed = formatter.in_format(node, name)
-            if changed is None or any(changed.task == other.task for other in own.values()):
+        for name in offered if wanted is None else wanted.get(position, ()):
+            if name == FLOAT32 or (changed := formatter.in_format(node, name)) is None:
                 continue
-            if estimate(changed.task) < MOST_SLOWDOWN * estimate(node.task):
+            if wanted is None:
+                is_new = all(changed.task != other.task for other in own.values())
+                limit = MOST_SLOWDOWN * estimate(node.task) if is_new else 0
+            else:
+                limit = math.inf
+            if estimate(changed.task) < limit:
                 own[name] = changed
         if len(own) > 1:
             options[position] = own

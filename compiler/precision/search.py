@@ -14,11 +14,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.compiler.precision.budget import LEAST_MARGIN, ErrorBudget
-from tilewright.compiler.precision.options import Mix, Options
+from tilewright.compiler.precision.options import Mix, Options, Seconds
 from tilewright.compiler.precision.runner import MixRunner
 from tilewright.graph.model import Graph
 from tilewright.graph.rewrites.number_formats import FLOAT32, FORMATS, Formatter
-from tilewright.graph.task import Task
 from tilewright.graph.tensor import ceil_div
 from tilewright.runtime.samples import Sample
 
@@ -29,7 +28,6 @@ PROBES = ("int16", "int16 winograd-4")  # formats that are exact enough to act l
 LEAST_SENSITIVITY = 1e-3  # so that kernels which the samples do not show go by their own error
 HUGE = 1e30  # stands in for an infinite error
 
-Seconds = Mapping[Task, float]
 Errors = Mapping[int, Mapping[str, float]]  # by position and by format
 
 
@@ -63,7 +61,7 @@ class MixSearch:
         chain = [
             {c.position: c.format for c in changes[:count]} for count in range(len(changes) + 1)
         ]
-        chosen = self._last_that_holds(chain, self.budget.for_choosing)
+        chosen = self._last_that_holds(chain)
         # Each further try makes the other samples less of an independent check, so the steps grow.
         step = ceil_div(chosen, 16)
         while not self.holds(chain[chosen]):
@@ -81,16 +79,9 @@ class MixSearch:
         ordered = sorted(singles.items(), key=lambda single: self.seconds_of(single[1], seconds))
         return next(single for single in ordered if self.holds(single[1]))
 
-    def holds(self, mix: Mix, samples: Sequence[Sample] = ()) -> bool:
+    def holds(self, mix: Mix, groups: Sequence[Sequence[Sample]] = ()) -> bool:
         """Whether a mix keeps the budget with a margin, on all samples or on some."""
-        if not mix:
-            return True
-        errors = []
-        for sample in samples or self.budget.samples:
-            errors.append(self.error(mix, sample))
-            if LEAST_MARGIN * errors[-1] > self.budget.max_error:
-                return False
-        return self.budget.expected_worst(errors) <= self.budget.max_error
+        return not mix or all(self._holds_on(mix, own) for own in groups or self.budget.groups)
 
     def worst_error(self, mix: Mix) -> float:
         """The largest error of a mix's outputs, over all samples."""
@@ -117,6 +108,14 @@ class MixSearch:
             known[sample] = self.runner.error(mix, sample)
         return known[sample]
 
+    def _holds_on(self, mix: Mix, samples: Sequence[Sample]) -> bool:
+        errors = []
+        for sample in samples:
+            errors.append(self.error(mix, sample))
+            if LEAST_MARGIN * errors[-1] > self.budget.max_error:
+                return False
+        return self.budget.expected_worst(errors) <= self.budget.max_error
+
     def _single(self, name: str) -> Mix:
         """The mix with one format wherever it is on offer, under whatever name."""
         formatter = Formatter()
@@ -136,8 +135,8 @@ class MixSearch:
                 mix[position] = name
         return mix
 
-    def _last_that_holds(self, chain: Sequence[Mix], samples: Sequence[Sample]) -> int:
-        good, bad = 0, len(chain)
+    def _last_that_holds(self, chain: Sequence[Mix]) -> int:
+        good, bad, samples = 0, len(chain), self.budget.for_choosing
         while bad - good > 1:
             middle = (good + bad) // 2
             good, bad = (middle, bad) if self.holds(chain[middle], samples) else (good, middle)
@@ -163,7 +162,8 @@ class MixSearch:
 
     def _predicted_errors(self, fastest: Mix, seconds: Seconds) -> Errors:
         """The error of the outputs that each format of each kernel would cause by itself."""
-        by_error = sorted(self.budget.for_choosing, key=lambda s: -self.error(fastest, s))
+        choosing = (sample for group in self.budget.for_choosing for sample in group)
+        by_error = sorted(choosing, key=lambda s: -self.error(fastest, s))
         samples = by_error[:PROBED_SAMPLES]
         # A probe runs half of the model, on average.
         work = len(samples) * len(self.options) * self.seconds_of({}, seconds) / 2

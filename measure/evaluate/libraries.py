@@ -1,5 +1,6 @@
 """Runs and races finished libraries, inside a worker, where a crash costs only that process."""
 
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from tilewright.measure.timing.contention import ContentionMeter
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Contender, Race, fixed_race, turn
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, run_on_samples
+from tilewright.runtime.samples import Calls, run_calls
 
 LOADS = 3  # where a library lands in memory can move its time by a percent or two
 SECONDS, MOST_ROUNDS = 0.7, 60  # of each load
@@ -27,13 +29,16 @@ class Unusable(Exception):
     """
 
 
-def run_library(library: bytes, inputs: Sequence[Tensors]) -> list[Tensors]:
+def run_library(library: bytes, inputs: Sequence[Calls]) -> list[list[Tensors]]:
     with _loaded(library) as model:
-        return list(map(model.run, inputs))
+        return [run_calls(model, calls) for calls in inputs]
 
 
-def race_libraries(incumbent: bytes, challenger: bytes, inputs: Tensors | None) -> Race:
-    """Races two libraries in `LOADS` equal parts. Each part loads both anew, in swapped order."""
+def race_libraries(incumbent: bytes, challenger: bytes, inputs: Sequence[Calls]) -> Race:
+    """Races two libraries in `LOADS` equal parts. Each part loads both anew, in swapped order.
+
+    A library's time is the geometric mean of its calls', so that a small size counts like a large.
+    """
     parts: list[Race] = []
     rounds, disturbed = 0, False
     for load in range(LOADS):
@@ -41,7 +46,9 @@ def race_libraries(incumbent: bytes, challenger: bytes, inputs: Tensors | None) 
             order = -1 if load % 2 else 1
             pair = [stack.enter_context(_loaded(x)) for x in (incumbent, challenger)[::order]]
             first, second = (_contender(model, inputs) for model in pair[::order])
-            affordable = SECONDS / (2 * (first() + second() + SETTLE_SECONDS))
+            start = time.perf_counter()
+            first(), second()
+            affordable = SECONDS / (time.perf_counter() - start)
             rounds = rounds or int(np.clip(affordable, FEWEST_ROUNDS, MOST_ROUNDS))
             waiting = ContentionMeter(pair[0].threads)
             parts.append(fixed_race(first, second, rounds))
@@ -51,14 +58,20 @@ def race_libraries(incumbent: bytes, challenger: bytes, inputs: Tensors | None) 
     return Race(incumbents, challengers, disturbed)
 
 
-def _contender(model: Model, inputs: Tensors | None) -> Contender:
-    feeds = run_on_samples(model)[0] if inputs is None else inputs
-    model.run(feeds)  # the first run touches memory for the first time
+def _contender(model: Model, inputs: Sequence[Calls]) -> Contender:
+    inputs = inputs or [[run_on_samples(model)[0]]]
 
     def run() -> float:
-        start = time.perf_counter()
-        model.run(feeds)
-        return time.perf_counter() - start
+        times = []
+        for calls in inputs:
+            model.reset()
+            for feeds in calls:
+                start = time.perf_counter()
+                model.run(feeds)
+                times.append(time.perf_counter() - start)
+        return statistics.geometric_mean(times)
+
+    run()  # the first run touches memory for the first time
 
     def warm() -> float:
         time.sleep(SETTLE_SECONDS)

@@ -4,13 +4,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.jit import LaunchList, LoadedKernel
 from tilewright.codegen.link.program import Call, Place, Program
+from tilewright.graph.sizes import value_of
 from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.timing.pages import allocate
@@ -31,9 +32,12 @@ class TimingProgram:
     arena_bytes: int
     weight_bytes: int
     tables: Mapping[int, Array]  # the other constants, by offset: they may decide addresses
+    filled: Mapping[int, int] = field(default_factory=dict)  # inputs that hold one value throughout
+    updated: Mapping[int, int] = field(default_factory=dict)  # for an output, the input it lies in
 
     @staticmethod
-    def of(program: Program) -> "TimingProgram":
+    def of(program: Program, lengths: Mapping[str, int] | None = None) -> "TimingProgram":
+        """The program for timing. One whose sizes vary runs at these lengths of its symbols."""
         tables, offset = {}, 0
         for array in program.weights:
             # A stride of zero marks the stand-ins for weights that `without_weights` makes.
@@ -41,7 +45,19 @@ class TimingProgram:
                 tables[offset] = np.ascontiguousarray(array)
             offset += aligned(array.nbytes)
         inputs, outputs = list(program.inputs.values()), list(program.outputs.values())
-        return TimingProgram(program.calls, inputs, outputs, program.arena_bytes, offset, tables)
+        timing = TimingProgram(program.calls, inputs, outputs, program.arena_bytes, offset, tables)
+        if program.signature is None:
+            return timing
+        # Ones are valid as indices, and as a mask they let no kernel skip what a real call needs.
+        values = {name: 1 for name, x in program.inputs.items() if not x.dtype.startswith("float")}
+        values |= {name: value_of(size, lengths or {}) for name, size in program.sizes.items()}
+        input_at, output_at = list(program.inputs).index, list(program.outputs).index
+        state = program.signature.state
+        return replace(
+            timing,
+            filled={input_at(name): value for name, value in values.items()},
+            updated={output_at(state[name]): input_at(name) for name in program.in_place},
+        )
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,31 @@ def profile(variants: Sequence[LoadedProgram], seconds: float, most: float) -> l
     return [np.quantile(own, USUAL, axis=0) for own in zip(*rounds, strict=True)]
 
 
+class TimingBuffers:
+    """The inputs and outputs that the versions of a model share, each made on first use.
+
+    Versions with other graphs may hold other sizes, so an input's position alone does not tell it.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: dict[object, Array] = {}
+        self._rng = np.random.default_rng(0)
+
+    def at(self, place: Place, program: TimingProgram) -> Array:
+        is_input, index = place.space == "input", place.index
+        if not is_input and index in program.updated:
+            is_input, index = True, program.updated[index]
+        tensor = (program.inputs if is_input else program.outputs)[index]
+        value = program.filled.get(index) if is_input else 0
+        key = (is_input, index, tensor, value)
+        if key not in self._arrays:
+            if value is None:
+                self._arrays[key] = sample_array(tensor.shape, tensor.dtype, self._rng)
+            else:
+                self._arrays[key] = np.full(tensor.shape, value, tensor.dtype)
+        return self._arrays[key]
+
+
 @contextmanager
 def on_cpu(
     evaluator: CpuEvaluator, variants: Sequence[TimingProgram]
@@ -83,15 +124,11 @@ def on_cpu(
     memory = allocate(arena + shared + evaluator.target.threads * local)
     base = memory.ctypes.data
     weights = evaluator.rotating_weights.start(max(variant.weight_bytes for variant in variants))
-    rng = np.random.default_rng(0)
-    buffers = {
-        "input": [sample_array(t.shape, t.dtype, rng) for t in variants[0].inputs],
-        "output": [np.empty(t.shape, t.dtype) for t in variants[0].outputs],
-    }
+    buffers = TimingBuffers()
 
     def address(place: Place, variant: TimingProgram) -> int:
-        if place.space in buffers:
-            return int(buffers[place.space][place.index].ctypes.data + place.offset)
+        if place.space in ("input", "output"):
+            return int(buffers.at(place, variant).ctypes.data + place.offset)
         if place.space == "weights" and place.offset in variant.tables:
             return int(variant.tables[place.offset].ctypes.data)
         return place.offset + (base if place.space == "arena" else weights)

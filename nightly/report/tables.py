@@ -252,4 +252,9 @@ def _platform(task: TaskSummary) -> Platform:
 
 def _formatted(values: object, sign: str) -> str:
     pairs = values.items() if isinstance(values, dict) else ()
-    return " ".join(f"{name}{sign}{str(value).replace(' ', '')}" for name, value in pairs)
+    return " ".join(f"{name}{sign}{_compact(value)}" for name, value in pairs)
+
+
+def _compact(value: object) -> str:
+    """A knob's value or a shape, without spaces, and without quotes around a range."""
+    return str(value).replace(" ", "").replace("'", "")

@@ -60,7 +60,7 @@ def test_three_operands_are_tuned_in_a_worker_logged_and_compiled(constant_value
 
     with LocalRunner(TARGET, timeout=60, workers=1) as runner:
         job = TuneJob([], log, registry=REGISTRY)
-        tune_workloads(job, [ModelToTune(workload)], runner, lambda progress: None)
+        tune_workloads(job, [ModelToTune([workload])], runner, lambda progress: None)
     statuses = "SELECT template, status, count(*) FROM trials GROUP BY 1, 2 ORDER BY 1"
     assert sql(log, statuses) == [(Gated.name, "ok", 3), (IgnoresTheThird.name, "wrong_result", 3)]
 

@@ -5,7 +5,8 @@ import pytest
 
 import tilewright
 from support.nets import Net
-from tilewright.compiler.verify import first_problem, reference_runs
+from tilewright.compiler.references import reference_runs
+from tilewright.compiler.verify import first_problem
 from tilewright.graph.frontends.load import load_model
 from tilewright.runtime.random_inputs import run_on_samples
 from tilewright.search_space.schedule import Schedule
@@ -117,7 +118,7 @@ def test_an_output_that_is_all_rounding_noise_verifies_nothing(tmp_path):
     references = reference_runs(graph)
     garbage = [{name: x + 5 for name, x in run.outputs.items()} for run in references]
     with pytest.raises(tilewright.TilewrightError, match="rounding alone"):
-        first_problem(graph, references, garbage)
+        first_problem(references, garbage)
 
 
 def test_a_model_is_timed_on_inputs_that_give_no_nan(tmp_path):

@@ -76,7 +76,7 @@ def test_the_job_file_keeps_its_meaning(folder):
     assert (job.seconds, job.trials, job.timeout, job.cluster) == (180, 30, 30, None)
     (spec,) = job.library_specs
     assert (spec.library, spec.name, spec.model) == ("tiny-1t.so", "tiny", folder / "model.onnx")
-    assert (spec.target, spec.input_shapes) == (TargetSpec("x86-64-v3", 1), {"x": (2, 5, 14, 14)})
+    assert (spec.target, spec.input_shapes) == (TargetSpec("x86-64-v3", 1), [{"x": (2, 5, 14, 14)}])
     assert (spec.weight, spec.module.common_name) == (2, "tiny")
 
 

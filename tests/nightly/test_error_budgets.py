@@ -70,8 +70,8 @@ def test_each_budget_of_a_model_is_kept_and_recorded(night, tmp_path, machine, m
         assert budget / 10 < error == pytest.approx(accuracy["error"], rel=0.02)
         assert all(f"{accuracy['error']:.2g} of {budget}" in page for page in pages)
     samples = {np.load(path)["x"].tobytes() for path in (tmp_path / "samples").iterdir()}
-    checked = [x for r in machine.requests if isinstance(r, RunLibrary) for x in r.inputs]
-    raced = [r.inputs for r in machine.requests if isinstance(r, RaceLibraries)]
+    checked = [x for r in machine.requests if isinstance(r, RunLibrary) for (x,) in r.inputs]
+    raced = [x for r in machine.requests if isinstance(r, RaceLibraries) for (x,) in r.inputs]
     assert (len(checked), len(raced)) == (3 * 8, 3)
     assert {x["x"].tobytes() for x in checked + raced} == samples
 

@@ -27,7 +27,7 @@ def test_the_smallest_file(read, tmp_path):
     assert (job.seconds, job.trials, job.timeout, job.cluster) == (3600, None, 10, None)
     (spec,) = job.library_specs
     assert (spec.library, spec.model) == ("resnet18.so", tmp_path / "nets/resnet18.onnx")
-    assert (spec.target, spec.weight, spec.input_shapes) == (TargetSpec(), 1, {})
+    assert (spec.target, spec.weight, spec.input_shapes) == (TargetSpec(), 1, [{}])
     assert read(HEAD.replace('"tuning', '"sqlite:///tuning') + MODEL) == job
 
 
@@ -64,7 +64,7 @@ def test_lists_multiply_and_name_the_libraries(read):
     ]
     assert (job.library_specs[-1].target, job.library_specs[-1].input_shapes) == (
         TargetSpec("cuda:sm_90", 4),
-        {"a": (8, 3)},
+        [{"a": (8, 3)}],
     )
 
 

@@ -237,7 +237,7 @@ def test_a_model_that_breaks_the_tuner_does_not_stop_the_others(folder, cli, mon
     tune = tuning.tune_workloads
 
     def choking(job, weighted, *rest):
-        assert all(model.workload.name != "a" for model in weighted), "planted"
+        assert all(model.variants[0].name != "a" for model in weighted), "planted"
         return tune(job, weighted, *rest)
 
     monkeypatch.setattr(tuning, "tune_workloads", choking)

@@ -30,7 +30,7 @@ class TaskScheduler:
     ) -> None:
         """Sets up the scheduler for the tasks in `model_seconds`.
 
-        That has, for each task, the time of the smallest model that runs it.
+        That has, for each task, the weighted time of the smallest model that runs it.
         """
         self._model_seconds, self._budget, self._workers = model_seconds, budget, workers
         self._exhausted: set[TaskTuner] = set()

@@ -8,8 +8,9 @@ import functools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilewright.compiler.assemble import Assembler, Built
 from tilewright.compiler.choose import kernel_chooser
@@ -23,8 +24,10 @@ from tilewright.compiler.precision.choose import (
     open_search,
     record_for,
 )
-from tilewright.compiler.precision.options import Mix, Options, find_options
-from tilewright.compiler.precision.search import MixSearch, Seconds
+from tilewright.compiler.precision.options import Mix, Seconds
+from tilewright.compiler.precision.search import MixSearch
+from tilewright.compiler.precision.shared_options import SharedOptions, VariantOptions
+from tilewright.compiler.precision.variant_runner import KernelOf
 from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.mixes import MixPoint, MixRecord
@@ -36,63 +39,85 @@ from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure
 from tilewright.measure.requests import ProfileModels, RaceModels
 from tilewright.measure.runner import Runner
+from tilewright.measure.timing.race import MARGIN
 from tilewright.search_space.space import Space
 
 PROFILE_SECONDS, PROFILE_ROUNDS = 8, 25  # at most
 TUNED, UNTUNED, SINGLE = "tuned mix", "untuned mix", "best single format"  # labels of points
 
 
+class _Tried(NamedTuple):
+    """A mix that was run, with its worst error."""
+
+    label: str
+    mix: Mix
+    error: float
+
+
 @dataclass(frozen=True)
 class FormatSelector:
-    """Chooses the formats of one model for one budget."""
+    """Chooses the formats of one library for one budget."""
 
-    workload: Workload  # in float32, with the alternatives that the log has for its regions
+    variants: Sequence[Workload]  # in float32, with the alternatives that the log has for them
     budget: ErrorBudget
     log: TuningLog
     runner: Runner
     monitor: LoadMonitor
 
-    def select(self, keep_logged: bool) -> tuple[Workload, MixRecord]:
-        """The model in its formats, and their record for the log.
+    def select(self, keep_logged: bool) -> tuple[list[Workload], list[MixRecord]]:
+        """Each variant in its formats, and their records for the log.
 
         With `keep_logged`, nothing is searched for as long as the log's formats keep the budget.
         """
-        workload, target = self.workload, self.runner.target
-        record = record_for(self.log.mixes(workload.model_id, platform_of(target)), self.budget)
-        options, estimates = find_options(workload, target)
-        logged = logged_mix(record, workload, options)
-        kernel_of = self._kernels(options, logged or {})
-        with open_search(workload, target, options, self.budget, kernel_of) as search:
+        target, last = self.runner.target, self.variants[-1]
+        mixes = (self.log.mixes(w.model_id, platform_of(target)) for w in self.variants)
+        records = [record_for(own, self.budget) for own in mixes]
+        options, record = SharedOptions.find(self.variants, target), records[-1]
+        logged = logged_mix(record, last, options.last.options)
+        kernels_of = [self._kernels(own, logged or {}) for own in options.variants]
+        with open_search(options, target, self.budget, kernels_of) as search:
             if record and logged is not None and not logged_mix_holds(search, logged, record):
                 logged = None
-            if record and logged is not None and keep_logged:
-                return workload.with_formats(logged), replace(record, samples=self.budget.digest)
-            seconds = self._profile(options, kernel_of)
+            if logged is not None and keep_logged and (kept := _kept(records, options, logged)):
+                return options.with_formats(logged), [
+                    replace(own, samples=self.budget.digest) for own in kept
+                ]
+            times = list(map(self._profile, options.variants, kernels_of))
+            seconds = options.combined({task: x for own in times for task, x in own.items()})
             single_name, single = search.best_single(seconds)
-            named = {UNTUNED: search.best(estimates), f"{SINGLE}: {single_name}": single}
+            untuned = search.best(options.combined(options.estimates))
+            named = {UNTUNED: untuned, f"{SINGLE}: {single_name}": single}
             candidates = [search.best(seconds), *named.values()]
             mix = min(candidates, key=lambda mix: search.seconds_of(mix, seconds))
-            explain_float32(search, mix, workload)
-            mix = self._race(logged or {}, mix, kernel_of)
-            points = _points(search, seconds, {TUNED: mix, **named, FLOAT32: {}})
-        narrowed = workload.with_formats(mix)
-        return narrowed, MixRecord(
+            explain_float32(search, mix, last)
+            mix = self._race(options, logged or {}, mix, kernels_of)
+            tried = _tried(search, {TUNED: mix, **named, FLOAT32: {}})
+        narrowed = options.with_formats(mix)
+        return narrowed, [
+            self._record(*own, tried) for own in zip(options.variants, narrowed, times, strict=True)
+        ]
+
+    def _record(
+        self, variant: VariantOptions, narrowed: Workload, seconds: Seconds, tried: Sequence[_Tried]
+    ) -> MixRecord:
+        points = (MixPoint(x.label, variant.seconds_of(x.mix, seconds), x.error) for x in tried)
+        return MixRecord(
             max_error=self.budget.max_error,
             samples=self.budget.digest,
-            alternatives=dict(workload.alternatives),
-            graph=workload.graph_id,
-            formats=dict(mix),
+            alternatives=dict(variant.workload.alternatives),
+            graph=variant.workload.graph_id,
+            formats=dict(narrowed.formats),
             model_id=narrowed.model_id,
-            layers=layer_formats(narrowed, options),
+            layers=layer_formats(narrowed, variant.options),
             task_seconds={task.id: own for task, own in seconds.items()},
-            points=points,
+            points=tuple(points),
         )
 
-    def _kernels(self, options: Options, logged: Mix) -> Callable[[Task], Built]:
+    def _kernels(self, variant: VariantOptions, logged: Mix) -> KernelOf:
         """Builds each tunable task's winner or else its fallback, in the workers."""
-        workload, target = self.workload, self.runner.target
-        chooser = kernel_chooser(self.log, workload.with_formats(logged), target)
-        formatted = (node.task for own in options.values() for node in own.values())
+        workload, target = variant.workload, self.runner.target
+        chooser = kernel_chooser(self.log, workload.with_formats(variant.carried(logged)), target)
+        formatted = (node.task for own in variant.options.values() for node in own.values())
         tasks = [
             t
             for t in dict.fromkeys((*workload.tasks, *formatted))
@@ -112,20 +137,22 @@ class FormatSelector:
 
         return kernel_of
 
-    def _profile(self, options: Options, kernel_of: Callable[[Task], Built]) -> Seconds:
+    def _profile(self, variant: VariantOptions, kernel_of: KernelOf) -> Seconds:
         """Each task's mean time, from versions of the model that take each kernel's next format."""
-        if not options:
+        if not variant.options:
             return {}
-        names = {position: list(own) for position, own in options.items()}
+        names = {position: list(own) for position, own in variant.options.items()}
         mixes = [
             {position: own[turn] for position, own in names.items() if 0 < turn < len(own)}
             for turn in range(max(map(len, names.values())))
         ]
-        assemblers, programs = zip(*(self._program(mix, kernel_of) for mix in mixes), strict=True)
-        profiles = self.runner.call(ProfileModels(programs, PROFILE_SECONDS, PROFILE_ROUNDS))
+        versions = (self._program(variant.workload.with_formats(mix), kernel_of) for mix in mixes)
+        assemblers, programs = zip(*versions, strict=True)
+        limit = PROFILE_SECONDS / len(self.variants)
+        profiles = self.runner.call(ProfileModels(programs, limit, PROFILE_ROUNDS))
         if isinstance(profiles, Failure):
             raise TilewrightError(
-                f"The number formats of {self.workload.model.name} could not be timed. "
+                f"The number formats of {variant.workload.name} could not be timed. "
                 f"{profiles.kind}: {profiles.text}. Tune without --max-error, and report this."
             )
         seen = defaultdict(list)
@@ -134,32 +161,50 @@ class FormatSelector:
                 seen[step.task].append(float(seconds))
         return {task: statistics.fmean(own) for task, own in seen.items()}
 
-    def _race(self, incumbent: Mix, challenger: Mix, kernel_of: Callable[[Task], Built]) -> Mix:
-        """The faster of two mixes as whole models. On a busy machine, the profile has decided."""
+    def _race(
+        self,
+        options: SharedOptions,
+        incumbent: Mix,
+        challenger: Mix,
+        kernels_of: Sequence[KernelOf],
+    ) -> Mix:
+        """The faster of two mixes as whole models. On a busy machine, the profile has decided.
+
+        The challenger must win in some variant, and be ahead over all of them.
+        """
         if incumbent == challenger:
             return incumbent
-        request = RaceModels(*(self._program(mix, kernel_of)[1] for mix in (incumbent, challenger)))
-        race = self.monitor.undisturbed(functools.partial(self.runner.call, request))
-        if race is None:
-            return incumbent or challenger
-        return challenger if not isinstance(race, Failure) and race.won else incumbent
+        races, olds, news = [], options.with_formats(incumbent), options.with_formats(challenger)
+        for old, new, kernel_of in zip(olds, news, kernels_of, strict=True):
+            request = RaceModels(self._program(old, kernel_of)[1], self._program(new, kernel_of)[1])
+            race = self.monitor.undisturbed(functools.partial(self.runner.call, request))
+            if race is None:
+                return incumbent or challenger
+            if isinstance(race, Failure):
+                return incumbent
+            races.append(race)
+        ahead = statistics.geometric_mean(race.ratio for race in races) < 1 - MARGIN
+        return challenger if ahead and any(race.won for race in races) else incumbent
 
-    def _program(
-        self, mix: Mix, kernel_of: Callable[[Task], Built]
-    ) -> tuple[Assembler, TimingProgram]:
-        narrowed = self.workload.with_formats(mix)
+    def _program(self, narrowed: Workload, kernel_of: KernelOf) -> tuple[Assembler, TimingProgram]:
         assembler = Assembler(narrowed, self.runner.target)
         program = assembler.without_weights({task: kernel_of(task) for task in narrowed.tasks})
-        return assembler, TimingProgram.of(program)
+        return assembler, TimingProgram.of(program, narrowed.lengths)
 
 
-def _points(search: MixSearch, seconds: Seconds, named: Mapping[str, Mix]) -> tuple[MixPoint, ...]:
+def _kept(
+    records: Sequence[MixRecord | None], options: SharedOptions, logged: Mix
+) -> list[MixRecord]:
+    """The record of each variant, if they all have the logged mix, and else none."""
+    pairs = zip(records, options.with_formats(logged), strict=True)
+    kept = [record for record, own in pairs if record and record.model_id == own.model_id]
+    return kept if len(kept) == len(records) else []
+
+
+def _tried(search: MixSearch, named: Mapping[str, Mix]) -> list[_Tried]:
     """The named mixes, and then all others that the search has run."""
-    points = [
-        MixPoint(label, search.seconds_of(mix, seconds), search.worst_error(mix))
-        for label, mix in named.items()
-    ]
+    tried = [_Tried(label, mix, search.worst_error(mix)) for label, mix in named.items()]
     for mix, error in search.tried():
         if mix not in named.values() and error < math.inf:
-            points.append(MixPoint("", search.seconds_of(mix, seconds), error))
-    return tuple(points)
+            tried.append(_Tried("", mix, error))
+    return tried

@@ -253,7 +253,9 @@ class ModelSelector:
 
     def _program(self, assignment: Assignment) -> TimingProgram:
         builds = {task: candidate.built for task, candidate in assignment.candidates.items()}
-        return TimingProgram.of(self._assembler(assignment.workload).without_weights(builds))
+        return TimingProgram.of(
+            self._assembler(assignment.workload).without_weights(builds), self.workload.lengths
+        )
 
     def _assembler(self, workload: Workload) -> Assembler:
         if workload not in self._assemblers:

@@ -1,0 +1,178 @@
+"""Runs one variant's compiled kernels in this process, each kernel in any of its formats."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilewright.codegen.link.program import Place
+from tilewright.compiler.assemble import Built
+from tilewright.compiler.dispatch import SizedCall
+from tilewright.compiler.memory import plan_memory
+from tilewright.compiler.precision.launcher import Launcher, zeroed_memory
+from tilewright.compiler.precision.options import Mix, Options
+from tilewright.compiler.workload import Workload
+from tilewright.graph.compare import relative_distance
+from tilewright.graph.model import Graph, Node, unreshaped
+from tilewright.graph.sizes import value_of
+from tilewright.graph.task import Task
+from tilewright.graph.tensor import Array, Shape
+from tilewright.runtime.random_inputs import Tensors
+
+KernelOf = Callable[[Task], Built]  # gives the very object code that will be linked
+
+
+class VariantRunner:
+    """Runs the call that it was last fed, in any mix of its own graph.
+
+    Formats do not change where values lie, so all mixes share one memory plan, and a run can go on
+    from any kernel. Results have no padding.
+    """
+
+    def __init__(
+        self, workload: Workload, options: Options, kernel_of: KernelOf, launcher: Launcher
+    ) -> None:
+        graph = self._graph = workload.graph
+        self._options, self._kernel_of, self._launcher = options, kernel_of, launcher
+        self._plan = plan_memory(graph, launcher.target.granule)
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._watched = _floats_made_discrete(graph)
+        self._memory = {
+            "arena": [zeroed_memory(self._plan.arena_bytes)],
+            "input": [zeroed_memory(x.operand.nbytes) for x in graph.inputs.values()],
+            "output": [zeroed_memory(x.operand.nbytes) for x in graph.outputs.values()],
+        }
+        self._inputs = _arrays(graph.inputs, self._memory["input"])
+        self._outputs = _arrays(graph.outputs, self._memory["output"])
+        self._output_shapes: dict[str, Shape] = {}
+        self._launches: dict[Node, Callable[[], None]] = {}
+
+    @property
+    def watches_inner_values(self) -> bool:
+        return bool(self._watched)
+
+    def feed(self, call: SizedCall, inputs: Tensors) -> None:
+        """Sets up a call. Any state that is not among the inputs is zeros."""
+        for name, shape in call.inputs.items():
+            padded = self._inputs[name]
+            if padded.shape != shape and padded.dtype.kind == "f":
+                padded[...] = np.nan  # so that a format whose scale saw padding would be ruled out
+            _corner(padded, shape)[...] = inputs.get(name, 0)
+        for name, size in self._graph.sizes.items():
+            self._inputs[name][...] = value_of(size, call.lengths)
+        self._output_shapes = call.outputs
+
+    def run(self, mix: Mix, first: int = 0, seen: Tensors | None = None) -> Tensors | None:
+        """Runs from a step to the end. Returns the results, or None for an index out of range."""
+        results = dict(seen or {})
+        fault = self._bytes_at(self._plan.fault)[:4] if self._plan.fault else np.zeros(0)
+        fault[...] = 0
+        self._run_steps(mix, first, len(self._plan.steps), results)
+        for name, shape in self._output_shapes.items():
+            results[name] = _corner(self._outputs[name], shape).copy()
+        return None if fault.any() else results
+
+    def run_each(self, mixes: Sequence[Mix]) -> Iterator[tuple[int, Tensors | None]]:
+        """Yields the index and the results of each mix that is not empty.
+
+        The float32 kernels before a mix's first one run only once for all of them.
+        """
+        steps = {self._positions.get(step): at for at, step in enumerate(self._plan.steps)}
+        live, done, seen = [*self._memory["arena"], *self._memory["output"]], 0, Tensors()
+        for first, index in sorted((steps[min(mix)], at) for at, mix in enumerate(mixes) if mix):
+            self._run_steps({}, done, first, seen)
+            done, saved = first, [buffer.copy() for buffer in live]
+            yield index, self.run(mixes[index], first, seen)
+            for buffer, before in zip(live, saved, strict=True):
+                buffer[...] = before
+
+    def local_errors(self) -> dict[int, dict[str, float]]:
+        """The error of each format in its own kernel's result, when all before it is float32."""
+        errors: dict[int, dict[str, float]] = {}
+        for step in self._plan.steps:
+            self._launch(step, step)
+            if own := self._options.get(position := self._positions.get(step, -1)):
+                exact, errors[position] = self._true_part(step), {}
+                for name, node in own.items():
+                    self._launch(step, node)
+                    errors[position][name] = relative_distance(self._true_part(step), exact)
+                self._launch(step, step)
+        return errors
+
+    def _run_steps(self, mix: Mix, first: int, end: int, seen: Tensors) -> None:
+        for step in self._plan.steps[first:end]:
+            position = self._positions.get(step, -1)
+            self._launch(step, self._options[position][mix[position]] if position in mix else step)
+            for at, x in enumerate(self._watched.get(step, ())):
+                seen[f"\0{position} {at}"] = self._true_part(x)  # no output has such a name
+
+    def _launch(self, step: Node, node: Node) -> None:
+        """Runs a step as `node`, which is the step itself or one of its formats."""
+        if node not in self._launches:
+            built = self._kernel_of(node.task)
+            self._launches[node] = self._launcher.bound(built, self._arguments(step, node, built))
+        self._launches[node]()
+
+    def _arguments(self, step: Node, node: Node, built: Built) -> Iterator[Array]:
+        schedule, constant = built.schedule, self._launcher.constant
+        for position, x in enumerate(node.inputs):
+            if x.value is not None and position in schedule.packed_constants:
+                packed = functools.partial(schedule.packed, position, x.value)
+                yield constant((x, schedule, position), packed)
+            elif (value := unreshaped(x).value) is not None:
+                yield constant(unreshaped(x), value.view)
+            else:
+                yield self._bytes_at(self._plan.places[x])
+        yield self._bytes_at(self._plan.places[step])
+        for position, table in schedule.packing_tables().items():
+            yield constant((schedule, position), table.view)
+        if self._plan.fault and step.task.can_fault:
+            yield self._bytes_at(self._plan.fault)
+
+    def _bytes_at(self, place: Place) -> Array:
+        return self._memory[place.space][place.index][place.offset :]
+
+    def _value(self, node: Node) -> Array:
+        """A view of a node's value, where it lies now."""
+        if node.value is not None:
+            return node.value
+        result, raw = node.task.result, self._bytes_at(self._plan.places[node])
+        elements = raw[: result.span * result.itemsize].view(result.dtype)
+        return as_strided(
+            elements, result.stored_shape, [s * result.itemsize for s in result.strides]
+        )
+
+    def _true_part(self, node: Node) -> Array:
+        """A copy of a node's elements, without those beyond its extents."""
+        source = unreshaped(node)
+        task, values = source.task, source.task.result.from_stored(self._value(source))
+        counts = source.inputs[len(source.inputs) - len(task.extents) :]
+        pairs = zip(task.extents, counts, strict=True)
+        # Cutting a digit leaves those that vary faster where they are.
+        for extent, count in sorted(pairs, key=lambda pair: -pair[0].stride):
+            values = values.reshape(-1, extent.size, extent.stride)[:, : self._value(count).item()]
+        return values.copy()
+
+
+def _floats_made_discrete(graph: Graph) -> dict[Node, list[Node]]:
+    """The computed floats that each node with an integer or boolean result reads, if it has any."""
+    floats = {
+        node: [x for x in node.inputs if x.dtype == "float32" and unreshaped(x).inputs]
+        for node in graph.nodes
+        if not node.dtype.startswith("float")
+    }
+    return {node: own for node, own in floats.items() if own}
+
+
+def _arrays(nodes: Mapping[str, Node], buffers: Sequence[Array]) -> Tensors:
+    """Each node's buffer, as an array of its type."""
+    return {
+        name: buffer[: node.operand.nbytes].view(node.dtype).reshape(node.shape)
+        for (name, node), buffer in zip(nodes.items(), buffers, strict=True)
+    }
+
+
+def _corner(padded: Array, shape: Shape) -> Array:
+    """A view of a tensor's true part."""
+    return as_strided(padded, shape, padded.strides)

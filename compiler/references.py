@@ -1,0 +1,271 @@
+"""Runs the NumPy reference of a model on inputs that make a good check of its library.
+
+NaN equals NaN however it came about, so it checks nothing. Inputs are therefore sought on which
+every output and every layer has finite values. Inner values count too, since a comparison or an
+ArgMax turns their NaN into a plain answer.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tilewright.compiler.dispatch import Dispatch, NamedShapes, SizedCall
+from tilewright.compiler.samples import shapes_text, sized_calls
+from tilewright.errors import InputError, TilewrightError
+from tilewright.graph.frontends.batch.change import graph_for
+from tilewright.graph.frontends.formats import ModelFile, read_model
+from tilewright.graph.frontends.load import LoadedModel
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.layers import Layer
+from tilewright.graph.tensor import Array, ShapeError
+from tilewright.runtime.random_inputs import (
+    BINARY,
+    InputKind,
+    Tensors,
+    Types,
+    other_inputs,
+    usual_inputs,
+)
+from tilewright.runtime.samples import Sample
+
+FEWEST_RUNS = 2
+FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the search for inputs
+FEWEST_TRIES = 4  # at a single run, before one whose values are finite only in part is taken
+FILLING_CALLS = 4  # at most, that go on until a growing state is full
+INDEX_TYPES = ("int32", "int64")
+
+Coverage = dict[Node, float]  # how well a run checks each node, from 0 to 1
+
+
+@dataclass(frozen=True)
+class ReferenceRun:
+    """One call's inputs, with the outputs that the NumPy reference gives for them."""
+
+    # Returns the graph at this call's sizes. It is not kept, since each holds all the weights.
+    graph: Callable[[], Graph]
+    inputs: Tensors
+    outputs: Tensors
+    state: Tensors = field(default_factory=dict)  # the further inputs that the call finds
+    next_state: Tensors = field(default_factory=dict)
+    variant: int = 0
+    sample: Sample | None = None  # that the inputs are from, unless they are random
+
+    @property
+    def feeds(self) -> Tensors:
+        return self.inputs | self.state
+
+
+Conversation = Sequence[ReferenceRun]  # successive calls, the first of which finds a reset state
+
+
+class Reference:
+    """The reference of a model at every size that its library takes.
+
+    For each size, the file at `path` is imported anew. So it shares no padding with the library.
+    """
+
+    def __init__(self, variants: Sequence[LoadedModel], path: Path) -> None:
+        self.dispatch = Dispatch.of(variants)
+        self._model, self._path = variants[-1], path
+        self._imported = functools.lru_cache(1)(lambda shapes: graph_for(self._file, dict(shapes)))
+
+    def on_sample(self, sample: Sample) -> Conversation:
+        runs: list[ReferenceRun] = []
+        for call, inputs in zip(
+            sized_calls(self.dispatch, sample.calls), sample.calls, strict=True
+        ):
+            state, graph = self._state(call, runs), self._graph(call)
+            try:
+                results = graph.evaluate(inputs | state)
+            except ShapeError:
+                raise InputError(
+                    f"The sample {sample} leads the model to an index out of range. "
+                    "Mend it or remove it."
+                ) from None
+            runs.append(self._run(call, inputs | state, results, sample))
+        return runs
+
+    def on_random_inputs(self) -> list[Conversation]:
+        """Runs in every variant: first at typical sizes, and then at both ends of its range."""
+        if self.dispatch.signatures[-1].state:
+            return list(map(self._conversation, _conversations(self.dispatch)))
+        dispatch, found = self.dispatch, list[Conversation]()
+        for variant in range(len(dispatch.signatures)):
+            choices = (dispatch.typical, dispatch.lowest, dispatch.highest)
+            calls = _distinct(choose(variant, None) for choose in choices)
+            if len(calls) == 1:  # so it can afford several kinds of inputs
+                runs = reference_runs(self._graph(calls[0]))
+                found += [[self._run(calls[0], run.inputs, run.outputs)] for run in runs]
+            else:
+                found += [self._conversation([call]) for call in calls]
+        return found
+
+    @functools.cached_property
+    def _file(self) -> ModelFile:
+        return read_model(self._path)
+
+    def _graph(self, call: SizedCall) -> Graph:
+        if self._model.signature is None:
+            return self._model.graph
+        return self._imported(tuple(call.inputs.items()))
+
+    def _types(self, shapes: NamedShapes) -> Types:
+        return {k: (shape, self._model.graph.inputs[k].dtype) for k, shape in shapes.items()}
+
+    def _state(self, call: SizedCall, before: Conversation) -> Tensors:
+        if before:
+            return before[-1].next_state
+        return {name: np.zeros(*type_) for name, type_ in self._types(call.state).items()}
+
+    def _run(
+        self, call: SizedCall, feeds: Tensors, results: Tensors, sample: Sample | None = None
+    ) -> ReferenceRun:
+        ties = call.signature.state
+        return ReferenceRun(
+            graph=functools.partial(self._graph, call),
+            inputs={name: x for name, x in feeds.items() if name not in ties},
+            outputs={name: y for name, y in results.items() if name not in ties.values()},
+            state={name: feeds[name] for name in ties},
+            next_state={name: results[source] for name, source in ties.items()},
+            variant=call.variant,
+            sample=sample,
+        )
+
+    def _conversation(self, calls: Sequence[SizedCall]) -> Conversation:
+        """One run for each call, on the first random inputs that check it well."""
+        runs: list[ReferenceRun] = []
+        for number, call in enumerate(calls):
+            graph, state = self._graph(call), self._state(call, runs)
+            best: tuple[Coverage, Tensors, Tensors] | None = None
+            for tries, inputs in enumerate(_inputs_to_try(self._types(call.given), number), 1):
+                traced = _traced(graph, inputs | state)
+                if traced and (best is None or _least(traced[0]) > _least(best[0])):
+                    best = traced[0], inputs | state, traced[1]
+                score = _least(best[0]) if best else 0
+                if score == 1 or (score and tries >= FEWEST_TRIES):
+                    break
+            if best is None:
+                raise _bad_indices()
+            _require_finite(graph, best[0], f" at {shapes_text(call.given)}")
+            runs.append(self._run(call, *best[1:]))
+        return runs
+
+
+def reference_runs(graph: Graph) -> list[ReferenceRun]:
+    """Runs of a graph on several kinds of inputs, which together check every node well."""
+    types = {name: (x.shape, x.dtype) for name, x in graph.inputs.items()}
+    best = dict.fromkeys(_checked_nodes(graph), 0.0)  # of any run so far
+    runs: list[ReferenceRun] = []
+
+    def try_out(feeds: Tensors, always_keep: bool) -> None:
+        if traced := _traced(graph, feeds):
+            scores, outputs = traced
+            if always_keep or any(scores[node] > best[node] for node in best):
+                runs.append(ReferenceRun(lambda: graph, feeds, outputs))
+                best.update({node: max(best[node], scores[node]) for node in best})
+
+    for feeds in usual_inputs(types):
+        try_out(feeds, always_keep=True)
+    for feeds in other_inputs(types):
+        if len(runs) >= FEWEST_RUNS and _least(best) == 1:
+            break
+        try_out(feeds, always_keep=len(runs) < FEWEST_RUNS)
+    if not runs:
+        raise _bad_indices()
+    _require_finite(graph, best)
+    return runs
+
+
+def unverifiable(cause: str) -> TilewrightError:
+    return TilewrightError(
+        f"The library cannot be verified: on every input that was tried, {cause}. "
+        "Check the model, or give it real inputs with --samples."
+    )
+
+
+def _conversations(dispatch: Dispatch) -> list[list[SizedCall]]:
+    """The sizes of calls that take a model with state through all variants and their ends.
+
+    The variants follow each other from the widest, at typical sizes and then at their lowest.
+    Each one's highest sizes need a reset state. The last of those goes on until the state is full.
+    """
+    variants, found = range(len(dispatch.signatures)), [list[SizedCall]()]
+    for choose, variant in itertools.product((dispatch.typical, dispatch.lowest), variants[::-1]):
+        if call := choose(variant, found[-1][-1].next_state if found[-1] else None):
+            found[-1].append(call)
+        elif call := choose(variant, None):
+            found.append([call])
+    found += [[call] for variant in variants if (call := dispatch.highest(variant, None))]
+    for _ in range(FILLING_CALLS if found[-1] else 0):
+        last = found[-1][-1]
+        options = (dispatch.highest(variant, last.next_state) for variant in variants[::-1])
+        if call := next(filter(None, options), None):
+            found[-1].append(call)
+        if call is None or call.next_state == call.state:
+            break
+    return list(filter(None, found))
+
+
+def _distinct(calls: Iterator[SizedCall | None]) -> list[SizedCall]:
+    return list({str(call.lengths): call for call in calls if call}.values())
+
+
+def _inputs_to_try(types: Types, seed: int) -> Iterator[Tensors]:
+    """Random inputs of many kinds. The first have integers that suit both a mask and a table."""
+    indices = [name for name, (_, dtype) in types.items() if dtype in INDEX_TYPES]
+    yield InputKind(dict.fromkeys(indices, BINARY)).draw(types, np.random.default_rng(seed))
+    yield from usual_inputs(types)
+    yield from other_inputs(types)
+
+
+def _checked_nodes(graph: Graph) -> Mapping[Node, str]:
+    """The layers and the outputs of a graph, each as a message names it."""
+    names = {node: f"the layer {node.name!r}" for node in graph.nodes if node.inputs}
+    return names | {node: f"the output {name!r}" for name, node in graph.outputs.items()}
+
+
+def _traced(graph: Graph, feeds: Tensors) -> tuple[Coverage, Tensors] | None:
+    """A run's coverage and outputs, or None if an index is out of range."""
+    outputs, scores, values = set(graph.outputs.values()), {}, {}
+    try:
+        for node, value in graph.trace(feeds):
+            if node.inputs or node in outputs:
+                scores[node] = _coverage(value, node in outputs or isinstance(node.op, Layer))
+            if node in outputs:
+                values[node] = value
+    except ShapeError:
+        return None
+    return scores, {name: values[node] for name, node in graph.outputs.items()}
+
+
+def _coverage(value: Array, must_be_finite: bool) -> float:
+    """How well a run checks a value, from 0 to 1.
+
+    Unless it `must_be_finite`, a value need only not be NaN throughout.
+    """
+    if not value.size:
+        return 1
+    if must_be_finite:
+        return min(1, float(np.isfinite(value).mean()) / FINITE_SHARE)
+    return float(not np.isnan(value).all())
+
+
+def _least(coverage: Coverage) -> float:
+    return min(coverage.values())
+
+
+def _require_finite(graph: Graph, coverage: Coverage, where: str = "") -> None:
+    for node, name in _checked_nodes(graph).items():
+        if not coverage[node]:
+            raise unverifiable(f"{name} is NaN or infinite{where}")
+
+
+def _bad_indices() -> InputError:
+    return InputError(
+        "Random inputs lead this model to an index out of range, so it cannot be verified. "
+        "Give real ones with --samples."
+    )
