@@ -33,9 +33,7 @@ class Bound:
     stride: int
     size: int
     count: Dim
-    # Whether these elements are indices that a mask has made safe. They must all be computed, but
-    # what they pick is padding.
-    is_filled: bool = False
+    is_filled: bool = False  # by a mask, so that these elements must be computed all the same
 
     @property
     def period(self) -> int:

@@ -2,7 +2,8 @@
 
 Padding starts in the inputs, and an element that is computed from padding is padding too. The
 importer lets none of it reach a true result except through a `Mask` or an `Append`, which read
-none. So a bound can always be dropped, which only costs time.
+none. So a bound can always be dropped, which only costs time. What a mask has filled is computed
+in full, until a window has gone over it or a gather has used it as indices.
 """
 
 import functools
@@ -17,7 +18,7 @@ from tilewright.graph.model import Graph, Node, unreshaped
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Concat, Copy, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.layers import Convolution, Dense, Layer, Pool, WindowAxis
+from tilewright.graph.ops.layers import Convolution, ConvTranspose, Dense, Layer, Pool, WindowAxis
 from tilewright.graph.ops.padded import COUNT, Append, Mask, SizeInput
 from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
@@ -116,7 +117,7 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
         if padding[x]:
             yield from all_through(padding[x], _as_result(task, position))
     match task.op:
-        case Mask(axis, of_indices=True) if (count := _count(node.inputs[1])) is not None:
+        case Mask(axis) if (count := _count(node.inputs[1])) is not None:
             yield replace(_on_axis(shape, axis, count), is_filled=True)
         case Append(axis):
             first, second = map(_count, node.inputs[2:4])
@@ -126,6 +127,12 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
             inner = math.prod(shape[axis + 1 :])
             for bound in _picked_bounds(node, axis, padding):
                 yield replace(bound, stride=bound.stride * inner)
+        case Pad(before, after):
+            for axis, bound in _of_whole_axes(node, padding):
+                count = bound.count + before[axis] + max(after[axis], 0)
+                yield replace(_on_axis(shape, axis, count), is_filled=bound.is_filled)
+        case Layer() | Pool():
+            yield from _window_bounds(node, padding)
 
 
 def _as_result(task: Task, position: int) -> Strided:
@@ -139,6 +146,30 @@ def _as_result(task: Task, position: int) -> Strided:
     aligned = aligned_axes(task, position)
     axes = (access.axes[at] if at in aligned else joined([(n, 0)]) for at, n in enumerate(shape))
     return replace(access, axes=tuple(axes))
+
+
+def _of_whole_axes(node: Node, padding: Padding) -> Iterator[tuple[int, Bound]]:
+    """The bounds of a node's first operand whose digit is all of an axis, each with that axis."""
+    operand = node.task.operands[0]
+    for bound in all_through(padding[node.inputs[0]], access_of(operand)):
+        for axis, size in enumerate(operand.shape):
+            if (bound.stride, bound.size) == (math.prod(operand.shape[axis + 1 :]), size):
+                yield axis, bound
+
+
+def _window_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
+    """The number of positions that a window has on each true side of an image."""
+    op = node.op.unwrapped if isinstance(node.op, Layer) else node.op
+    if not isinstance(op, Convolution | Pool) or (isinstance(op, Pool) and op.ceil_mode):
+        return
+    slides, shape = dict(enumerate(op.window, 1)), node.task.result.shape
+    for axis, bound in _of_whole_axes(node, padding):
+        if slide := slides.get(axis):
+            room = slide.before + slide.after - slide.reach
+            if not isinstance(op, ConvTranspose):
+                yield _on_axis(shape, axis, (bound.count + room) // slide.stride + 1)
+            elif slide.kernel > 1:  # a rewrite adds up shifted single taps, with their padding
+                yield _on_axis(shape, axis, (bound.count - 1) * slide.stride - room)
 
 
 def _picked_bounds(gather: Node, axis: int, padding: Padding) -> list[Bound]:
