@@ -15,6 +15,7 @@ from tilewright.graph.ops.compressed import Compressed
 from tilewright.graph.ops.layers import Convolution, Layer, Pool
 from tilewright.graph.ops.padded import COUNT
 from tilewright.graph.ops.rounded import Rounded
+from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.ops.steps import ElementwiseSteps, evaluate_steps
 from tilewright.graph.strided import Strided
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
@@ -128,6 +129,8 @@ class Task:
     @property
     def can_fault(self) -> bool:
         """Whether the kernel takes, after the result, a flag to set for an index out of range."""
+        if isinstance(self.op, Scatter):
+            return True
         if not isinstance(self.op, Gather) or self.operands[1].constant:
             return False
         return self.operands[1].dtype != "uint8" or self.operands[0].shape[self.op.axis] < 256

@@ -131,6 +131,11 @@ def pooled(image: View, op: Pool, index: Sequence[Index], lanes: int) -> Value:
 
 def picked(indices: View, i: Index, size: int) -> tuple[Value, Condition]:
     """A gather's index, counted from the start, and whether it is in range."""
-    given = ir.cast(indices.load([i]), "int64")
-    index = ir.select(given < 0, given + size, given)
+    index = from_start(indices.load([i]), size)
     return index, ir.within(index, size)
+
+
+def from_start(index: Value, size: int) -> Value:
+    """An index that counts from the end of an axis if it is negative, counted from the start."""
+    given = ir.cast(index, "int64")
+    return ir.select(given < 0, given + size, given)

@@ -22,6 +22,7 @@ from tilewright.graph.ops.layers import Convolution, ConvTranspose, Dense, Layer
 from tilewright.graph.ops.padded import COUNT, Append, Mask, SizeInput
 from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.rewrites.bounds import (
     Bound,
     access_of,
@@ -94,6 +95,8 @@ def _mixed_axes(task: Task, position: int) -> Sequence[int] | None:
             return op.axes
         case (Concat(axis), _) | (Append(axis), 0 | 1) | (Mask(axis) | Gather(axis), 0):
             return (axis,)
+        case Scatter(axes), 0 | 2:
+            return axes
         case Pad(before, after), _:
             return [axis for axis in range(last + 1) if before[axis] or after[axis]]
         case Slice(starts, steps), _:

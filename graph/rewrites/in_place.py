@@ -3,6 +3,7 @@
 from tilewright.graph.model import Graph, Node, unreshaped
 from tilewright.graph.ops.basic import Input, Reshape
 from tilewright.graph.ops.padded import Append, SizeInput
+from tilewright.graph.ops.scatter import Scatter
 
 
 def updated_input(node: Node) -> Node | None:
@@ -10,7 +11,7 @@ def updated_input(node: Node) -> Node | None:
 
     Rewrites must give such a node no epilogue, and must leave its result where it is.
     """
-    if not isinstance(node.op, Append) or node.inputs[0].shape != node.shape:
+    if not isinstance(node.op, Append | Scatter) or node.inputs[0].shape != node.shape:
         return None
     source = unreshaped(node.inputs[0])
     return source if isinstance(source.op, Input) else None
@@ -24,11 +25,8 @@ def updates_in_place(graph: Graph, input_name: str, output_name: str) -> bool:
     old, result = update.task.operands[0], update.task.result
     if update.task.epilogue or any(x.layout or x.within or x.access for x in (old, result)):
         return False
-    # With any other count than the input's own length, it would overwrite true elements, and a
-    # call that then fails could not leave the state as it was.
-    count = unreshaped(update.inputs[2]).op
-    if not (isinstance(count, SizeInput) and count.size.symbol):
-        return False
+    if isinstance(update.op, Append) and not _is_axis_length(update.inputs[2]):
+        return False  # it would overwrite true elements, which a call that fails must leave
     later = graph.nodes[graph.nodes.index(update) + 1 :]
     read_later = [
         *update.inputs[1:],
@@ -36,3 +34,8 @@ def updates_in_place(graph: Graph, input_name: str, output_name: str) -> bool:
         *graph.outputs.values(),
     ]
     return state not in map(unreshaped, read_later)
+
+
+def _is_axis_length(count: Node) -> bool:
+    op = unreshaped(count).op
+    return isinstance(op, SizeInput) and op.size.symbol is not None

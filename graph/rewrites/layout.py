@@ -9,6 +9,7 @@ from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense
+from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.rewrites.access import before_moves, stored_through
 from tilewright.graph.strided import Strided
 from tilewright.graph.tensor import Op, Shape, inverse, permuted
@@ -19,6 +20,8 @@ def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
     g = Builder(node.name)
     if isinstance(node.op, Transpose):
         return _cancelled(g, node) or g.merged_transpose(node.inputs[0], node.op.order)
+    if isinstance(node.op, Scatter):
+        return _scatter_before_transpose(g, node, node.op)
     count = 1 if isinstance(node.op, Gather) else len(node.inputs)  # indices are only a list
     largest = max(node.inputs[:count], key=lambda x: (x.size, isinstance(x.op, Transpose)))
     if not isinstance(largest.op, Transpose):
@@ -33,6 +36,16 @@ def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
         return node
     inputs = [g.merged_transpose(x, inverse(order)) for x in node.inputs[:count]]
     return g.transpose(g.apply(op, *inputs, *node.inputs[count:]), order)
+
+
+def _scatter_before_transpose(g: Builder, node: Node, op: Scatter) -> Node:
+    """Scatters into the source of a transposed tensor. If that is state, it can stay in place."""
+    x, indices, updates, *flags = node.inputs
+    if not isinstance(x.op, Transpose):
+        return node
+    order = x.op.order
+    operands = (x.inputs[0], indices, g.merged_transpose(updates, inverse(order)), *flags)
+    return g.transpose(g.apply(Scatter(permuted(order, op.axes)), *operands), order)
 
 
 def _cancelled(g: Builder, transpose: Node) -> Node | None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from tilewright.codegen.ir import Index, Value
+from tilewright.codegen import ir
+from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View, moved
 from tilewright.graph.tensor import Shape
@@ -20,6 +21,13 @@ def map_tensors(
     rows, length = output.axis(0), output.axis(1)
     for row, column, count in sweep(b, rows, length, lanes, cost=1 + len(output.epilogue)):
         output.store((row, column), compute(*(view.load((row, column), count) for view in inputs)))
+
+
+def needs_copy(source: View, output: Output) -> Condition:
+    """False in a run in which an output is given the memory of a source that it equals."""
+    if source.axes != output.result.axes or output.epilogue:
+        return True
+    return ir.compare("unequal", source.pointer, output.result.pointer)
 
 
 def copy_tensor(b: KernelBuilder, source: View, output: Output, lanes: int) -> None:

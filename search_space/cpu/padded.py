@@ -8,6 +8,7 @@ from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.padded import Append, Mask
+from tilewright.search_space.cpu.copying import needs_copy
 from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.template import Config, GenericTemplate
 
@@ -54,15 +55,13 @@ class CpuAppend(GenericTemplate):
         first, second = (view.grouped(*split) for view in inputs[:2])
         output = output.grouped(*split)
         inner = output.shape[1] // capacity
-        may_share = first.axes == output.result.axes and not output.epilogue
-        cost = second.shape[1] if may_share else output.shape[1]
+        is_moved = needs_copy(first, output)
+        cost = output.shape[1] if is_moved is True else second.shape[1]
         for row, _, _ in sweep(b, output.axis(0), 1, 1, cost):
             kept = load_count(b, inputs[2].pointer, min(inputs[0].shape[axis], capacity))
             room = ir.smaller(capacity - kept, inputs[1].shape[axis])
             added = load_count(b, inputs[3].pointer, room)
-            with b.when(
-                not may_share or ir.compare("unequal", first.pointer, output.result.pointer)
-            ):
+            with b.when(is_moved):
                 self._copy(first, output, row, 0, kept, inner)
             self._copy(second, output, row, kept, added, inner)
 
