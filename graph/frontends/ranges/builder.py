@@ -23,6 +23,7 @@ from tilewright.graph.frontends.ranges.tensor import (
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.padded import Append, Mask
+from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.signature import SizeCondition
 from tilewright.graph.sizes import Dim, Dims, exact_quotient, product, symbols_of
 from tilewright.graph.tensor import Shape, ceil_div, replaced, require
@@ -201,6 +202,26 @@ class PaddedBuilder:
         if known is None or not ((-capacity <= known) & (known < capacity)).all():
             index = self.masked(PaddedTensor(index, indices.axes), 0, 0, of_indices=True).node
         return PaddedTensor(g.gather(x.node, index, position), x.axes_with(position, *indices.axes))
+
+    def scatter(
+        self, op: Scatter, x: PaddedTensor, indices: PaddedTensor, updates: PaddedTensor
+    ) -> PaddedTensor:
+        """Writes the true ones of a list of updates."""
+        g = self.g
+        for at in range(x.node.rank):
+            if at not in op.axes:
+                updates = self.rearranged(updates, at, x.axes[at])
+        updates, indices = self.aligned([updates, indices], (op.axes[0], 0), broadcasts=False)
+        places, flags = indices.node, []
+        if any(is_padded(x.axes[at]) for at in op.axes):
+            given = g.cast(places, "int64")
+            columns = [g.sliced(given, {1: range(at, at + 1)}) for at in range(len(op.axes))]
+            axes = [x.axes[at] for at in op.axes]
+            places = g.concat(list(map(self._checked_index, axes, columns)), 1)
+        if is_padded(listed := indices.axes[0]):
+            ones = PaddedTensor(g.constant(np.ones(capacity_of(listed), bool)), (listed,))
+            flags.append(self.masked(ones, 0, 0).node)
+        return PaddedTensor(g.apply(op, x.node, places, updates.node, *flags), x.axes)
 
     def _checked_index(self, axis: Axis, index: Node) -> Node:
         """Where a true index is stored. One out of range lies past the capacity, and so fails."""

@@ -18,6 +18,7 @@ from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, ConvTranspose, Dense, Pool, highest, lowest
 from tilewright.graph.ops.padded import Mask
+from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.sizes import Dim, Size, product, symbols_of
 from tilewright.graph.tensor import Op
 
@@ -34,6 +35,8 @@ def apply_padded(b: PaddedBuilder, op: Op, operands: Sequence[PaddedTensor]) -> 
             return b.concat(operands, axis)
         case Gather(axis):
             return b.gather(operands[0], operands[1], axis)
+        case Scatter():
+            return b.scatter(op, *operands)
         case Pad():
             return _pad(b, op, operands[0])
         case Reduce():
