@@ -57,9 +57,12 @@ class Node:
         """The same task on other inputs of the same types."""
         if inputs == self.inputs:
             return self
+        kinds = [(node.value is not None, node.task.result.within) for node in inputs]
+        if kinds == [(operand.constant, operand.within) for operand in self.task.inputs]:
+            return Node(self.name, self.task, inputs, self.layout)  # usual, and much faster
         seen = tuple(
-            replace(operand, constant=node.value is not None, within=node.task.result.within)
-            for operand, node in zip(self.task.inputs, inputs, strict=True)
+            replace(operand, constant=constant, within=within)
+            for operand, (constant, within) in zip(self.task.inputs, kinds, strict=True)
         )
         count = len(self.task.operands)
         extras = seen[count : count + len(self.task.epilogue_operands)]
