@@ -16,7 +16,7 @@ from tilewright.graph.ops.layers import Convolution, Layer, Pool
 from tilewright.graph.ops.padded import COUNT
 from tilewright.graph.ops.rounded import Rounded
 from tilewright.graph.ops.scatter import Scatter
-from tilewright.graph.ops.steps import ElementwiseSteps, evaluate_steps
+from tilewright.graph.ops.steps import ElementwiseSteps, Step, evaluate_steps
 from tilewright.graph.strided import Strided
 from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
 
@@ -123,7 +123,7 @@ class Task:
     def functions(self) -> list[str]:
         """The names of all the elementwise functions and reductions in the kernel."""
         steps = (*getattr(self.op, "steps", ()), *self.epilogue)
-        ops = (self.op, *(step.op for step in steps))
+        ops = (self.op, *(step.op for step in steps if isinstance(step, Step)))  # not a slice's
         return [op.function for op in ops if hasattr(op, "function")]
 
     @property

@@ -16,6 +16,8 @@ from tilewright.compiler.precision import options
 from tilewright.db.log import TuningLog
 from tilewright.db.summary import summarise
 from tilewright.graph.compare import relative_distance
+from tilewright.graph.frontends.load import load_model
+from tilewright.graph.ops.basic import Slice
 
 
 @pytest.fixture(autouse=True)
@@ -82,3 +84,10 @@ def test_the_error_of_a_conversation_is_that_of_the_library_on_its_own_state(tmp
         assert len(summarise(opened).budgets) == len(tuned.mixes) == result.variants
     compared = tilewright.compare(model, result.library, samples=samples)
     assert compared.engines[0].error == pytest.approx(result.accuracy.error, rel=0.05)
+
+
+def test_a_slice_has_no_functions_to_make_cheaper(tmp_path):
+    n = Net()
+    n.returning(n.Slice(n.input(4, 6), [1], [5], [1]))
+    (output,) = load_model(n.save(tmp_path / "m.onnx")).graph.outputs.values()
+    assert isinstance(output.op, Slice) and output.task.functions == []
