@@ -186,7 +186,7 @@ class Blocking:
             return 0, 1
         if not is_padded:
             return turn, self.block_tiles[0]
-        turns = min(ceil_div(self.block_tiles[0], 2), PREFETCHING_TURNS)
+        turns = min(self.block_tiles[0], PREFETCHING_TURNS)
         return ir.smaller(turn, turns - 1), turns
 
     def _sharing(self, side: str) -> int:
@@ -209,9 +209,7 @@ class TilePosition:
     part: Index
     turn: Index  # the tile's position in the inner loop
     outer_turn: Index  # and in the outer one
-    prefetching: tuple[
-        Index, int
-    ]  # its turn in prefetching the next panel, and the number of turns
+    prefetching: tuple[Index, int]  # its turn in prefetching the next panel, and their number
 
     @property
     def rows(self) -> int:
