@@ -31,7 +31,7 @@ from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_width import AlongWidth
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
-from tilewright.search_space.cpu.gemm_template import GemmTemplate
+from tilewright.search_space.cpu.gemm_template import WAYS, GemmTemplate
 from tilewright.search_space.cpu.generic import check_indices
 from tilewright.search_space.cpu.tiling import (
     FLOAT,
@@ -264,10 +264,16 @@ class CompressedDense(CompressedGemm, TiledDense):
         return locate_matrix(self.task, b, batch, tap)
 
     def _usual_tile(self) -> tuple[int, int]:
-        """A single row tile waits for memory. It gets the width that threads share most evenly."""
+        """A few rows wait for memory, so one tile takes them all and reads each weight once.
+
+        It gets the width that the threads share most evenly.
+        """
         (rows, vectors), p = super()._usual_tile(), self.product
-        if rows < p.rows or self._needs_decoding:
+        if self._needs_decoding:
             return rows, vectors
+        if rows < p.rows:
+            is_large = self.weights.nbytes >= self.target.machine.l2
+            return (p.rows, 1) if p.rows <= WAYS and is_large else (rows, vectors)
         count, threads = ceil_div(p.columns, self.lanes), ceil_div(self.default_threads(), p.batch)
         widths = [n for n in STREAMS if n <= vectors] or [vectors]
         return rows, min(widths, key=lambda n: ceil_div(count, n * threads) * n)

@@ -14,8 +14,8 @@ from tilewright.search_space.cpu.rounded import RoundedDense
 from tilewright.search_space.cpu.tiling import MOST_ROWS, Tiling, memory_cycles, tile_heights
 from tilewright.search_space.template import Config, Knobs, doublings, up_to
 
-WIDEST_TILE = 4  # vectors, in the fallback
-FEW_ROWS = 2
+TILE_COLUMNS = 16  # of the fallback's tile at most, unless two vectors have more
+FEW_ROWS = 2  # whose tile is small enough to unroll on any CPU
 USUAL_UNROLL = 4  # lines
 LOAD_CYCLES = 0.15  # that a load adds to the arithmetic which it overlaps with
 UNPACKING, SCALING = 3, 3  # operations: for a line of 4-bit codes, and for a vector of sums
@@ -64,13 +64,12 @@ class CodeDense(CompressedLayerTemplate, RoundedDense):
         )
 
     def _fits_in_registers(self, rows: int, vectors: int) -> bool:
-        """Each vector has its codes in two forms. The data and a product take two more."""
-        return (rows + 2) * vectors + 2 <= self.target.isa.registers
+        """Each vector has its codes in two forms. The data, a product and a mask take one each."""
+        return (rows + 2) * vectors + 3 <= self.target.isa.registers
 
     def _usual_tile(self) -> tuple[int, int]:
-        """A few rows wait for memory, and get narrow tiles that the threads can share evenly."""
-        p = self.product
-        widest = 2 if p.rows <= FEW_ROWS else WIDEST_TILE
+        """A tall and narrow tile, which unpacks least, and which threads can share evenly."""
+        p, widest = self.product, max(2, TILE_COLUMNS // self.lanes)
         if p.rows == 1 and not self.target.extensions:  # only a dot product has a latency to cover
             widest = 1
         widths = up_to(min(widest, ceil_div(p.columns, self.lanes)))

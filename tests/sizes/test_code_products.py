@@ -11,8 +11,11 @@ import tilewright
 from support import in_process
 from support.assembly import innermost_loops
 from support.nets import Net, assert_same
+from tilewright.codegen.elementwise.quantised import dot
+from tilewright.codegen.llvm import intrinsics
+from tilewright.codegen.llvm.code_products import CodeProducts
 from tilewright.codegen.llvm.emit import assembly
-from tilewright.codegen.targets.target import make_target
+from tilewright.codegen.targets.target import Target, make_target
 from tilewright.compiler.workload import Workload
 from tilewright.graph.compare import relative_distance
 from tilewright.graph.frontends.load import load_model
@@ -93,6 +96,18 @@ def test_the_largest_sums_do_not_overflow(tmp_path, lanes, bits, code):
     net = layer(np.tile(signs, 16), bits, code=code)
     got = in_process.run(workload_of(net, tmp_path, host_with(lanes)), net.feeds)
     assert_same(got, layer(np.tile(signs, 16), bits, level=1, code=code).expected())
+
+
+@pytest.mark.parametrize(("bits", "zeros"), [(4, False), (8, False), (8, True)])
+def test_the_unsigned_codes_for_vnni_give_the_same_results(tmp_path, monkeypatch, bits, zeros):
+    """Any CPU can check them, with the emulation of that instruction which integer layers have."""
+    monkeypatch.setattr(Target, "vnni", make_target().isa.features[:1])
+    monkeypatch.setattr(
+        CodeProducts, "code_dot", lambda _, value: intrinsics._emulated_dot(dot(*value.args, 4))
+    )
+    net = layer(normal(3, 80), bits, zeros=zeros)
+    workload = workload_of(net, tmp_path)
+    assert_same(in_process.run(workload, net.feeds), workload.graph.evaluate(net.feeds).values())
 
 
 def test_a_row_affects_no_other_and_stays_non_finite(tmp_path):
