@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.codegen.link.program import Call, Place, Program
 from tilewright.codegen.llvm.emit import MachineCode
 from tilewright.codegen.targets.target import Target
-from tilewright.compiler.weight_layout import DistinctWeights, WeightLayout
+from tilewright.compiler.weight_layout import DistinctWeights, WeightLayout, memory_of
 from tilewright.compiler.workload import Workload
 from tilewright.graph.model import Node, unreshaped
 from tilewright.graph.rewrites.in_place import updates_in_place
@@ -31,11 +31,17 @@ class Assembler:
     """Plans a workload's memory and builds its generic kernels, which no schedule changes."""
 
     def __init__(self, workload: Workload, target: Target) -> None:
-        self._graph, self._target = workload.graph, target
-        self._signature = workload.model.signature
-        self._plan = workload.backend.plan_memory(workload.graph)
+        graph, signature = workload.graph, workload.model.signature
+        self._graph, self._signature, self._target = graph, signature, target
+        ties = signature.state.items() if signature else ()
+        self._updated = {
+            state: output for state, output in ties if updates_in_place(graph, state, output)
+        }
+        updates = {unreshaped(graph.outputs[output]) for output in self._updated.values()}
+        self._plan = workload.backend.plan_memory(graph, updates)
         self.steps = self._plan.steps
-        tasks = dict.fromkeys(step.task for step in self.steps if step.task not in workload.tasks)
+        nodes = (*self.steps, *self._plan.restores)
+        tasks = dict.fromkeys(node.task for node in nodes if node.task not in workload.tasks)
         schedules = {task: Space(task, target, workload.registry).fallback for task in tasks}
         self._generic = {task: Built(own, own.build()) for task, own in schedules.items()}
 
@@ -63,40 +69,49 @@ class Assembler:
         pack: Callable[[Schedule, int, Array], Array],
         weights: WeightLayout,
     ) -> Program:
-        plan, calls = self._plan, []
-        builds = {**self._generic, **chosen}
+        plan, builds = self._plan, {**self._generic, **chosen}
 
         def place(schedule: Schedule, position: int, x: Node) -> Place:
             if x.value is not None and position in schedule.packed_constants:
                 packed = partial(pack, schedule, position, x.value)
-                return weights.add((x, schedule, position), packed)
+                operand, how = schedule.template.task.operands[position], schedule.packing
+                return weights.add((memory_of(x.value), operand, position, how), packed)
             value = unreshaped(x).value
             return plan.places[x] if value is None else weights.add(unreshaped(x), lambda: value)
 
-        for step in self.steps:
+        def call(step: Node, fault: Place | None) -> Call:
             built = builds[step.task]
             schedule = built.schedule
             arguments = [place(schedule, position, x) for position, x in enumerate(step.inputs)]
             arguments.append(plan.places[step])
             for position, table in schedule.packing_tables().items():
                 arguments.append(weights.add((schedule, position), table.view))
-            if plan.fault and step.task.can_fault:
-                arguments.append(plan.fault)
-            calls.append(Call(built.code, tuple(arguments)))
-        inputs, outputs = _types(self._graph.inputs), _types(self._graph.outputs)
-        memory = weights.arrays, plan.arena_bytes, plan.fault
-        sizes = self._signature, self._graph.sizes, self._state_in_place()
-        return Program(self._target, inputs, outputs, calls, *memory, *sizes)
+            if fault and step.task.can_fault:
+                arguments.append(fault)
+            return Call(built.code, tuple(arguments))
+
+        return Program(
+            target=self._target,
+            inputs=_types(self._graph.inputs),
+            outputs=_types(self._graph.outputs),
+            calls=[call(step, plan.fault) for step in self.steps],
+            weights=weights.arrays,
+            arena_bytes=plan.arena_bytes,
+            fault=plan.fault,
+            signature=self._signature,
+            sizes=self._graph.sizes,
+            in_place=self._state_in_place(),
+            restores=[call(step, flag) for step, flag in plan.restores.items()],
+        )
 
     def _state_in_place(self) -> frozenset[str]:
-        """The state that one kernel updates where it lies, with no copy of the result after it."""
-        graph, places = self._graph, self._plan.places
-        output_places = {name: Place("output", index=at) for at, name in enumerate(graph.outputs)}
+        """The state that a kernel updates where it lies, unless the plan copies its result."""
+        outputs, places = self._graph.outputs, self._plan.places
+        own_place = {name: Place("output", index=at) for at, name in enumerate(outputs)}
         return frozenset(
             state
-            for state, output in (self._signature.state if self._signature else {}).items()
-            if updates_in_place(graph, state, output)
-            and places[graph.outputs[output]] == output_places[output]
+            for state, name in self._updated.items()
+            if places[outputs[name]] == own_place[name]
         )
 
 

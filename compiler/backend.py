@@ -2,6 +2,7 @@
 
 import shutil
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import IO, ClassVar
 
@@ -17,7 +18,7 @@ from tilewright.compiler.outputs import SHARED_LIBRARY, STATIC_LIBRARY
 from tilewright.compiler.verify import Verification, verify_library
 from tilewright.errors import InputError
 from tilewright.files import FileKind
-from tilewright.graph.model import Graph
+from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.rewrites import optimise
@@ -77,8 +78,8 @@ class Backend:
     def check(self, imported: Graph, rewritten: Graph) -> None:
         """Refuses a model that the target cannot run, and warns of what it runs badly."""
 
-    def plan_memory(self, graph: Graph) -> MemoryPlan:
-        return plan_memory(graph, self.target.granule)
+    def plan_memory(self, graph: Graph, in_place: Collection[Node] = ()) -> MemoryPlan:
+        return plan_memory(graph, self.target.granule, in_place=in_place)
 
     def find_compiler(self, named: str | None) -> list[str]:
         """The command that links the library. `named` is the user's choice."""
@@ -145,7 +146,7 @@ class MicrocontrollerBackend(Backend):
                 "sums."
             )
 
-    def plan_memory(self, graph: Graph) -> MemoryPlan:
+    def plan_memory(self, graph: Graph, in_place: Collection[Node] = ()) -> MemoryPlan:
         return plan_memory(graph, self.target.granule, tight=True)
 
     def find_compiler(self, named: str | None) -> list[str]:

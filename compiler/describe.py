@@ -1,14 +1,16 @@
 """Describes a library for its manifest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.program import Program
 from tilewright.compiler.choose import ChosenKernel
 from tilewright.compiler.dispatch import Dispatch
 from tilewright.graph.model import Node
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather, Slice
-from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.ops.padded import Append, SizeInput
+from tilewright.graph.rewrites.in_place import updated_input
 from tilewright.graph.signature import Signature
 from tilewright.graph.sizes import Size
 from tilewright.graph.task import Task
@@ -67,22 +69,35 @@ def _ties(signature: Signature) -> tuple[StateTie, ...]:
 def _kernel_info(
     step: Node, stages: int, choice: ChosenKernel | None, size_names: list[str]
 ) -> KernelInfo:
-    task = step.task
-    moved = [operand.nbytes for operand in task.inputs]
-    flops, status, template = 0, None, None
-    if choice:
-        schedule = choice.built.schedule
-        flops, status, template = 2 * task.multiplies, choice.status, schedule.template.name
-        moved = [schedule.packed_bytes.get(at, size) for at, size in enumerate(moved)]
-    if isinstance(task.op, Gather | Slice):  # they read no more than they give
-        moved[0] = min(moved[0], task.result.size * task.operands[0].itemsize)
-    last_inputs = step.inputs[len(step.inputs) - len(task.extents) :]
+    task, schedule = step.task, choice and choice.built.schedule
+    packed = schedule.packed_bytes if schedule else {}
+    moved = [packed.get(at, x.nbytes) for at, x in enumerate((*task.inputs, task.result))]
     bounds = [
-        (size_names.index(x.op.input_name), extent.size)
-        for x, extent in zip(last_inputs, task.extents, strict=True)
+        (size_names.index(x.op.input_name), padded)
+        for x, padded in _work_bounds(step)
         if isinstance(x.op, SizeInput)
     ]
-    reads_whole = bool(bounds) and not isinstance(task.op, Gather | Slice)
-    fixed = sum(n for n, x in zip(moved, task.inputs, strict=True) if x.constant and reads_whole)
-    total = sum(moved) + task.result.nbytes
-    return KernelInfo(step.name, task.title, stages, flops, total, status, template, bounds, fixed)
+    fixed = sum(n for n, x in zip(moved, task.inputs, strict=False) if x.constant and bounds)
+    if isinstance(task.op, Gather | Slice):  # they read no more than they give
+        moved[0], fixed = min(moved[0], task.result.size * task.operands[0].itemsize), 0
+    if updated_input(step):  # it leaves the rest of a cache where it is
+        moved[0], moved[-1] = 0, max(moved[1:-1])
+    flops = 2 * task.multiplies if choice else 0
+    status, template = None, None
+    if choice:
+        status, template = choice.status, choice.built.schedule.template.name
+    return KernelInfo(
+        step.name, task.title, stages, flops, sum(moved), status, template, bounds, fixed
+    )
+
+
+def _work_bounds(step: Node) -> Iterator[tuple[Node, int]]:
+    """Yields each size that a kernel's work is in proportion to, with its largest value."""
+    task = step.task
+    if isinstance(task.op, Append):
+        yield step.inputs[3], task.operands[1].shape[task.op.axis]
+        return
+    if isinstance(task.op, Attention) and task.op.key_capacity:
+        yield step.inputs[len(task.operands) - 1], task.op.key_capacity
+    last_inputs = step.inputs[len(step.inputs) - len(task.extents) :]
+    yield from zip(last_inputs, (extent.size for extent in task.extents), strict=True)

@@ -1,12 +1,14 @@
 """Plans memory: gives every value a place, shared between values whose lifetimes are disjoint."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.ir.builder import ALIGNMENT, aligned
 from tilewright.codegen.link.program import Place
 from tilewright.graph.model import Graph, Node, apply, unreshaped
 from tilewright.graph.ops.basic import Concat, Reshape
+from tilewright.graph.rewrites.in_place import Undo, undo_of
+from tilewright.search_space.schedule import FAULT_BYTES
 
 Home = tuple[Node, int]  # the value that owns the memory, and a byte offset into it
 Life = tuple[int, int]  # the first and the last step that touches a value
@@ -21,6 +23,8 @@ class MemoryPlan:
     places: Mapping[Node, Place]  # of all values but constants
     arena_bytes: int
     fault: Place | None  # of the flag for an index out of range, if any step can set it
+    # The kernels that take back updates of the state after a failure, each with a flag of its own.
+    restores: Mapping[Node, Place] = field(default_factory=dict)
 
 
 def _needs_kernel(node: Node) -> bool:
@@ -46,8 +50,13 @@ def _homes(graph: Graph) -> dict[Node, Home]:
     return {node: homes[unreshaped(node)] for node in graph.nodes}
 
 
-def plan_memory(graph: Graph, granule: int = ALIGNMENT, tight: bool = False) -> MemoryPlan:
-    """Plans a graph's memory. With `tight`, it takes longer to find a smaller arena."""
+def plan_memory(
+    graph: Graph, granule: int = ALIGNMENT, tight: bool = False, in_place: Collection[Node] = ()
+) -> MemoryPlan:
+    """Plans a graph's memory. With `tight`, it takes longer to find a smaller arena.
+
+    The nodes `in_place` overwrite the state, which a call that fails must leave as it was.
+    """
     steps, homes = list(filter(_needs_kernel, graph.nodes)), _homes(graph)
     owned = {node: Place("input", index=i) for i, node in enumerate(graph.inputs.values())}
     for index, node in enumerate(graph.outputs.values()):
@@ -58,8 +67,14 @@ def plan_memory(graph: Graph, granule: int = ALIGNMENT, tight: bool = False) -> 
             homes[owner] = owner, 0
         owned[owner] = Place("output", index=index)
 
+    undos = _undos(steps, in_place)
+    for update, undo in undos.items():
+        steps.insert(steps.index(update), undo.save)
+        homes |= {undo.save: (undo.save, 0), undo.restore: homes[update]}
+    restores = [undo.restore for undo in undos.values()]
+
     lives: dict[Node, Life] = {}
-    for time, step in enumerate(steps):
+    for time, step in enumerate([*steps, *restores]):
         for owner, _ in (homes[x] for x in (*step.inputs, step)):
             if owner.inputs and owner not in owned:
                 lives[owner] = lives.get(owner, (time,))[0], time
@@ -72,9 +87,17 @@ def plan_memory(graph: Graph, granule: int = ALIGNMENT, tight: bool = False) -> 
         for node, (owner, offset) in homes.items()
         if owner in owned
     }
-    if any(step.task.can_fault for step in steps):
-        return MemoryPlan(steps, places, arena_bytes + granule, Place("arena", arena_bytes))
-    return MemoryPlan(steps, places, arena_bytes, None)
+    if not any(step.task.can_fault for step in steps):
+        return MemoryPlan(steps, places, arena_bytes, None)
+    fault, *flags = (Place("arena", arena_bytes + at * FAULT_BYTES) for at in range(1 + len(undos)))
+    arena_bytes += aligned((1 + len(flags)) * FAULT_BYTES, granule)
+    return MemoryPlan(steps, places, arena_bytes, fault, dict(zip(restores, flags, strict=True)))
+
+
+def _undos(steps: Sequence[Node], in_place: Collection[Node]) -> dict[Node, Undo]:
+    """What takes back each update in place after which another kernel can still fail."""
+    last = max((at for at, step in enumerate(steps) if step.task.can_fault), default=0)
+    return {step: undo for step in steps[:last] if step in in_place and (undo := undo_of(step))}
 
 
 def _by_first_use(lives: Mapping[Node, Life], sizes: Mapping[Node, int]) -> Packing:

@@ -22,7 +22,7 @@ from tilewright.search_space.cpu.global_pool import GlobalPool
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
 from tilewright.search_space.cpu.padded import CpuAppend, CpuMask
 from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
-from tilewright.search_space.cpu.scatter import CpuScatter
+from tilewright.search_space.cpu.scatter import CpuOverwritten, CpuScatter
 from tilewright.search_space.cuda import generic as gpu_generic
 from tilewright.search_space.cuda.depthwise import GpuDepthwise
 from tilewright.search_space.cuda.split import SplitConv, SplitDense
@@ -103,7 +103,7 @@ BUILT_IN = Registry(
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
         *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, compressed.CpuCompressedGather),
-        *(compressed.CpuDecompress, CpuMask, CpuAppend, CpuScatter),
+        *(compressed.CpuDecompress, CpuMask, CpuAppend, CpuScatter, CpuOverwritten),
         *(gpu_generic.GpuElementwise, gpu_generic.GpuTranspose, gpu_generic.GpuReshape),
         *(gpu_generic.GpuSlice, gpu_generic.GpuGather, gpu_generic.GpuConcat, gpu_generic.GpuPad),
         *(gpu_generic.GpuReduce, gpu_generic.GpuRowwise, gpu_generic.GpuPool),

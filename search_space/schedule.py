@@ -1,7 +1,7 @@
 """A schedule: a template with a value for each knob."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -80,6 +80,11 @@ class Schedule:
         """What the kernel takes in place of one of `packed_constants` as the model stores it."""
         operand = self.template.task.operands[position]
         return self.template.pack(self.config, position, operand.from_stored(stored))
+
+    @cached_property
+    def packing(self) -> Hashable:
+        """A key that is equal for schedules, of any tasks, that pack an operand alike."""
+        return self.template.packing(self.config)
 
     @cached_property
     def packed_bytes(self) -> dict[int, int]:

@@ -96,6 +96,13 @@ class Template(ABC):
         """A key of all that `pack` reads from a configuration. Override it if packing is slow."""
         return tuple(config.items())
 
+    def packing(self, config: Config) -> Hashable:
+        """A key of all that `pack` reads besides its operand, by which tasks share a packed copy.
+
+        Override it where the variants of a model would otherwise each pack the same weights.
+        """
+        return self.task.id, self.name, self.pack_cache_key(config)
+
     def packed_size(self, config: Config, position: int) -> int:
         """The number of elements that `pack` gives. Override it if packing is slow."""
         operand = self.task.operands[position]

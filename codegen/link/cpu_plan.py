@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.ir.builder import aligned
-from tilewright.codegen.link.c_text import macros, table
+from tilewright.codegen.link.c_text import braced, macros, table
 from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.linker import c_files
-from tilewright.codegen.link.program import Program
+from tilewright.codegen.link.program import Call, Program
+from tilewright.codegen.llvm.emit import MachineCode
 
 Row = tuple[object, ...]
 
@@ -23,8 +24,7 @@ class Engine:
 
 def cpu_engine(interface: Interface) -> Engine:
     """The engine for all variants, which take turns in one arena and on one thread pool."""
-    calls = [call for program in interface.programs for call in program.calls]
-    objects = {f"{name}.o": code for call in calls for name, code in call.code.objects}
+    objects = {f"{name}.o": own for code in _codes(interface) for name, own in code.objects}
     files = c_files("cores.h", "pages.h", "pool.c", "pool.h") | objects
     return Engine("on_cpu.h.in", list(_plan(interface)), files)
 
@@ -33,16 +33,19 @@ def _plan(interface: Interface) -> Iterator[str]:
     programs = interface.programs
     places: list[Row] = []
     stages: list[Row] = []
+    restores: list[Row] = []
     kernel_lists: list[Row] = []
     for program in programs:
-        own_places = list(_places(program, interface))
-        own_stages = list(_stages(program, len(places)))
-        fault = (1, program.fault.offset) if program.fault else (0, 0)
-        kernel_lists.append((len(places), len(own_places), len(stages), len(own_stages), *fault))
-        places += own_places
-        stages += own_stages
+        tables = (places, stages, restores)
+        firsts = [len(rows) for rows in tables]
+        for calls, rows in ((program.calls, stages), (program.restores, restores)):
+            rows += _stages(calls, len(places))
+            places += _places(calls, program, interface)
+        spans = [braced((at, len(rows) - at)) for at, rows in zip(firsts, tables, strict=True)]
+        flags = (1 + len(program.restores), program.fault.offset) if program.fault else (0, 0)
+        kernel_lists.append((*spans, *flags))
 
-    codes = [call.code for program in programs for call in program.calls]
+    codes = _codes(interface)
     yield from macros(
         THREADS=programs[0].target.threads,
         ARGUMENTS=len(places),
@@ -55,22 +58,27 @@ def _plan(interface: Interface) -> Iterator[str]:
     symbols = dict.fromkeys(launch.symbol for code in codes for launch in code.launches)
     yield from (f"extern tw_function {symbol};" for symbol in symbols)
     yield from table("tw_stage tw_stages", stages)
+    yield from table("tw_stage tw_restores", restores)
     yield from table("tw_kernel_list tw_kernel_lists", kernel_lists)
 
 
-def _places(program: Program, interface: Interface) -> Iterator[Row]:
+def _codes(interface: Interface) -> list[MachineCode]:
+    return [call.code for own in interface.programs for call in (*own.calls, *own.restores)]
+
+
+def _places(calls: Sequence[Call], program: Program, interface: Interface) -> Iterator[Row]:
     """Each argument's place, with the inputs and outputs numbered as the C runtime passes them."""
     numbers = {
         "input": list(map(interface.kernel_inputs(program).index, program.inputs)),
         "output": list(map(interface.kernel_outputs.index, program.outputs)),
     }
-    for place in (place for call in program.calls for place in call.arguments):
+    for place in (place for call in calls for place in call.arguments):
         index = numbers[place.space][place.index] if place.space in numbers else 0
         yield f"TW_{place.space.upper()}", index, place.offset
 
 
-def _stages(program: Program, first_argument: int) -> Iterator[Row]:
-    for call in program.calls:
+def _stages(calls: Sequence[Call], first_argument: int) -> Iterator[Row]:
+    for call in calls:
         for launch in call.code.launches:
             yield launch.symbol, launch.items, launch.threads, first_argument
         first_argument += len(call.arguments)

@@ -46,3 +46,5 @@ class Program:
     signature: Signature | None = None  # None if the library takes one size, and has no state
     sizes: Mapping[str, Size] = field(default_factory=dict)  # the inputs that hold sizes
     in_place: frozenset[str] = frozenset()  # the state whose input and output share their memory
+    # They run after a fault, and take back updates in place. Their flags follow that of `fault`.
+    restores: Sequence[Call] = ()

@@ -41,3 +41,24 @@ class Scatter(Op):
             require(bool(inside.all()), f"an index lies outside {list(x.shape)}")
             places[tuple(indices[at])] = listed[at].reshape(places.shape[len(leading) :])
         return result
+
+
+@dataclass(frozen=True)
+class Overwritten(Op):
+    """The parts of a tensor that a `Scatter` of the same operands replaces, listed as updates.
+
+    Scattering them undoes it. The entry of an update that is padding or out of range is padding.
+    """
+
+    axes: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[2].shape, operands[2].dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, indices, updates, *_ = operands
+        result, leading = np.zeros_like(updates), range(len(self.axes))
+        places, listed = (np.moveaxis(own, self.axes, leading) for own in (x, result))
+        for at, place in enumerate(indices % places.shape[: len(leading)]):
+            listed[at] = places[tuple(place)]
+        return result

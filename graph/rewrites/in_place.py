@@ -1,9 +1,12 @@
 """Finds the operators that can update an input of the graph where it lies, as state needs."""
 
+from dataclasses import dataclass
+
 from tilewright.graph.model import Graph, Node, unreshaped
 from tilewright.graph.ops.basic import Input, Reshape
 from tilewright.graph.ops.padded import Append, SizeInput
-from tilewright.graph.ops.scatter import Scatter
+from tilewright.graph.ops.scatter import Overwritten, Scatter
+from tilewright.graph.task import Operand, Task
 
 
 def updated_input(node: Node) -> Node | None:
@@ -34,6 +37,25 @@ def updates_in_place(graph: Graph, input_name: str, output_name: str) -> bool:
         *graph.outputs.values(),
     ]
     return state not in map(unreshaped, read_later)
+
+
+@dataclass(frozen=True)
+class Undo:
+    """The two kernels that let a call which fails take back an update in place."""
+
+    save: Node  # runs just before the update
+    restore: Node  # runs after a failure, with the update's memory as its result
+
+
+def undo_of(update: Node) -> Undo | None:
+    """What takes back an update in place. An `Append` needs nothing, as it writes only padding."""
+    if not isinstance(update.op, Scatter):
+        return None
+    operands = update.task.operands
+    inputs, old = update.inputs[: len(operands)], Operand(operands[2].shape, operands[2].dtype)
+    save = Node(update.name, Task(Overwritten(update.op.axes), operands, old), inputs)
+    restoring = Task(update.op, (*operands[:2], old, *operands[3:]), update.task.result)
+    return Undo(save, Node(update.name, restoring, (*inputs[:2], save, *inputs[3:])))
 
 
 def _is_axis_length(count: Node) -> bool:

@@ -82,6 +82,9 @@ class ReadsCompressed(Template):
     def pack_cache_key(self, config: Config) -> Hashable:
         return ()
 
+    def packing(self, config: Config) -> Hashable:
+        return self.weights, self.op, type(self).as_matrices
+
     def packed_size(self, config: Config, position: int) -> int:
         return self.weights.layouts[position].size
 

@@ -1,5 +1,7 @@
 """The CPU templates for convolutions with compressed weights and many channels."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from tilewright.codegen.ir import Index, Value
@@ -58,6 +60,9 @@ class WithGuardTables(CompressedLayerTemplate):
         tables = np.append(1, gains).astype(np.float32).view(packed.dtype)
         gap = np.zeros(guard_offset(self.weights) // packed.itemsize - packed.size, packed.dtype)
         return np.concatenate([packed, gap, tables])
+
+    def packing(self, config: Config) -> Hashable:
+        return super().packing(config), self.has_guard_tables
 
     def packed_size(self, config: Config, position: int) -> int:
         if position != WEIGHTS or not self.has_guard_tables:
