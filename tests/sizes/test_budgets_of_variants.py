@@ -12,11 +12,15 @@ from support.sized_models import (
     write_pooling_encoder,
     write_sized_samples,
 )
+from tilewright.codegen.targets.target import make_target
+from tilewright.compiler.choose import choose_all
+from tilewright.compiler.job import CompileJob, CompilePlan, write_library
 from tilewright.compiler.precision import options
+from tilewright.compiler.workload import Workload
 from tilewright.db.log import TuningLog
 from tilewright.db.summary import summarise
 from tilewright.graph.compare import relative_distance
-from tilewright.graph.frontends.load import load_model
+from tilewright.graph.frontends.load import load_model, load_variants
 from tilewright.graph.ops.basic import Slice
 
 
@@ -91,3 +95,40 @@ def test_a_slice_has_no_functions_to_make_cheaper(tmp_path):
     n.returning(n.Slice(n.input(4, 6), [1], [5], [1]))
     (output,) = load_model(n.save(tmp_path / "m.onnx")).graph.outputs.values()
     assert isinstance(output.op, Slice) and output.task.functions == []
+
+
+def convolution(n):
+    x = n.Sigmoid(n.input(1, 16, "length", 5, name="x"))  # which would turn any padding non-zero
+    return n.Conv(x, n.weights(16, 16, 3, 3), pads=[1] * 4)
+
+
+def run_time_weights(n):
+    x = n.Sigmoid(n.input(1, 16, "length", 16, name="x"))
+    return n.MatMul(n.Transpose(x, perm=[0, 1, 3, 2]), x)
+
+
+def attention(n):
+    x = n.input(1, 16, "length", 16, name="x")
+    return n.MatMul(n.Softmax(n.MatMul(n.Mul(x, 0.1), n.Transpose(x, perm=[0, 1, 3, 2]))), x)
+
+
+@pytest.mark.parametrize("layer", [convolution, run_time_weights, attention])
+def test_a_scale_that_is_found_at_run_time_ignores_padding(layer, tmp_path):
+    n, target = Net(), make_target(threads=1)
+    model = n.returning(layer(n)).save(tmp_path / "m.onnx")
+    width = n.feeds["x"].shape[-1]
+    widest = load_variants(model, f"x:[1,16,1..24,{width}]")[-1]
+    workload = Workload.of(widest, target=target)
+    offered, _ = options.find_options(workload, target)
+    narrowed = workload.with_formats({at: "int16" for at, own in offered.items() if "int16" in own})
+    assert narrowed.formats
+    job = CompileJob(model, tmp_path / "m.so")
+    write_library(job, [CompilePlan(narrowed, target, choose_all(None, narrowed, target))])
+    x, results = n.rng.standard_normal((1, 16, 11, width), np.float32), []
+    with tilewright.load(job.output) as library:
+        for before in (-1e18, 0.1, 1e18, np.nan):
+            library.run({"x": np.full((1, 16, 24, width), before, np.float32)})
+            results += library.run({"x": x}).values()
+    (expected,) = onnxruntime_outputs(model.read_bytes(), {"x": x})
+    assert 1e-6 < relative_distance(results[0], expected) < 1e-3
+    assert all(np.array_equal(y, results[0]) for y in results)
