@@ -7,8 +7,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.graph.frontends.load import LoadedModel
-from tilewright.graph.signature import Signature
-from tilewright.graph.sizes import Atom, Dim, Dims, Quotient, Size, Symbol, bounds, value_of
+from tilewright.graph.signature import Signature, SizeCondition
+from tilewright.graph.sizes import (
+    Atom,
+    Dim,
+    Dims,
+    Quotient,
+    Size,
+    Symbol,
+    bounds,
+    symbols_of,
+    value_of,
+)
 from tilewright.graph.tensor import Shape
 
 NamedShapes = Mapping[str, Shape]
@@ -104,7 +114,7 @@ class Dispatch:
     def _nearest(self, variant: int, aim: Lengths, state: NamedShapes | None) -> SizedCall | None:
         """The call nearest to `aim` that reaches a variant. Its first lengths have priority."""
         signature = self.signatures[variant]
-        solutions = _solutions(signature, _intervals(signature, {}, state), aim)
+        solutions = _solutions(_with_long_masks(signature), _intervals(signature, {}, state), aim)
         for lengths in itertools.islice(solutions, MOST_SOLUTIONS):
             call = SizedCall(variant, signature, lengths)
             taken = self.call(call.given, None if state is None else call.state)
@@ -160,6 +170,28 @@ def _axes(signature: Signature) -> Iterator[tuple[str, int, Symbol]]:
 def _given_symbols(signature: Signature) -> set[str]:
     """The names of the symbols whose lengths show in the inputs that a caller gives."""
     return {symbol.name for name, _, symbol in _axes(signature) if name not in signature.state}
+
+
+def _with_long_masks(signature: Signature) -> Signature:
+    """A signature in which any input that may be a mask is as long as the state that it covers.
+
+    A model may read its mask by indices, and then has no condition that says how long it must be.
+    An axis counts as a mask's if no output depends on it, and it can outgrow a state that grows.
+    """
+    shown = symbols_of(*itertools.chain(*signature.outputs.values()))
+    masks = [x for x in signature.symbols if x.name in _given_symbols(signature) and x not in shown]
+    growing = {
+        (old, new): None
+        for name, source in signature.state.items()
+        for old, new in zip(signature.inputs[name], signature.outputs[source], strict=True)
+        if old != new
+    }
+    implied = (
+        SizeCondition(new, Size.of(mask), is_equality=False, node="")
+        for mask, (old, new) in itertools.product(masks, growing)
+        if mask.high >= bounds(old)[1]
+    )
+    return replace(signature, conditions=(*signature.conditions, *implied))
 
 
 def _contains(wide: Signature, narrow: Signature) -> bool:

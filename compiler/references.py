@@ -78,9 +78,9 @@ class Reference:
         for call, inputs in zip(
             sized_calls(self.dispatch, sample.calls), sample.calls, strict=True
         ):
-            state, graph = self._state(call, runs), self._graph(call)
+            state = self._state(call, runs)
             try:
-                results = graph.evaluate(inputs | state)
+                results = self._graph(call).evaluate(inputs | state)
             except ShapeError:
                 raise InputError(
                     f"The sample {sample} leads the model to an index out of range. "
@@ -98,7 +98,7 @@ class Reference:
             choices = (dispatch.typical, dispatch.lowest, dispatch.highest)
             calls = _distinct(choose(variant, None) for choose in choices)
             if len(calls) == 1:  # so it can afford several kinds of inputs
-                runs = reference_runs(self._graph(calls[0]))
+                runs = reference_runs(self._graph_to_try(calls[0]))
                 found += [[self._run(calls[0], run.inputs, run.outputs)] for run in runs]
             else:
                 found += [self._conversation([call]) for call in calls]
@@ -112,6 +112,16 @@ class Reference:
         if self._model.signature is None:
             return self._model.graph
         return self._imported(tuple(call.inputs.items()))
+
+    def _graph_to_try(self, call: SizedCall) -> Graph:
+        """The graph for sizes that were made up, and that the model may therefore not take."""
+        try:
+            return self._graph(call)
+        except ShapeError as error:
+            raise InputError(
+                f"The library cannot be verified on {shapes_text(call.given)}: {error}. "
+                "Give real inputs with --samples."
+            ) from None
 
     def _types(self, shapes: NamedShapes) -> Types:
         return {k: (shape, self._model.graph.inputs[k].dtype) for k, shape in shapes.items()}
@@ -139,7 +149,7 @@ class Reference:
         """One run for each call, on the first random inputs that check it well."""
         runs: list[ReferenceRun] = []
         for number, call in enumerate(calls):
-            graph, state = self._graph(call), self._state(call, runs)
+            graph, state = self._graph_to_try(call), self._state(call, runs)
             best: tuple[Coverage, Tensors, Tensors] | None = None
             for tries, inputs in enumerate(_inputs_to_try(self._types(call.given), number), 1):
                 traced = _traced(graph, inputs | state)

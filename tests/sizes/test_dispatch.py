@@ -1,6 +1,7 @@
 """The sizes at which variants are timed and checked satisfy their signatures and reach them."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -49,6 +50,13 @@ def test_the_ends_of_a_range_depend_on_the_state():
     assert dispatch.highest(2, {"past": (13, 8)}).given == {"mask": (1, 20), "ids": (1, 7)}
     assert dispatch.highest(2, {"past": (17, 8)}) is None  # a narrower one takes what still fits
     assert dispatch.highest(0, {"past": (20, 8)}) is None  # it is full
+
+
+def test_a_mask_covers_the_cache_even_where_no_condition_says_so():
+    dispatch = Dispatch((replace(decoder(16, 20), conditions=()),))
+    assert dispatch.lowest(0, {"past": (13, 8)}).given == {"mask": (1, 14), "ids": (1, 1)}
+    assert dispatch.highest(0, {"past": (13, 8)}).given == {"mask": (1, 20), "ids": (1, 7)}
+    assert dispatch.call({"mask": (1, 1), "ids": (1, 5)})  # a real call is for the library to judge
 
 
 def test_the_same_share_of_any_variant_is_worth_the_same():
