@@ -60,8 +60,8 @@ class Attention(Op):
 
     @property
     def typical_key_count(self) -> int:
-        """The count of padded keys that kernels are checked and timed on. It ends in a vector."""
-        return self.key_capacity // 2 | 1
+        """The count of padded keys that kernels are checked and timed on. It is odd."""
+        return self.key_capacity * 3 // 4 | 1
 
     def infer(self, *operands: TensorType) -> TensorType:
         queries, keys, values = operands[:3]

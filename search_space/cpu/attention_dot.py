@@ -42,7 +42,8 @@ from tilewright.search_space.template import Config, Knobs, Template, at_most, d
 MOST_PADDED_QUERIES = 32  # for which it competes, if a call may have fewer
 MOST_ROWS, MOST_VECTORS = 6, 8  # of a tile
 KEY_BLOCKS = (16, 32, 64, 128, 256)
-USUAL_KEYS = 32  # in a block
+USUAL_KEYS = 64  # in a block
+FEWEST_PART_KEYS = 32
 SMALL_CACHE = 8192  # numbers in the keys and values, below which a second thread does not pay
 LANE_SUM_CYCLES = 1.5  # to add up the lanes of one dot product
 
@@ -78,7 +79,9 @@ class DotAttention(Template):
             "keys": doublings(min(self.lanes, MOST_VECTORS)),
             "value_vectors": up_to(min(MOST_VECTORS, ceil_div(p.width, self.lanes))),
             "key_block": tuple(n for n in KEY_BLOCKS if n < 2 * max(p.keys, KEY_BLOCKS[0])),
-            "key_parts": doublings(min(2 * self.target.threads, ceil_div(p.keys, USUAL_KEYS))),
+            "key_parts": doublings(
+                min(2 * self.target.threads, ceil_div(p.keys, FEWEST_PART_KEYS))
+            ),
             "threads": self.thread_counts(),
         }
 
@@ -194,7 +197,7 @@ class _InPlaceHead:
                 softmax.raise_maximum(r, top + r, keys)
             with b.loop(self.height) as r:
                 softmax.weigh(r, top + r, keys)
-            self._add_values(top, key, keys, end)
+            self._add_values(top, key, keys)
         return softmax
 
     def _multiply_keys(self, top: Index, first: Index, keys: Index) -> None:
@@ -202,8 +205,9 @@ class _InPlaceHead:
         b, head, count = self.b, self.head, self.plan.config["keys"]
         with b.loop(tile_count(keys, self.lanes) * (self.lanes // count)) as step:
             own = [first + ir.smaller(step * count + at, keys - 1) for at in range(count)]
-            for key, column in itertools.product(own, range(0, self.plan.width, LINE)):
-                b.prefetch(head.values.address(head.batch, key, column))
+            with b.when(top < 1):  # the first tile fetches the values for all
+                for key, column in itertools.product(own, range(0, self.plan.width, LINE)):
+                    b.prefetch(head.values.address(head.batch, key, column))
             tile = RegisterTile(b, "float32", self.height, [self.lanes] * count)
             for channel, lanes in b.spans(self.plan.size, self.lanes):
                 rows = range(self.height)
@@ -227,20 +231,17 @@ class _InPlaceHead:
                 scores = self.head.scores(self.scores.load(index, lanes), row, key)
                 self.scores.store(index, extended(scores, self.lanes))
 
-    def _add_values(self, top: Index, first: Index, keys: Index, end: Index) -> None:
-        """Adds some values to a tile's sums, and meanwhile fetches the next block's keys."""
-        b, head, plan = self.b, self.head, self.plan
+    def _add_values(self, top: Index, first: Index, keys: Index) -> None:
+        """Adds some values, times their weights, to a tile's sums."""
+        b, plan = self.b, self.plan
         for column, count in b.spans(plan.width, plan.config["value_vectors"] * self.lanes):
             vectors = widths(count, self.lanes)
             tile = RegisterTile(b, "float32", self.height, [self.lanes] * len(vectors))
             with b.loop(first, first + keys) as key:
-                ahead = ir.smaller(key + plan.key_blocks.size, end - 1)
-                for offset in range(0, count, LINE):
-                    b.prefetch(head.keys.address(head.batch, column + offset, ahead))
                 weights = [self.scores.load((r, key - first)) for r in range(self.height)]
                 for at, lanes in enumerate(vectors):
-                    numbers = extended(head.value(key, column + at * self.lanes, lanes), self.lanes)
+                    numbers = self.head.value(key, column + at * self.lanes, lanes)
                     for r, weight in enumerate(weights):
-                        tile.add(r, at, weight, numbers)
+                        tile.add(r, at, weight, extended(numbers, self.lanes))
             for offset, products in tile.results(sum(tile.lanes)):
                 self.softmax.add(top, column + offset, products)

@@ -32,6 +32,7 @@ from tilewright.search_space.cpu.rounded_operands import Rounder
 from tilewright.search_space.cpu.tiling import Tiling, share, tile_count
 
 ROUNDED_BOUND = 1.1  # covers what rounding adds to the bound on a product
+NO_BOUND = ir.constant(math.inf, ir.Type("float32"))
 
 
 def emit_attention(
@@ -110,7 +111,10 @@ class _PackedHead:
             self._key_matrix(block).pack(head.keys, (head.batch, 0, block.first), keys)
             self._value_matrix(block).pack(head.values, (head.batch, block.first, 0), values)
             if self.skips:
-                self.key_bounds.store((block.number,), self._key_bound(block))
+                # The first block is seldom hidden, so a bound does not pay unless others follow.
+                for has_more in self.b.branches(head.key_count > self.plan.key_blocks.size):
+                    bound = self._key_bound(block) if has_more else NO_BOUND
+                    self.key_bounds.store((block.number,), bound)
 
     def _begin_row(self, row: Index, slot: Index) -> None:
         b, plan, query = self.b, self.plan, functools.partial(self.head.query, row)
