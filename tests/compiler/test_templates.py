@@ -20,6 +20,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.frontends.op_spec import model_of_op
 from tilewright.graph.model import Graph
+from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.compressed import Compressed
 from tilewright.graph.ops.layers import Dense
@@ -28,17 +29,13 @@ from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Failure, Timing
 from tilewright.measure.requests import TimeKernel
 from tilewright.measure.timing.cold_cache import CacheState
-from tilewright.search_space.cpu.attention import FusedAttention
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
 
 COMPRESSED = [template for template in CPU_TEMPLATES if Compressed in template.operators]
-PLAIN = [
-    template
-    for template in CPU_TEMPLATES
-    if template not in COMPRESSED and template is not FusedAttention
-]
+ATTENTION = [template for template in CPU_TEMPLATES if Attention in template.operators]
+PLAIN = [template for template in CPU_TEMPLATES if template not in COMPRESSED + ATTENTION]
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda isa: f"{isa.lanes}_lanes")
@@ -67,17 +64,19 @@ def test_drawn_schedules_on_compressed_weights_match_the_reference(bench, templa
 
 
 @pytest.mark.parametrize("seed", range(DRAWS // 4))
-@pytest.mark.quick_sample(3)
-def test_drawn_attention_matches_the_reference(bench, seed):
+@pytest.mark.parametrize("padded", [False, True], ids=["fixed", "padded"])
+@pytest.mark.parametrize("template", ATTENTION, ids=lambda template: template.name)
+@pytest.mark.quick_sample(6)
+def test_drawn_attention_matches_the_reference(bench, template, padded, seed):
     """It takes few seeds, since its kernels are large."""
-    check_draws(bench, FusedAttention, [seed])
+    check_draws(bench, template, [seed], padded)
 
 
-def check_draws(bench, template, seeds):
+def check_draws(bench, template, seeds, padded=False):
     target, runner = bench
     for draw in seeds:
         rng = random.Random(f"{template.name} {target.lanes} {draw}")
-        space = draw_space(rng, target, template)
+        space = draw_space(rng, target, template, padded)
         assert space.restore(template.name, dict(space.fallback.config)) == space.fallback
         schedules = [space.fallback, space.sample(rng), space.sample(rng)]
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):

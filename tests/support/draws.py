@@ -17,10 +17,13 @@ from tilewright.graph.ops.basic import Concat, Constant, Input
 from tilewright.graph.ops.compressed import Compressed, from_matrices, inner_depth, weight_matrices
 from tilewright.graph.ops.encoded import STORAGE_BITS, Encoded
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, WindowAxis
+from tilewright.graph.ops.padded import COUNT, Mask, SizeInput
 from tilewright.graph.ops.rounded import Products, Rounded
 from tilewright.graph.ops.rounding import LONGEST_GROUP
 from tilewright.graph.rewrites import compression
 from tilewright.graph.rewrites.number_formats import suits_tile
+from tilewright.graph.sizes import Size, Symbol
+from tilewright.graph.task import Extent
 from tilewright.graph.tensor import ShapeError, TensorType, inverse, permuted
 from tilewright.search_space.registry import BUILT_IN
 from tilewright.search_space.space import Space
@@ -163,23 +166,34 @@ def draw_products(rng, task):
     return replace(task, op=Rounded(task.op, products)) if fits else task
 
 
-def draw_attention(rng, target):
-    """Attention with any sizes, head layouts, steps and ways of zeroing a row."""
+def draw_attention(rng, target, few_queries=False, padded=False):
+    """Attention with any sizes, head layouts, steps and ways of zeroing a row.
+
+    If it is `padded`, its keys have a count, and its batch and its queries may have extents.
+    """
     g, (batch, heads) = Builder("drawn"), (rng.randint(1, 2), rng.randint(1, 3))
-    rows, keys = rng.randint(8, 45), rng.choice([rng.randint(2, 40), rng.randint(40, 150)])
+    rows = rng.randint(1, 7) if few_queries else rng.randint(8, 45)
+    keys = rng.choice([rng.randint(2, 40), rng.randint(40, 150)])
     size, width = rng.choice(CHANNELS), rng.choice(CHANNELS)
 
-    def tensor(*shape, dtype="float32", broadcast=()):
+    def tensor(*shape, dtype="float32", broadcast=(), order=None):
         shape = [1 if at in broadcast and rng.random() < 0.4 else n for at, n in enumerate(shape)]
-        order = tuple(rng.sample(range(4), 4)) if rng.random() < 0.5 else (0, 2, 1, 3)
+        order = order or (tuple(rng.sample(range(4), 4)) if rng.random() < 0.5 else (0, 2, 1, 3))
         stored = g.apply(Input(TensorType(permuted(shape, inverse(order)), dtype)))
         return g.transpose(stored, order)
+
+    def masked(x, axis, value):
+        return g.apply(Mask(axis, value), x, count) if padded else x
 
     def like_scores(dtype="float32"):
         return tensor(batch, heads, rows, keys, dtype=dtype, broadcast=(0, 1, 2))
 
+    count = g.apply(SizeInput(COUNT, Size.of(Symbol("keys", 0, keys))))
+    # A few queries are fused only where each key and each value is a row in memory.
+    key_order, value_order = ((0, 1, 3, 2), (0, 2, 1, 3)) if few_queries else (None, None)
     queries = tensor(batch, heads, rows, size)
-    scores = g.apply(Dense(), queries, tensor(batch, heads, size, keys, broadcast=(1,)))
+    transposed_keys = tensor(batch, heads, size, keys, broadcast=(1,), order=key_order)
+    scores = g.apply(Dense(), queries, transposed_keys)
     steps = {
         "scale": lambda: g.math("div", scores, 3),
         "cap": lambda: g.math("tanh", scores),
@@ -188,19 +202,26 @@ def draw_attention(rng, target):
     }
     for name in rng.choices(list(steps), [1, 1, 3, 1], k=rng.randint(0, 3)):
         scores = steps[name]()
-    weights = softmax(g, scores, 3)
+    weights = softmax(g, masked(scores, 3, -np.inf), 3)
     if rng.random() < 0.3:
         weights = g.math("where", tensor(batch, 1, rows, 1, dtype="bool"), 0, weights)
-    y = g.apply(Dense(), weights, tensor(batch, heads, keys, width, broadcast=(1,)))
+    values = tensor(batch, heads, keys, width, broadcast=(1,), order=value_order)
+    y = g.apply(Dense(), masked(weights, 3, 0), masked(values, 2, 0))
     y = g.transpose(y, tuple(rng.sample(range(4), 4)))
     task = only_task(LoadedModel("drawn", "", Graph({}, {"y": y})), target)
+    if padded:
+        extents = (Extent(heads * rows * width, batch), Extent(width, rows))
+        task = replace(task, extents=tuple(x for x in extents if x.size > 1 and rng.random() < 0.7))
+    if few_queries:
+        return task
     products = Products(rng.choice(["int16", "int8", "bfloat16"]), rng.choice([32, LONGEST_GROUP]))
     return replace(task, op=replace(task.op, products=products if rng.random() < 0.4 else None))
 
 
-def draw_space(rng, target, template):
+def draw_space(rng, target, template, padded=False):
     if Attention in template.operators:
-        return Space(draw_attention(rng, target), target)
+        task = draw_attention(rng, target, template.name == "attention.dot", padded)
+        return Space(task, target, BUILT_IN.replacing_tunable(template))
     while True:
         try:
             task = draw_task(
