@@ -84,7 +84,8 @@ def _new_copy(file: BinaryIO) -> BinaryIO:
         file.seek(0)
         shutil.copyfileobj(file, copy, CHUNK_BYTES)
         copy.flush()
-        fcntl.fcntl(copy, F_ADD_SEALS, SEALS)
+        with suppress(OSError):  # then no other process takes it
+            fcntl.fcntl(copy, F_ADD_SEALS, SEALS)
         on_failure.pop_all()
     return copy
 

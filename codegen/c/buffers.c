@@ -87,7 +87,8 @@ static char *copy_block(direction way, char *dense, char *padded, size_t padded_
         return dense + shape[0] * step;
     }
     for (int64_t i = 0; i < shape[0]; i++)
-        dense = copy_block(way, dense, padded + i * step, step, shape + 1, padded_shape + 1, rank - 1);
+        dense = copy_block(way, dense, padded + i * step, step, shape + 1, padded_shape + 1,
+                           rank - 1);
     return dense;
 }
 
@@ -152,7 +153,8 @@ void tw_buffers_commit(tw_buffers *buffers, void *const *outputs) {
         copy_tensor(sizes, &results[i], OUT_OF_PADDED, outputs[i], buffers->outputs[i]);
     for (int i = 0; i < d->states; i++) {
         state_buffers *own = &buffers->storage->states[i];
-        if (!d->variants[sizes->variant].in_place[i]) *own = (state_buffers){own->spare, own->present};
+        if (!d->variants[sizes->variant].in_place[i])
+            *own = (state_buffers){own->spare, own->present};
     }
     tw_advance_state(sizes);
 }

@@ -23,7 +23,7 @@ void tw_buffers_destroy(tw_buffers *buffers);
 
 /* Sets `inputs` and `outputs` for the variant that was chosen. Returns TW_FITS or TW_NULL_POINTER. */
 int tw_buffers_prepare(tw_buffers *buffers, const void *const *inputs, void *const *outputs);
-/* After a run that succeeded: fills the caller's outputs, and makes the next state the present one. */
+/* After a run that succeeded: fills the caller's outputs, and advances the state. */
 void tw_buffers_commit(tw_buffers *buffers, void *const *outputs);
 void tw_buffers_reset(tw_buffers *buffers);
 

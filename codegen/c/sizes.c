@@ -7,9 +7,15 @@
 
 typedef long long number; /* for printf */
 
-static int first_state_axis(const tw_dispatch *d) { return d->tensors[tw_first_state(d)].first_axis; }
-static int first_output_axis(const tw_dispatch *d) { return d->tensors[tw_first_output(d)].first_axis; }
-static int first_next_axis(const tw_dispatch *d) { return d->tensors[tw_first_next_state(d)].first_axis; }
+static int first_axis(const tw_dispatch *d, int tensor) { return d->tensors[tensor].first_axis; }
+static int first_state_axis(const tw_dispatch *d) { return first_axis(d, tw_first_state(d)); }
+static int first_output_axis(const tw_dispatch *d) { return first_axis(d, tw_first_output(d)); }
+static int first_next_axis(const tw_dispatch *d) { return first_axis(d, tw_first_next_state(d)); }
+
+/* The axis of the next state that corresponds to one of the state. */
+static int next_axis(const tw_dispatch *d, int at) {
+    return at - first_state_axis(d) + first_next_axis(d);
+}
 
 static const tw_tensor *tensor_of(const tw_dispatch *d, int axis) {
     const tw_tensor *tensor = d->tensors;
@@ -85,7 +91,9 @@ __attribute__((format(printf, 2, 3))) static void add_text(tw_sizes *sizes, cons
 static void add_axis(tw_sizes *sizes, const char *words, int at) {
     const tw_dispatch *d = sizes->dispatch;
     const tw_tensor *tensor = tensor_of(d, at);
-    const char *role = at < first_state_axis(d) ? "input" : at < first_output_axis(d) ? "state" : "output";
+    const char *role = at < first_state_axis(d)    ? "input"
+                       : at < first_output_axis(d) ? "state"
+                                                   : "output";
     add_text(sizes, "%s %d of the %s '%.200s'", words, at - tensor->first_axis, role, tensor->name);
 }
 
@@ -121,13 +129,13 @@ static int outgrown_axis(tw_sizes *sizes, const tw_variant *variant) {
     for (int at = 0; at < first_state_axis(d); at++) /* wild lengths could overflow in `compute` */
         if (values[at] < 0 || values[at] > 2 * variant->axes[at].high) return -1;
     variant->compute(values);
-    for (int at = first_state_axis(d), next = first_next_axis(d); next < tw_axis_count(d); at++, next++) {
+    for (int at = first_state_axis(d); !sizes->is_reset && at < first_output_axis(d); at++) {
         tw_axis axis = variant->axes[at];
+        if (axis.same_as != at || axis.low == axis.high) continue;
         /* The last call that a state serves takes it one past its range, if there is room. */
-        int64_t limit = tw_min(variant->padded[next], axis.high + 1);
-        int is_own = axis.same_as == at, growth_fits = axis.low + values[next] - values[at] <= limit;
-        if (!sizes->is_reset && is_own && axis.low < axis.high && values[next] > limit && growth_fits)
-            return at;
+        int64_t limit = tw_min(variant->padded[at], axis.high + 1);
+        int64_t next = values[next_axis(d, at)], growth = next - values[at];
+        if (next > limit && axis.low + growth <= limit) return at;
     }
     return -1;
 }
@@ -136,10 +144,8 @@ static int explain_full_state(tw_sizes *sizes, int at, tw_axis axis, int is_by_t
     const tw_dispatch *d = sizes->dispatch;
     add_axis(sizes, "The state is full: axis", at);
     add_text(sizes, " has the length %lld", (number)sizes->values[at]);
-    if (is_by_this_call) {
-        int64_t next = sizes->values[at - first_state_axis(d) + first_next_axis(d)];
-        add_text(sizes, ", this call would make it %lld", (number)next);
-    }
+    if (is_by_this_call)
+        add_text(sizes, ", this call would make it %lld", (number)sizes->values[next_axis(d, at)]);
     add_range(sizes, ", and the library takes", axis);
     add_text(sizes, " Reset the model, or compile it with a wider range.");
     return TW_STATE_FULL;
@@ -151,8 +157,8 @@ static void explain_axis(tw_sizes *sizes, const tw_variant *variant, int at) {
     add_text(sizes, " has the length %lld", (number)sizes->values[at]);
     if (!is_in_range(variant, sizes->values, at)) {
         add_range(sizes, ", and must have", axis);
-        add_text(sizes, " The library takes %.500s. Give such shapes, or compile with other --input-shapes.",
-                 sizes->dispatch->summary);
+        add_text(sizes, " The library takes %.500s.", sizes->dispatch->summary);
+        add_text(sizes, " Give such shapes, or compile with other --input-shapes.");
         return;
     }
     add_axis(sizes, ", and axis", axis.same_as);
@@ -173,16 +179,19 @@ static int explain(tw_sizes *sizes) {
         return explain_full_state(sizes, at, variant->axes[at], 1);
     if ((at = wrong_axis(sizes, variant)) >= 0) {
         explain_axis(sizes, variant, at);
-    } else if ((at = broken_condition(sizes, variant)) >= 0) {
+        return TW_BAD_SIZE;
+    }
+    if ((at = broken_condition(sizes, variant)) >= 0) {
         const int64_t *sides = sizes->values + tw_axis_count(d) + 2 * at;
-        add_text(sizes, "The sizes do not agree: %.600s, and they are %lld and %lld. Check the shapes of the inputs.",
+        add_text(sizes, "The sizes do not agree: %.600s, and they are %lld and %lld.",
                  variant->conditions[at].text, (number)sides[0], (number)sides[1]);
     } else {
         at = overflowing_axis(sizes, variant);
         add_axis(sizes, "Axis", at);
-        add_text(sizes, " would have the length %lld, and there is room for 0 to %lld. Check the shapes of the inputs.",
+        add_text(sizes, " would have the length %lld, and there is room for 0 to %lld.",
                  (number)sizes->values[at], (number)variant->padded[at]);
     }
+    add_text(sizes, " Check the shapes of the inputs.");
     return TW_BAD_SIZE;
 }
 
@@ -220,12 +229,13 @@ int tw_choose_variant(tw_sizes *sizes, const int64_t *const *shapes) {
 void tw_report_shapes(const tw_sizes *sizes, int64_t *const *shapes) {
     const tw_tensor *output = &sizes->dispatch->tensors[tw_first_output(sizes->dispatch)];
     for (int i = 0; shapes && i < sizes->dispatch->outputs; i++, output++)
-        if (shapes[i]) memcpy(shapes[i], sizes->values + output->first_axis, output->rank * sizeof(int64_t));
+        for (int axis = 0; shapes[i] && axis < output->rank; axis++)
+            shapes[i][axis] = sizes->values[output->first_axis + axis];
 }
 
 void tw_advance_state(tw_sizes *sizes) {
     const tw_dispatch *d = sizes->dispatch;
-    size_t count = first_output_axis(d) - first_state_axis(d);
-    memcpy(sizes->values + first_state_axis(d), sizes->values + first_next_axis(d), count * sizeof(int64_t));
+    for (int at = first_state_axis(d); at < first_output_axis(d); at++)
+        sizes->values[at] = sizes->values[next_axis(d, at)];
     sizes->is_reset = 0;
 }

@@ -71,7 +71,9 @@ void tw_advance_state(tw_sizes *sizes);
 /* The position of the first tensor of each group but the inputs. */
 static inline int tw_first_state(const tw_dispatch *d) { return d->inputs; }
 static inline int tw_first_output(const tw_dispatch *d) { return d->inputs + d->states; }
-static inline int tw_first_next_state(const tw_dispatch *d) { return tw_first_output(d) + d->outputs; }
+static inline int tw_first_next_state(const tw_dispatch *d) {
+    return tw_first_output(d) + d->outputs;
+}
 
 static inline int tw_axis_count(const tw_dispatch *d) {
     return d->tensors[tw_first_next_state(d) + d->states].first_axis;
@@ -79,6 +81,8 @@ static inline int tw_axis_count(const tw_dispatch *d) {
 
 /* For the generated `compute` functions. */
 static inline int64_t tw_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t tw_floor_div(int64_t a, int64_t positive) { return a / positive - (a % positive < 0); }
+static inline int64_t tw_floor_div(int64_t a, int64_t positive) {
+    return a / positive - (a % positive < 0);
+}
 
 #endif

@@ -142,7 +142,7 @@ def test_repeated_task_ids_add_up(cli, model, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("tasks MODEL --input-shapes image:[1,3,24,24] --input-shapes image:[2,3,24,24]", "two"),
+        ("tasks MODEL --input-shapes image:[1,3,24,24],image:[2,3,24,24]", "two"),
         ("compile MODEL -o a.so --output=b.so", "--output or -o is given 2 times"),
         ("compile MODEL -o a.so -O1 -O2", "-O or --opt-level is given"),
         ("compile MODEL -o a.so --tuning-log a.db --tuning-records b.db", "--tuning-log"),

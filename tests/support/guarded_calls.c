@@ -62,8 +62,9 @@ static void run(model_context *context, int is_plain) {
         outputs[i] = guarded(bytes);
     }
     const void *const *sources = (const void *const *)inputs;
-    model_status status = is_plain ? model_run(context, sources, outputs)
-                                   : model_run_shaped(context, sources, input_shapes, outputs, reported);
+    model_status status =
+        is_plain ? model_run(context, sources, outputs)
+                 : model_run_shaped(context, sources, input_shapes, outputs, reported);
     assert(allocations == before && (!early || status == early));
 
     answer(status);
@@ -73,7 +74,8 @@ static void run(model_context *context, int is_plain) {
         return;
     }
     for (int i = 0; i < model_output_count(); i++) {
-        size_t shape_bytes = model_output(i)->rank * 8, bytes = bytes_of(model_output(i), foreseen[i]);
+        size_t shape_bytes = model_output(i)->rank * 8;
+        size_t bytes = bytes_of(model_output(i), foreseen[i]);
         assert(is_plain || !memcmp(foreseen[i], reported[i], shape_bytes));
         fwrite(foreseen[i], 1, shape_bytes, stdout);
         if (bytes) fwrite(outputs[i], 1, bytes, stdout);
