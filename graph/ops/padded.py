@@ -37,8 +37,6 @@ class Mask(Op):
 
     axis: int
     value: float
-    # Whether it only makes indices safe to gather by. What they then pick is still padding.
-    of_indices: bool = False
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(operands[0].shape, operands[0].dtype)

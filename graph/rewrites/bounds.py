@@ -2,17 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.graph import sizes
-from tilewright.graph.sizes import Dim
-from tilewright.graph.strided import Strided
+from tilewright.graph.model import Node, unreshaped
+from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.sizes import Dim, Dims
+from tilewright.graph.strided import Strided, joined
 from tilewright.graph.task import Operand
-from tilewright.graph.tensor import Array, inverse
+from tilewright.graph.tensor import Array, Shape, inverse
 
 
 class _Run(NamedTuple):
@@ -105,8 +107,40 @@ def access_of(operand: Operand) -> Strided:
     return stored.transposed(inverse(operand.layout)) if operand.layout else stored
 
 
-def inverted(access: Strided) -> Strided:
-    """For an access that reads each element of its source once: the source, as an access to it."""
-    strides = [math.prod(n for n, _ in access.runs[at + 1 :]) for at in range(len(access.runs))]
-    runs = sorted(zip(access.runs, strides, strict=True), key=lambda pair: -pair[0][1])
-    return Strided(access.shape, 0, (tuple((size, own) for (size, _), own in runs),))
+def with_only_axes(access: Strided, kept: Container[int], shape: Shape) -> Strided:
+    """An access in another shape, which stays at the start of every axis that is not kept."""
+    axes = (access.axes[at] if at in kept else joined([(n, 0)]) for at, n in enumerate(shape))
+    return replace(access, axes=tuple(axes))
+
+
+def in_source(bounds: Iterable[Bound], access: Strided) -> list[Bound]:
+    """The bounds of a tensor that an access reads, as bounds on its source.
+
+    There are none unless it reads all of the source. An element that it repeats counts only if all
+    the repetitions do.
+    """
+    runs, size = access.runs, math.prod(access.source)
+    own = [_Run(*run, math.prod(n for n, _ in runs[at + 1 :])) for at, run in enumerate(runs)]
+    own.sort(key=lambda run: (run.stride != 0, -run.stride))  # the repetitions, then stored order
+    if joined([run[:2] for run in own if run.stride]) != joined([(size, 1)]):
+        return []
+    inverted = Strided(access.shape, 0, (tuple((run.size, run.own_stride) for run in own),))
+    return [bound for bound in all_through(bounds, inverted) if bound.period <= size]
+
+
+def on_axis(shape: Shape, axis: int, count: Dim) -> Bound:
+    return Bound(math.prod(shape[axis + 1 :]), shape[axis], count)
+
+
+def of_true_shape(padded: Shape, true: Dims) -> list[Bound]:
+    """The bounds of a tensor whose true part lies in the corner."""
+    bounds = (on_axis(padded, axis, count) for axis, count in enumerate(true))
+    return on_separate_digits(bounds) if all(padded) else []
+
+
+def count_in(node: Node) -> Dim | None:
+    """The size that an operand holds, if that is known."""
+    source = unreshaped(node)
+    if isinstance(source.op, SizeInput):
+        return source.op.size
+    return None if source.value is None else int(source.value.item())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.graph.rewrites.extents import aligned_axes
+from tilewright.graph.rewrites.aligned_axes import aligned_axes
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array
 

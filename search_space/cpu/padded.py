@@ -26,7 +26,7 @@ class CpuMask(GenericTemplate):
         source, output, count = inputs[0].grouped(*split), output.grouped(*split), inputs[1].pointer
         outer, length, inner = output.shape
         if inner == 1:
-            for row, first, lanes in sweep(b, output.axis(0), length, self.lanes):
+            for row, first, lanes in sweep(b, output.axis(0), output.axis(1), self.lanes):
                 left = ir.cast(ir.as_value(load_count(b, count, length) - first), "int32")
                 kept = _lane_numbers(lanes) < left
                 value = source.load((row, first, 0), lanes, along=1)

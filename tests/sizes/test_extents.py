@@ -5,10 +5,12 @@ import pytest
 
 from support.padded import PaddedGraph, ranged
 from tilewright.graph.ops.basic import Gather
+from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Conv, Dense, WindowAxis
 from tilewright.graph.ops.padded import Append, Mask
-from tilewright.graph.rewrites.bounds import Bound, inverted
+from tilewright.graph.rewrites.bounds import Bound, in_source
 from tilewright.graph.strided import Strided
+from tilewright.graph.task import Extent
 
 BATCH, TOKENS = ranged("batch", 1, 3), ranged("tokens", 1, 12)
 
@@ -57,21 +59,28 @@ def test_a_bound_through_any_access_covers_only_padding():
     assert kept > 500
 
 
-def test_an_access_and_its_inverse_cancel():
-    access = Strided.whole((2, 3, 4)).transposed((2, 0, 1)).reshaped((2, 12))
-    stored = np.arange(24).reshape(2, 3, 4)
-    assert np.array_equal(inverted(access).read(access.read(stored)), stored.ravel())
+def test_a_bound_in_the_source_of_any_access_covers_only_what_is_read_beyond_it():
+    rng, shape, kept = np.random.default_rng(0), (4, 12, 6), 0
+    for _ in range(1500):
+        access = drawn_access(rng, shape)
+        repeated = access.reshaped((*access.shape[:2], 1, access.shape[2]))
+        access = repeated.broadcast((*access.shape[:2], int(rng.integers(1, 4)), access.shape[2]))
+        size, divisors = int(np.prod(access.shape)), [1, 2, 3, 4, 6, 12]
+        bound = Bound(*map(int, rng.choice(divisors, 2)), int(rng.integers(4)))
+        needed = access.read(np.arange(288).reshape(shape)).ravel()[~is_padding(bound, size)]
+        for stored in in_source([bound], access) if size % bound.period == 0 else ():
+            assert not is_padding(stored, 288)[needed].any(), (bound, access)
+            kept += 1
+    assert kept > 50
 
 
 def test_rows_keep_both_bounds_through_a_gather_by_masked_indices_and_a_reshape():
     p = PaddedGraph()
-    ids = p.mask(
-        p.mask(p.input(BATCH, TOKENS, dtype="int64"), 0, BATCH, 0, True), 1, TOKENS, 0, True
-    )
+    ids = p.mask(p.mask(p.input(BATCH, TOKENS, dtype="int64"), 0, BATCH), 1, TOKENS)
     rows = p.g.reshape(p.g.gather(p.weights(5, 16), ids, 0), (36, 16))
     p.output(p.g.apply(Dense(), rows, p.weights(16, 8)))
     graph = p.workload().graph
-    assert extents(graph, Mask) == [[(1, 12, TOKENS)], []]
+    assert extents(graph, Mask) == [[(12, 3, BATCH), (1, 12, TOKENS)]] * 2
     assert extents(graph, Gather) == [[(192, 3, BATCH), (16, 12, TOKENS)]]
     assert extents(graph, Dense) == [[(96, 3, BATCH), (8, 12, TOKENS)]]
 
@@ -100,3 +109,13 @@ def test_a_gather_of_blocks_keeps_the_digit_that_it_leaves_alone():
     table = np.arange(60).reshape(12, 5)[:, [3, 0, 4]]
     p.output(p.g.gather(blocks, p.g.constant(table), 0), TOKENS, 3, 8)
     assert extents(p.check(), Gather) == [[(24, 12, TOKENS)]]
+
+
+def test_a_value_that_no_input_pads_is_bounded_by_what_all_its_readers_need():
+    p = PaddedGraph()
+    g, x = p.g, p.input(TOKENS, TOKENS)
+    table = g.math("mul", p.weights(12, 12), g.cast(p.count(TOKENS), "float32"))
+    p.output(g.math("add", x, g.transpose(table, (1, 0))), TOKENS, TOKENS)
+    p.output(g.reduce("sum", table, [0]), 1, TOKENS)
+    products = [n for n in p.check(level=0).nodes if n.op == Elementwise("mul", "float32")]
+    assert [node.task.extents for node in products] == [(Extent(1, 12),)]

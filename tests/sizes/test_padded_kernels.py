@@ -69,7 +69,7 @@ def test_no_count_leads_outside_a_buffer(count):
 def test_an_encoder_in_small_is_right_at_every_size(level):
     p = PaddedGraph()
     g, ids = p.g, p.input(BATCH, TOKENS, dtype="int64")
-    safe = p.mask(p.mask(ids, 0, BATCH, of_indices=True), 1, TOKENS, of_indices=True)
+    safe = p.mask(p.mask(ids, 0, BATCH), 1, TOKENS)
     x = g.gather(p.weights(5, 24), safe, 0)
     x = g.math("sub", x, g.reduce("mean", x, [2]))
     y = g.reshape(g.apply(Dense(), g.reshape(x, (33, 24)), p.weights(24, 24)), x.shape)

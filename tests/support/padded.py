@@ -40,15 +40,15 @@ class PaddedGraph:
         op = SizeInput(COUNT, size)
         return self._inputs.setdefault(op.input_name, self.g.apply(op))
 
-    def mask(self, x, axis, size, value=0, of_indices=False):
-        return self.g.apply(Mask(axis, value, of_indices), x, self.count(size))
+    def mask(self, x, axis, size, value=0):
+        return self.g.apply(Mask(axis, value), x, self.count(size))
 
     def append(self, first, second, axis, sizes, capacity):
         return self.g.apply(Append(axis, capacity), first, second, *map(self.count, sizes))
 
     def output(self, node, *dims):
         name = f"y{len(self._outputs)}"
-        self._outputs[name], self._output_dims[name] = node, dims
+        self._outputs[name], self._output_dims[name] = node, dims or node.shape
 
     def workload(self, level=3):
         signature = Signature(self._input_dims, self._output_dims)

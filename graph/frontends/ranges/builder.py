@@ -49,9 +49,7 @@ class PaddedBuilder:
         """A size as a scalar."""
         return self.sizes.node_of(self.g, np.array(size, object), dtype)
 
-    def masked(
-        self, x: PaddedTensor, position: int, value: float, of_indices: bool = False
-    ) -> PaddedTensor:
+    def masked(self, x: PaddedTensor, position: int, value: float) -> PaddedTensor:
         """A tensor with a value in all the padding along one axis."""
         axis, g = x.axes[position], self.g
         if not is_padded(axis):
@@ -59,7 +57,7 @@ class PaddedBuilder:
         node = g.reshape(x.node, replaced(x.node.shape, position, *(d.capacity for d in axis)))
         for at, digit in enumerate(axis, start=position):
             if digit.is_padded:
-                node = g.apply(Mask(at, value, of_indices), node, self.sizes.count(digit.size))
+                node = g.apply(Mask(at, value), node, self.sizes.count(digit.size))
         return PaddedTensor(g.reshape(node, x.node.shape), x.axes)
 
     def rearranged(self, x: PaddedTensor, position: int, axis: Axis) -> PaddedTensor:
@@ -200,7 +198,7 @@ class PaddedBuilder:
             index, known = self._checked_index(axis, g.cast(index, "int64")), None
         capacity = x.node.shape[position]
         if known is None or not ((-capacity <= known) & (known < capacity)).all():
-            index = self.masked(PaddedTensor(index, indices.axes), 0, 0, of_indices=True).node
+            index = self.masked(PaddedTensor(index, indices.axes), 0, 0).node
         return PaddedTensor(g.gather(x.node, index, position), x.axes_with(position, *indices.axes))
 
     def scatter(
