@@ -153,7 +153,7 @@ class Session:
         most = left = len(variants) * each * share
         least = 0 if each == math.inf else each * LEAST_MODEL_RACE_SHARE
         wanted = {}
-        for selector in sorted(variants, key=lambda selector: selector.model_seconds):
+        for selector in sorted(variants, key=lambda selector: selector.run_seconds):
             left -= selector.seconds_for(LEAST_RUNS)
             if (self.budget.trials != 0 and left >= 0) or selector.has_stale_verdict():
                 seconds = selector.seconds_for(WANTED_RUNS) + selector.graph_race_seconds

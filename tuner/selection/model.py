@@ -9,7 +9,7 @@ one, and the winner races the untuned model as well.
 
 import math
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +18,10 @@ from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
 from tilewright.db.records import Verdict
 from tilewright.db.run import Run
+from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.sizes import value_of
 from tilewright.graph.task import Task
+from tilewright.measure.check.counts import TYPICAL_SHARE
 from tilewright.measure.evaluate.model import TimingProgram
 from tilewright.measure.load_monitor import LoadMonitor
 from tilewright.measure.outcome import Failure, OutOfTime
@@ -75,13 +78,18 @@ class ModelSelector:
         return self._seconds(self.workload.tasks)
 
     @property
+    def run_seconds(self) -> float:
+        """The same at the sizes of the model's race, which may not be those of its tasks' races."""
+        return self._seconds(self._work)
+
+    @property
     def graph_race_seconds(self) -> float:
         """The most time that the races between the model's graphs take."""
-        return (len(self.workload.candidate_graphs) - 1) * longest_race(self.model_seconds)
+        return (len(self.workload.candidate_graphs) - 1) * longest_race(self.run_seconds)
 
     def seconds_for(self, runs: int) -> float:
         """The time needed to set the model up and run it `runs` times."""
-        return SETUP_SECONDS + runs * self.model_seconds
+        return SETUP_SECONDS + runs * self.run_seconds
 
     def promising_tasks(self) -> set[Task]:
         """The tasks that are worth trials: all but those of alternatives that are far behind."""
@@ -134,13 +142,28 @@ class ModelSelector:
     def _kernel_count(self) -> int:
         return sum(bool(node.inputs) for node in self.workload.graph.nodes)
 
+    @cached_property
+    def _work(self) -> dict[Task, float]:
+        """The work of each task in one run, where that of a task that is timed alone is 1."""
+        work = dict.fromkeys(self.workload.tasks, 0.0)
+        for node in self.workload.graph.nodes:
+            if node.task in work:
+                bounds = node.inputs[len(node.inputs) - len(node.task.extents) :]
+                work[node.task] += math.prod(
+                    value_of(x.op.size, self.workload.lengths) / (TYPICAL_SHARE * extent.size)
+                    for x, extent in zip(bounds, node.task.extents, strict=True)
+                    if isinstance(x.op, SizeInput)
+                )
+        return work
+
     def _is_ready(self, workload: Workload) -> bool:
         return all(
             task in self.selectors and self.selectors[task].verdict for task in workload.tasks
         )
 
-    def _seconds(self, counts: Counter[Task]) -> float:
-        return sum(s.verdict.seconds * counts[t] for t, s in self.selectors.items() if s.verdict)
+    def _seconds(self, counts: Mapping[Task, float]) -> float:
+        verdicts = ((task, selector.verdict) for task, selector in self.selectors.items())
+        return sum(own.seconds * counts.get(task, 0) for task, own in verdicts if own)
 
     def _is_far_behind(self, workload: Workload, other: Workload) -> bool:
         """Whether the tasks in which a graph differs from another are known to be much slower."""
@@ -199,7 +222,7 @@ class ModelSelector:
         """Each candidate's mean time in the layers that ran it."""
         programs = list(map(self._program, assignments))
         left = end - self.runner.now()
-        enough = PROFILE_SECONDS + 2 * longest_race(self.model_seconds)
+        enough = PROFILE_SECONDS + 2 * longest_race(self.run_seconds)
         limits = (left, math.inf) if use_all_time else (min(left, enough), PROFILE_ROUNDS)
         profiles = self.runner.call(ProfileModels(programs, *limits))
         if isinstance(profiles, Failure):
