@@ -39,24 +39,42 @@ FILLING_CALLS = 4  # at most, that go on until a growing state is full
 INDEX_TYPES = ("int32", "int64")
 
 Coverage = dict[Node, float]  # how well a run checks each node, from 0 to 1
+Alter = Callable[[Graph], Graph]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ReferenceRun:
-    """One call's inputs, with the outputs that the NumPy reference gives for them."""
+    """One call's inputs, with the results that the NumPy reference gives for them."""
 
     # Returns the graph at this call's sizes. It is not kept, since each holds all the weights.
     graph: Callable[[], Graph]
-    inputs: Tensors
-    outputs: Tensors
-    state: Tensors = field(default_factory=dict)  # the further inputs that the call finds
-    next_state: Tensors = field(default_factory=dict)
+    feeds: Tensors  # with the state that the call finds
+    results: Tensors  # with the state that it leaves
+    ties: Mapping[str, str] = field(default_factory=dict)  # the result that feeds each state
+    before: "ReferenceRun | None" = field(default=None, repr=False)  # the call that left its state
     variant: int = 0
     sample: Sample | None = None  # that the inputs are from, unless they are random
+    _altered: dict[Alter, Tensors] = field(default_factory=dict)
 
     @property
-    def feeds(self) -> Tensors:
-        return self.inputs | self.state
+    def inputs(self) -> Tensors:
+        """What a library's caller gives."""
+        return {name: x for name, x in self.feeds.items() if name not in self.ties}
+
+    @property
+    def outputs(self) -> Tensors:
+        """What a library's caller gets."""
+        return {name: y for name, y in self.results.items() if name not in self.ties.values()}
+
+    def altered(self, alter: Alter) -> Tensors:
+        """The results if the graph is altered, in this call and in all that led to its state."""
+        waiting = [] if alter in self._altered else [self]
+        while waiting and (before := waiting[-1].before) and alter not in before._altered:
+            waiting.append(before)
+        for run in reversed(waiting):
+            state = _next_state(run.ties, run.before._altered[alter]) if run.before else {}
+            run._altered[alter] = alter(run.graph()).evaluate(run.feeds | state)
+        return self._altered[alter]
 
 
 Conversation = Sequence[ReferenceRun]  # successive calls, the first of which finds a reset state
@@ -86,7 +104,7 @@ class Reference:
                     f"The sample {sample} leads the model to an index out of range. "
                     "Mend it or remove it."
                 ) from None
-            runs.append(self._run(call, inputs | state, results, sample))
+            runs.append(self._run(call, inputs | state, results, runs, sample))
         return runs
 
     def on_random_inputs(self) -> list[Conversation]:
@@ -99,7 +117,7 @@ class Reference:
             calls = _distinct(choose(variant, None) for choose in choices)
             if len(calls) == 1:  # so it can afford several kinds of inputs
                 runs = reference_runs(self._graph_to_try(calls[0]))
-                found += [[self._run(calls[0], run.inputs, run.outputs)] for run in runs]
+                found += [[self._run(calls[0], run.feeds, run.results)] for run in runs]
             else:
                 found += [self._conversation([call]) for call in calls]
         return found
@@ -128,22 +146,19 @@ class Reference:
 
     def _state(self, call: SizedCall, before: Conversation) -> Tensors:
         if before:
-            return before[-1].next_state
+            return _next_state(call.signature.state, before[-1].results)
         return {name: np.zeros(*type_) for name, type_ in self._types(call.state).items()}
 
     def _run(
-        self, call: SizedCall, feeds: Tensors, results: Tensors, sample: Sample | None = None
+        self,
+        call: SizedCall,
+        feeds: Tensors,
+        results: Tensors,
+        before: Conversation = (),
+        sample: Sample | None = None,
     ) -> ReferenceRun:
-        ties = call.signature.state
-        return ReferenceRun(
-            graph=functools.partial(self._graph, call),
-            inputs={name: x for name, x in feeds.items() if name not in ties},
-            outputs={name: y for name, y in results.items() if name not in ties.values()},
-            state={name: feeds[name] for name in ties},
-            next_state={name: results[source] for name, source in ties.items()},
-            variant=call.variant,
-            sample=sample,
-        )
+        graph, last = functools.partial(self._graph, call), before[-1] if before else None
+        return ReferenceRun(graph, feeds, results, call.signature.state, last, call.variant, sample)
 
     def _conversation(self, calls: Sequence[SizedCall]) -> Conversation:
         """One run for each call, on the first random inputs that check it well."""
@@ -161,7 +176,7 @@ class Reference:
             if best is None:
                 raise _bad_indices()
             _require_finite(graph, best[0], f" at {shapes_text(call.given)}")
-            runs.append(self._run(call, *best[1:]))
+            runs.append(self._run(call, best[1], best[2], runs))
         return runs
 
 
@@ -218,6 +233,10 @@ def _conversations(dispatch: Dispatch) -> list[list[SizedCall]]:
         if call is None or call.next_state == call.state:
             break
     return list(filter(None, found))
+
+
+def _next_state(ties: Mapping[str, str], results: Tensors) -> Tensors:
+    return {name: results[source] for name, source in ties.items()}
 
 
 def _distinct(calls: Iterator[SizedCall | None]) -> list[SizedCall]:

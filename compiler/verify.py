@@ -1,7 +1,7 @@
 """Checks a finished library against the NumPy reference of the graph as it was imported."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -120,11 +120,12 @@ def _judged(
     wrong = differs(got, expected, allowed_error(expected))
     if wrong.any():
         graph = reference.graph()
-        if any(map(_quantises_at_run_time, in_order([graph.outputs[name]]))):
-            tolerance = _quantised_tolerance(graph, reference.feeds, name, expected)
+        sources = [graph.outputs[own] for own in (name, *reference.ties.values())]
+        if any(map(_quantises_at_run_time, in_order(sources))):
+            tolerance = _quantised_tolerance(reference, name)
             wrong &= differs(got, expected, tolerance)
         if wrong.any() and may_round_data(graph):
-            rounded = keep_compressed(graph).evaluate(reference.feeds)[name]
+            rounded = reference.altered(keep_compressed)[name]
             wrong &= differs(got, rounded, _rounded_tolerance(rounded, expected))
         if wrong.any():
             return wrong, ~_moved_by_rounding(graph, reference, name, wrong, rng)
@@ -135,27 +136,35 @@ def _quantises_at_run_time(node: Node) -> bool:
     return node.op == Elementwise("quantise", node.dtype) and not is_known(node)
 
 
-def _quantised_tolerance(
-    graph: Graph, feeds: Mapping[str, Array], name: str, expected: Array
-) -> float:
+def _quantised_tolerance(reference: ReferenceRun, name: str) -> float:
     """The tolerance for an output that depends on floats which are quantised at run time.
 
     A float that differs in its last bit can round the other way, and later layers spread that. How
     far is found by running the reference with every such float a little off.
     """
+    expected = reference.outputs[name]
     if expected.dtype.kind != "f" and expected.dtype.name not in QUANTISED_TYPES:
         return 0
     moves = [largest(expected) / 128 if expected.dtype.kind == "f" else 1]  # a step
-    for factor in (1 + ROUNDING, 1 - ROUNDING):
-
-        def nudged(node: Node, _: object, factor: float = factor) -> Node:
-            if not _quantises_at_run_time(node):
-                return node
-            x, zero = node.inputs
-            return node.reading((Builder(node.name).math("mul", x, factor), zero))
-
-        moves.append(largest(graph.rewrite(nudged).evaluate(feeds)[name] - expected.astype(float)))
+    for nudge in (_Nudge(1 + ROUNDING), _Nudge(1 - ROUNDING)):
+        moves.append(largest(reference.altered(nudge)[name] - expected.astype(float)))
     return MARGIN * max(moves)
+
+
+@dataclass(frozen=True)
+class _Nudge:
+    """Alters a graph so that it scales each float that it quantises at run time."""
+
+    factor: float
+
+    def __call__(self, graph: Graph) -> Graph:
+        return graph.rewrite(self._scaled)
+
+    def _scaled(self, node: Node, _: object) -> Node:
+        if not _quantises_at_run_time(node):
+            return node
+        x, zero = node.inputs
+        return node.reading((Builder(node.name).math("mul", x, self.factor), zero))
 
 
 def _rounded_tolerance(rounded: Array, exact: Array) -> float:

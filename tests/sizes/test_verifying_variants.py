@@ -13,8 +13,10 @@ from support.sized_models import (
 )
 from tilewright.compiler.samples import samples_for
 from tilewright.compiler.verify import Verification
+from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.load import load_variants
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
+from tilewright.graph.ops.layers import Dense
 from tilewright.runtime.model import Model
 
 
@@ -29,9 +31,25 @@ def test_the_references_pass_state_between_variants_until_it_is_full(tmp_path):
     model = write_caching_decoder(tmp_path / "m.onnx")
     first, *_, last = Verification(load_variants(model, **CACHED), model).references()
     assert [run.variant for run in first] == [1, 0, 1, 0]
-    np.testing.assert_array_equal(first[1].state["past"], first[0].next_state["past"])
-    assert [run.state["past"].shape[1] for run in last] == [0, 4, 8]
-    assert last[-1].next_state["past"].shape[1] == 12
+    np.testing.assert_array_equal(first[1].feeds["past"], first[0].results["present"])
+    assert [run.feeds["past"].shape[1] for run in last] == [0, 4, 8]
+    assert last[-1].results["present"].shape[1] == 12
+
+
+def test_what_rounding_may_do_to_a_call_includes_what_it_did_to_the_state(tmp_path):
+    def doubling_keys(graph):
+        def rule(node, _):
+            is_keys = node.name == "keys" and isinstance(node.op, Dense)
+            return Builder("twice").math("mul", node, 2.0) if is_keys else node
+
+        return graph.rewrite(rule)
+
+    model = write_caching_decoder(tmp_path / "m.onnx")
+    last = Verification(load_variants(model, **CACHED), model).references()[0][-1]
+    assert last.feeds["past"].size
+    np.testing.assert_array_equal(
+        last.altered(doubling_keys)["present"], 2 * last.results["present"]
+    )
 
 
 def test_padding_that_the_importer_lets_through_is_found(tmp_path, monkeypatch):
