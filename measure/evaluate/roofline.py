@@ -21,6 +21,8 @@ from tilewright.graph.tensor import Array
 CHAINS = 12  # independent sums: enough to fill the FMA units, and few enough for 16 registers
 STEPS = 3_000_000
 STREAMS = 4  # read side by side, which keeps more cache misses in flight than one does
+STAGGER = 1296  # floats; streams that are a power of two apart compete for the same banks
+LEAST_BYTES = 512 << 20  # in a shorter run, starting the threads shows
 REPEATS = 5
 
 
@@ -34,9 +36,8 @@ class Limits:
 
 def measure_limits(target: Target) -> Limits:
     lanes, threads = target.lanes, target.threads
-    floats = (
-        max(8 * target.machine.l3, 256 << 20) // 4 // threads // (STREAMS * lanes) * STREAMS * lanes
-    )
+    stream = max(8 * target.machine.l3, LEAST_BYTES) // 4 // threads // STREAMS
+    floats = STREAMS * (stream // lanes * lanes + STAGGER)
     buffers = [np.ones(floats, np.float32) for _ in range(threads)]
     reading = _best_time(_reading(lanes, floats), target, buffers)
     return Limits(measure_peak(target), 4 * floats * threads / reading)

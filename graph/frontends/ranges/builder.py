@@ -11,7 +11,7 @@ from tilewright.graph.frontends.ranges.size_table import SizeTable
 from tilewright.graph.frontends.ranges.tensor import (
     Axes,
     Axis,
-    Digit,
+    PaddedDigit,
     PaddedTensor,
     RangeRefused,
     axis_of_digits,
@@ -149,11 +149,11 @@ class PaddedBuilder:
         """Evenly spaced elements along one axis. All of them must lie among its true ones."""
         if (start, step, length) == (0, 1, x.dims[position]):
             return x
-        x, g, digit = self.without_gaps(x, position), self.g, Digit.of(length)
+        x, g, digit = self.without_gaps(x, position), self.g, PaddedDigit.of(length)
         if isinstance(start, int) and step > 0:
             if digit.is_padded:
                 room = max(ceil_div(x.node.shape[position] - start, step), 1)
-                digit = Digit(length, min(digit.capacity, room))
+                digit = PaddedDigit(length, min(digit.capacity, room))
             node = g.sliced(x.node, {position: range(start, start + digit.capacity * step, step)})
         else:
             offsets = g.constant(step * np.arange(digit.capacity), "int64")
@@ -176,9 +176,9 @@ class PaddedBuilder:
             shapes = {replaced(x.node.shape, position) for x in (whole, part)}
             require(len(shapes) == 1, "its parts do not fit")
             counts = [x.dims[position] for x in (whole, part)]
-            digit = Digit.of(counts[0] + counts[1])
+            digit = PaddedDigit.of(counts[0] + counts[1])
             if digit.is_padded:  # a cache keeps its capacity, so that it can grow in place
-                digit = Digit(digit.size, max(digit.capacity, whole.node.shape[position]))
+                digit = PaddedDigit(digit.size, max(digit.capacity, whole.node.shape[position]))
             operands = (whole.node, part.node, *map(self.sizes.count, counts))
             node = self.g.apply(Append(position, digit.capacity), *operands)
             whole = PaddedTensor(node, whole.axes_with(position, axis_of_digits(digit)))
@@ -255,8 +255,8 @@ def _regrouped(digits: Axis, dims: Dims) -> Axes | None:
                 inner = exact_quotient(digit.size, wanted)
                 if not isinstance(inner, int) or inner < 1 or digit.capacity % inner:
                     return None
-                left.insert(0, Digit(inner, inner))
-                digit, rest = Digit(wanted, digit.capacity // inner), 1
+                left.insert(0, PaddedDigit(inner, inner))
+                digit, rest = PaddedDigit(wanted, digit.capacity // inner), 1
             taken.append(digit)
             wanted = rest
         if wanted != 1:

@@ -9,7 +9,7 @@ from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.size_table import SizeTable
 from tilewright.graph.frontends.ranges.tensor import (
     Axes,
-    Digit,
+    PaddedDigit,
     PaddedTensor,
     RangeRefused,
     axis_of_digits,
@@ -62,7 +62,7 @@ class RangedInputs:
     def axes(self, name: str) -> Axes:
         if name not in self.capacities:
             return tuple(map(axis_of_size, self.dims[name]))
-        digits = map(Digit, self.dims[name], self.capacities[name])
+        digits = map(PaddedDigit, self.dims[name], self.capacities[name])
         return tuple(map(axis_of_digits, digits))
 
     def model(
@@ -98,7 +98,7 @@ class RangedInputs:
             if isinstance(size, int) and size < capacity:
                 # The signature says how much of it is true, so the rest needs no digit.
                 node = b.g.padded(y.node, at, 0, capacity - size)
-                y = PaddedTensor(node, y.axes_with(at, (Digit(size, capacity),)))
+                y = PaddedTensor(node, y.axes_with(at, (PaddedDigit(size, capacity),)))
             else:
-                y = b.rearranged(y, at, axis_of_digits(Digit(size, capacity)))
+                y = b.rearranged(y, at, axis_of_digits(PaddedDigit(size, capacity)))
         return y

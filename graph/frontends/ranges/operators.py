@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.tensor import (
     Axis,
-    Digit,
+    PaddedDigit,
     PaddedTensor,
     axis_of_digits,
     axis_of_size,
@@ -59,7 +59,9 @@ def _pad(b: PaddedBuilder, op: Pad, x: PaddedTensor) -> PaddedTensor:
             x = b.masked(x, at, op.value)
     node = b.g.apply(op, x.node)
     axes = (
-        axis_of_digits(Digit(size_of(axis) + before + after, capacity)) if before or after else axis
+        axis_of_digits(PaddedDigit(size_of(axis) + before + after, capacity))
+        if before or after
+        else axis
         for axis, before, after, capacity in zip(
             x.axes, op.before, op.after, node.shape, strict=True
         )
@@ -99,7 +101,7 @@ def _factors(axis: Axis) -> list[Axis]:
     for digit in axis:
         coefficients = [n for _, n in digit.size.terms] if isinstance(digit.size, Size) else [1]
         inner = math.gcd(digit.capacity, *coefficients)
-        parts.append((Digit(digit.size // inner, digit.capacity // inner),))
+        parts.append((PaddedDigit(digit.size // inner, digit.capacity // inner),))
         parts += [axis_of_size(inner)] * (inner > 1)
     return parts
 
@@ -154,7 +156,7 @@ def _slide_window(
     node = b.g.apply(op, x.node, *(w.node for w in weights))
     b.sizes.layer_symbols.update(x.symbols)
     image = (
-        axis_of_digits(Digit(capacity if size is None else size, capacity))
+        axis_of_digits(PaddedDigit(capacity if size is None else size, capacity))
         for size, capacity in zip(sizes, node.shape[1:-1], strict=True)
     )
     channels = axis_of_size(node.shape[-1]) if weights else x.axes[-1]

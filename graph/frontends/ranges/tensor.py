@@ -19,17 +19,17 @@ class RangeRefused(ShapeError):
 
 
 @dataclass(frozen=True)
-class Digit:
+class PaddedDigit:
     """A digit of an axis's index, which has room for `capacity` values and uses `size` of them."""
 
     size: Dim
     capacity: int
 
     @staticmethod
-    def of(size: Dim) -> "Digit":
+    def of(size: Dim) -> "PaddedDigit":
         """The digit with just enough room."""
         low, high = bounds(size)
-        return Digit(high if low == high else size, high)
+        return PaddedDigit(high if low == high else size, high)
 
     @property
     def is_padded(self) -> bool:
@@ -38,23 +38,25 @@ class Digit:
 
 # The digits of an axis, slowest first. A reshape that merges [batch, tokens] moves no data, so the
 # merged axis has two digits, and gaps between the samples.
-Axis = tuple[Digit, ...]
+Axis = tuple[PaddedDigit, ...]
 Axes = tuple[Axis, ...]
 
 
-def axis_of_digits(*digits: Digit) -> Axis:
+def axis_of_digits(*digits: PaddedDigit) -> Axis:
     """An axis of as few digits as give the same positions."""
-    merged: list[Digit] = []
+    merged: list[PaddedDigit] = []
     for digit in digits:
         if merged and not digit.is_padded:
-            merged[-1] = Digit(merged[-1].size * digit.size, merged[-1].capacity * digit.capacity)
+            merged[-1] = PaddedDigit(
+                merged[-1].size * digit.size, merged[-1].capacity * digit.capacity
+            )
         elif digit.size != 1:
             merged.append(digit)
     return tuple(merged)
 
 
 def axis_of_size(size: Dim) -> Axis:
-    return axis_of_digits(Digit.of(size))
+    return axis_of_digits(PaddedDigit.of(size))
 
 
 def size_of(axis: Axis) -> Dim:
