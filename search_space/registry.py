@@ -11,6 +11,8 @@ from tilewright.search_space.cpu import generic as cpu_generic
 from tilewright.search_space.cpu.attention import FusedAttention
 from tilewright.search_space.cpu.attention_dot import DotAttention
 from tilewright.search_space.cpu.compressed_conv import CompressedConv, CompressedWinograd
+from tilewright.search_space.cpu.compressed_dense import CompressedDense
+from tilewright.search_space.cpu.compressed_tables import CpuCompressedGather, CpuDecompress
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
@@ -93,7 +95,7 @@ BUILT_IN = Registry(
         *(Direct, Winograd, Depthwise, AlongWidth, IntegerConv, TiledDense, Dot, IntegerDense),
         *(RoundedConv, RoundedWinograd, RoundedDense, FusedAttention, DotAttention),
         *(CompressedConv, CompressedWinograd, compressed.CompressedDepthwise),
-        *(compressed.CompressedAlongWidth, compressed.CompressedDense, compressed.CompressedDot),
+        *(compressed.CompressedAlongWidth, CompressedDense, compressed.CompressedDot),
         CodeDense,
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
@@ -102,8 +104,8 @@ BUILT_IN = Registry(
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
-        *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, compressed.CpuCompressedGather),
-        *(compressed.CpuDecompress, CpuMask, CpuAppend, CpuScatter, CpuOverwritten),
+        *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, CpuCompressedGather),
+        *(CpuDecompress, CpuMask, CpuAppend, CpuScatter, CpuOverwritten),
         *(gpu_generic.GpuElementwise, gpu_generic.GpuTranspose, gpu_generic.GpuReshape),
         *(gpu_generic.GpuSlice, gpu_generic.GpuGather, gpu_generic.GpuConcat, gpu_generic.GpuPad),
         *(gpu_generic.GpuReduce, gpu_generic.GpuRowwise, gpu_generic.GpuPool),

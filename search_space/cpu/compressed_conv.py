@@ -10,10 +10,10 @@ from tilewright.graph.ops.encoded import Encoded
 from tilewright.graph.ops.layers import Conv
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.compressed import (
-    CompressedGemm,
     CompressedLayerTemplate,
     locate_tap,
 )
+from tilewright.search_space.cpu.compressed_dense import CompressedGemm
 from tilewright.search_space.cpu.compressed_winograd import (
     DecodedWeights,
     DecodingPlan,
