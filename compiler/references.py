@@ -6,15 +6,16 @@ ArgMax turns their NaN into a plain answer.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from tilewright.compiler.checked_sizes import calls_of_each_variant, calls_with_state
 from tilewright.compiler.dispatch import Dispatch, NamedShapes, SizedCall
 from tilewright.compiler.samples import shapes_text, sized_calls
+from tilewright.compiler.unpadded import at_true_shapes
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.frontends.batch.change import graph_for
 from tilewright.graph.frontends.formats import ModelFile, read_model
@@ -35,7 +36,6 @@ from tilewright.runtime.samples import Sample
 FEWEST_RUNS = 2
 FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the search for inputs
 FEWEST_TRIES = 4  # at a single run, before one whose values are finite only in part is taken
-FILLING_CALLS = 4  # at most, that go on until a growing state is full
 INDEX_TYPES = ("int32", "int64")
 
 Coverage = dict[Node, float]  # how well a run checks each node, from 0 to 1
@@ -88,7 +88,7 @@ class Reference:
 
     def __init__(self, variants: Sequence[LoadedModel], path: Path) -> None:
         self.dispatch = Dispatch.of(variants)
-        self._model, self._path = variants[-1], path
+        self._variants, self._model, self._path = variants, variants[-1], path
         self._imported = functools.lru_cache(1)(lambda shapes: graph_for(self._file, dict(shapes)))
 
     def on_sample(self, sample: Sample) -> Conversation:
@@ -110,11 +110,9 @@ class Reference:
     def on_random_inputs(self) -> list[Conversation]:
         """Runs in every variant: first at typical sizes, and then at both ends of its range."""
         if self.dispatch.signatures[-1].state:
-            return list(map(self._conversation, _conversations(self.dispatch)))
-        dispatch, found = self.dispatch, list[Conversation]()
-        for variant in range(len(dispatch.signatures)):
-            choices = (dispatch.typical, dispatch.lowest, dispatch.highest)
-            calls = _distinct(choose(variant, None) for choose in choices)
+            return list(map(self._conversation, calls_with_state(self.dispatch)))
+        found: list[Conversation] = []
+        for calls in calls_of_each_variant(self.dispatch):
             if len(calls) == 1:  # so it can afford several kinds of inputs
                 runs = reference_runs(self._graph_to_try(calls[0]))
                 found += [[self._run(calls[0], run.feeds, run.results)] for run in runs]
@@ -129,7 +127,12 @@ class Reference:
     def _graph(self, call: SizedCall) -> Graph:
         if self._model.signature is None:
             return self._model.graph
-        return self._imported(tuple(call.inputs.items()))
+        try:
+            return self._imported(tuple(call.inputs.items()))
+        except InputError:  # few operators can be imported for an empty tensor
+            if all(map(all, (*call.inputs.values(), *call.outputs.values()))):
+                raise
+            return at_true_shapes(self._variants[call.variant].graph, call)
 
     def _graph_to_try(self, call: SizedCall) -> Graph:
         """The graph for sizes that were made up, and that the model may therefore not take."""
@@ -212,35 +215,8 @@ def unverifiable(cause: str) -> TilewrightError:
     )
 
 
-def _conversations(dispatch: Dispatch) -> list[list[SizedCall]]:
-    """The sizes of calls that take a model with state through all variants and their ends.
-
-    The variants follow each other from the widest, at typical sizes and then at their lowest.
-    Each one's highest sizes need a reset state. The last of those goes on until the state is full.
-    """
-    variants, found = range(len(dispatch.signatures)), [list[SizedCall]()]
-    for choose, variant in itertools.product((dispatch.typical, dispatch.lowest), variants[::-1]):
-        if call := choose(variant, found[-1][-1].next_state if found[-1] else None):
-            found[-1].append(call)
-        elif call := choose(variant, None):
-            found.append([call])
-    found += [[call] for variant in variants if (call := dispatch.highest(variant, None))]
-    for _ in range(FILLING_CALLS if found[-1] else 0):
-        last = found[-1][-1]
-        options = (dispatch.highest(variant, last.next_state) for variant in variants[::-1])
-        if call := next(filter(None, options), None):
-            found[-1].append(call)
-        if call is None or call.next_state == call.state:
-            break
-    return list(filter(None, found))
-
-
 def _next_state(ties: Mapping[str, str], results: Tensors) -> Tensors:
     return {name: results[source] for name, source in ties.items()}
-
-
-def _distinct(calls: Iterator[SizedCall | None]) -> list[SizedCall]:
-    return list({str(call.lengths): call for call in calls if call}.values())
 
 
 def _inputs_to_try(types: Types, seed: int) -> Iterator[Tensors]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright
+from support.nets import Net
 from support.sized_models import (
     CACHED,
     SEQUENCES,
@@ -67,6 +68,17 @@ def test_a_library_that_forgets_its_state_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(Model, "run", lambda self, inputs: self.reset() or run(self, inputs))
     with pytest.raises(tilewright.TilewrightError, match="The library is wrong"):
         tilewright.compile(model, tmp_path / "wrong.so", verify=True, **CACHED)
+
+
+def test_a_range_that_starts_at_zero_is_checked_there_too(tmp_path):
+    n = Net()
+    rows = n.MatMul(n.input("rows", 8, name="x"), n.weights(8, 4), output="y")
+    total = n.Add(n.ReduceSum(rows, [0]), 1.0, output="total")
+    model, shapes = n.returning(rows, total).save(tmp_path / "m.onnx"), "x:[0..5,8]"
+    references = Verification(load_variants(model, shapes), model).references()
+    (empty,) = (run for (run,) in references if not run.inputs["x"].size)
+    assert empty.outputs["y"].shape == (0, 4) and empty.outputs["total"].tolist() == [[1] * 4]
+    assert tilewright.compile(model, tmp_path / "m.so", input_shapes=shapes, verify=True).verified
 
 
 def test_samples_are_resized_for_the_variants_that_none_reaches(tmp_path):
