@@ -14,7 +14,7 @@ from functools import cached_property
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise.primitives import extended, lane_sums
-from tilewright.codegen.ir import Index
+from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder, aligned
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.attention import FEWEST_PACKED_QUERIES, Attention
@@ -210,15 +210,19 @@ class _InPlaceHead:
                     b.prefetch(head.values.address(head.batch, key, column))
             tile = RegisterTile(b, "float32", self.height, [self.lanes] * count)
             for channel, lanes in b.spans(self.plan.size, self.lanes):
-                rows = range(self.height)
-                queries = [self.queries.load((top + r, channel), self.lanes) for r in rows]
-                for at, key in enumerate(own):
-                    numbers = extended(head.key(key, channel, lanes), self.lanes)
-                    for r, query in enumerate(queries):
-                        tile.add(r, at, query, numbers)
+                self._add_channels(tile, top, own, channel, lanes)
             products = lane_sums([total.get() for row in tile.sums for total in row])
             for r in range(self.height):
                 self.scores.store((r, step * count), ir.vector(products[r * count :][:count]))
+
+    def _add_channels(
+        self, tile: RegisterTile, top: Index, keys: Sequence[Index], channel: Index, lanes: int
+    ) -> None:
+        """Adds one vector of channels to the dot products of a tile's queries and some keys."""
+        tile.add_products(
+            lambda r: self.queries.load((top + r, channel), self.lanes),
+            lambda at: extended(self.head.key(keys[at], channel, lanes), self.lanes),
+        )
 
     def _apply_steps(self, r: Index, row: Index, first: Index, keys: Index) -> None:
         """Turns a line of products into scores. It reads no operand beyond the keys' capacity."""
@@ -238,10 +242,17 @@ class _InPlaceHead:
             vectors = widths(count, self.lanes)
             tile = RegisterTile(b, "float32", self.height, [self.lanes] * len(vectors))
             with b.loop(first, first + keys) as key:
-                weights = [self.scores.load((r, key - first)) for r in range(self.height)]
-                for at, lanes in enumerate(vectors):
-                    numbers = self.head.value(key, column + at * self.lanes, lanes)
-                    for r, weight in enumerate(weights):
-                        tile.add(r, at, weight, extended(numbers, self.lanes))
+                self._add_value(tile, key, key - first, column, vectors)
             for offset, products in tile.results(sum(tile.lanes)):
                 self.softmax.add(top, column + offset, products)
+
+    def _add_value(
+        self, tile: RegisterTile, key: Index, position: Index, column: Index, vectors: Sequence[int]
+    ) -> None:
+        """Adds some vectors of one value, whose weights are at a position in the block."""
+
+        def numbers(at: int) -> Value:
+            own = self.head.value(key, column + at * self.lanes, vectors[at])
+            return extended(own, self.lanes)
+
+        tile.add_products(lambda r: self.scores.load((r, position)), numbers)

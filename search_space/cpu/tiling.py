@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -254,13 +254,22 @@ class RegisterTile:
     def step(self, scalars: Sequence[Value], line: Value, spacing: int = 0) -> None:
         """Adds the outer product of a scalar for each row, and the vectors that start at `line`.
 
-        Both are given by address. The vectors are `spacing` apart, or else side by side. The
-        shorter side is loaded first and stays in registers.
+        Both are given by address. The vectors are `spacing` apart, or else side by side.
         """
-        left = functools.cache(lambda row: self._b.load(scalars[row]))
-        right = functools.cache(lambda v: self.load_vector(line, v, spacing))
-        pairs = list(itertools.product(range(len(scalars)), range(len(self.lanes))))
-        if len(self.lanes) > len(scalars):
+        self.add_products(
+            lambda row: self._b.load(scalars[row]), lambda v: self.load_vector(line, v, spacing)
+        )
+
+    def add_products(
+        self, of_row: Callable[[int], Value], of_vector: Callable[[int], Value]
+    ) -> None:
+        """Adds the product of an operand for each row and one for each vector, given their loads.
+
+        The shorter side is loaded first and stays in registers.
+        """
+        left, right = functools.cache(of_row), functools.cache(of_vector)
+        pairs = list(itertools.product(range(len(self.sums)), range(len(self.lanes))))
+        if len(self.lanes) > len(self.sums):
             pairs.sort(key=lambda pair: pair[1])
         for row, vector in pairs:
             self.add(row, vector, left(row), right(vector))
