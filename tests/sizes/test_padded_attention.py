@@ -5,15 +5,21 @@ import random
 import numpy as np
 import pytest
 
-from support import in_process
+from support import arm, in_process
 from support.draws import draw_attention
 from support.padded import PaddedGraph, ranged
 from tilewright.codegen.targets.target import make_target
+from tilewright.compiler.choose import choose_all
+from tilewright.compiler.job import CompileJob, CompilePlan, write_library
 from tilewright.compiler.memory import plan_memory
+from tilewright.compiler.workload import Workload
 from tilewright.graph.compare import relative_distance
+from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.frontends.onnx.normalisations import softmax
+from tilewright.graph.model import Graph
+from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.layers import Dense
-from tilewright.graph.ops.padded import Append
+from tilewright.graph.ops.padded import COUNT, Append
 from tilewright.search_space.registry import BUILT_IN
 
 SIZE = 12  # of a head
@@ -37,6 +43,11 @@ def cross_attention(queries, capacity, **options):
     operands = [p.input(1, 2, tokens, SIZE) for tokens in (queries, keys, keys)]
     p.output(attend(p, *operands, keys, p.input(1, 1, 1, keys), **options), 1, 2, queries, SIZE)
     return p
+
+
+def in_format(workload, name):
+    nodes = enumerate(workload.graph.nodes)
+    return workload.with_formats({at: name for at, x in nodes if x.op.name == "attention"})
 
 
 def kernels(graph):
@@ -95,13 +106,35 @@ def test_hidden_keys_and_no_keys_give_what_the_unfused_graph_does(queries, zeroe
 def test_narrow_products_ignore_the_padding(name, allowed):
     p = cross_attention(9, 150)
     workload = p.workload()
-    formats = {at: name for at, x in enumerate(workload.graph.nodes) if x.op.name == "attention"}
-    with in_process.loaded(workload.with_formats(formats)) as run:
+    with in_process.loaded(in_format(workload, name)) as run:
         for keys in (3, 64, 65, 150):
             feeds = p.feeds(workload.graph, {"keys": keys})
             (expected,) = workload.model.graph.evaluate(feeds).values()
             assert 1e-6 < relative_distance(*run(feeds), expected) < allowed
         assert not run(p.feeds(workload.graph, {"keys": 0}))[0].any()
+
+
+@pytest.mark.usefixtures("arm_linux")
+@pytest.mark.parametrize(("queries", "name"), [(2, None), (41, None), (9, "int16")])
+def test_padded_keys_on_arm(queries, name, tmp_path):
+    """The count is an ordinary input here, so that the C example can run the library."""
+    p, target = cross_attention(queries, 501), make_target("aarch64", 2)
+    padded = p.workload().model
+    count = p.g.apply(Input(COUNT))
+    graph = padded.graph.with_nodes(
+        [count if x.op.name == "sizeinput" else x for x in padded.graph.nodes]
+    )
+    inputs = {key: count if key in padded.graph.sizes else x for key, x in graph.inputs.items()}
+    workload = Workload.of(LoadedModel("padded", "", Graph(inputs, graph.outputs)), target=target)
+    if name:
+        workload = in_format(workload, name)
+    job = CompileJob(tmp_path, tmp_path / "model.so", cross_compiler=arm.LINUX[1])
+    write_library(job, [CompilePlan(workload, target, choose_all(None, workload, target))])
+    for keys in (0, 3, 130, 501):
+        feeds = p.feeds(padded.graph, {"keys": keys})
+        (expected,) = workload.graph.evaluate(feeds).values()
+        (got,) = arm.on_linux(tmp_path, "cortex-a72", {x: feeds[x] for x in inputs}, [expected])
+        np.testing.assert_allclose(got, expected, 1e-3, 1e-3, equal_nan=False)
 
 
 def test_masks_with_different_counts_stay_apart():
