@@ -1,27 +1,61 @@
 """The operators whose spaces are recorded: some to learn the prior from, and others to test it."""
 
+import math
 import random
 from dataclasses import dataclass, replace
 
 from tilewright.compiler.workload import Workload
+from tilewright.graph.builder import Builder
+from tilewright.graph.frontends.load import LoadedModel
+from tilewright.graph.frontends.onnx.normalisations import softmax
 from tilewright.graph.frontends.op_spec import model_of_op
+from tilewright.graph.model import Graph
+from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.layers import Dense
+from tilewright.graph.ops.padded import COUNT, Mask, SizeInput
+from tilewright.graph.sizes import Size, Symbol
+from tilewright.graph.tensor import TensorType
 
 COLD = 48 << 20  # bytes of other weights, as in a model of middling size
 
 
 @dataclass(frozen=True)
 class Operator:
-    spec: str  # as for `tune --op`
+    spec: str  # as for `tune --op`, or "attention" and the arguments of `attention_task`
     threads: int = 2
     passing_bytes: int = COLD
     planar: bool = False  # its image is channels-first, as a model's input usually is
     run_time_weights: bool = False
 
     def task(self):
+        name, *fields = self.spec.split()
+        if name == "attention":
+            return attention_task(**{k: int(v) for k, v in (x.split("=") for x in fields)})
         (task,) = Workload.of(model_of_op(self.spec)).tasks
         data, weights = task.operands
         data = replace(data, layout=(0, 3, 1, 2)) if self.planar else data
         return replace(task, operands=(data, replace(weights, constant=not self.run_time_weights)))
+
+
+def attention_task(heads, queries, keys, size, group=1, padded=False):
+    """Attention with a bias. Each head of the keys and values serves a `group` of the `heads`."""
+    g = Builder("attention")
+
+    def tensor(*shape):
+        return g.apply(Input(TensorType(shape, "float32")))
+
+    count = g.apply(SizeInput(COUNT, Size.of(Symbol("keys", 1, keys))))
+
+    def masked(x, axis, value):
+        return g.apply(Mask(axis, value), x, count) if padded else x
+
+    own_keys, values = (tensor(heads // group, 1, keys, size) for _ in "kv")
+    rows = tensor(heads // group, group, queries, size)
+    products = g.apply(Dense(), rows, g.transpose(own_keys, (0, 1, 3, 2)))
+    weights = softmax(g, masked(g.math("add", products, tensor(queries, keys)), 3, -math.inf), 3)
+    y = g.apply(Dense(), masked(weights, 3, 0), masked(values, 2, 0))
+    (task,) = Workload.of(LoadedModel("attention", "", Graph({}, {"y": y}))).tasks
+    return task
 
 
 def conv(size, cin, cout, kernel, stride=1, more="", epilogue="bias,relu", name="conv2d", pad=None):
@@ -49,6 +83,16 @@ HELD_OUT = {
     "dense_one_row": Operator("dense m=1 k=2048 n=1000 tail=bias"),
     "dense_odd": Operator("dense m=97 k=389 n=211", threads=1, passing_bytes=0),
     "attention": Operator("dense batch=12 m=128 k=64 n=128", 2, 0, run_time_weights=True),
+}
+
+ATTENTION_FOR_THE_PRIOR = {
+    "attention_fixed": Operator("attention heads=8 queries=150 keys=150 size=48", 2, 0),
+    "attention_padded": Operator(
+        "attention heads=8 group=4 queries=48 keys=700 size=64 padded=1", 2, 0
+    ),
+    "attention_one_query": Operator(
+        "attention heads=20 group=4 queries=1 keys=800 size=64 padded=1"
+    ),
 }
 
 LEAST_MULTIPLIES, MOST_MULTIPLIES = 200_000, 130_000_000

@@ -9,7 +9,7 @@ import statistics
 import time
 from pathlib import Path
 
-from operators import HELD_OUT, for_the_prior
+from operators import ATTENTION_FOR_THE_PRIOR, HELD_OUT, for_the_prior
 from recording import FOLDER, SUFFIX, Recording
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
 from tilewright.measure.local.runner import LocalRunner
@@ -101,13 +101,16 @@ def main():
     parser.add_argument("group", choices=["held_out", "prior"])
     parser.add_argument("--folder", type=Path, default=FOLDER)
     parser.add_argument("--seed", type=int, default=0, help="picks the operators for the prior")
+    parser.add_argument("--only", default="", help="records the operators with this in their name")
     arguments = parser.parse_args()
     held_out, folder = arguments.group == "held_out", arguments.folder / arguments.group
-    operators = HELD_OUT if held_out else for_the_prior(PRIOR_OPERATORS, arguments.seed)
+    operators = HELD_OUT
+    if not held_out:
+        operators = for_the_prior(PRIOR_OPERATORS, arguments.seed) | ATTENTION_FOR_THE_PRIOR
     sizes = (420, 112, 9) if held_out else (56, 80, 0)
     native = INSTRUCTION_SETS.index(make_target().isa)
     for index, (name, operator) in enumerate(operators.items(), 1):
-        if (folder / (name + SUFFIX)).exists():
+        if arguments.only not in name or (folder / (name + SUFFIX)).exists():
             continue
         # Some use narrower vectors, so that the prior does not take one width for granted.
         narrower = not held_out and index % NARROWER_EVERY == 0
