@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 import tilewright
-from support import in_process
+from support import arm, in_process
 from support.assembly import innermost_loops
 from support.nets import Net, assert_same
 from tilewright.codegen.elementwise.quantised import dot
@@ -152,6 +152,27 @@ def test_a_tied_table_is_read_exactly_from_the_layers_codes(tmp_path, bits):
         for at, x in enumerate((table, head))
     ]
     assert packed[0] == packed[1]
+
+
+@pytest.mark.usefixtures("arm_linux")
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a72"])
+@pytest.mark.parametrize(("bits", "zeros"), [(4, False), (8, True)])
+def test_arm_gives_the_same_results(tmp_path, cpu, bits, zeros):
+    net = layer(normal(7, 80), bits, zeros=zeros)
+    expected = list(workload_of(net, tmp_path).graph.evaluate(net.feeds).values())
+    arm.check(net, tmp_path, cpu, expected)
+
+
+def test_a_range_of_rows_gives_what_each_size_does(tmp_path):
+    data = normal(20, 80)
+    net = layer(data)
+    (expected,) = workload_of(net, tmp_path).graph.evaluate(net.feeds).values()
+    net.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    path, library = net.save(tmp_path / "open.onnx"), tmp_path / "open.so"
+    tilewright.compile(path, library, input_shapes="x0:[1..20,80]")
+    with tilewright.load(library) as model:
+        for rows in (1, 2, 7, 13, 20):
+            assert_same(model.run({"x0": data[:rows]}).values(), [expected[:rows]])
 
 
 def test_verify_allows_the_rounding(tmp_path):
