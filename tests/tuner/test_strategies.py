@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import optuna
@@ -12,9 +13,11 @@ import pytest
 from operators import HELD_OUT
 from recording import FOLDER, SUFFIX, Recording, load_all
 from replayed import candidates, replay, trials_needed
+from support.draws import draw_attention
 from support.spaces import context_of
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.schedule import Schedule
+from tilewright.search_space.space import Space
 from tilewright.tuner.cost_model import model as cost_model
 from tilewright.tuner.cost_model.model import CostModel
 from tilewright.tuner.cost_model.overhead import OverheadBudget
@@ -76,13 +79,16 @@ def test_the_prior_never_saw_the_operators_that_it_is_judged_on():
 def test_the_prior_was_trained_on_todays_features(prior):
     """If this fails, run benchmarks/search/prior.py."""
     rng, names = random.Random(0), set()
-    for op in (
+    layers = (
         "conv2d h=9 w=9 cin=16 cout=16 kernel=3 pad=1",
         "conv2d h=9 w=9 cin=32 cout=32 kernel=3 groups=32",
         "conv2d h=20 w=20 cin=16 cout=3 kernel=3",
         "dense m=9 k=64 n=3",
-    ):
-        context = context_of(op)
+    )
+    contexts = list(map(context_of, layers))
+    target = contexts[0].space.target
+    attention = Space(draw_attention(random.Random(0), target, few_queries=True), target)
+    for context in (*contexts, replace(contexts[0], space=attention)):
         for _ in range(60):
             names |= set(context.features(context.space.sample(rng)))
     assert names == set(prior.columns)
