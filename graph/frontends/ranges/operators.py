@@ -16,7 +16,15 @@ from tilewright.graph.frontends.ranges.tensor import (
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.layers import Convolution, ConvTranspose, Dense, Pool, highest, lowest
+from tilewright.graph.ops.layers import (
+    Convolution,
+    ConvTranspose,
+    Dense,
+    Pool,
+    WindowAxis,
+    highest,
+    lowest,
+)
 from tilewright.graph.ops.padded import Mask
 from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.sizes import Dim, Size, product, symbols_of
@@ -144,7 +152,9 @@ def _slide_window(
             if op.ceil_mode or counts_pixels:
                 raise b.refusal((size,), "its last window depends on where the input ends")
         is_max = isinstance(op, Pool) and op.function == "max"
-        x = b.masked(b.without_gaps(x, at), at, lowest(x.node.dtype) if is_max else 0)
+        x = b.without_gaps(x, at)
+        if slide != WindowAxis():
+            x = b.masked(x, at, lowest(x.node.dtype) if is_max else 0)
         room = slide.before + slide.after - slide.reach
         is_transposed = isinstance(op, ConvTranspose)
         own = (
