@@ -49,8 +49,5 @@ def _mixed_axes(task: Task, position: int) -> Sequence[int] | None:
             return (2,)
         case Convolution() | Pool(), 0:
             sliding = [at for at, slide in enumerate(op.window, 1) if slide != WindowAxis()]
-            if isinstance(op, Pool):
-                return sliding
-            # Winograd's tiles join neighbours even along a side on which the window has one tap.
-            return range(1, last + 1) if sliding else (last,)
+            return sliding if isinstance(op, Pool) else [*sliding, last]
     return None

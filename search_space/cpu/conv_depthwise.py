@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from tilewright.codegen import ir
+from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
@@ -150,7 +151,7 @@ class Depthwise(LayerTemplate):
         with parallel_over(b, axes, self.parallel(config)) as point:
             n, band, block = point if by_rows else (*point[1:], point[0])
             for y, rows in bands.cases(b, band):
-                for x, pixels in self._across(b, config["pixels"]):
+                for x, pixels in self._across(b, config["pixels"], output.axis(2)):
                     with b.loop(*share(channels.count, blocks, block)) as channel_tile:
                         for c, count in channels.cases(b, channel_tile):
                             tile(n, y, rows, x, pixels, c, count)
@@ -218,7 +219,9 @@ class Depthwise(LayerTemplate):
     def _channels(self, config: Config) -> Tiling:
         return Tiling(self.geometry.groups, config["vectors"] * self.lanes)
 
-    def _across(self, b: KernelBuilder, size: int) -> Iterator[tuple[Index, int]]:
+    def _across(
+        self, b: KernelBuilder, size: int, width: PaddedAxis
+    ) -> Iterator[tuple[Index, int]]:
         """Yields (start, pixels) for each tile of an output row.
 
         Tiles that touch the padding are unrolled, so that they can leave its taps out.
@@ -229,7 +232,7 @@ class Depthwise(LayerTemplate):
         end = max(first, (x.size - 1 - reach + x.before) // (size * x.stride) + 1)
         yield from ((tile * size, size) for tile in range(first))
         if end > first:
-            with b.loop(first, end) as tile:
+            with b.loop(first, ir.smaller(end, width.tiles(size).end())) as tile:
                 yield tile * size, size
         yield from ((at, min(size, x.outputs - at)) for at in range(end * size, x.outputs, size))
 

@@ -101,7 +101,8 @@ class AlongWidth(LayerTemplate):
                 index = (n, y, (x + offset) * g.x.phases + px, group * g.outputs + first)
                 output.store_rows(index, values, across=3, along=2, step=g.x.phases)
 
-        axes = [output.axis(0), *map(PaddedAxis.of, self._items(config)[1:])]
+        x_tiles = output.axis(2).tiles(config["vectors"] * self.lanes * g.x.phases)
+        axes: list[int | PaddedAxis] = [*output.axes[:2], g.groups, x_tiles, g.x.phases]
         with parallel_over(b, axes, threads) as (n, y, group, x_tile, px):
             # The later phases may be one output short.
             for whole in b.branches(g.x.has_output((g.x.positions - 1) * g.x.phases + px)):

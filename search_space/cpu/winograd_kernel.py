@@ -72,15 +72,15 @@ def emit_winograd(
     unrounded = [scratch(1, plan.points, pitch(plan.depth))] if plan.rounding else []
     chunks = Tiling(g.outputs, plan.chunk * plan.columns.size)
 
-    used = _UsedTiles(plan, PaddedAxis.of(output.axis(0), *plan.grid[1:]))
+    used = _UsedTiles.of(plan, output)
     blocks = PaddedAxis.of(Digit(plan.row_blocks, used.row_blocks if used.axis.is_padded else None))
     axes: list[int | PaddedAxis] = [plan.column_parts, blocks, *plan.batch]
     with parallel_over(b, axes, threads) as (part, row_block, py, px, group):
         row_tiles = block_range(used.row_tiles(), used.row_blocks(), row_block)
         own_chunks = share(plan.chunks, plan.column_parts, part)
         first, end = map(plan.rows.start, row_tiles)
-        end = ir.smaller(end, used.axis.end()) if used.axis.is_padded else end
-        block = _TileBlock(b, plan, tables, py, px, group, first, end)
+        end = ir.smaller(end, used.axis.valid().count) if used.axis.is_padded else end
+        block = _TileBlock(b, plan, tables, used.axis, py, px, group, first, end)
         with block.each_tile(spread, energies, *unrounded) as (inside, tile, views):
             inside.transform_input(image, tile, *views)
         with b.loop(*own_chunks) as chunk:
@@ -101,17 +101,23 @@ def emit_winograd(
 
 @dataclass(frozen=True)
 class _UsedTiles:
-    """The tiles of the images that are no padding. Its methods emit code if there is padding."""
+    """The tiles that have a valid output. Its methods emit code if there is padding."""
 
     plan: Plan
     axis: PaddedAxis
+
+    @staticmethod
+    def of(plan: Plan, output: Output) -> "_UsedTiles":
+        g, (images, height, width, _) = plan.geometry, output.axes
+        down, across = plan.y.outputs * g.y.phases, plan.x.outputs * g.x.phases
+        return _UsedTiles(plan, PaddedAxis.of(images, height.tiles(down), width.tiles(across)))
 
     def row_tiles(self) -> Index:
         """The number of register tiles that hold them."""
         rows = self.plan.rows
         if not self.axis.is_padded:
             return rows.count
-        (short, longer), end = divmod(rows.extent, rows.count), self.axis.end()
+        (short, longer), end = divmod(rows.extent, rows.count), self.axis.valid().count
         rest = ir.larger(end - longer * (short + 1), 0)
         return ir.smaller((end + short) // (short + 1), longer) + (rest + (short - 1)) // short
 
@@ -133,10 +139,11 @@ class _TileBlock:
     b: KernelBuilder
     plan: Plan
     tables: GuardTables
+    grid: PaddedAxis  # all tiles
     py: Index
     px: Index
     group: Index
-    first: Index  # tile of the image
+    first: Index  # its position among the tiles that are no padding
     end: Index
 
     @contextmanager
@@ -150,7 +157,7 @@ class _TileBlock:
         own = (self.py, self.px, self.group, ir.as_value(self.first), ir.as_value(self.end))
         values = [x.pointer if isinstance(x, View) else x for x in passed]
         with self.b.routine(*own, *values) as inside:
-            block = _TileBlock(self.b, self.plan, self.tables, *inside[: len(own)])
+            block = _TileBlock(self.b, self.plan, self.tables, self.grid, *inside[: len(own)])
             seen = [
                 replace(x, pointer=value) if isinstance(x, View) else value
                 for x, value in zip(passed, inside[len(own) :], strict=True)
@@ -163,7 +170,7 @@ class _TileBlock:
     ) -> None:
         floats = unrounded or spread
         b, plan, g, framed = self.b, self.plan, self.plan.geometry, self.plan.framed
-        n, ty, tx = ir.unravel(tile, *plan.grid)
+        n, ty, tx = self._coordinates(tile)
         # In a padded copy, the pixels that a stride folds together are adjacent, like more
         # channels.
         folded = g.x.stride if framed and g.groups == 1 else 1
@@ -238,7 +245,7 @@ class _TileBlock:
         self, output: Output, tile: Index, products: View, start: Index, count: int
     ) -> None:
         b, plan, g = self.b, self.plan, self.plan.geometry
-        n, ty, tx = ir.unravel(tile, *plan.grid)
+        n, ty, tx = self._coordinates(tile)
         top = ty * plan.y.outputs * g.y.phases + self.py
         left = tx * plan.x.outputs * g.x.phases + self.px
         points = [range(x, plan.points, plan.x.products) for x in range(plan.x.products)]
@@ -256,12 +263,15 @@ class _TileBlock:
     ) -> None:
         """Checks each window of a tile that has a weak anchor. `first` and `end` count vectors."""
         b, plan, which = self.b, self.plan, (self.py, self.px, self.group)
-        n, ty, tx = ir.unravel(tile, *plan.grid)
+        n, ty, tx = self._coordinates(tile)
         needed, weakest = (energies.load((tile - self.first, at)) for at in (0, 1))
         with unless(b, weakest > needed), b.loop(plan.y.outputs) as i, b.loop(plan.x.outputs) as j:
             position = (n, ty * plan.y.outputs + i, tx * plan.x.outputs + j)
             direct = DirectOutput(b, plan, self.tables, image, which, position)
             direct.replace_if_weak(output, needed, (first, end))
+
+    def _coordinates(self, tile: Index) -> list[Index]:
+        return ir.unravel(self.grid.valid().at(tile), *self.plan.grid)
 
     def _store_row(self, output: Output, index: tuple[Index, ...], row: list[Value]) -> None:
         """Stores one row of a tile's outputs, leaving out any beyond the image's edge."""
