@@ -136,7 +136,9 @@ class CompressedDense(CompressedGemm, TiledDense):
             return rows, vectors
         if rows < p.rows:
             is_large = self.weights.nbytes >= self.target.machine.l2
-            return (p.rows, 1) if p.rows <= WAYS and is_large else (rows, vectors)
+            # With padding a run may have far fewer rows, and then too few sums in a single vector.
+            is_single = p.rows <= WAYS and is_large and not self.task.extents
+            return (p.rows, 1) if is_single else (rows, vectors)
         count, threads = ceil_div(p.columns, self.lanes), ceil_div(self.default_threads(), p.batch)
         widths = [n for n in STREAMS if n <= vectors] or [vectors]
         return rows, min(widths, key=lambda n: ceil_div(count, n * threads) * n)
