@@ -82,8 +82,9 @@ class Diagnostics:
             return None
         if 0 in shape and not may_be_empty:
             self.refuse(
-                f"an input of the shape {list(shape)}: only an open axis of an ONNX file "
-                "may be empty (--input-shapes can set another size)",
+                f"an input of the shape {list(shape)}: of the tensors that are given or computed at "
+                "run time, only an input with an open axis in ONNX may be empty (--input-shapes "
+                "can set another size)",
                 name,
             )
             return None

@@ -42,8 +42,9 @@ def _walked(
     inputs, values = {}, {}
     for spec in file.inputs:
         name, dtype = spec.name, dtype_name(spec.type.tensor_type.elem_type)
-        # Some exporters write 0 for an open size, so only the user can make an input empty.
-        may_be_empty = 0 not in (declared_shape(spec) or ())
+        # Some exporters write 0 for an open size, so a 0 that the file declares is no empty axis.
+        sizes = zip(declared_shape(spec) or (), shapes[name], strict=False)
+        may_be_empty = not any(isinstance(declared, int) for declared, own in sizes if own == 0)
         inputs[name] = values[name] = x = diagnostics.input(name, shapes[name], dtype, may_be_empty)
         if x and not x.size:
             values[name] = Builder(name).constant(np.empty(x.shape, dtype))
