@@ -4,12 +4,19 @@ Arithmetic on a `Size` gives a plain integer wherever the result is constant. So
 two sizes are equal for all inputs, as far as their expressions show it.
 """
 
+import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.graph.tensor import Array
+
+MOST_ENUMERATED = 1 << 17  # combinations of lengths that are all tried, to bound a size
 
 
 @dataclass(frozen=True)
@@ -128,7 +135,19 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
-    """An inclusive lower and upper bound. They are tight unless a symbol occurs with both signs."""
+    """An inclusive lower and upper bound. They are tight for all but very wide ranges."""
+    return (dim, dim) if isinstance(dim, int) else _size_bounds(dim)
+
+
+@functools.lru_cache(maxsize=4096)
+def _size_bounds(dim: Size) -> tuple[int, int]:
+    symbols = symbols_of(dim)
+    if math.prod(symbol.high + 1 - symbol.low for symbol in symbols) <= MOST_ENUMERATED:
+        grid = np.meshgrid(*(np.arange(symbol.low, symbol.high + 1) for symbol in symbols))
+        # Python's integers cannot overflow, as the bound of a slice to the end would.
+        lengths = {s.name: own.astype(object) for s, own in zip(symbols, grid, strict=True)}
+        values = values_of(dim, lengths)
+        return int(values.min()), int(values.max())
     low = high = 0
     for atoms, coefficient in _terms(dim):
         ends = [coefficient * math.prod(x) for x in itertools.product(*map(_atom_bounds, atoms))]
@@ -138,13 +157,21 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 def value_of(dim: Dim, lengths: Mapping[str, int]) -> int:
     """The value of a size, given the length that each symbol's name stands for."""
+    return int(_evaluated(dim, lengths))
 
-    def atom_value(atom: Atom) -> int:
+
+def values_of(dim: Dim, lengths: Mapping[str, Array]) -> Array:
+    """The values of a size for many lengths, which are arrays of one shape."""
+    return np.broadcast_to(_evaluated(dim, lengths), next(iter(lengths.values())).shape)
+
+
+def _evaluated(dim: Dim, lengths: Mapping[str, Any]) -> Any:
+    def atom_value(atom: Atom) -> Any:
         if isinstance(atom, Symbol):
             return lengths[atom.name]
         if isinstance(atom, Quotient):
-            return value_of(atom.dividend, lengths) // atom.divisor
-        return min(value_of(atom.first, lengths), value_of(atom.second, lengths))
+            return _evaluated(atom.dividend, lengths) // atom.divisor
+        return np.minimum(_evaluated(atom.first, lengths), _evaluated(atom.second, lengths))
 
     return sum(n * math.prod(map(atom_value, atoms)) for atoms, n in _terms(dim))
 

@@ -140,14 +140,21 @@ static int outgrown_axis(tw_sizes *sizes, const tw_variant *variant) {
     return -1;
 }
 
-static int explain_full_state(tw_sizes *sizes, int at, tw_axis axis, int is_by_this_call) {
+static int explain_full_state(tw_sizes *sizes, const tw_variant *variant, int at, int is_by_this_call) {
     const tw_dispatch *d = sizes->dispatch;
     add_axis(sizes, "The state is full: axis", at);
     add_text(sizes, " has the length %lld", (number)sizes->values[at]);
     if (is_by_this_call)
         add_text(sizes, ", this call would make it %lld", (number)sizes->values[next_axis(d, at)]);
-    add_range(sizes, ", and the library takes", axis);
-    add_text(sizes, " Reset the model, or compile it with a wider range.");
+    add_range(sizes, ", and the library takes", variant->axes[at]);
+    int input = 0; /* such as a mask over the cache, whose range must be widened too */
+    while (input < first_state_axis(d) && is_in_range(variant, sizes->values, input)) input++;
+    if (input < first_state_axis(d)) {
+        add_axis(sizes, " Also, axis", input);
+        add_text(sizes, " has the length %lld", (number)sizes->values[input]);
+        add_range(sizes, ", and must have", variant->axes[input]);
+    }
+    add_text(sizes, " Reset the model, or compile it with wider ranges.");
     return TW_STATE_FULL;
 }
 
@@ -173,10 +180,10 @@ static int explain(tw_sizes *sizes) {
     int at;
     if (!variant) {
         at = exhausted_axis(sizes, widest);
-        return explain_full_state(sizes, at, widest->axes[at], 0);
+        return explain_full_state(sizes, widest, at, 0);
     }
     if ((at = outgrown_axis(sizes, variant)) >= 0)
-        return explain_full_state(sizes, at, variant->axes[at], 1);
+        return explain_full_state(sizes, variant, at, 1);
     if ((at = wrong_axis(sizes, variant)) >= 0) {
         explain_axis(sizes, variant, at);
         return TW_BAD_SIZE;

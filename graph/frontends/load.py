@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilewright.errors import InputError, suggestion
@@ -76,14 +76,15 @@ def _variants(
     file: ModelFile, sets: Sequence[Mapping[str, Sizes]], state: Mapping[str, str]
 ) -> tuple[LoadedModel, ...]:
     own_sets = [given for given in sets if given.keys() & file.input_shapes.keys()] or [{}]
-    models: list[PaddedModel] = []
+    distinct: list[RangedInputs] = []
     notices: list[str] = []
     for given in own_sets:
         dims, own_notices = fix_shapes(file.input_shapes, given)
-        if all(dims != model.signature.inputs for model in models):
-            models += _imported(file, RangedInputs(dims, state), bool(given))
-            notices += own_notices
-    _check_state_is_shared(models)
+        if (inputs := RangedInputs(dims, state)) not in distinct:
+            distinct.append(inputs)
+        notices += own_notices
+    _check_state_is_shared(distinct)
+    models = _imported_sets(file, distinct, any(own_sets))
     is_plain = len(models) == 1 and not (state or models[0].signature.symbols)
     return tuple(
         LoadedModel(
@@ -98,9 +99,22 @@ def _variants(
     )
 
 
-def _check_state_is_shared(models: Sequence[PaddedModel]) -> None:
-    for name in models[0].signature.state:
-        if len({(m.signature.inputs[name], m.graph.inputs[name].shape) for m in models}) > 1:
+def _imported_sets(
+    file: ModelFile, sets: Sequence[RangedInputs], overridden: bool
+) -> list[PaddedModel]:
+    """The variants of all sets, with the room in the state that the most demanding one needs."""
+    models = [model for inputs in sets for model in _imported(file, inputs, overridden)]
+    shapes = {name: {m.graph.inputs[name].shape for m in models} for name in sets[0].state}
+    if all(len(own) == 1 for own in shapes.values()):
+        return models
+    capacities = {name: tuple(map(max, zip(*own, strict=True))) for name, own in shapes.items()}
+    widened = (replace(inputs, capacities=capacities) for inputs in sets)
+    return [model for inputs in widened for model in _imported(file, inputs, overridden)]
+
+
+def _check_state_is_shared(sets: Sequence[RangedInputs]) -> None:
+    for name in sets[0].state:
+        if len({inputs.dims[name] for inputs in sets}) > 1:
             raise InputError(
                 f"The state {name!r} has another shape in each set of --input-shapes, but a "
                 "library has only one state. Give one set with ranges, or compile each by itself."

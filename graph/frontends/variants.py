@@ -14,8 +14,9 @@ from tilewright.graph.builder import Builder, TooLarge
 from tilewright.graph.frontends.batch.change import graph_for
 from tilewright.graph.frontends.formats import ModelFile
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
-from tilewright.graph.frontends.ranges.generalise import Lengths, Trace, generalised
+from tilewright.graph.frontends.ranges.generalise import Trace, generalised
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
+from tilewright.graph.frontends.ranges.sampling import Lengths
 from tilewright.graph.frontends.ranges.size_table import SizeTable
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor, capacity_of
 from tilewright.graph.frontends.state import state_capacities
@@ -60,8 +61,11 @@ def _widest(file: ModelFile, inputs: RangedInputs) -> tuple[RangedInputs, Padded
             if both.low > both.high:
                 raise ShapeError(f"{condition}, and their ranges have no size in common")
             return _widest(file, inputs.with_symbols({a: both, b: both}))
-    inputs = replace(inputs, capacities=state_capacities(model))
-    return inputs, _imported(file, inputs) if inputs.state and inputs.symbols else model
+    capacities = state_capacities(model)
+    if not inputs.state_symbols or capacities == inputs.capacities:
+        return inputs, model
+    inputs = replace(inputs, capacities=capacities)
+    return inputs, _imported(file, inputs)
 
 
 def _imported(file: ModelFile, inputs: RangedInputs) -> PaddedModel:

@@ -60,16 +60,19 @@ REFUSED = {
     ),
     "reflection": (
         lambda n, x: n.Pad(x, ints(0, 0, 0, 0, 0, 1), mode="reflect", output="culprit"),
-        "depends on the size",
+        "change with the size",
     ),
     "strided same padding": (
         lambda n, x: n.Conv(
             x, n.weights(2, 4, 3), strides=[2], auto_pad="SAME_UPPER", output="culprit"
         ),
-        "depend",
+        "padding",
     ),
     "squeeze of any axis": (lambda n, x: n.Squeeze(x, output="culprit"), "another kind of shape"),
-    "too few to take": (lambda n, x: n.TopK(x, ints(3), output="culprit", count=2)[0], "t = 1"),
+    "too few to take": (
+        lambda n, x: n.TopK(x, ints(3), output="culprit", count=2)[0],
+        "cannot take 3",
+    ),
     "bound of either sign": (
         lambda n, x: n.Slice(
             x, n.Sub(size(n, x, 2), ints(9)), ints(END), ints(2), output="culprit"
@@ -169,3 +172,13 @@ def test_a_tflite_model_takes_a_range_of_lengths(tmp_path):
 def test_a_tflite_window_whose_padding_depends_on_the_length_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"'t0\[2\]' cannot have a range"):
         load_variants(convolved_sequence(tmp_path, stride=3), "t0:[1,1,1..40,3]")
+
+
+def test_sets_that_grow_a_state_by_different_amounts_give_it_one_capacity(tmp_path):
+    net = Net()
+    net.Concat(net.input("p", 2, name="old"), net.input("t", 2, name="x"), axis=0, output="new")
+    path = net.returning("new").save(tmp_path / "net.onnx")
+    sets = ["x:[1,2] old:[0..12,2]", "x:[4,2] old:[0..12,2]"]
+    variants = load_variants(path, sets, "old=new")
+    shapes = [x.shape for v in variants for x in (v.graph.inputs["old"], v.graph.outputs["new"])]
+    assert shapes == [(16, 2)] * 4

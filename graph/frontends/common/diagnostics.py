@@ -82,8 +82,8 @@ class Diagnostics:
             return None
         if 0 in shape and not may_be_empty:
             self.refuse(
-                f"an input of the shape {list(shape)}: of the tensors that are given or computed at "
-                "run time, only an input with an open axis in ONNX may be empty (--input-shapes "
+                f"an input of the shape {list(shape)}: of the tensors that are given or computed "
+                "at run time, only an input with an open axis in ONNX may be empty (--input-shapes "
                 "can set another size)",
                 name,
             )

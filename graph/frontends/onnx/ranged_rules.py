@@ -16,9 +16,7 @@ from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_flo
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.operators import apply_padded
 from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, axis_of_size, is_padded
-from tilewright.graph.model import in_order
 from tilewright.graph.ops.layers import Dense
-from tilewright.graph.ops.padded import SizeInput
 from tilewright.graph.sizes import (
     Dim,
     Dims,
@@ -72,8 +70,6 @@ class RangedCall:
             raise self.b.refusal(x.dims, f"the number of its {role} depends on the size")
         if (values := self.b.sizes.values_of(x.node)) is not None:
             return tuple(values.flat)
-        if sizes := [y.op.size for y in in_order([x.node]) if isinstance(y.op, SizeInput)]:
-            raise self.b.refusal(tuple(sizes), f"its {role} cannot be followed for all sizes")
         return self.g.integers(x.node, role)
 
     def converted(
@@ -130,6 +126,21 @@ def _cumulative_sum(call: RangedCall) -> Results:
     if call.attributes.get("reverse"):
         x = call.b.masked(x, axis, 0)
     return call.converted(x.axes, [x, call.operand(1)])
+
+
+def _pad(call: RangedCall) -> Results:
+    """Pads by amounts that depend on the size, as to a multiple of a window."""
+    if 1 not in call.size_values or call.attributes.get("mode", "constant") != "constant":
+        return None
+    x, amounts, g = call.operand(0), call.dims(1, "pads"), call.g
+    axes = g.integers(call.operand(3).node, "axes") if call.has(3) else range(x.node.rank)
+    fill = call.operand(2).node if call.has(2) else g.constant(0, x.node.dtype)
+    scalar = PaddedTensor.fixed(g.reshape(fill, ()))
+    sides = zip(axes_of(x.node, axes), amounts[: len(axes)], amounts[len(axes) :], strict=True)
+    for at, *own in sides:
+        before, after = (call.b.expand(scalar, (*x.dims[:at], n, *x.dims[at + 1 :])) for n in own)
+        x = call.b.concat([before, x, after], at)
+    return [x]
 
 
 def _holding(call: RangedCall, sizes: Dims | Dim) -> Results:
@@ -225,6 +236,7 @@ RULES: Mapping[str, Callable[[RangedCall], Results]] = {
     "Expand": _expand,
     "MatMul": _matmul,
     "MatMulNBits": _matmul_n_bits,
+    "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,

@@ -1,7 +1,7 @@
 """Converts the nodes of an ONNX graph whose input axes have ranges."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,8 @@ from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.ranged_rules import RULES, RangedCall
 from tilewright.graph.frontends.onnx.walk import Nodes, Walk
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
-from tilewright.graph.frontends.ranges.generalise import Lengths, Trace, generalised
+from tilewright.graph.frontends.ranges.generalise import Trace, generalised
+from tilewright.graph.frontends.ranges.sampling import Lengths
 from tilewright.graph.frontends.ranges.size_table import SIZE_TYPES, SizeTable
 from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, RangeRefused
 from tilewright.graph.model import Node, in_order
@@ -50,14 +51,8 @@ class RangedWalk(Walk):
         return results
 
     def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
-        try:
+        with _blaming_sizes(operands):
             return super()._branch(node, name, operands)
-        except Unsupported:
-            sources = in_order(filter(None, operands))
-            if sizes := [x.op.size for x in sources if isinstance(x.op, SizeInput)]:
-                cause = "its condition depends on the size"
-                raise RangeRefused.of(symbols_of(*sizes), cause) from None
-            raise
 
     def _results(
         self,
@@ -70,11 +65,12 @@ class RangedWalk(Walk):
         named = zip(node.input, operands, strict=True)
         tensors = [self.tensor(name, x) if x else None for name, x in named]
         call = RangedCall(PaddedBuilder(g, self.sizes), g, converter, tensors, attributes)
-        if call.is_padded or call.size_values:
-            rule = RULES.get(node.op_type)
-            results = (rule and rule(call)) or _without_rule(call)
-        else:
-            results = call.converted()
+        with _blaming_sizes(operands):
+            if call.is_padded or call.size_values:
+                rule = RULES.get(node.op_type)
+                results = (rule and rule(call)) or _without_rule(call)
+            else:
+                results = call.converted()
         self._axes.update(zip(node.output, (y.axes for y in results), strict=False))
         return [self._simplified(g, y) if call.size_values else y.node for y in results]
 
@@ -83,6 +79,20 @@ class RangedWalk(Walk):
         is_sizes = y.node.dtype in SIZE_TYPES and not y.is_padded
         values = self.sizes.values_of(y.node) if is_sizes else None
         return y.node if values is None else self.sizes.node_of(g, values, y.node.dtype)
+
+
+@contextmanager
+def _blaming_sizes(operands: Nodes) -> Iterator[None]:
+    """Refuses the range in place of a node, if an operand would be a constant at a fixed size."""
+    try:
+        yield
+    except Unsupported as error:
+        for x in filter(None, operands):
+            sources = [y.op for y in in_order([x]) if isinstance(y.op, Input)]
+            sizes = [op.size for op in sources if isinstance(op, SizeInput)]
+            if sizes and len(sizes) == len(sources):
+                raise RangeRefused.of(symbols_of(*sizes), f"it would have {error}") from None
+        raise
 
 
 def _without_rule(call: RangedCall) -> list[PaddedTensor]:

@@ -5,15 +5,17 @@ number that differs is one polynomial of the sizes, then those nodes are applied
 Anything else is refused. So every operator takes ranges with no code of its own.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.operators import apply_padded
+from tilewright.graph.frontends.ranges.sampling import LengthPool, Lengths
 from tilewright.graph.frontends.ranges.tensor import (
     PaddedTensor,
     RangeRefused,
@@ -28,7 +30,14 @@ from tilewright.graph.sizes import Dim, Size, Symbol, bounds, product, symbols_o
 from tilewright.graph.tensor import Array, ShapeError, Unsupported
 
 HIGHEST_DEGREE = 4  # of a product of sizes that a number is recognised as
-Lengths = Mapping[str, int]
+MOST_TRACES = 24
+
+
+class _Ambiguous(Exception):
+    """The traces so far cannot tell two sizes apart, and one at these lengths can."""
+
+    def __init__(self, lengths: Lengths) -> None:
+        self.lengths = lengths
 
 
 @dataclass(frozen=True)
@@ -54,12 +63,19 @@ def generalised(
     digits = (digit.size for x in operands for axis in x.axes for digit in axis)
     known = list(dict.fromkeys(size for size in (*digits, *sizes) if isinstance(size, Size)))
     symbols = symbols_of(*known)
-    largest, *others = points = _sampled_lengths(symbols)
-    traces = [trace_at(largest), *(_traced_or_refused(trace_at, at, symbols) for at in others)]
-    replay = _Replay(b, points, known, pads_by_size)
-    if any(len({value_of(size, at) for at in points}) == 1 for size in known):
-        raise replay.refusal("its sizes vary too little to tell how it depends on them")
-    results = replay.results(traces, operands)
+    pool = LengthPool.of(*symbols)
+    points = pool.first_samples(known)
+    traces = [trace_at(points[0]), *(_traced_or_refused(trace_at, x, symbols) for x in points[1:])]
+    while True:
+        replay = _Replay(b, pool, points, known.copy(), pads_by_size)
+        try:
+            results = replay.results(traces, operands)
+            break
+        except _Ambiguous as ambiguous:
+            if len(points) == MOST_TRACES:
+                raise replay.refusal("it has too many sizes to tell them apart") from None
+            points.append(ambiguous.lengths)
+            traces.append(_traced_or_refused(trace_at, ambiguous.lengths, symbols))
 
     smallest = {symbol.name: max(symbol.low, 1) for symbol in symbols}
     if all(value_of(size, smallest) > 0 for size in known):
@@ -70,20 +86,6 @@ def generalised(
         if shapes != [tuple(value_of(dim, smallest) for dim in y.dims) for y in results]:
             raise replay.refusal(f"it gives another kind of shape for {_described(smallest)}")
     return results
-
-
-def _sampled_lengths(symbols: Sequence[Symbol]) -> list[Lengths]:
-    """The largest lengths, and two more sets. They avoid 1, which reshapes treat specially."""
-
-    def others(symbol: Symbol, turn: int) -> tuple[int, int]:
-        near, far = symbol.high - 1 - 2 * turn, (symbol.low + symbol.high) // 2 - turn
-        if max(symbol.low, 2) <= far < near:
-            return near, far
-        return symbol.high + 1 + 2 * turn, 2 * symbol.high + 3 + 3 * turn
-
-    names = [symbol.name for symbol in symbols]
-    columns = [(symbol.high, *others(symbol, turn)) for turn, symbol in enumerate(symbols)]
-    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _traced_or_refused(
@@ -104,6 +106,7 @@ class _Replay:
     """Applies the nodes that some traces have in common to padded tensors."""
 
     b: PaddedBuilder
+    pool: LengthPool
     points: Sequence[Lengths]  # of the traces
     known: list[Size]  # the sizes met so far, which numbers may be made of
     pads_by_size: bool
@@ -117,6 +120,7 @@ class _Replay:
     def results(
         self, traces: Sequence[Trace], operands: Sequence[PaddedTensor]
     ) -> list[PaddedTensor]:
+        self._check_samples()
         self.made.update(zip(traces[0].inputs, operands, strict=True))
         orders = [in_order([*trace.inputs, *trace.results]) for trace in traces]
         positions = [{node: at for at, node in enumerate(order)} for order in orders]
@@ -146,10 +150,14 @@ class _Replay:
             if node.shape != tuple(value_of(dim, lengths) for dim in result.dims):
                 raise self.refusal("its result's shape does not follow from its operands'", first)
         sizes = (digit.size for axis in result.axes for digit in axis)
-        self.known.extend(
-            size for size in sizes if isinstance(size, Size) and size not in self.known
-        )
+        if new := [size for size in sizes if isinstance(size, Size) and size not in self.known]:
+            self.known.extend(dict.fromkeys(new))
+            self._check_samples()
         self.made[first] = result
+
+    def _check_samples(self) -> None:
+        if lengths := self.pool.breaking_a_relation(self.known, self.points):
+            raise _Ambiguous(lengths)
 
     def _applied(self, b: PaddedBuilder, nodes: Sequence[Node]) -> PaddedTensor:
         first, op = nodes[0], nodes[0].op
@@ -161,7 +169,7 @@ class _Replay:
         if isinstance(op, Slice):
             return self._slice(b, operands[0], nodes)
         if any(node.op != op for node in nodes):
-            raise b.refusal(self.known, "its settings depend on the size")
+            raise b.refusal(self.known, "its padding or its windows change with the size")
         if not any(x.is_padded for x in operands):
             return PaddedTensor.fixed(b.g.apply(op, *(x.node for x in operands)))
         if self.pads_by_size and isinstance(op, Conv | Pool):
@@ -181,7 +189,7 @@ class _Replay:
     def _slice(self, b: PaddedBuilder, x: PaddedTensor, nodes: Sequence[Node]) -> PaddedTensor:
         ops = [node.op for node in nodes if isinstance(node.op, Slice)]
         if any(op.steps != ops[0].steps for op in ops):
-            raise b.refusal(self.known, "its settings depend on the size")
+            raise b.refusal(self.known, "the step of its slice changes with the size")
         starts = self._sizes(b, [op.starts for op in ops])
         lengths = self._sizes(b, [op.shape for op in ops])
         for at, (start, step, length) in enumerate(zip(starts, ops[0].steps, lengths, strict=True)):
@@ -201,35 +209,39 @@ class _Replay:
         elif all(value.size == 1 and float(value.item()).is_integer() for value in values):
             (size,) = self._sizes(b, [(int(value.item()),) for value in values])
             return PaddedTensor.fixed(b.g.reshape(b.number(size, first.dtype), first.shape))
-        raise b.refusal(self.known, "it computes a table that depends on the size")
+        raise b.refusal(self.known, "the indices or weights that it needs change with the size")
 
     def _sizes(self, b: PaddedBuilder, rows: Sequence[Sequence[int]]) -> tuple[Dim, ...]:
         """The size that each column of numbers stands for. There is a row for each trace."""
-        sizes = []
-        for numbers in zip(*rows, strict=True):
-            fitting = (
-                size
-                for size in self._candidates(numbers)
-                if numbers == tuple(value_of(size, lengths) for lengths in self.points)
-            )
-            if (size := next(fitting, None)) is None:
-                raise b.refusal(self.known, "it computes a number that depends on the size")
-            sizes.append(size)
-        return tuple(sizes)
+        return tuple(self._size(b, numbers) for numbers in zip(*rows, strict=True))
 
-    def _candidates(self, numbers: Sequence[int]) -> Iterator[Dim]:
-        """A constant, multiples of products of known sizes, and their sums with an offset."""
-        yield numbers[0]
-        # A size such as 12 * batch is split again, so its symbols count by themselves too.
-        factors = list(dict.fromkeys([*self.known, *map(Size.of, symbols_of(*self.known))]))
-        factors += [
-            size // math.gcd(*(n for _, n in size.terms)) for size in self.known if not size.symbol
-        ]
+    def _size(self, b: PaddedBuilder, numbers: tuple[int, ...]) -> Dim:
+        if len(set(numbers)) == 1:
+            return numbers[0]
+        if not (fitting := list(dict.fromkeys(self._fitting(np.array(numbers, object))))):
+            raise b.refusal(self.known, "what it makes of the size is no sum or product of sizes")
+        for other in fitting[1:]:
+            if lengths := self.pool.telling_apart(self.known, fitting[0], other):
+                raise _Ambiguous(lengths)
+        return fitting[0]
+
+    def _fitting(self, numbers: Array) -> Iterator[Dim]:
+        """The multiples of products of sizes, and the sums of sizes, that have these values."""
+
+        def sampled(size: Dim) -> Array:
+            return np.array([value_of(size, lengths) for lengths in self.points], object)
+
+        # A size such as 12 * batch is split again, so its parts count by themselves.
+        parts = [size // math.gcd(*(n for _, n in size.terms)) for size in self.known]
+        factors = {x: sampled(x) for x in (*parts, *map(Size.of, symbols_of(*self.known)))}
         for degree in range(1, HIGHEST_DEGREE + 1):
-            for monomial in map(product, itertools.combinations_with_replacement(factors, degree)):
-                yield monomial * (numbers[0] // (value_of(monomial, self.points[0]) or 1))
-        for size in (*self.known, *(a + b for a, b in itertools.combinations(self.known, 2))):
-            yield size + (numbers[0] - value_of(size, self.points[0]))
+            for chosen in itertools.combinations_with_replacement(factors, degree):
+                values = functools.reduce(np.multiply, map(factors.__getitem__, chosen))
+                if values[0] and (values * (numbers[0] // values[0]) == numbers).all():
+                    yield product(chosen) * (numbers[0] // values[0])
+        for size in (*self.known, *(x + y for x, y in itertools.combinations(self.known, 2))):
+            if len(offsets := set(numbers - sampled(size))) == 1:
+                yield size + offsets.pop()
 
 
 def _have_same_start(a: Array, b: Array) -> bool:

@@ -27,7 +27,7 @@ from tilewright.graph.ops.layers import (
 )
 from tilewright.graph.ops.padded import Mask
 from tilewright.graph.ops.scatter import Scatter
-from tilewright.graph.sizes import Dim, Size, product, symbols_of
+from tilewright.graph.sizes import Dim, Size, larger, product, symbols_of
 from tilewright.graph.tensor import Op
 
 
@@ -98,7 +98,8 @@ def _reduce(b: PaddedBuilder, op: Reduce, x: PaddedTensor) -> PaddedTensor:
         x = b.masked(x, at, neutral)
     node = g.reduce("sum" if op.function == "mean" else op.function, x.node, padded)
     if op.function == "mean":
-        node = g.math("div", node, b.number(product(x.dims[at] for at in padded), dtype))
+        count = larger(product(x.dims[at] for at in padded), 1)  # the mean of nothing is 0
+        node = g.math("div", node, b.number(count, dtype))
     ones = tuple(() if at in reduced else axis for at, axis in enumerate(x.axes))
     return b.with_axes(PaddedTensor(node, ones), result_axes)
 

@@ -1,5 +1,6 @@
 """The run-time sizes of one import: their nodes, their conditions, and the arithmetic on them."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,6 +71,11 @@ class SizeTable:
 
     def values_of(self, node: Node) -> Array | None:
         """A small node's elements as sizes, if they follow from sizes and whole numbers alone."""
+        values = self._partly_known(node)
+        return None if values is None or any(size is None for size in values.flat) else values
+
+    def _partly_known(self, node: Node) -> Array | None:
+        """The same, with None for each element that is undecided."""
         if node not in self._values:
             try:
                 self._values[node] = np.asarray(self._evaluated(node), object)
@@ -89,14 +95,14 @@ class SizeTable:
         is_move = isinstance(op, Reshape | Transpose | Slice | Concat)
         if not node.inputs or not (node.dtype in SIZE_TYPES or is_cast or is_move):
             raise _Undecided
-        operands = [x for x in map(self.values_of, node.inputs) if x is not None]
+        operands = [x for x in map(self._partly_known, node.inputs) if x is not None]
         if len(operands) < len(node.inputs):
             raise _Undecided
         if is_move:
             return op.evaluate(*operands)
         if isinstance(op, Gather) and node.inputs[1].value is not None:
             return op.evaluate(operands[0], node.inputs[1].value)
-        if isinstance(op, Reduce) and op.function in ("sum", "prod"):
+        if isinstance(op, Reduce) and op.function in ("sum", "prod") and None not in operands[0]:
             return getattr(operands[0], op.function)(axis=op.axes, keepdims=True)
         if op == Elementwise("cast", "bool"):
             return _ELEMENTWISE["xor"](_ELEMENTWISE["equal"](operands[0], 0), 1)
@@ -159,6 +165,8 @@ def _divided(a: Dim, b: Dim) -> Dim:
         raise _Undecided
     if (quotient := exact_quotient(a, b)) is not None:
         return quotient
+    if max(map(abs, bounds(a))) < bounds(b)[0]:
+        return 0
     return -(-a // _number(b)) if _is_negative(a) else a // _number(b)
 
 
@@ -181,6 +189,19 @@ _FUNCTIONS: Mapping[str, Callable[..., Dim]] = {
     "xor": lambda a, b: _number(a) ^ _number(b),
     "where": lambda condition, a, b: a if _number(condition) else b,
 }
+
+
+def _element(name: str, *operands: Any) -> Dim | None:
+    """One element of a function's result, or None if it is undecided."""
+    if name == "and" and 0 in operands:
+        return 0
+    needed = operands[:1] if name == "where" else operands
+    try:
+        return None if None in needed else _FUNCTIONS[name](*operands)
+    except _Undecided:
+        return None
+
+
 _ELEMENTWISE = {
-    name: np.vectorize(function, otypes=[object]) for name, function in _FUNCTIONS.items()
+    name: np.vectorize(functools.partial(_element, name), otypes=[object]) for name in _FUNCTIONS
 }

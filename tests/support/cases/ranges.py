@@ -236,6 +236,32 @@ def image_of_any_size(n):
     return n.Resize(n.Conv(x, n.weights(4, 8, 3, 3), pads=[1] * 4), "", np.float32([1, 1, 2, 2]))
 
 
+@case(b=(1, 3), t=(8, 40))
+def sizes_that_often_coincide(n):
+    """At many lengths, the two pools have the size of each other, or that of the batch."""
+    x = n.input("b", 2, "t")
+    pooled = n.MaxPool(x, kernel_shape=[8], strides=[8])
+    longer = n.MaxPool(x, kernel_shape=[8], strides=[8], pads=[0, 1])
+    square = n.Mul(n.Unsqueeze(pooled, ints(2)), n.Unsqueeze(longer, ints(3)))
+    doubled = n.Resize(pooled, "", np.float32([1, 1, 2]))
+    return doubled, n.Flatten(pooled, axis=2), n.Resize(square, "", np.float32([1, 1, 2, 3]))
+
+
+@case(b=(1, 2), t=(1, 24))
+def truncated_and_padded(n):
+    x = n.input("b", "t", 2)
+    first, last = (n.Slice(x, ints(a), ints(b), ints(1)) for a, b in ((0, 6), (-4, END)))
+    missing = n.Mod(n.Sub(ints(4), n.Mod(size(n, x, 1), ints(4))), ints(4))
+    windows = n.Reshape(n.Pad(x, shape(n, 0, 0, 0, 0, missing, 0)), ints(0, -1, 8))
+    return n.ReduceMean(first, ints(1)), n.Transpose(last), n.ReduceSum(windows, ints(2))
+
+
+@case(p=(0, 20))
+def reductions_of_nothing(n):
+    x = n.input(2, "p")
+    return n.ReduceMean(x, ints(1)), n.ReduceSum(x, ints(1)), n.ReduceMax(x, ints(1))
+
+
 @case(b=(1, 18))
 def batch_of_images(n):
     x = n.Relu(n.Conv(n.input("b", 3, 6, 6), n.weights(8, 3, 3, 3), pads=[1] * 4))
