@@ -131,6 +131,8 @@ class Session:
                 ):
                     yield result
             elif selector.can_race and self.budget.trials != 0:
+                if workload.lengths:  # its tasks won at one size, and may lose at the others
+                    selector.undo_narrow_wins()
                 name = workload.name
                 notices.warning(f"There is too little time to race {name} whole. Give more --time.")
 

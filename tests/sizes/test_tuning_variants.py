@@ -14,10 +14,12 @@ from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.workload import Workload
+from tilewright.db.log import TuningLog
 from tilewright.graph.frontends.load import load_variants
 from tilewright.graph.sizes import value_of
 from tilewright.measure.evaluate.model import TimingBuffers, TimingProgram
 from tilewright.measure.requests import ProfileModels
+from tilewright.search_space.space import Space
 
 
 def test_compile_finds_the_records_of_every_variant_and_says_why_if_not(tmp_path, machine, cli):
@@ -50,6 +52,26 @@ def test_a_fast_variant_gets_as_many_trials_as_a_slow_one(tmp_path, machine):
     trials = Counter({task.id: task.trials for task in result.tasks})
     counts = [sum(trials[task.id] for task in own.tasks) for own in (single, batch)]
     assert sum(counts) == 48 and min(counts) >= 16
+
+
+def test_a_variant_that_is_too_slow_to_race_takes_no_narrow_win(tmp_path, machine, caplog):
+    def seconds(schedule):
+        task = schedule.template.task
+        is_fallback = schedule == Space(task, schedule.template.target).fallback
+        return (1 if task.extents else 1e-4) * (1 if is_fallback else 0.9)
+
+    machine.seconds = machine.seconds_in_model = seconds
+    model, log = write_pooling_encoder(tmp_path / "m.onnx"), tmp_path / "log.db"
+    shapes = "x:[1,1..4,64]"
+    result = tilewright.tune(model, log, time="60s", trials=24, tuner="random", input_shapes=shapes)
+    assert all(task.best_seconds < task.fallback_seconds for task in result.tasks)
+    assert "too little time to race m.onnx [1,1..4,64] whole" in caplog.text
+    target = make_target()
+    with TuningLog(log) as opened:
+        for variant in Workload.of_variants(load_variants(model, shapes), target):
+            for task, choice in choose_all(opened, variant, target).items():
+                is_fallback = choice.built.schedule == Space(task, target).fallback
+                assert (choice.status, is_fallback) == ("tuned", bool(variant.lengths))
 
 
 def test_a_variant_is_raced_at_typical_sizes_with_its_cache_in_place(tmp_path):

@@ -117,13 +117,17 @@ class ModelSelector:
             return self._select_kernels(current, times, evidence)
         except (OutOfTime, _NotRaced) as error:
             cause = "the time ran out" if isinstance(error, OutOfTime) else error
-            undone = [s.rollback_verdict(self._model_id) for s in self._logged_selectors]
-            self.log_run.add_verdicts(list(filter(None, undone)), {"races": []})
+            self.undo_narrow_wins()
             notices.warning(
                 f"{self.workload.name} could not be raced whole ({cause}), so it takes only "
                 "the new winners that are far ahead. Tune again to race the others."
             )
             return None
+
+    def undo_narrow_wins(self) -> None:
+        """Gives a model that was not raced its earlier kernels, unless new ones are far ahead."""
+        undone = [s.rollback_verdict(self._model_id) for s in self._logged_selectors]
+        self.log_run.add_verdicts(list(filter(None, undone)), {"races": []})
 
     @property
     def _model_id(self) -> str:
