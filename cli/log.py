@@ -58,7 +58,7 @@ def show(
             say(f"Not shown: {counted(hidden, 'task')} of formats that are no longer in force.")
         for region in summary.regions:
             if (region.machine, region.target, region.threads) == (machine, target, threads):
-                say(f"In {region.model}, {region.title} runs {region.alternative}.")
+                say(f"In {region.model}, the region {region.title!r} runs {region.alternative}.")
         for task in tasks:
             for failure in task.failures:
                 say_lines(f"{task.id}: {failure.count} {failure.kind}, such as: {failure.example}")

@@ -104,7 +104,7 @@ def tune(
             best = seconds(model.best_seconds)
             say(f"Raced whole, {model.name} takes {best}, {ahead} over untuned.")
             for region in model.regions:
-                say(f"In {model.name}, {region.title} runs {region.alternative}.")
+                say(f"In {model.name}, the region {region.title!r} runs {region.alternative}.")
         for mix in result.mixes:
             print_mix(mix)
         ending = ENDINGS[result.stopped]

@@ -1,4 +1,4 @@
-"""Chooses the sizes at which a library is checked: typical ones, and the ends of each range."""
+"""Chooses the sizes at which a library is checked: some inside each range, and the ends."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ FILLING_CALLS = 4  # at most, that go on until a growing state is full
 def calls_of_each_variant(dispatch: Dispatch) -> Iterator[list[SizedCall]]:
     """Yields the distinct calls of each variant of a stateless model, the typical one first."""
     for variant in range(len(dispatch.signatures)):
-        choices = (dispatch.typical, dispatch.lowest, dispatch.highest)
+        choices = (dispatch.typical, dispatch.uneven, dispatch.lowest, dispatch.highest)
         calls = filter(None, (choose(variant, None) for choose in choices))
         yield list({str(call.lengths): call for call in calls}.values())
 

@@ -26,6 +26,7 @@ Lengths = Mapping[str, int]  # by the name of a symbol
 Intervals = Mapping[str, tuple[int, int]]  # likewise, with inclusive bounds
 
 MOST_SOLUTIONS = 2000  # that are tried, in search of one that no narrower variant takes
+UNEVEN_PLACES = (0.23, 0.71, 0.47)  # as shares of a range
 TYPICAL_SPAN = 16  # a typical length is the geometric mean of a range that spans at most this ratio
 
 
@@ -99,6 +100,12 @@ class Dispatch:
             name: round(math.sqrt(max(low, high / TYPICAL_SPAN) * high))
             for name, (low, high) in self._own_ranges(variant).items()
         }
+        return self._nearest(variant, aim, state)
+
+    def uneven(self, variant: int, state: NamedShapes | None) -> SizedCall | None:
+        """A call whose lengths are each at another place in their ranges, so that they differ."""
+        ranges = zip(self._own_ranges(variant).items(), itertools.cycle(UNEVEN_PLACES))
+        aim = {name: low + round(place * (high - low)) for (name, (low, high)), place in ranges}
         return self._nearest(variant, aim, state)
 
     def most_like(self, variant: int, given: NamedShapes) -> SizedCall | None:

@@ -141,8 +141,10 @@ def bounds(dim: Dim) -> tuple[int, int]:
 
 @functools.lru_cache(maxsize=4096)
 def _size_bounds(dim: Size) -> tuple[int, int]:
-    symbols = symbols_of(dim)
-    if math.prod(symbol.high + 1 - symbol.low for symbol in symbols) <= MOST_ENUMERATED:
+    symbols, factors = symbols_of(dim), [atom for atoms, _ in dim.terms for atom in atoms]
+    # The bounds of the terms add up exactly if no symbol occurs twice.
+    combinations = math.prod(symbol.high + 1 - symbol.low for symbol in symbols)
+    if factors != symbols and combinations <= MOST_ENUMERATED:
         grid = np.meshgrid(*(np.arange(symbol.low, symbol.high + 1) for symbol in symbols))
         # Python's integers cannot overflow, as the bound of a slice to the end would.
         lengths = {s.name: own.astype(object) for s, own in zip(symbols, grid, strict=True)}

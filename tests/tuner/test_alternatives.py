@@ -197,7 +197,7 @@ def test_export_merge_prune_and_the_report_carry_it(path, machine, cli, new_log,
 
     (region,) = json.loads(cli("log", "show", new_log, "--json").out)["regions"]
     assert (region["model"], region["alternative"]) == ("heads.onnx", "merged")
-    assert "dense 6x32 -> 2, 3, 4 runs merged" in cli("log", "show", new_log).out
+    assert "'dense 6x32 -> 2, 3, 4' runs merged" in cli("log", "show", new_log).out
     cli("report", new_log, "-o", tmp_path / "report.html")
     report = (tmp_path / "report.html").read_text()
     assert "<strong>merged</strong>" in report and "Nothing has been tuned" not in report

@@ -77,7 +77,8 @@ class LengthPool:
 
     def _table(self, sizes: Sequence[Size]) -> Array:
         """A row for each combination: 1, and then the value of each size."""
-        return np.stack([values_of(size, self.lengths) for size in (1, *sizes)], axis=1)
+        columns: list[Dim] = [1, *sizes]
+        return np.stack([values_of(size, self.lengths) for size in columns], axis=1)
 
     def _at(self, index: int) -> Lengths:
         return {name: int(lengths[index]) for name, lengths in self.lengths.items()}
