@@ -12,6 +12,7 @@ from tilewright.graph.sizes import (
     Atom,
     Dim,
     Dims,
+    Lengths,
     Quotient,
     Size,
     Symbol,
@@ -22,8 +23,7 @@ from tilewright.graph.sizes import (
 from tilewright.graph.tensor import Shape
 
 NamedShapes = Mapping[str, Shape]
-Lengths = Mapping[str, int]  # by the name of a symbol
-Intervals = Mapping[str, tuple[int, int]]  # likewise, with inclusive bounds
+Intervals = Mapping[str, tuple[int, int]]  # by the name of a symbol, with inclusive bounds
 
 MOST_SOLUTIONS = 2000  # that are tried, in search of one that no narrower variant takes
 UNEVEN_PLACES = (0.23, 0.71, 0.47)  # as shares of a range

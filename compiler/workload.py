@@ -9,7 +9,7 @@ from functools import cached_property
 
 from tilewright.codegen.targets.target import Target, make_target
 from tilewright.compiler.backend import Backend
-from tilewright.compiler.dispatch import Dispatch, Lengths
+from tilewright.compiler.dispatch import Dispatch
 from tilewright.db.mixes import NARROW_SUFFIX
 from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.errors import InputError
@@ -20,7 +20,7 @@ from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
 from tilewright.graph.rewrites.extents import with_extents
 from tilewright.graph.rewrites.number_formats import Formatter
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
-from tilewright.graph.sizes import Dims, bounds
+from tilewright.graph.sizes import Dims, Lengths, bounds
 from tilewright.graph.task import Task
 from tilewright.notices import notices
 from tilewright.search_space.registry import BUILT_IN, Registry

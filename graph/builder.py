@@ -22,6 +22,8 @@ from tilewright.graph.ops.basic import (
 )
 from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.ops.folding import fold
+from tilewright.graph.ops.padded import COUNT, SizeInput
+from tilewright.graph.sizes import Dim
 from tilewright.graph.tensor import (
     DTYPES,
     INTEGERS,
@@ -193,6 +195,14 @@ class Builder:
         if x.value is None and x.dtype in DTYPES:
             return self.apply(op, x)
         return self.apply(fold(op, [Constant(self.known(x, f"{x.dtype} data"))]))
+
+
+def count_node(size: Dim) -> Node:
+    """A node that holds a size: a constant, or a new input that is named after the size."""
+    if isinstance(size, int):
+        return Builder("size").constant([size], COUNT.dtype)
+    op = SizeInput(COUNT, size)
+    return Builder(op.input_name).apply(op)
 
 
 def is_known(node: Node) -> bool:

@@ -99,6 +99,7 @@ class Size:
 
 Dim: TypeAlias = int | Size
 Dims: TypeAlias = tuple[Dim, ...]
+Lengths: TypeAlias = Mapping[str, int]  # by the name of a symbol
 
 
 def product(dims: Iterable[Dim]) -> Dim:

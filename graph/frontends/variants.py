@@ -16,14 +16,13 @@ from tilewright.graph.frontends.formats import ModelFile
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.generalise import Trace, generalised
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
-from tilewright.graph.frontends.ranges.sampling import Lengths
 from tilewright.graph.frontends.ranges.size_table import SizeTable
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor, capacity_of
 from tilewright.graph.frontends.state import state_capacities
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.signature import Signature
-from tilewright.graph.sizes import Size, Symbol, symbols_of
+from tilewright.graph.sizes import Lengths, Size, Symbol, symbols_of
 from tilewright.graph.tensor import ShapeError, TensorType
 
 ROW_LIMITS = (1, 8, 32, 256, 2048)  # of variants, where only the rows of dense layers vary
@@ -140,7 +139,8 @@ def _narrower_ranges(inputs: RangedInputs, widest: PaddedModel) -> list[dict[Sym
             for limit in (*ROW_LIMITS, max((s.high for s in inner), default=0))
             if all(s.low <= limit for s in inner)
         ]
-    # One sample is the usual call. Kernels skip the padding of rows, but not that of windows.
+    # One sample is the usual call. Larger batches get levels too where windows vary, since the
+    # mask before a window fills the whole padded axis.
     single = [{**level, **dict.fromkeys(outer, 1)} for level in levels]
     if any(s.low != 1 for s in outer):
         single = []

@@ -8,11 +8,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilewright.graph.builder import Builder
+from tilewright.graph.builder import count_node
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather, Reshape, Transpose
-from tilewright.graph.ops.padded import COUNT, Append, Mask, SizeInput
+from tilewright.graph.ops.padded import Append, Mask
 from tilewright.graph.rewrites.aligned_axes import aligned_axes
 from tilewright.graph.rewrites.bounds import (
     Bound,
@@ -41,10 +41,8 @@ def with_extents(graph: Graph, signature: Signature | None) -> Graph:
 
     @functools.cache
     def holding(count: Dim) -> Node:
-        if not isinstance(count, Size):
-            return Builder("size").constant([count], COUNT.dtype)
-        op = SizeInput(COUNT, count)
-        return inputs.setdefault(op.input_name, Builder(op.input_name).apply(op))
+        node = count_node(count)
+        return inputs.setdefault(node.name, node) if isinstance(count, Size) else node
 
     def bounded(node: Node) -> Node:
         if not (bounds := skipped.get(node)):

@@ -16,13 +16,12 @@ from tilewright.graph.frontends.onnx.ranged_rules import RULES, RangedCall
 from tilewright.graph.frontends.onnx.walk import Nodes, Walk
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.generalise import Trace, generalised
-from tilewright.graph.frontends.ranges.sampling import Lengths
 from tilewright.graph.frontends.ranges.size_table import SIZE_TYPES, SizeTable
 from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, RangeRefused
 from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.padded import SizeInput
-from tilewright.graph.sizes import symbols_of, value_of
+from tilewright.graph.sizes import Lengths, symbols_of, value_of
 from tilewright.graph.tensor import Array, TensorType, Unsupported
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.operators import apply_padded
-from tilewright.graph.frontends.ranges.sampling import LengthPool, Lengths
+from tilewright.graph.frontends.ranges.sampling import LengthPool
 from tilewright.graph.frontends.ranges.tensor import (
     PaddedTensor,
     RangeRefused,
@@ -26,7 +26,7 @@ from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.basic import Reduce, Reshape, Slice
 from tilewright.graph.ops.layers import Conv, Pool
 from tilewright.graph.ops.padded import Mask
-from tilewright.graph.sizes import Dim, Size, Symbol, bounds, product, symbols_of, value_of
+from tilewright.graph.sizes import Dim, Lengths, Size, Symbol, bounds, product, symbols_of, value_of
 from tilewright.graph.tensor import Array, ShapeError, Unsupported
 
 HIGHEST_DEGREE = 4  # of a product of sizes that a number is recognised as

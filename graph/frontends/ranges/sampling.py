@@ -10,12 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.graph.sizes import Dim, Size, Symbol, value_of, values_of
+from tilewright.graph.sizes import Dim, Lengths, Size, Symbol, value_of, values_of
 from tilewright.graph.tensor import Array
 
 SCATTERED = 64  # random combinations of lengths
 SWEPT = 4096  # consecutive lengths at each end of a range, among which every remainder occurs
-Lengths = Mapping[str, int]
 
 
 @dataclass(frozen=True)

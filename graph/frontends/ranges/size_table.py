@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.graph.builder import Builder
+from tilewright.graph.builder import Builder, count_node
 from tilewright.graph.frontends.ranges.tensor import RangeRefused
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Concat, Gather, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.padded import COUNT, SizeInput
+from tilewright.graph.ops.padded import SizeInput
 from tilewright.graph.signature import SizeCondition
 from tilewright.graph.sizes import (
     Dim,
@@ -51,12 +51,8 @@ class SizeTable:
 
     def count(self, size: Dim) -> Node:
         """The node that holds a size."""
-        if isinstance(size, int):
-            return Builder("size").constant([size], COUNT.dtype)
-        if size not in self._inputs:
-            op = SizeInput(COUNT, size)
-            self._inputs[size] = Builder(op.input_name).apply(op)
-        return self._inputs[size]
+        node = count_node(size)
+        return self._inputs.setdefault(size, node) if isinstance(size, Size) else node
 
     def node_of(self, g: Builder, values: Array, dtype: str) -> Node:
         """A node that holds an array of sizes."""
