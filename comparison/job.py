@@ -24,7 +24,7 @@ from tilewright.comparison.results import CompareResult, EngineResult, OutputErr
 from tilewright.comparison.timing import take_turns
 from tilewright.errors import InputError, TilewrightError
 from tilewright.notices import notices
-from tilewright.runtime.library import BadIndex
+from tilewright.runtime.library import BadValues
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, run_on_samples
@@ -88,7 +88,7 @@ def _run_library(library: Model, samples: Path | None) -> tuple[list[Calls], lis
     for sample in found:
         try:
             results += run_calls(library, sample.calls)
-        except BadIndex:
+        except BadValues:
             raise InputError(
                 f"The sample {sample} leads the model to an index out of range. "
                 "Correct it, or leave it out."

@@ -22,7 +22,7 @@ class MemoryPlan:
     steps: Sequence[Node]  # those that need a kernel, in order
     places: Mapping[Node, Place]  # of all values but constants
     arena_bytes: int
-    fault: Place | None  # of the flag for an index out of range, if any step can set it
+    fault: Place | None  # of the flag that fails a run, if any step can set it
     # The kernels that take back updates of the state after a failure, each with a flag of its own.
     restores: Mapping[Node, Place] = field(default_factory=dict)
 

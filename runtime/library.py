@@ -11,12 +11,13 @@ from tilewright.errors import InputError, StateFull, TilewrightError
 from tilewright.runtime.loader import SharedCopy
 from tilewright.runtime.manifest import Manifest, TensorInfo
 
-BAD_INDEX, BAD_SIZE, STATE_FULL = 5, 10, 11  # statuses of the C interface
+BAD_SIZE, STATE_FULL = 10, 11  # statuses of the C interface
+FAULTS = (5, 12, 13, 14)  # those that kernels set, for the values of the inputs
 LENGTH_BYTES = 8  # of an axis in a shape
 
 
-class BadIndex(InputError):
-    """The inputs lead to an index outside a tensor."""
+class BadValues(InputError):
+    """The values of the inputs make a run fail, as with an index outside a tensor."""
 
 
 class _Options(ctypes.Structure):
@@ -117,5 +118,5 @@ class Context:
         if status in (BAD_SIZE, STATE_FULL):
             problem = self._library.size_problem(self._handle).decode(errors="replace")
             return StateFull(problem) if status == STATE_FULL else InputError(problem)
-        kind = BadIndex if status == BAD_INDEX else TilewrightError
+        kind = BadValues if status in FAULTS else TilewrightError
         return kind(self._library.status_text(status).decode())

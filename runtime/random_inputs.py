@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime.library import BadIndex
+from tilewright.runtime.library import BadValues
 from tilewright.runtime.model import Model
 
 Shape = tuple[int, ...]
@@ -111,7 +111,7 @@ def run_on_samples(model: Model) -> tuple[Tensors, Tensors]:
     """
     first, types = None, _largest_inputs(model)
     for feeds in itertools.chain(usual_inputs(types), other_inputs(types)):
-        with suppress(BadIndex):
+        with suppress(BadValues):
             model.reset()
             results = model.run(feeds)
             if not any(np.isnan(x).any() for x in results.values()):

@@ -20,6 +20,7 @@ from tilewright.search_space.cpu.conv_winograd import RoundedWinograd, Winograd
 from tilewright.search_space.cpu.dense_codes import CodeDense
 from tilewright.search_space.cpu.dense_dot import Dot
 from tilewright.search_space.cpu.dense_tiled import TiledDense
+from tilewright.search_space.cpu.faults import CpuChecked
 from tilewright.search_space.cpu.global_pool import GlobalPool
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
 from tilewright.search_space.cpu.padded import CpuAppend, CpuMask
@@ -105,7 +106,7 @@ BUILT_IN = Registry(
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),
         *(cpu_generic.CpuReduction, cpu_generic.CpuRowwise, CpuCompressedGather),
-        *(CpuDecompress, CpuMask, CpuAppend, CpuScatter, CpuOverwritten),
+        *(CpuDecompress, CpuMask, CpuAppend, CpuScatter, CpuOverwritten, CpuChecked),
         *(gpu_generic.GpuElementwise, gpu_generic.GpuTranspose, gpu_generic.GpuReshape),
         *(gpu_generic.GpuSlice, gpu_generic.GpuGather, gpu_generic.GpuConcat, gpu_generic.GpuPad),
         *(gpu_generic.GpuReduce, gpu_generic.GpuRowwise, gpu_generic.GpuPool),

@@ -18,7 +18,7 @@ from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.cuda.threads import each
 from tilewright.search_space.template import Config, Template
 
-FAULT_BYTES = 4  # of the flag for an index out of range
+FAULT_BYTES = 4  # of the flag that holds a `Fault`, or zero
 
 
 @dataclass(frozen=True, eq=False)

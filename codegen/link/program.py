@@ -42,7 +42,7 @@ class Program:
     calls: Sequence[Call]
     weights: Sequence[Array]  # one after another, each from an aligned offset
     arena_bytes: int
-    fault: Place | None = None  # in the arena; a kernel sets it for an index out of range
+    fault: Place | None = None  # in the arena; a kernel sets it to the status of a run that fails
     signature: Signature | None = None  # None if the library takes one size, and has no state
     sizes: Mapping[str, Size] = field(default_factory=dict)  # the inputs that hold sizes
     in_place: frozenset[str] = frozenset()  # the state whose input and output share their memory

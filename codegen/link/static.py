@@ -29,6 +29,10 @@ _STATUS_TEXTS = (
     "The arena is too small. Give it the ARENA_BYTES of the header that came with the library.",
     "The context is already running. Give each task or interrupt its own.",
     "An index lies outside the tensor that it picks from. Check the values of the inputs.",
+    *(_UNKNOWN,) * 6,
+    "A loop did not end within its limit. Check the inputs, or compile with a higher --loop-limit.",
+    _UNKNOWN,
+    "The inputs lead to a branch that is meant for other shapes. Check their values.",
 )
 
 

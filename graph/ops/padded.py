@@ -70,3 +70,20 @@ class Append(Op):
         result = np.zeros(replaced(first.shape, self.axis, self.capacity), first.dtype)
         np.moveaxis(result, self.axis, 0)[: len(joined)] = joined
         return result
+
+
+@dataclass(frozen=True)
+class Truncate(Op):
+    """Says that only the first `count` elements along an axis are true, as the data decides.
+
+    Its operands are the tensor and the count, which lies between 0 and the length of that axis. A
+    converter returns it, and the importer replaces it by a padded tensor with a size of its own.
+    """
+
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].shape, operands[0].dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        return operands[0]

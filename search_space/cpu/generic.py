@@ -14,11 +14,13 @@ from tilewright.codegen.view import Output, PrologueView, View
 from tilewright.graph.ops.basic import Concat, Copy, Gather, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.compressed import CompressedGather
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.faults import Fault
 from tilewright.graph.ops.layers import Pool
 from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.task import Task
 from tilewright.search_space.cpu.copying import copy_tensor, map_tensors
+from tilewright.search_space.cpu.faults import fail_unless
 from tilewright.search_space.cpu.reducing import emit_pool, emit_reduce
 from tilewright.search_space.cpu.rows import emit_rowwise
 from tilewright.search_space.cpu.tiling import sweep
@@ -233,10 +235,7 @@ def check_indices(b: KernelBuilder, task: Task, indices: View, size: int, used: 
     """Emits a stage that sets a gather's fault flag if an index that is `used` is out of range."""
     if not task.can_fault:
         return
-    fault = b.argument(len(task.inputs) + 1, "int32")
     with b.parallel(1):
         valid = used.valid()
         with b.loop(valid.count) as position:
-            for inside in b.branches(picked(indices, valid.at(position), size)[1]):
-                if not inside:
-                    b.store(fault, ir.constant(1, ir.Type(fault.dtype)))
+            fail_unless(b, task, picked(indices, valid.at(position), size)[1], Fault.BAD_INDEX)

@@ -9,9 +9,11 @@ from tilewright.codegen.extents import Digit, PaddedAxis
 from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.faults import Fault
 from tilewright.graph.ops.scatter import Overwritten, Scatter
 from tilewright.graph.tensor import Shape
 from tilewright.search_space.cpu.copying import needs_copy
+from tilewright.search_space.cpu.faults import fail_unless, fault_flag
 from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.elements import as_lines, from_start
 from tilewright.search_space.template import Config, GenericTemplate
@@ -29,13 +31,10 @@ class CpuScatter(GenericTemplate):
     def emit(
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
-        fault = b.argument(len(self.task.inputs) + 1, "int32")
         with b.parallel(1), _each_update(b, self.op.axes, inputs) as (_, _, is_inside):
-            for inside in b.branches(is_inside):
-                if not inside:
-                    b.store(fault, ir.constant(1, ir.Type(fault.dtype)))
+            fail_unless(b, self.task, is_inside, Fault.BAD_INDEX)
         self._copy(b, inputs[0], output)
-        self._write(b, inputs, output, fault)
+        self._write(b, inputs, output, fault_flag(b, self.task))
 
     def _copy(self, b: KernelBuilder, source: View, output: Output) -> None:
         is_needed = needs_copy(source, output)
