@@ -28,6 +28,23 @@ State = Annotated[
     list[str] | None,
     Option("--state", help='Feed outputs back as the next inputs, such as "past.*=present.*".'),
 ]
+StartAt = Annotated[
+    list[str] | None,
+    Option("--start-at", help="Cut the model: these tensors, joined by commas, become inputs."),
+]
+StopAt = Annotated[
+    list[str] | None,
+    Option("--stop-at", help="Cut the model: these tensors, joined by commas, are its outputs."),
+]
+SizeBound = Annotated[
+    list[str] | None,
+    Option(
+        "--size-bound", help='The most that a size which depends on the data is: "NODE=N" or N.'
+    ),
+]
+LoopLimit = Annotated[
+    int | None, Option("--loop-limit", help="Fail a run whose loop passes this many iterations.")
+]
 NoWinograd = Annotated[
     bool, Option("--no-winograd", help="Keep to direct arithmetic: smaller weights, less rounding.")
 ]

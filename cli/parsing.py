@@ -21,6 +21,9 @@ FREE_TEXT_OPTIONS = (
     "cluster",
     "input_shapes",
     "state",
+    "start_at",
+    "stop_at",
+    "size_bound",
 )
 
 

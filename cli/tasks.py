@@ -5,9 +5,13 @@ from typing import Any
 from tilewright.cli.options import (
     AsJson,
     InputShapes,
+    LoopLimit,
     ModelFile,
     NoWinograd,
+    SizeBound,
+    StartAt,
     State,
+    StopAt,
     TargetName,
     Threads,
 )
@@ -21,17 +25,23 @@ def tasks(
     threads: Threads = None,
     input_shapes: InputShapes = None,
     state: State = None,
+    start_at: StartAt = None,
+    stop_at: StopAt = None,
+    size_bound: SizeBound = None,
+    loop_limit: LoopLimit = None,
     no_winograd: NoWinograd = False,
     as_json: AsJson = False,
 ) -> None:
     """List a model's tunable operators, with their ids and knobs."""
     from tilewright.codegen.targets.target import make_target
     from tilewright.compiler.workload import Workload
+    from tilewright.graph.frontends.common.import_options import parse_options
     from tilewright.graph.frontends.load import load_variants
     from tilewright.search_space.space import Space
 
     chosen = make_target(target, threads, winograd=not no_winograd)
-    variants = Workload.of_variants(load_variants(model, input_shapes, state), chosen)
+    options = parse_options(start_at, stop_at, size_bound, loop_limit)
+    variants = Workload.of_variants(load_variants(model, input_shapes, state, options), chosen)
     listed: list[dict[str, Any]] = []
     for task in dict.fromkeys(task for variant in variants for task in variant.all_tasks):
         space, owners = Space(task, chosen), [x for x in variants if task in x.all_tasks]

@@ -31,6 +31,7 @@ from tilewright.db.log import TuningLog
 from tilewright.db.records import RegionChoice
 from tilewright.errors import InputError, TilewrightError
 from tilewright.files import check_destination, check_replaceable, replace_texts, replacing
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import InputShapes, StateTies
 from tilewright.graph.frontends.load import load_variants
 from tilewright.graph.model import Node
@@ -53,6 +54,7 @@ class CompileJob:
     threads: int | None = None
     input_shapes: InputShapes = None
     state: StateTies = None
+    import_options: ImportOptions = DEFAULT_OPTIONS
     machine: str | None = None
     opt_level: int = MAX_LEVEL
     strict: bool = False
@@ -254,7 +256,7 @@ def _plan(job: CompileJob) -> list[CompilePlan]:
         log = stack.enter_context(TuningLog(job.tuning_log)) if job.tuning_log else None
         machine = logged_machine(log, job.machine) if log and job.machine else None
         target = make_target(job.target, job.threads, machine, job.winograd)
-        variants = load_variants(job.model, job.input_shapes, job.state)
+        variants = load_variants(job.model, job.input_shapes, job.state, job.import_options)
         workloads = [Workload.of(variant, job.opt_level, target) for variant in variants]
         if log:
             target = choose_target(log, workloads[-1], target, job.target, job.threads, job.machine)

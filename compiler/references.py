@@ -122,7 +122,7 @@ class Reference:
 
     @functools.cached_property
     def _file(self) -> ModelFile:
-        return read_model(self._path)
+        return read_model(self._path, self._model.options)
 
     def _graph(self, call: SizedCall) -> Graph:
         if self._model.signature is None:

@@ -198,12 +198,14 @@ class Workload:
 
     @cached_property
     def model_id(self) -> str:
-        """The model's id in a log: a hash of its content, its signature and any formats."""
+        """The model's id in a log: a hash of its content, signature, options and any formats."""
         text = self.model.content_hash + self._inputs + (self.graph_id if self.formats else "")
         if signature := self.model.signature:
             # The state is padded for the whole library, which its own ranges may not show.
             padded = [self.unfused.inputs[name].shape for name in signature.state]
             text += json.dumps([signature.state, padded], default=dict)
+        if options := self.model.options.changed:
+            text += json.dumps(options)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     @cached_property

@@ -231,6 +231,8 @@ def _change(published: ManifestEntry, fresh: ManifestEntry) -> str | None:
         return "The model file has changed."
     if published.state != fresh.state:
         return "The job file has changed its state."
+    if published.import_options != fresh.import_options:
+        return "The job file has changed where the model is cut, or its bounds."
     if (published.inputs, published.variants) != (fresh.inputs, fresh.variants):
         return "The input shapes have changed."
     if excess := excess_rounding(published, fresh.accuracy.max_error if fresh.accuracy else None):

@@ -17,6 +17,7 @@ from tilewright.compiler.precision.budget import check_budget
 from tilewright.db.address import Address, log_address
 from tilewright.errors import InputError
 from tilewright.files import check_file_name
+from tilewright.graph.frontends.common.import_options import ImportOptions, parse_options
 from tilewright.graph.frontends.common.input_shapes import Sizes, StateTies, parse_shape_sets
 from tilewright.graph.frontends.state import parse_state
 from tilewright.nightly.job_schema import JOB_KEYS, MODEL_KEYS, ModelTable, located, validate_job
@@ -38,6 +39,7 @@ class LibrarySpec:
     target: TargetSpec
     input_shapes: Sequence[Mapping[str, Sizes]]  # each set of sizes that it takes
     state: StateTies
+    import_options: ImportOptions
     weight: float
     module: ModuleName
     max_error: float | None
@@ -106,6 +108,7 @@ def _library_specs(model: ModelTable, list_keys: list[str], folder: Path) -> Ite
     check_module_name(model.module_name)
     samples = _checked_samples(model, folder)
     parse_state(model.state)
+    options = _import_options(model)
     name = model.name or path.stem
     for target, threads, sets in itertools.product(
         model.targets, model.threads, map(parse_shape_sets, model.input_shapes)
@@ -123,6 +126,7 @@ def _library_specs(model: ModelTable, list_keys: list[str], folder: Path) -> Ite
             target=TargetSpec(target, threads, model.winograd, model.machine),
             input_shapes=sets,
             state=model.state,
+            import_options=options,
             weight=model.weight,
             module=ModuleName(model.module_name, variant),
             max_error=model.max_error,
@@ -135,6 +139,13 @@ def _shape_name(shape: Sizes) -> str:
     return "x".join(
         f"{n[0]}to{n[-1]}" if isinstance(n, range) else str(1 if n is None else n) for n in shape
     )
+
+
+def _import_options(model: ModelTable) -> ImportOptions:
+    try:
+        return parse_options(model.start_at, model.stop_at, model.size_bound, model.loop_limit)
+    except InputError as error:
+        raise InputError(flags_to_keys(str(error))) from None
 
 
 def _checked_samples(model: ModelTable, folder: Path) -> Path | None:

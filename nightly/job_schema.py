@@ -30,7 +30,10 @@ Number = Annotated[float, BeforeValidator(lambda x: min(x, 10**300) if type(x) i
 Text = Annotated[str, Field(pattern=r"\A(?=\s*\S)[^\0]*\Z")]
 
 # These take a file, an address or the names of tensors, and are checked where they are read.
-_FREE_TEXT_KEYS = ("log", "output", "cluster", "models", "path", "input_shapes", "state", "samples")
+_FREE_TEXT_KEYS = (
+    *("log", "output", "cluster", "models", "path", "samples"),
+    *("input_shapes", "state", "start_at", "stop_at", "size_bound"),
+)
 
 # By the type of pydantic's error.
 _MESSAGES = {
@@ -70,6 +73,10 @@ class ModelTable(_Table):
     threads: OneOrList[int | None] = [None]
     input_shapes: OneOrList[Any] = [None]
     state: Any = None
+    start_at: Any = None
+    stop_at: Any = None
+    size_bound: Any = None
+    loop_limit: int | None = None
     weight: Number = Field(default=1, gt=0, allow_inf_nan=False)
     machine: Text | None = None
     module_name: Text = "model"

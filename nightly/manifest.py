@@ -52,6 +52,7 @@ class ManifestEntry:
     # If it takes several sizes or has state: the inputs of each variant, with ranges as "1..8".
     variants: list[dict[str, list[int | str]]] | None = None
     state: dict[str, str] | None = None  # the output that each input of the state is tied to
+    import_options: dict[str, Any] | None = None  # those that differ from their defaults
 
     @property
     def rounding(self) -> ReleaseAccuracy | None:

@@ -180,7 +180,10 @@ class Pipeline:
         models = [
             replace(model, name=name, notices=tuple(f"{name}: {text}" for text in model.notices))
             for model in load_variants(
-                library_spec.model, library_spec.input_shapes, library_spec.state
+                library_spec.model,
+                library_spec.input_shapes,
+                library_spec.state,
+                library_spec.import_options,
             )
         ]
         variants = Workload.of_variants(models, target)
@@ -263,6 +266,7 @@ def _entry(
         accuracy=_accuracy(plans),
         variants=variants if model.signature else None,
         state=dict(signature.state) or None,
+        import_options=model.options.changed or None,
     )
 
 

@@ -23,6 +23,7 @@ from tilewright.db.run import Run
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import check_destination
 from tilewright.formatting import counted
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import InputShapes, StateTies
 from tilewright.graph.frontends.load import load_models
 from tilewright.graph.frontends.op_spec import model_of_op
@@ -77,6 +78,7 @@ class TuneJob:
     threads: int | None = None
     input_shapes: InputShapes = None
     state: StateTies = None
+    import_options: ImportOptions = DEFAULT_OPTIONS
     winograd: bool = True
     started: float = field(default_factory=monotonic)
     registry: Registry = BUILT_IN
@@ -165,7 +167,7 @@ def tune_workloads(
 
 def _models_to_tune(job: TuneJob, target: Target) -> list[ModelToTune]:
     """The job's distinct models and operators."""
-    loaded = load_models(job.models, job.input_shapes, job.state)
+    loaded = load_models(job.models, job.input_shapes, job.state, job.import_options)
     models = {}
     for variants in (*loaded, *((model_of_op(op),) for op in job.ops)):
         workloads, budget = Workload.of_variants(variants, target, job.registry), None

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from tilewright.errors import InputError
 from tilewright.files import read_start
 from tilewright.graph.frontends.common.diagnostics import check_file_bytes
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.onnx.file import read_onnx
 from tilewright.graph.frontends.onnx.importer import import_onnx, import_padded_onnx
@@ -30,9 +31,10 @@ class ModelFile:
     graph: Callable[[Mapping[str, Shape]], Graph]  # for inputs of these shapes
     # For ranges on open axes, if the format's importer can follow its arithmetic on sizes.
     padded_graph: Callable[[RangedInputs], PaddedModel] | None = None
+    options: ImportOptions = DEFAULT_OPTIONS
 
 
-def read_model(path: Path) -> ModelFile:
+def read_model(path: Path, options: ImportOptions = DEFAULT_OPTIONS) -> ModelFile:
     """Reads an ONNX, TFLite or Keras file.
 
     The libraries for TFLite and Keras are slow to import, so they are imported only for such a
@@ -49,14 +51,26 @@ def read_model(path: Path) -> ModelFile:
         from tilewright.graph.frontends.tflite.file import read_tflite
         from tilewright.graph.frontends.tflite.importer import import_tflite
 
-        lite = read_tflite(path)
-        return ModelFile(path, lite.content_hash, lite.input_shapes, partial(import_tflite, lite))
+        lite = replace(read_tflite(path), options=options)
+        return ModelFile(
+            path,
+            lite.content_hash,
+            lite.input_shapes,
+            partial(import_tflite, lite),
+            options=options,
+        )
     if start.startswith((HDF5, ZIP)):
         from tilewright.graph.frontends.keras.file import read_keras
         from tilewright.graph.frontends.keras.importer import import_keras
 
         keras = read_keras(path, zipped=start.startswith(ZIP))
-        return ModelFile(path, keras.content_hash, keras.input_shapes, partial(import_keras, keras))
-    onnx = read_onnx(path)
+        return ModelFile(
+            path,
+            keras.content_hash,
+            keras.input_shapes,
+            partial(import_keras, keras),
+            options=options,
+        )
+    onnx = replace(read_onnx(path), options=options)
     importers = partial(import_onnx, onnx), partial(import_padded_onnx, onnx)
-    return ModelFile(path, onnx.content_hash, onnx.input_shapes, *importers)
+    return ModelFile(path, onnx.content_hash, onnx.input_shapes, *importers, options)

@@ -8,6 +8,7 @@ from pathlib import Path
 from tilewright.errors import InputError, suggestion
 from tilewright.graph.builder import TooLarge
 from tilewright.graph.frontends.batch.change import BatchRefused, graph_for
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import (
     InputShapes,
     Shapes,
@@ -40,27 +41,36 @@ class LoadedModel:
     notices: tuple[str, ...] = ()
     signature: Signature | None = None  # None if the library takes one size, and has no state
     shares_weights: bool = False  # with other variants, so that all must pack them alike
+    options: ImportOptions = DEFAULT_OPTIONS
 
 
-def load_model(path: Path, input_shapes: str | Shapes | None = None) -> LoadedModel:
+def load_model(
+    path: Path, input_shapes: str | Shapes | None = None, options: ImportOptions = DEFAULT_OPTIONS
+) -> LoadedModel:
     """Loads a model for one set of fixed shapes."""
-    (model,) = load_variants(path, input_shapes)
+    (model,) = load_variants(path, input_shapes, options=options)
     return model
 
 
 def load_variants(
-    path: Path, input_shapes: InputShapes = None, state: StateTies = None
+    path: Path,
+    input_shapes: InputShapes = None,
+    state: StateTies = None,
+    options: ImportOptions = DEFAULT_OPTIONS,
 ) -> tuple[LoadedModel, ...]:
     """The variants of a model. A call takes the first that fits."""
-    return load_models([path], input_shapes, state)[0]
+    return load_models([path], input_shapes, state, options)[0]
 
 
 def load_models(
-    paths: Sequence[Path], input_shapes: InputShapes, state: StateTies = None
+    paths: Sequence[Path],
+    input_shapes: InputShapes,
+    state: StateTies = None,
+    options: ImportOptions = DEFAULT_OPTIONS,
 ) -> list[tuple[LoadedModel, ...]]:
     """The variants of several models. Each takes the shapes and the state that name its inputs."""
     sets, ties = parse_shape_sets(input_shapes), parse_state(state)
-    files = [read_model(path) for path in paths]
+    files = [read_model(path, options) for path in paths]
     names = [name for file in files for name in file.input_shapes]
     for name in itertools.chain(*sets):
         if name not in names:
@@ -94,6 +104,7 @@ def _variants(
             notices=tuple(dict.fromkeys(notices)) if model is models[0] else (),
             signature=None if is_plain else model.signature,
             shares_weights=len(models) > 1,
+            options=file.options,
         )
         for model in models
     )

@@ -27,6 +27,8 @@ FileName = str | PathLike[str]
 ShapeSet = str | Mapping[str, Sequence[int | range | str | None]]  # text is a range, as in "1..8"
 InputShapes = ShapeSet | Sequence[ShapeSet]
 StateTies = str | Sequence[str] | Mapping[str, str]
+TensorNames = str | Sequence[str]
+SizeBounds = int | str | Sequence[int | str] | Mapping[str, int]
 
 
 def tune(
@@ -45,6 +47,10 @@ def tune(
     threads: int | None = None,
     input_shapes: InputShapes | None = None,
     state: StateTies | None = None,
+    start_at: TensorNames | None = None,
+    stop_at: TensorNames | None = None,
+    size_bound: SizeBounds | None = None,
+    loop_limit: int | None = None,
     winograd: bool = True,
     cluster: str | None = None,
     machine: str | None = None,
@@ -59,6 +65,7 @@ def tune(
     """
     started = monotonic()
     from tilewright.db.address import log_address
+    from tilewright.graph.frontends.common.import_options import parse_options
     from tilewright.tuner.job import TuneJob, run_tune
 
     refuse_passwords({"op": op, "time": time, "tuner": tuner, "timeout": timeout, "tasks": tasks})
@@ -79,6 +86,7 @@ def tune(
         threads=whole_or_none(threads, "threads"),
         input_shapes=input_shapes,
         state=state,
+        import_options=parse_options(start_at, stop_at, size_bound, loop_limit),
         winograd=winograd,
         cluster=cluster_address(cluster, "cluster"),
         machine=machine,
@@ -104,6 +112,10 @@ def compile(
     threads: int | None = None,
     input_shapes: InputShapes | None = None,
     state: StateTies | None = None,
+    start_at: TensorNames | None = None,
+    stop_at: TensorNames | None = None,
+    size_bound: SizeBounds | None = None,
+    loop_limit: int | None = None,
     winograd: bool = True,
     cross_compiler: FileName | None = None,
     max_error: float | None = None,
@@ -115,6 +127,7 @@ def compile(
     """
     from tilewright.compiler.job import CompileJob, run_compile
     from tilewright.db.address import log_address
+    from tilewright.graph.frontends.common.import_options import parse_options
 
     refuse_passwords({"target": target, "machine": machine, "module_name": module_name})
     refuse_passwords({"dump_code": dump_code, "cross_compiler": cross_compiler})
@@ -126,6 +139,7 @@ def compile(
         threads=whole_or_none(threads, "threads"),
         input_shapes=input_shapes,
         state=state,
+        import_options=parse_options(start_at, stop_at, size_bound, loop_limit),
         winograd=winograd,
         machine=machine,
         opt_level=whole(opt_level, "opt_level"),

@@ -16,6 +16,7 @@ from tilewright.errors import InputError
 from tilewright.files import read_start
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import AGAIN, check_file_bytes, check_node_count
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.onnx.declared import declared_shape
 from tilewright.graph.frontends.onnx.functions import (
@@ -41,6 +42,7 @@ class OnnxFile:
     graph: onnx.GraphProto
     opset: int
     content_hash: str
+    options: ImportOptions = DEFAULT_OPTIONS
     # Weights that converters have decoded, kept for the imports at other sizes.
     decoded: dict[Hashable, Node] = field(default_factory=dict, compare=False)
 

@@ -18,6 +18,7 @@ from tilewright.graph.frontends.common.diagnostics import (
     check_node_count,
     distinct,
 )
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.tflite.options import read_options
 from tilewright.graph.integer_layers import QUANTISED_TYPES
@@ -63,6 +64,7 @@ class TfliteFile:
     calls: tuple[OperatorCall, ...]
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]
+    options: ImportOptions = DEFAULT_OPTIONS
 
     @property
     def input_shapes(self) -> dict[str, OpenShape | None]:
