@@ -39,6 +39,7 @@ def run(
     threads: Annotated[
         int | None, Option(help="Default: those it was compiled for, up to the usable cores.")
     ] = None,
+    seed: Annotated[int, Option(help="Of the random numbers that the model itself draws.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Run a compiled library."""
@@ -46,6 +47,7 @@ def run(
     if outputs:
         check_destination(outputs, library, inputs)
     with Model(library, threads) as model:
+        model.seed(seed)
         if inputs:
             feeds = read_arrays(inputs)
             results = model.run(feeds)

@@ -100,6 +100,7 @@ class Assembler:
             fault=plan.fault,
             signature=self._signature,
             sizes=self._graph.sizes,
+            random_state=self._graph.random_state,
             in_place=self._state_in_place(),
             restores=[call(step, flag) for step, flag in plan.restores.items()],
         )

@@ -21,6 +21,7 @@ from tilewright.files import FileKind
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Layer
+from tilewright.graph.ops.random import RandomState
 from tilewright.graph.rewrites import optimise
 from tilewright.graph.signature import Signature
 from tilewright.notices import notices
@@ -50,6 +51,7 @@ class Backend:
     avoids_floats: ClassVar[bool] = False  # in quantised layers
     decodes_weights: ClassVar[bool] = True  # if not, compressed weights are stored as float32
     takes_signatures: ClassVar[bool] = True  # if not, a library has one size and no state
+    draws_random_numbers: ClassVar[bool] = True
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
 
     @staticmethod
@@ -74,6 +76,16 @@ class Backend:
             f"The target {self.target.name} does not support {lacks}. "
             f"{remedy}, or compile for an x86-64 or 64-bit Arm CPU."
         )
+
+    def check_random_numbers(self, graph: Graph) -> None:
+        """Refuses a model that draws random numbers, unless the target's library has a seed."""
+        names = [node.name for node in graph.nodes if isinstance(node.op, RandomState)]
+        if names and not self.draws_random_numbers:
+            raise InputError(
+                f"The target {self.target.name} does not support random numbers, which the node "
+                f"{names[0]!r} draws. Give them as an input, or compile for an x86-64 or 64-bit "
+                "Arm CPU."
+            )
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
         """Refuses a model that the target cannot run, and warns of what it runs badly."""
@@ -102,6 +114,7 @@ class GpuBackend(Backend):
     """The backend for an NVIDIA GPU, real or emulated."""
 
     decodes_weights = False
+    draws_random_numbers = False
     takes_signatures = False
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
@@ -122,6 +135,7 @@ class MicrocontrollerBackend(Backend):
     is_tunable = False
     avoids_floats = True
     decodes_weights = False
+    draws_random_numbers = False
     takes_signatures = False
     verify_remedy = "Leave it out."
 

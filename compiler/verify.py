@@ -31,7 +31,7 @@ from tilewright.graph.rewrites.compression import keep_compressed, may_round_dat
 from tilewright.graph.tensor import Array
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors
-from tilewright.runtime.samples import Sample, run_calls
+from tilewright.runtime.samples import Sample, run_seeded_calls
 
 ROUNDING = 1e-5  # relative noise that stands in for rounding
 NOISY_RUNS = 12  # of the reference, at most, to explain a difference
@@ -78,7 +78,7 @@ class Verification:
 def verify_library(library: Path, verification: Verification) -> None:
     references = verification.references()
     with Model(library) as model:
-        results = [run_calls(model, [run.inputs for run in own]) for own in references]
+        results = [run_seeded_calls(model, [run.inputs for run in own]) for own in references]
     if problem := verification.problem(references, results):
         raise TilewrightError(
             f"The library is wrong, so it was not written. {problem}. "

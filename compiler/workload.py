@@ -19,6 +19,7 @@ from tilewright.graph.ops.attention import Attention
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
 from tilewright.graph.rewrites.extents import with_extents
 from tilewright.graph.rewrites.number_formats import Formatter
+from tilewright.graph.rewrites.random_state import with_random_state
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
 from tilewright.graph.sizes import Dims, Lengths, bounds
 from tilewright.graph.task import Task
@@ -60,6 +61,7 @@ class Workload:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
         backend.check_signature(model.signature)
+        backend.check_random_numbers(model.graph)
         unfused = simplify(
             model.graph, level, backend.avoids_floats, backend.decodes_weights, model.shares_weights
         )
@@ -140,7 +142,7 @@ class Workload:
             backend.decodes_weights,
             self.model.shares_weights,
         )
-        return with_extents(fused, self.model.signature)
+        return with_extents(with_random_state(fused), self.model.signature)
 
     @cached_property
     def tasks(self) -> Counter[Task]:

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
 from tilewright.graph.ops.basic import Constant, Input, Reshape
 from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.ops.random import RandomState
 from tilewright.graph.sizes import Size
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array, Op, Shape
@@ -121,6 +124,11 @@ class Graph:
         """The inputs that hold run-time sizes, by name, each with its size."""
         return {name: x.op.size for name, x in self.inputs.items() if isinstance(x.op, SizeInput)}
 
+    @property
+    def random_state(self) -> str | None:
+        """The name of the input that holds the state of the generator of random numbers, if any."""
+        return next((k for k, x in self.inputs.items() if isinstance(x.op, RandomState)), None)
+
     @cached_property
     def uses(self) -> Counter[Node]:
         """How often each value is read. Being an output counts as a read."""
@@ -177,10 +185,13 @@ class Graph:
         self, feeds: Mapping[str, Array], adjust: Adjust | None = None
     ) -> Iterator[tuple[Node, Array]]:
         """Yields each node with its value in the NumPy reference. Dead values are freed."""
-        values = {node: feeds[name] for name, node in self.inputs.items()}
+        given = (name for name in self.inputs if name != self.random_state)
+        values = {self.inputs[name]: feeds[name] for name in given}
         remaining = self.uses.copy()
         for node in self.nodes:
-            if not isinstance(node.op, Input):
+            if isinstance(node.op, RandomState):
+                values[node] = np.zeros(node.shape, node.dtype)
+            elif not isinstance(node.op, Input):
                 values[node] = node.task.evaluate([values[x] for x in node.inputs])
             if adjust:
                 values[node] = adjust(node, values[node])

@@ -43,6 +43,9 @@ class LoadedLibrary:
         self.profile = function("internal_profile", status, *[pointer] * 4)
         self.status_text = function("status_text", ctypes.c_char_p, status)
         self._destroy = function("destroy", None, pointer)
+        self.seed = None  # a library of an earlier release has none, and draws no random numbers
+        if hasattr(copy.library, f"{manifest.module}_seed"):
+            self.seed = function("seed", status, pointer, ctypes.c_uint64)
         if manifest.sizes:  # a library of an earlier release has none of these
             self.output_shapes = function("output_shapes", status, *[pointer] * 3)
             self.run_shaped = function("run_shaped", status, *[pointer] * 5)
@@ -112,6 +115,10 @@ class Context:
 
     def reset(self) -> None:
         if status := self._library.reset(self._handle):
+            raise self._error(status)
+
+    def seed(self, seed: int) -> None:
+        if self._library.seed and (status := self._library.seed(self._handle, seed)):
             raise self._error(status)
 
     def _error(self, status: int) -> TilewrightError:

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,8 @@ from tilewright.runtime.library import Context, LoadedLibrary
 from tilewright.runtime.manifest import REMEDY, Accuracy, TensorInfo, architecture_of, read_manifest
 
 MAX_THREADS = 1024
+SEEDS = 2**64
+SEED_STEP = 0x9E3779B97F4A7C15  # between the seeds of overlapping calls; far from any small number
 
 Runner = Callable[[Context, bytes, bytes], None]  # takes the pointers to the inputs and outputs
 
@@ -83,6 +86,7 @@ class Model:
     def _start(self, library: LoadedLibrary, threads: int | None) -> None:
         context = Context(library, threads)
         self.threads = context.threads
+        self._further_seeds = itertools.count(SEED_STEP, SEED_STEP)
         # The library, and the contexts that no call is using. None once the model is closed.
         self._resources: tuple[LoadedLibrary, list[Context]] | None = library, [context]
 
@@ -98,6 +102,20 @@ class Model:
                 context.reset()
         finally:
             idle.append(context)
+
+    def seed(self, seed: int) -> None:
+        """Starts the model's random numbers anew. The same seed gives the same sequence of calls.
+
+        After loading, the seed is 0. Calls that overlap in several threads all draw other numbers,
+        in no fixed order.
+        """
+        number = whole_or_none(seed, "seed")
+        if number is None or not 0 <= number < SEEDS:
+            raise InputError(f"Cannot use the seed {seed}. Give a number from 0 to 2**64 - 1.")
+        (library, _), (context, _) = self._open_resources(), self._take_context()
+        context.seed(number)
+        self._further_seeds = itertools.count(number + SEED_STEP, SEED_STEP)
+        self._resources = library, [context]  # the others would go on with the old seed
 
     def new_context(self, threads: int | None = None) -> Self:
         """Another model on the same weights, with a new state and its own memory and threads."""
@@ -162,7 +180,9 @@ class Model:
                     "This model has state, and another thread's call is using it. Give each "
                     "conversation its own model, from new_context()."
                 ) from None
-            return Context(library, self.threads), idle
+            context = Context(library, self.threads)
+            context.seed(next(self._further_seeds) % SEEDS)
+            return context, idle
 
     def _open_resources(self) -> tuple[LoadedLibrary, list[Context]]:
         if (resources := self._resources) is None:

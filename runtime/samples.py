@@ -79,6 +79,16 @@ def run_calls(model: Model, calls: Calls) -> list[Tensors]:
     return list(map(model.run, calls))
 
 
+def run_seeded_calls(model: Model, calls: Calls) -> list[Tensors]:
+    """The same, with the random numbers that the reference has: those of a context's first call."""
+    model.reset()
+    results = []
+    for inputs in calls:
+        model.seed(0)
+        results.append(model.run(inputs))
+    return results
+
+
 def _split(arrays: Tensors, wanted: Sequence[TensorInfo]) -> list[Tensors]:
     """The calls in a file. If it has several, each name starts with its call's number and a /."""
     numbered = [re.fullmatch(r"([0-9]{1,9})/(.+)", name, re.DOTALL) for name in arrays]

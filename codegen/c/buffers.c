@@ -142,6 +142,7 @@ int tw_buffers_prepare(tw_buffers *buffers, const void *const *inputs, void *con
     const int64_t *size_inputs = sizes->values + tw_axis_count(d) + 2 * variant->condition_count;
     for (int i = 0; i < variant->size_input_count; i++)
         buffers->inputs[d->inputs + d->states + i] = size_inputs + i;
+    buffers->inputs[d->inputs + d->states + variant->size_input_count] = &buffers->random;
     return TW_FITS;
 }
 
@@ -157,6 +158,7 @@ void tw_buffers_commit(tw_buffers *buffers, void *const *outputs) {
             *own = (state_buffers){own->spare, own->present};
     }
     tw_advance_state(sizes);
+    buffers->random.calls++;
 }
 
 /* Whether a state has no elements after a reset, in every variant, so that all of it is padding. */

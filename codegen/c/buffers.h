@@ -12,9 +12,12 @@ typedef struct tw_storage tw_storage;
 
 typedef struct {
     tw_sizes sizes;
-    const void **inputs; /* of the kernels: the caller's, the state, and then the sizes */
+    const void **inputs; /* of the kernels: the caller's, the state, the sizes, and `random` */
     void **outputs;      /* of the kernels: the caller's, and then the next state */
     tw_storage *storage;
+    struct {
+        uint64_t seed, calls; /* the calls that have succeeded since seeding */
+    } random;
 } tw_buffers;
 
 /* Fills a zeroed struct. Returns 0 if out of memory, after which it must still be destroyed. */

@@ -16,6 +16,7 @@ from tilewright.codegen.elementwise.quantised import (
     rescale_up,
     weigh,
 )
+from tilewright.codegen.elementwise.threefry import threefry
 from tilewright.codegen.elementwise.transcendental import (
     ERF,
     TANH,
@@ -131,6 +132,7 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "rescale_once": functools.partial(rescale, once=True),
     "rescale_up": rescale_up,
     "weigh": weigh,
+    "threefry": threefry,
     "round_to_bfloat16": round_to_bfloat16,
     **{name: functools.partial(unary, name) for name in ("sqrt", "floor", "ceil", "round")},
     **{name: functools.partial(binary, name) for name in ("and", "or", "xor")},

@@ -70,7 +70,8 @@ class Interface:
 
     def kernel_inputs(self, program: Program) -> list[str]:
         """The names of a program's inputs, in the order in which the C runtime passes them."""
-        return [*(x.name for x in self.inputs), *self.state_outputs, *program.sizes]
+        random_state = [program.random_state] if program.random_state else []
+        return [*(x.name for x in self.inputs), *self.state_outputs, *program.sizes, *random_state]
 
     @property
     def kernel_outputs(self) -> list[str]:
@@ -81,7 +82,8 @@ class Interface:
     def _input_sets(self) -> list[TensorInfos]:
         """The caller's inputs in each variant."""
         first = self.programs[0]
-        names = [x for x in first.inputs if x not in first.sizes and x not in self.state_outputs]
+        hidden = {*first.sizes, *self.state_outputs, first.random_state}
+        names = [x for x in first.inputs if x not in hidden]
         columns = [self._input_in_each(name) for name in names]
         return [tuple(column[at] for column in columns) for at in range(len(self.programs))]
 

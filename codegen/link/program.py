@@ -45,6 +45,7 @@ class Program:
     fault: Place | None = None  # in the arena; a kernel sets it to the status of a run that fails
     signature: Signature | None = None  # None if the library takes one size, and has no state
     sizes: Mapping[str, Size] = field(default_factory=dict)  # the inputs that hold sizes
+    random_state: str | None = None  # the input that holds the seed and the number of the call
     in_place: frozenset[str] = frozenset()  # the state whose input and output share their memory
     # They run after a fault, and take back updates in place. Their flags follow that of `fault`.
     restores: Sequence[Call] = ()

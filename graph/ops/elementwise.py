@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.graph.ops import fixed_point
 from tilewright.graph.ops.fast_math import FAST_MATH
+from tilewright.graph.ops.random import threefry
 from tilewright.graph.tensor import Array, Op, TensorType, broadcast, require
 
 
@@ -92,6 +93,7 @@ REFERENCES: Mapping[str, Callable[..., Array]] = {
     "equal": np.equal,
     "where": np.where,
     "cast": np.asarray,
+    "threefry": threefry,
     **FLOAT_ONLY,
     **BITWISE,
     **QUANTISED,

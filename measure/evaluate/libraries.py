@@ -14,7 +14,7 @@ from tilewright.measure.timing.contention import ContentionMeter
 from tilewright.measure.timing.race import FEWEST_ROUNDS, Contender, Race, fixed_race, turn
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, run_on_samples
-from tilewright.runtime.samples import Calls, run_calls
+from tilewright.runtime.samples import Calls, run_seeded_calls
 
 LOADS = 3  # where a library lands in memory can move its time by a percent or two
 SECONDS, MOST_ROUNDS = 0.7, 60  # of each load
@@ -31,7 +31,7 @@ class Unusable(Exception):
 
 def run_library(library: bytes, inputs: Sequence[Calls]) -> list[list[Tensors]]:
     with _loaded(library) as model:
-        return [run_calls(model, calls) for calls in inputs]
+        return [run_seeded_calls(model, calls) for calls in inputs]
 
 
 def race_libraries(incumbent: bytes, challenger: bytes, inputs: Sequence[Calls]) -> Race:

@@ -88,6 +88,7 @@ def loaded(workload):
 
     def call(feeds, in_place=None, guarded=False):
         arena, scratch = _memory(program.arena_bytes), _memory(shared + target.threads * local)
+        feeds = {program.random_state: [0, 0], **feeds}
         inputs = {x: np.array(feeds[x], t.dtype, order="C") for x, t in program.inputs.items()}
         outputs = {
             name: _memory(t.nbytes)[: t.nbytes].view(t.dtype).reshape(t.shape)

@@ -12,11 +12,14 @@ from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Concat, Gather, Input, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Pool
+from tilewright.graph.ops.random import RandomState
 from tilewright.graph.tensor import Op, Shape, ShapeError, TensorType, replaced, require
 
 
 def vectorised(graph: Graph, inputs: Collection[str], count: int) -> Graph:
     """The graph for `count` samples in the named inputs. All samples share the other inputs."""
+    is_random = any(isinstance(node.op, RandomState) for node in graph.nodes)
+    require(not is_random, "its samples would all get the same random numbers")
     batch = _Batch(count)
     for name in inputs:
         batch.add_input(graph.inputs[name])

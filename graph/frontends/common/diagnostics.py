@@ -126,7 +126,7 @@ class Diagnostics:
 
 def varying_nodes(graph: Graph) -> set[Node]:
     """The inputs, and all nodes that depend on one."""
-    varying = set(graph.inputs.values())
+    varying = {*graph.inputs.values(), *(x for x in graph.nodes if isinstance(x.op, Input))}
     for node in graph.nodes:
         if varying.intersection(node.inputs):
             varying.add(node)

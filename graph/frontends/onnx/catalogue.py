@@ -12,9 +12,11 @@ from tilewright.graph.frontends.onnx import (
     microsoft,
     normalisations,
     quantisation,
+    random,
     recurrent,
     reductions,
     resize,
+    scans,
     shapes,
 )
 
@@ -25,11 +27,12 @@ KINDS = {
     "Arithmetic and logic": arithmetic.CONVERTERS,
     "Activations": activations.CONVERTERS,
     "Normalisations": normalisations.CONVERTERS,
-    "Reductions": reductions.CONVERTERS,
+    "Reductions": reductions.CONVERTERS | scans.CONVERTERS,
     "Layout": shapes.CONVERTERS,
     "Indexing": indexing.CONVERTERS,
     "Resizing": resize.CONVERTERS | grid_sample.CONVERTERS,
     "Quantisation": quantisation.CONVERTERS | microsoft.CONVERTERS,
+    "Random numbers": random.CONVERTERS,
     "Constants": constants.CONVERTERS,
 }
 CONVERTERS = {name: converter for kind in KINDS.values() for name, converter in kind.items()}

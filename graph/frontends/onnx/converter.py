@@ -27,6 +27,8 @@ class Scope(Builder):
     largest_float: float = field(default=math.inf, kw_only=True)
     expansion: Expansion = field(default_factory=Expansion, kw_only=True)
     decoded: dict[Hashable, Node] = field(default_factory=dict, kw_only=True)  # see `OnnxFile`
+    # Tells this conversion from every other in the model, and is the same at all sizes.
+    identity: Hashable = field(default=None, kw_only=True)
 
     def apply(self, op: Op, *inputs: Node) -> Node:
         node = super().apply(op, *inputs)

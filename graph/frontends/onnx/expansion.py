@@ -3,6 +3,9 @@
 A few bytes can ask for a thousand unrolled steps or a constant of gigabytes, many times over.
 """
 
+from collections import Counter
+from collections.abc import Hashable
+
 from tilewright.graph.builder import TooLarge
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import MAX_NODES, MAX_WEIGHT_BYTES
@@ -16,6 +19,12 @@ class Expansion:
 
     def __init__(self) -> None:
         self._operations = self._bytes = 0
+        self._conversions = Counter[Hashable]()
+
+    def new_identity(self, outputs: Hashable) -> Hashable:
+        """Tells this conversion of the node with these outputs from any other, as in a loop."""
+        self._conversions[outputs] += 1
+        return outputs, self._conversions[outputs]
 
     def add(self, node: Node) -> None:
         self._operations += 1

@@ -5,7 +5,7 @@ They make a shape from sizes, or are too common to convert at several sizes, as 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -118,14 +118,15 @@ def _concat(call: RangedCall) -> Results:
     return [call.b.concat(parts, axis_of(first.node, call.attributes["axis"]))]
 
 
-def _cumulative_sum(call: RangedCall) -> Results:
+def _scan(neutral: float, call: RangedCall) -> Results:
     """Its number of passes depends on the size, and those for the capacity serve every size."""
-    x, (axis,) = call.operand(0), call.g.integers(call.operand(1).node, "axis")
+    x, given = call.operand(0), call.attributes.get("axis", 0)
+    (axis,) = call.g.integers(call.operand(1).node, "axis") if call.has(1) else (given,)
     axis = axis_of(x.node, axis)
     x = call.b.without_gaps(x, axis)
     if call.attributes.get("reverse"):
-        x = call.b.masked(x, axis, 0)
-    return call.converted(x.axes, [x, call.operand(1)])
+        x = call.b.masked(x, axis, neutral)
+    return call.converted(x.axes, [x, *call.operands[1:]])
 
 
 def _pad(call: RangedCall) -> Results:
@@ -232,8 +233,10 @@ RULES: Mapping[str, Callable[[RangedCall], Results]] = {
     **dict.fromkeys(("CastLike", "Identity"), _like_first),
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
-    "CumSum": _cumulative_sum,
+    "CumProd": partial(_scan, 1),
+    "CumSum": partial(_scan, 0),
     "Expand": _expand,
+    "LogCumSumExp": partial(_scan, -np.inf),
     "MatMul": _matmul,
     "MatMulNBits": _matmul_n_bits,
     "Pad": _pad,

@@ -128,31 +128,9 @@ def top_k(
     return [gather_elements(g, x, indices, axis=axis), indices]
 
 
-def cumulative_sum(
-    g: Scope, x: Node, axis_input: Node, *, exclusive: int = 0, reverse: int = 0
-) -> Node:
-    """ONNX's CumSum, as a scan with a logarithmic number of passes.
-
-    Each pass adds the sums from twice as far back as the pass before.
-    """
-    require(axis_input.size == 1, "it needs one axis")
-    axis = axis_of(x, g.integers(axis_input, "axis")[0])
-    size = x.shape[axis]
-
-    def shifted(y: Node, by: int) -> Node:
-        return g.padded(y, axis, -by, by) if reverse else g.padded(y, axis, by, -by)
-
-    if exclusive:
-        x = shifted(x, 1) if size > 1 else g.expand(g.constant(0, x.dtype), x.shape)
-    for doubling in range((size - 1).bit_length()):
-        x = g.math("add", x, shifted(x, 1 << doubling))
-    return x
-
-
 CONVERTERS = {
     "ArgMax": Converter(functools.partial(position_of, "max")),
     "ArgMin": Converter(functools.partial(position_of, "min")),
-    "CumSum": Converter(cumulative_sum),
     "GlobalAveragePool": _global_pool("mean"),
     "GlobalMaxPool": _global_pool("max"),
     "ReduceL1": _reduction(_plain("sum", "abs")),

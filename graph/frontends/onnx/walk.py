@@ -130,6 +130,7 @@ class Walk:
             largest_float=float(np.finfo(np.float16 if halves else np.float32).max),
             expansion=self._expansion,
             decoded=self._file.decoded,
+            identity=self._expansion.new_identity(tuple(node.output)),
         )
 
     def _check(self, node: onnx.NodeProto, name: str) -> None:

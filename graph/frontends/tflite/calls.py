@@ -37,7 +37,8 @@ def convert_call(
     call: OperatorCall, operands: Operands, results: Sequence[Tensor], expansion: Expansion
 ) -> list[Value]:
     """The values of a call's results, in the types that the file declares for them."""
-    g = OnnxOpBuilder(results[0].name, outputs=len(results), expansion=expansion)
+    identity = expansion.new_identity(call.outputs)
+    g = OnnxOpBuilder(results[0].name, outputs=len(results), expansion=expansion, identity=identity)
     operator = OPERATORS[call.operator]
     _check_options(call, operator, results[0])
     _check_operands(operator, operands)

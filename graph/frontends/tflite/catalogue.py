@@ -4,6 +4,7 @@ from tilewright.graph.frontends.tflite import (
     arithmetic,
     layers,
     pointwise,
+    random,
     reductions,
     resize,
     shapes,
@@ -16,5 +17,6 @@ KINDS = {
     "Reductions and normalisations": reductions.OPERATORS,
     "Layout and indexing": shapes.OPERATORS,
     "Resizing": resize.OPERATORS,
+    "Random numbers": random.OPERATORS,
 }
 OPERATORS = {name: operator for kind in KINDS.values() for name, operator in kind.items()}

@@ -9,6 +9,7 @@ from onnx.backend.test.loader import load_node_model_tests
 from support.backend import TilewrightBackend, as_array
 from support.paths import FIXTURES
 from tilewright.errors import InputError
+from tilewright.graph.frontends.onnx.random import CONVERTERS as RANDOM
 
 PASSING = FIXTURES / "snapshot/onnx-node-tests.txt"
 
@@ -22,6 +23,8 @@ def outcome(case, **flags):
         for got, want in zip(results, map(as_array, expected), strict=True):
             if (got.dtype, got.shape) != (want.dtype, want.shape):
                 return "wrong", f"{got.dtype}{got.shape} in place of {want.dtype}{want.shape}"
+            if any(node.op_type in RANDOM for node in case.model.graph.node):
+                return "drawn", "it expects one generator's numbers, so only the types are checked"
             if want.dtype.kind != "f":
                 right = np.array_equal(got, want)
             else:
