@@ -62,9 +62,20 @@ class Diagnostics:
         self._path = path
         self._unsupported: dict[str, list[str]] = defaultdict(list)  # what, and where
         self._misfit: ShapeError | None = None  # the first
+        self._defined: list[str] = []  # the operators whose definitions are being converted
 
     def refuse(self, what: str, where: str) -> None:
-        self._unsupported[what].append(where)
+        within = f" in the definition of {self._defined[0]}" if self._defined else ""
+        self._unsupported[what + within].append(where)
+
+    @contextmanager
+    def in_definition_of(self, kind: str) -> Iterator[None]:
+        """Reports the block's problems as those of the node that its operators stand for."""
+        self._defined.append(kind)
+        try:
+            yield
+        finally:
+            self._defined.pop()
 
     @contextmanager
     def converting(self, kind: str, name: str, noun: str = "node") -> Iterator[None]:
@@ -74,7 +85,9 @@ class Diagnostics:
         except Unsupported as error:
             self.refuse(f"{kind} with {error}", name)
         except ShapeError as error:
-            self._misfit = self._misfit or type(error)(f"at the {kind} {noun} {name!r}, {error}")
+            step = f" in the {kind} of its definition," if self._defined else ""
+            place = f"at the {[*self._defined, kind][0]} {noun} {name!r},{step}"
+            self._misfit = self._misfit or type(error)(f"{place} {error}")
 
     def input(self, name: str, shape: Shape, dtype: str, may_be_empty: bool = False) -> Node | None:
         if dtype not in DTYPES:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import onnx
 
 from tilewright.graph.builder import Builder
+from tilewright.graph.frontends.onnx.converter import Scope
 from tilewright.graph.model import Node
 
 
@@ -18,8 +19,7 @@ class Float16Casts:
     read.
     """
 
-    def __init__(self, opset: int) -> None:
-        self._opset = opset
+    def __init__(self) -> None:
         self._unrounded: dict[Node, Node] = {}
 
     def widened(self, g: Builder, operands: Sequence[Node | None]) -> list[Node | None]:
@@ -29,13 +29,13 @@ class Float16Casts:
         return [x and self._unrounded.get(x, x) for x in operands]
 
     def narrowed(
-        self, g: Builder, op_type: str, operands: Sequence[Node | None], results: Sequence[Node]
+        self, g: Scope, op_type: str, operands: Sequence[Node | None], results: Sequence[Node]
     ) -> list[Node]:
         """Casts to float16 each result that the schema gives the type of a float16 input."""
         halves = [at for at, x in enumerate(operands) if x and x.dtype == "float16"]
         if not halves:
             return list(results)
-        schema = onnx.defs.get_schema(op_type, self._opset)
+        schema = onnx.defs.get_schema(op_type, g.opset)
         types = {_type(schema.inputs, at) for at in halves}
         return [
             self._rounded(g, x) if _type(schema.outputs, at) in types else x

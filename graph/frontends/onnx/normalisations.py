@@ -144,8 +144,15 @@ def softmax(g: Scope, x: Node, axis: int) -> Node:
 
 
 def _log_softmax(g: Scope, x: Node, axis: int) -> Node:
+    """The logarithm of a softmax. The largest term, 1, is summed apart from the small ones.
+
+    Added to it they would vanish, and a probability near 1 would have the logarithm 0.
+    """
     lowered = g.math("sub", x, g.reduce("max", x, [axis]))
-    return g.math("sub", lowered, g.math("log", g.reduce("sum", g.math("exp", lowered), [axis])))
+    is_largest = g.cast(g.math("equal", lowered, 0), x.dtype)
+    small = g.reduce("sum", g.math("sub", g.math("exp", lowered), is_largest), [axis])
+    ties = g.math("sub", g.reduce("sum", is_largest, [axis]), 1)
+    return g.math("sub", lowered, g.math("log1p", g.math("add", small, ties)))
 
 
 def _hardmax(g: Scope, x: Node, axis: int) -> Node:

@@ -53,6 +53,9 @@ class RangedWalk(Walk):
         with _blaming_sizes(operands):
             return super()._branch(node, name, operands)
 
+    def _fixed_sizes(self, name: str, x: Node) -> Sequence[int | None]:
+        return [size if isinstance(size, int) else None for size in self.tensor(name, x).dims]
+
     def _results(
         self,
         node: onnx.NodeProto,

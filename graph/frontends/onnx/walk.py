@@ -1,6 +1,7 @@
 """Converts the nodes of an ONNX graph in order, and gathers all that is unsupported."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import AGAIN, Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
+from tilewright.graph.frontends.onnx.definitions import defining_schema, definition_of, type_proto
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.float16 import Float16Casts
@@ -26,7 +28,7 @@ class Walk:
 
     def __init__(self, file: OnnxFile, diagnostics: Diagnostics) -> None:
         self._file, self._diagnostics = file, diagnostics
-        self._float16_casts = Float16Casts(file.opset)
+        self._float16_casts = Float16Casts()
         self._expansion = Expansion()
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
@@ -48,6 +50,8 @@ class Walk:
             with self._diagnostics.converting(node.op_type, name):
                 if node.op_type == "If":
                     return self._through_branch(node, self._branch(node, name, operands), values)
+                if _full_name(node) not in CONVERTERS:
+                    return self._through_definition(node, name, operands, values)
                 return self._convert(node, name, operands)
         for problem in problems:
             self._diagnostics.refuse(problem, name)
@@ -65,6 +69,9 @@ class Walk:
                     value = self._file.attribute(attribute)
                     if not isinstance(value, str | int) or value not in allowed:
                         yield f"{node.op_type} with {attribute.name}={value!r}"
+        elif schema := defining_schema(node, self._file.opset):
+            unknown = (a.name for a in node.attribute if a.name not in schema.attributes)
+            yield from (f"{node.op_type} with the attribute {name}" for name in unknown)
         elif _full_name(node) != "If":
             yield f"the operator {_full_name(node)}"
 
@@ -87,6 +94,28 @@ class Walk:
         self, node: onnx.NodeProto, branch: onnx.GraphProto, values: Values
     ) -> Nodes:
         return self.through(branch, values)
+
+    def _through_definition(
+        self, node: onnx.NodeProto, name: str, operands: Nodes, values: Values
+    ) -> Nodes:
+        """Converts the function body that ONNX's schema gives for a node's operator."""
+        if node.domain in DEFAULT_DOMAINS:
+            self._check(node, name)
+        types = [
+            type_proto(x.dtype, self._fixed_sizes(own, x)) if x else onnx.TypeProto()
+            for own, x in zip(node.input, operands, strict=True)
+        ]
+        file, definition = self._file, definition_of(node, name, types, self._file.opset)
+        self._file = replace(file, opset=definition.opset)
+        try:
+            with self._diagnostics.in_definition_of(node.op_type):
+                return self._through_branch(node, definition.graph, values)
+        finally:
+            self._file = file
+
+    def _fixed_sizes(self, name: str, x: Node) -> Sequence[int | None]:
+        """The shape of the value with this name, with None for a size that varies."""
+        return x.shape
 
     def _convert(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Nodes:
         standard = node.domain in DEFAULT_DOMAINS
