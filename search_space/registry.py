@@ -26,8 +26,10 @@ from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
 from tilewright.search_space.cpu.padded import CpuAppend, CpuMask
 from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
 from tilewright.search_space.cpu.scatter import CpuOverwritten, CpuScatter
+from tilewright.search_space.cpu.sort import CpuArgSort
 from tilewright.search_space.cuda import generic as gpu_generic
 from tilewright.search_space.cuda.depthwise import GpuDepthwise
+from tilewright.search_space.cuda.sort import GpuArgSort
 from tilewright.search_space.cuda.split import SplitConv, SplitDense
 from tilewright.search_space.cuda.tiled import GpuTiledConv, GpuTiledDense
 from tilewright.search_space.template import GenericTemplate, Template
@@ -102,6 +104,7 @@ BUILT_IN = Registry(
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
         GlobalPool,
+        *(CpuArgSort, GpuArgSort),
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),

@@ -2,7 +2,7 @@
 
     Kernel    = Stage*                    stages run one after another
     Stage     = for item in parallel: Statement*
-    Statement = Load | Store | Prefetch | Loop | If | Routine | Barrier
+    Statement = Load | Store | Prefetch | Loop | While | If | Routine | Barrier
     Value     = a pure expression over constants, pointers, loop counters and loads
 
 Expressions have no place of their own: lowering computes each once, in the outermost loop that
@@ -254,6 +254,22 @@ def shuffle(a: Value, b: Value, lanes: Iterable[int]) -> Value:
     return Value("shuffle", Type(a.dtype, len(chosen)), (a, b), chosen)
 
 
+def bit_mask(conditions: Value) -> Value:
+    """An unsigned integer with a bit for each of 8, 16, 32 or 64 lanes. The first is the lowest."""
+    return Value("reinterpret", Type(f"uint{conditions.lanes}"), (conditions,))
+
+
+def lowest_set_bit(x: Value) -> Value:
+    """The number of trailing zeros of an integer."""
+    return call(f"llvm.cttz.i{8 * np.dtype(x.dtype).itemsize}", x, constant(0, Type("bool")))
+
+
+def any_lane(conditions: Value) -> Value:
+    if conditions.lanes == 1:
+        return conditions
+    return call(f"llvm.vector.reduce.or.v{conditions.lanes}i1", conditions, result=Type("bool"))
+
+
 def unravel(index: Index, *sizes: int) -> list[Index]:
     """The coordinates of a flat index in a row-major box."""
     coordinates: list[Index] = []
@@ -302,6 +318,15 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class While:
+    """A serial loop that runs `test` before each turn, and ends once `condition` is then false."""
+
+    test: list["Statement"]
+    condition: Value
+    body: list["Statement"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class If:
     """A run-time branch on a scalar condition."""
 
@@ -331,7 +356,7 @@ class Barrier:
     """
 
 
-Statement: TypeAlias = Load | Store | Prefetch | Loop | If | Routine | Barrier
+Statement: TypeAlias = Load | Store | Prefetch | Loop | While | If | Routine | Barrier
 
 
 @dataclass(frozen=True)

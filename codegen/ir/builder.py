@@ -1,6 +1,6 @@
 """Writes a kernel's statements. Python loops unroll; a `with` block opens a run-time one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +56,10 @@ class KernelBuilder:
         self._blocks[-1].append(ir.Load(result, start + index))
         return result
 
+    def as_index(self, x: Index) -> Value:
+        """An integer in the type of this target's loop counters."""
+        return ir.cast(ir.as_value(x, self._index), self._index.dtype)
+
     def load(self, address: Value, lanes: int = 1) -> Value:
         result = Value("load", Type(address.dtype, lanes))
         self._blocks[-1].append(ir.Load(result, address))
@@ -110,6 +114,16 @@ class KernelBuilder:
         self._blocks[-1].append(loop)
         with self._inside(loop.body):
             yield loop.counter
+
+    @contextmanager
+    def loop_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Opens a loop that ends once a condition is false. `condition` emits the code for it."""
+        test: list[ir.Statement] = []
+        with self._inside(test):
+            loop = ir.While(test, condition())
+        self._blocks[-1].append(loop)
+        with self._inside(loop.body):
+            yield
 
     @contextmanager
     def when(self, condition: Condition) -> Iterator[None]:

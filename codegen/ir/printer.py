@@ -48,6 +48,8 @@ class _Printer:
                 return "barrier", []
             case ir.Loop(counter, start, stop, body):
                 return f"for {self.name(counter, 'i')} in {show(start)}..{show(stop)}:", [body]
+            case ir.While(test, condition, body):
+                return "repeat while this branch is taken:", [[*test, ir.If(condition, body)]]
             case ir.If(condition, then, otherwise):
                 return f"if {show(condition)}:", [then, otherwise] if otherwise else [then]
             case ir.Routine(parameters, values, body):

@@ -115,6 +115,17 @@ class FunctionWriter:
             self._emit(f"{n}.{label}:", *arm.lines, f"br label %{n}.end")
         self._emit(f"{n}.end:")
 
+    def _while(self, loop: ir.While) -> None:
+        n = f"while{next(self._serial)}"
+        self._blocks.append(_Block())
+        for statement in loop.test:
+            self._statement(statement)
+        condition, body = self._name(loop.condition), self._nested(loop.body)
+        test = self._blocks.pop()
+        self._emit(f"br label %{n}", f"{n}:", *test.lines)
+        self._emit(f"br i1 {condition}, label %{n}.body, label %{n}.exit")
+        self._emit(f"{n}.body:", *body.lines, f"br label %{n}", f"{n}.exit:")
+
     def _statement(self, statement: ir.Statement) -> None:
         match statement:
             case ir.Load(result, address):
@@ -132,6 +143,8 @@ class FunctionWriter:
                 self._emit(f"store {what}, {self._address(address, value.type, 'write')}")
             case ir.Loop(counter, start, stop, body):
                 self._loop(counter, self._name(start), self._name(stop), body)
+            case ir.While():
+                self._while(statement)
             case ir.If():
                 self._branch(statement)
             case _:

@@ -10,6 +10,7 @@ from tilewright.graph.ops.padded import Append, Mask
 from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.ops.scatter import Scatter
+from tilewright.graph.ops.sort import ArgSort
 from tilewright.graph.task import Task
 
 
@@ -32,6 +33,8 @@ def _mixed_axes(task: Task, position: int) -> Sequence[int] | None:
         case Reduce() | Rowwise(), _:
             return op.axes
         case (Concat(axis), _) | (Append(axis), 0 | 1) | (Mask(axis) | Gather(axis), 0):
+            return (axis,)
+        case ArgSort(axis), 0:
             return (axis,)
         case Scatter(axes), 0 | 2:
             return axes

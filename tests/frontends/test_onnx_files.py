@@ -125,7 +125,7 @@ def test_unrolled_operations_add_up_to_a_limit(tmp_path, monkeypatch):
     n = Net()
     y = n.input(512)
     for _ in range(1000):
-        y = n.TopK(y, i64([512]), count=2)[0]
+        y = n.Sum(*[y] * 20)
     with pytest.raises(InputError, match="limit of 10,000 operations"):
         load_model(n.returning(y).save(tmp_path / "net.onnx"))
 

@@ -15,6 +15,7 @@ from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Concat, Gather, Input, Pad, Reduce, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Pool
+from tilewright.graph.ops.sort import ArgSort
 from tilewright.graph.tensor import Op, TensorType, replaced
 
 
@@ -126,7 +127,7 @@ def _result_axis(node: Node, position: int, axis: int) -> int | None:
             return order.index(axis)
         case Gather(along) if position == 1:
             return along
-        case Gather(along):
+        case Gather(along) | ArgSort(along):
             kept = axis != along
         case Slice(starts, steps, shape):
             kept = (starts[axis], steps[axis], shape[axis]) == (0, 1, size)

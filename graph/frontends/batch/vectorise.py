@@ -13,6 +13,7 @@ from tilewright.graph.ops.basic import Concat, Gather, Input, Pad, Reduce, Resha
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Pool
 from tilewright.graph.ops.random import RandomState
+from tilewright.graph.ops.sort import ArgSort
 from tilewright.graph.tensor import Op, Shape, ShapeError, TensorType, replaced, require
 
 
@@ -98,6 +99,8 @@ class _Batch:
                 fits = before[0] == after[0] == 0
             case Reduce(axes=axes):
                 fits = 0 not in axes
+            case ArgSort(axis):
+                fits = axis > 0 and only_first
             case Concat(axis):
                 fits = axis > 0 and all(batched)
             case Gather(axis):
@@ -107,8 +110,10 @@ class _Batch:
                 fits = True
             case Dense() if node.rank == 2:
                 fits = only_first
-            case _:  # the operands are broadcast along the first axis
+            case Elementwise() | Dense():  # the operands are broadcast along the first axis
                 fits = all(x.shape[0] == (size if x in self.nodes else 1) for x in node.inputs)
+            case _:
+                fits = False
         return node.op if fits else None
 
     def _on_own_axis(self, g: OnnxOpBuilder, node: Node) -> Node:
@@ -127,7 +132,10 @@ class _Batch:
                 return g.concat([self._for_each_sample(g, x) for x in operands], axis + 1)
             case Gather(axis):
                 return self._gathered(g, node, operands, axis)
-        assert isinstance(node.op, Elementwise | Dense)
+            case ArgSort(axis) if len(operands) == 1:
+                return g.apply(replace(node.op, axis=axis + 1), *operands)
+        is_batched = isinstance(node.op, Elementwise | Dense)
+        require(is_batched, f"its {node.op.name} cannot be repeated for each sample")
         return g.apply(node.op, *operands)
 
     def _for_each_sample(self, g: OnnxOpBuilder, stacked: Node) -> Node:

@@ -18,6 +18,7 @@ from tilewright.graph.frontends.onnx import (
     resize,
     scans,
     shapes,
+    sorting,
 )
 
 KINDS = {
@@ -27,7 +28,7 @@ KINDS = {
     "Arithmetic and logic": arithmetic.CONVERTERS,
     "Activations": activations.CONVERTERS,
     "Normalisations": normalisations.CONVERTERS,
-    "Reductions": reductions.CONVERTERS | scans.CONVERTERS,
+    "Reductions": reductions.CONVERTERS | scans.CONVERTERS | sorting.CONVERTERS,
     "Layout": shapes.CONVERTERS,
     "Indexing": indexing.CONVERTERS,
     "Resizing": resize.CONVERTERS | grid_sample.CONVERTERS,

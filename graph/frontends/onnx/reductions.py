@@ -8,13 +8,11 @@ import numpy as np
 from tilewright.graph.builder import Builder, axis_of
 from tilewright.graph.frontends.onnx.arithmetic import is_nan
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
-from tilewright.graph.frontends.onnx.indexing import gather_elements
 from tilewright.graph.model import Node
-from tilewright.graph.ops.layers import highest, lowest
-from tilewright.graph.tensor import Shape, Unsupported, replaced, require
+from tilewright.graph.ops.layers import lowest
+from tilewright.graph.tensor import Shape, replaced, require
 
 Reducer = Callable[[Builder, Node, Shape], Node]  # the axes stay, with size one
-MOST_TAKEN = 512
 
 
 def _plain(function: str, first: str | None = None, last: str | None = None) -> Reducer:
@@ -92,42 +90,6 @@ def position_of(
     return y if keepdims else g.reshape(y, replaced(x.shape, axis))
 
 
-def top_k(
-    g: Scope,
-    x: Node,
-    count: Node | None = None,
-    *,
-    k: int = 0,
-    axis: int = -1,
-    largest: int = 1,
-    sorted: int = 1,  # they always are
-) -> list[Node]:
-    """ONNX's TopK, as k passes that each take the best remaining value."""
-    require(not count or count.size == 1, "it needs one count")
-    axis, k = axis_of(x, axis), g.integers(count, "count")[0] if count else k
-    require(0 <= k <= x.shape[axis], f"it cannot take {k} from {list(x.shape)}")
-    if not 0 < k <= MOST_TAKEN:
-        raise Unsupported(f"k={k}")
-    best = "max" if largest else "min"
-    # What is taken leaves a value that beats nothing, and a place beyond the others.
-    worst = lowest(x.dtype) if largest else highest(x.dtype)
-    size, left, places, taken = x.shape[axis], x, g.coordinates(x, axis, "int32"), []
-    if x.dtype == "float32" and not largest:  # NaN ranks above infinity, so it goes last
-        number = g.math("equal", x, x)
-        left = g.math("where", number, x, worst)
-        places = g.math("where", number, places, g.math("add", places, size))
-    for _ in range(k):
-        found = g.math("where", _extremes(g, best, left, axis), places, 2 * size)
-        taken.append(g.reduce("min", found, [axis]))
-        gone = g.math("equal", places, taken[-1])
-        left = g.math("where", gone, worst, left)
-        places = g.math("where", gone, 2 * size, places)
-    places = g.concat(taken, axis)
-    places = g.math("where", g.math("less", places, size), places, g.math("sub", places, size))
-    indices = g.cast(places, "int64")
-    return [gather_elements(g, x, indices, axis=axis), indices]
-
-
 CONVERTERS = {
     "ArgMax": Converter(functools.partial(position_of, "max")),
     "ArgMin": Converter(functools.partial(position_of, "min")),
@@ -143,5 +105,4 @@ CONVERTERS = {
     "ReduceProd": _reduction(_plain("prod")),
     "ReduceSum": _reduction(_plain("sum")),
     "ReduceSumSquare": _reduction(_plain("sum", "square")),
-    "TopK": Converter(top_k, limits=f"Up to {MOST_TAKEN} values, with a pass for each"),
 }

@@ -27,6 +27,7 @@ from tilewright.graph.ops.layers import (
 )
 from tilewright.graph.ops.padded import Mask
 from tilewright.graph.ops.scatter import Scatter
+from tilewright.graph.ops.sort import ArgSort
 from tilewright.graph.sizes import Dim, Size, larger, product, symbols_of
 from tilewright.graph.tensor import Op
 
@@ -45,6 +46,8 @@ def apply_padded(b: PaddedBuilder, op: Op, operands: Sequence[PaddedTensor]) -> 
             return b.gather(operands[0], operands[1], axis)
         case Scatter():
             return b.scatter(op, *operands)
+        case ArgSort():
+            return _sort(b, op, *operands)
         case Pad():
             return _pad(b, op, operands[0])
         case Reduce():
@@ -56,6 +59,17 @@ def apply_padded(b: PaddedBuilder, op: Op, operands: Sequence[PaddedTensor]) -> 
     raise b.refusal(
         tuple(dim for x in operands for dim in x.dims), f"its {op.name} needs a fixed size"
     )
+
+
+def _sort(b: PaddedBuilder, op: ArgSort, x: PaddedTensor, *counts: PaddedTensor) -> PaddedTensor:
+    x, nodes = b.without_gaps(x, op.axis), [count.node for count in counts]
+    if is_padded(x.axes[op.axis]):
+        nodes[:1] = [b.sizes.count(x.dims[op.axis])]
+    node = b.g.apply(op, x.node, *nodes)
+    if op.most is None:
+        return PaddedTensor(node, x.axes)
+    b.require_at_most(op.most, x.dims[op.axis])
+    return PaddedTensor(node, x.axes_with(op.axis, axis_of_size(op.most)))
 
 
 def _pad(b: PaddedBuilder, op: Pad, x: PaddedTensor) -> PaddedTensor:
