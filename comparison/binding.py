@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.comparison.engines import EngineInput, OpenSizes, PeerEngine, Run
+from tilewright.graph.signature import LSTM_PREFIX, VARIABLE_PREFIX
 from tilewright.graph.tensor import Array
 from tilewright.runtime.manifest import StateTie, TensorInfo
 from tilewright.runtime.model import Model
@@ -24,13 +25,15 @@ class InterfaceMismatch(Exception):
 class Binding:
     """Converts between a library's arrays by name and an engine's arrays by position.
 
-    An engine has a library's state among its inputs and outputs, so this passes it on.
+    An engine has a library's state among its inputs and outputs, so this passes it on. Only
+    the variables of a TFLite file are kept by the engine itself.
     """
 
     inputs: tuple[TensorInfo, ...]  # in the engine's order
     outputs: dict[str, int]  # with their positions among the engine's
     ties: Sequence[StateTie]
     resized: tuple[str, ...]  # a clause for each input whose shape the file does not allow
+    engine_keeps_state: bool  # so that only a newly prepared engine is in its reset state
 
     @property
     def shapes(self) -> list[OpenSizes]:
@@ -79,8 +82,15 @@ class Binding:
 
 
 def bind(library: Model, engine: PeerEngine) -> Binding:
-    ties = library._manifest.sizes.ties if library._manifest.sizes else ()
-    infos = {x.name: x for x in (*library.inputs, *library.state)}
+    every_tie = library._manifest.sizes.ties if library._manifest.sizes else ()
+    variables = {
+        x.name
+        for x in library.state
+        if x.name.startswith((VARIABLE_PREFIX, LSTM_PREFIX))
+        if not any(x.name in declared.names for declared in engine.inputs)
+    }
+    ties = [tie for tie in every_tie if tie.input not in variables]
+    infos = {x.name: x for x in (*library.inputs, *library.state) if x.name not in variables}
     sources = _positions(list(infos), [x.names for x in engine.inputs], "inputs")
     inputs = tuple(infos[name] for name in sorted(sources, key=sources.__getitem__))
     names = [*(y.name for y in library.outputs), *(tie.output for tie in ties)]
@@ -96,7 +106,7 @@ def bind(library: Model, engine: PeerEngine) -> Binding:
         ends = zip(declared.shape, own.min_shape, own.shape, strict=False)
         if any(fixed is not None and not low == fixed == high for fixed, low, high in ends):
             resized.append(clause)
-    return Binding(inputs, outputs, ties, tuple(resized))
+    return Binding(inputs, outputs, ties, tuple(resized), bool(variables))
 
 
 def _positions(tensors: Sequence[str], names: Names, role: str) -> dict[str, int]:

@@ -6,6 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -177,9 +178,13 @@ class LiteRt(PeerEngine):
         self.version = _imported("ai_edge_litert").__version__
         module = _imported("ai_edge_litert.interpreter")
         kernels = module.OpResolverType["BUILTIN_REF" if reference_kernels else "AUTO"]
-        self._interpreter = module.Interpreter(
-            str(model), num_threads=threads, experimental_op_resolver_type=kernels
+        self._new_interpreter = partial(
+            module.Interpreter,
+            str(model),
+            num_threads=threads,
+            experimental_op_resolver_type=kernels,
         )
+        self._interpreter = self._new_interpreter()
         self.inputs = [self._input(x) for x in self._interpreter.get_input_details()]
         self.outputs = [frozenset([y["name"]]) for y in self._interpreter.get_output_details()]
 
@@ -188,8 +193,10 @@ class LiteRt(PeerEngine):
         tensors = self._interpreter.get_tensor_details()
         return any(len(x["quantization_parameters"]["scales"]) for x in tensors)
 
-    def prepare(self, shapes: Sequence[OpenSizes] | None = None) -> Run:
-        interpreter = self._interpreter
+    def prepare(
+        self, shapes: Sequence[OpenSizes] | None = None, keeps_lstm_state: bool = False
+    ) -> Run:
+        interpreter = self._new_interpreter()  # nothing else resets its resource variables
         sources = [x["index"] for x in interpreter.get_input_details()]
         results = [y["index"] for y in interpreter.get_output_details()]
         allocated: list[OpenSizes] | None = None
@@ -201,7 +208,8 @@ class LiteRt(PeerEngine):
                     interpreter.resize_tensor_input(index, shape)
                 interpreter.allocate_tensors()
                 allocated = list(given)
-            interpreter.reset_all_variables()  # a library starts an LSTM from zero in each call
+            if not keeps_lstm_state:
+                interpreter.reset_all_variables()
             for index, array in zip(sources, arrays, strict=True):
                 interpreter.set_tensor(index, array)
             interpreter.invoke()

@@ -1,5 +1,6 @@
 """One run of `compare`: runs a library and each engine on the samples, and then times them."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from tilewright.comparison.reference_kernels import prepare_reference_kernels
 from tilewright.comparison.results import CompareResult, EngineResult, OutputError
 from tilewright.comparison.timing import take_turns
 from tilewright.errors import InputError, TilewrightError
+from tilewright.graph.signature import LSTM_PREFIX
 from tilewright.notices import notices
 from tilewright.runtime.library import BadValues
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
@@ -122,11 +124,15 @@ class _Comparison:
             self.rows.append(EngineResult(kind.name, "failed", reason=reason))
             return
         row = EngineResult(engine.name, "measured", engine.version, "float32")
-        if isinstance(engine, LiteRt) and engine.is_quantised:
-            # A library rounds as these kernels do, and XNNPACK may be many steps away from them.
-            prepare = partial(prepare_reference_kernels, self._job.model)
-            self._add_run(replace(row, name=REFERENCE_KERNELS), engine, prepare, timed=False)
-        ran = self._add_run(row, engine, engine.prepare)
+        prepare: Callable[[Sequence[OpenSizes]], Run] = engine.prepare
+        if isinstance(engine, LiteRt):
+            keeps = any(x.name.startswith(LSTM_PREFIX) for x in self._library.state)
+            prepare = partial(engine.prepare, keeps_lstm_state=keeps)
+            if engine.is_quantised:
+                # A library rounds as these kernels do, and XNNPACK may be many steps from them.
+                exact = partial(prepare_reference_kernels, self._job.model, keeps_lstm_state=keeps)
+                self._add_run(replace(row, name=REFERENCE_KERNELS), engine, exact, timed=False)
+        ran = self._add_run(row, engine, prepare)
         if ran and isinstance(engine, OpenVino) and engine.default_precision != "float32":
             narrow = replace(row, precision=engine.default_precision)
             self._add_run(narrow, engine, engine.prepare_in_default_precision)
@@ -145,8 +151,14 @@ class _Comparison:
             binding = bind(self._library, engine)
             self._resized = self._resized or binding.resized
             run = prepare(binding.shapes)
-            series = [binding.prepared(run, calls) for calls in self._inputs]
-            arrays = (own for converse in series for own in converse())
+            first = binding.prepared(run, self._inputs[0])
+            later = (
+                binding.prepared(
+                    prepare(binding.shapes) if binding.engine_keeps_state else run, calls
+                )
+                for calls in self._inputs[1:]
+            )
+            arrays = (own for converse in itertools.chain([first], later) for own in converse())
             results = list(map(binding.results, arrays, self._results))
         except InterfaceMismatch as error:
             # Once the reference has matched, or at sizes that the file does not allow, the fault
@@ -162,7 +174,7 @@ class _Comparison:
             self.rows.append(replace(failed, reason=f"cannot run the model: {_cause(error)}"))
             return False
         self._expected = self._expected or results
-        self.rows.append(self._measured(row, results, (lambda: [*series[0]()]) if timed else None))
+        self.rows.append(self._measured(row, results, (lambda: [*first()]) if timed else None))
         return True
 
     def add_library(self) -> str:

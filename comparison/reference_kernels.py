@@ -11,7 +11,9 @@ from tilewright.comparison.engines import LiteRt, OpenSizes, Run
 from tilewright.graph.tensor import Array
 
 
-def prepare_reference_kernels(model: Path, shapes: Sequence[OpenSizes]) -> Run:
+def prepare_reference_kernels(
+    model: Path, shapes: Sequence[OpenSizes], keeps_lstm_state: bool = False
+) -> Run:
     """A function that runs a TFLite model. The child ends when the function is dropped."""
     child = subprocess.Popen(
         [sys.executable, "-P", "-m", __name__],
@@ -33,7 +35,7 @@ def prepare_reference_kernels(model: Path, shapes: Sequence[OpenSizes]) -> Run:
         return reply
 
     weakref.finalize(ask, _end, child)
-    ask((model, shapes))
+    ask((model, shapes, keeps_lstm_state))
     return ask
 
 
@@ -50,8 +52,8 @@ def _serve() -> None:
         sys.stdout.buffer.flush()
 
     try:
-        model, shapes = pickle.load(sys.stdin.buffer)
-        run = LiteRt(model, threads=1, reference_kernels=True).prepare(shapes)
+        model, *settings = pickle.load(sys.stdin.buffer)
+        run = LiteRt(model, threads=1, reference_kernels=True).prepare(*settings)
         reply([])
         while True:
             reply(run(pickle.load(sys.stdin.buffer)))

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from tilewright.graph.sizes import Dim, Dims, Size, Symbol, symbols_of, value_of
 from tilewright.graph.tensor import Shape
 
+# What the names of state begin with where the model's file keeps it inside: for TFLite's resource
+# variables, and for the variable tensors of its LSTM.
+VARIABLE_PREFIX, LSTM_PREFIX = "variable/", "lstm/"
+
 
 @dataclass(frozen=True)
 class SizeCondition:

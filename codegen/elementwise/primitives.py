@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise.casts import convert, round_to_bfloat16
+from tilewright.codegen.elementwise.fixed_curves import fixed_sigmoid, fixed_tanh
 from tilewright.codegen.elementwise.quantised import (
     dequantise,
     quantise,
@@ -133,6 +134,8 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "rescale_up": rescale_up,
     "weigh": weigh,
     "threefry": threefry,
+    "fixed_sigmoid": fixed_sigmoid,
+    "fixed_tanh": fixed_tanh,
     "round_to_bfloat16": round_to_bfloat16,
     **{name: functools.partial(unary, name) for name in ("sqrt", "floor", "ceil", "round")},
     **{name: functools.partial(binary, name) for name in ("and", "or", "xor")},

@@ -7,6 +7,7 @@ from tilewright.graph.frontends.keras import catalogue as keras
 from tilewright.graph.frontends.onnx import catalogue as onnx
 from tilewright.graph.frontends.onnx.converter import Converter
 from tilewright.graph.frontends.tflite import catalogue as tflite
+from tilewright.graph.frontends.tflite.importer import STATEFUL_OPERATORS
 
 HEAD = """\
 # Operators
@@ -38,7 +39,8 @@ def table(title, kinds, limits=lambda converter: converter.limits) -> list[str]:
 
 def page() -> str:
     functions = ", ".join(f"`{name}`" for name in activations.FUNCTIONS)
-    lines = [HEAD, *table("ONNX", onnx.KINDS, onnx_limits), CONTROL, *table("TFLite", tflite.KINDS)]
+    lite_kinds = {**tflite.KINDS, "Variables and control flow": STATEFUL_OPERATORS}
+    lines = [HEAD, *table("ONNX", onnx.KINDS, onnx_limits), CONTROL, *table("TFLite", lite_kinds)]
     lines += [*table("Keras", keras.KINDS), f"| Activation functions | {functions} |  |"]
     return "\n".join([*lines, ""])
 

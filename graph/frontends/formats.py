@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -32,6 +32,8 @@ class ModelFile:
     # For ranges on open axes, if the format's importer can follow its arithmetic on sizes.
     padded_graph: Callable[[RangedInputs], PaddedModel] | None = None
     options: ImportOptions = DEFAULT_OPTIONS
+    # The inputs that stand for the file's own variables, each with the output that it is tied to.
+    state: Mapping[str, str] = field(default_factory=dict)
 
 
 def read_model(path: Path, options: ImportOptions = DEFAULT_OPTIONS) -> ModelFile:
@@ -49,15 +51,17 @@ def read_model(path: Path, options: ImportOptions = DEFAULT_OPTIONS) -> ModelFil
     check_file_bytes(path, path.stat().st_size)
     if start[4:8] == TFLITE:
         from tilewright.graph.frontends.tflite.file import read_tflite
-        from tilewright.graph.frontends.tflite.importer import import_tflite
+        from tilewright.graph.frontends.tflite.importer import TfliteImporter
 
         lite = replace(read_tflite(path), options=options)
+        importer = TfliteImporter(lite)
         return ModelFile(
             path,
             lite.content_hash,
-            lite.input_shapes,
-            partial(import_tflite, lite),
+            {**lite.input_shapes, **importer.state.shapes},
+            importer.graph,
             options=options,
+            state=importer.state.ties,
         )
     if start.startswith((HDF5, ZIP)):
         from tilewright.graph.frontends.keras.file import read_keras

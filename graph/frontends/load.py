@@ -21,10 +21,15 @@ from tilewright.graph.frontends.common.input_shapes import (
 from tilewright.graph.frontends.formats import ModelFile, read_model
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
 from tilewright.graph.frontends.ranges.tensor import RangeRefused
-from tilewright.graph.frontends.state import check_patterns, parse_state, tied_outputs
+from tilewright.graph.frontends.state import (
+    check_patterns,
+    keeps_lstm_state,
+    parse_state,
+    tied_outputs,
+)
 from tilewright.graph.frontends.variants import variants_of
 from tilewright.graph.model import Graph
-from tilewright.graph.signature import Signature
+from tilewright.graph.signature import LSTM_PREFIX, Signature
 from tilewright.graph.tensor import Shape, ShapeError
 
 
@@ -70,7 +75,14 @@ def load_models(
 ) -> list[tuple[LoadedModel, ...]]:
     """The variants of several models. Each takes the shapes and the state that name its inputs."""
     sets, ties = parse_shape_sets(input_shapes), parse_state(state)
+    options = replace(options, keeps_lstm_state=keeps_lstm_state(state))
     files = [read_model(path, options) for path in paths]
+    kept = [name for file in files for name in file.state]
+    if options.keeps_lstm_state and not any(name.startswith(LSTM_PREFIX) for name in kept):
+        raise InputError(
+            "--state lstm is for TFLite's UNIDIRECTIONAL_SEQUENCE_LSTM, and the model has none. "
+            "Leave it out, or name an input and an output, as in --state h_in=h_out."
+        )
     names = [name for file in files for name in file.input_shapes]
     for name in itertools.chain(*sets):
         if name not in names:
@@ -78,8 +90,14 @@ def load_models(
                 f"There is no input {name!r}.{suggestion(name, names)} "
                 f"The inputs are: {', '.join(map(repr, names)) or 'none'}."
             )
-    check_patterns(ties, names)
-    return [_variants(file, sets, tied_outputs(ties, file.input_shapes)) for file in files]
+    check_patterns(ties, [name for name in names if name not in kept])
+    return [_variants(file, sets, _state_of(file, ties)) for file in files]
+
+
+def _state_of(file: ModelFile, ties: Sequence[tuple[str, str]]) -> dict[str, str]:
+    """The output that each input of the state is tied to, by the user or by the file itself."""
+    inputs = [name for name in file.input_shapes if name not in file.state]
+    return {**tied_outputs(ties, inputs), **file.state}
 
 
 def _variants(

@@ -10,6 +10,7 @@ from tilewright.graph.sizes import Size
 from tilewright.graph.tensor import Shape
 
 EXAMPLE = '--state "past.*=present.*"'
+LSTM_STATE = "lstm"  # in place of a pair, it keeps the state of TFLite's LSTM operator
 
 
 def parse_state(given: StateTies) -> list[tuple[str, str]]:
@@ -17,7 +18,7 @@ def parse_state(given: StateTies) -> list[tuple[str, str]]:
     if isinstance(given, Mapping):
         pairs: list[Sequence[object]] = list(given.items())
     elif isinstance(given, str | Sequence | None):
-        texts = [given] if isinstance(given, str) else given or []
+        texts = [text for text in _entries(given) if text != LSTM_STATE]
         pairs = [text.split("=") if isinstance(text, str) else [text] for text in texts]
     else:
         pairs = [[given]]
@@ -32,6 +33,14 @@ def parse_state(given: StateTies) -> list[tuple[str, str]]:
                 f"The state {pair[0]}={pair[1]} needs as many * on both sides, as in {EXAMPLE}."
             )
     return [(str(first).strip(), str(second).strip()) for first, second in pairs]
+
+
+def keeps_lstm_state(given: StateTies) -> bool:
+    return not isinstance(given, Mapping) and LSTM_STATE in _entries(given)
+
+
+def _entries(given: str | Sequence[str] | None) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given or []
 
 
 def tied_outputs(pairs: Sequence[tuple[str, str]], inputs: Collection[str]) -> dict[str, str]:

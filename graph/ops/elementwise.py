@@ -78,6 +78,8 @@ QUANTISED: Mapping[str, Callable[..., Array]] = {
     "rescale_once": fixed_point.rescale_once,
     "rescale_up": fixed_point.rescale_up,
     "weigh": fixed_point.weigh,
+    "fixed_sigmoid": fixed_point.fixed_sigmoid,
+    "fixed_tanh": fixed_point.fixed_tanh,
 }
 REFERENCES: Mapping[str, Callable[..., Array]] = {
     "add": np.add,

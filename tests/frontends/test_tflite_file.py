@@ -33,16 +33,12 @@ def test_the_larger_of_two_operator_codes_counts(tmp_path):
     m.agrees(tmp_path)
 
 
-def test_operators_without_outputs_are_refused_by_name(tmp_path):
+def test_an_operator_without_outputs_is_refused_by_name(tmp_path):
     m = Lite()
     x = m.input(4)
-    m.ASSIGN_VARIABLE(m.tensor("resource"), x, dtype="float32")
-    m.CALL_ONCE(dtype="float32")
-    for operator in m.graph.operators:
-        operator.outputs = []
+    m.HASHTABLE_IMPORT(m.tensor("resource"), x, x, count=0)
     message = m.refusal(tmp_path, m.RELU(x))
-    assert "the operator ASSIGN_VARIABLE (make the state an input" in message
-    assert "CALL_ONCE" in message
+    assert "the operator HASHTABLE_IMPORT" in message
     assert "damaged" not in message
 
 
@@ -156,10 +152,10 @@ def test_the_state_of_an_lstm_is_its_own(tmp_path):
     assert "the state of an LSTM that is also used" in m.refusal(tmp_path, m.RELU(states[0]))
 
 
-def test_the_state_of_an_lstm_cannot_be_an_input(tmp_path):
+def test_the_state_of_an_lstm_can_be_an_input(tmp_path):
     m = Lite()
     y = lstm(m, [m.input(3, 6, isVariable=True) for _ in "hc"])
-    assert "a state that does not start at zero" in m.refusal(tmp_path, y)
+    m.agrees(tmp_path, y)
 
 
 def test_only_a_fully_connected_layer_applies_a_fused_tanh(tmp_path):

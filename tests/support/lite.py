@@ -23,6 +23,21 @@ TABLES |= {
 TABLES["l2normalizationoptions"] = "L2NormOptions"
 
 
+def invoked(content, calls, kernels=OpResolverType.BUILTIN_REF):
+    """The outputs of successive calls of one new interpreter."""
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
+    interpreter.allocate_tensors()
+    results = []
+    for feeds in calls:
+        for spec in interpreter.get_input_details():
+            interpreter.set_tensor(spec["index"], feeds[spec["name"]])
+        interpreter.invoke()
+        results.append(
+            [interpreter.get_tensor(y["index"]) for y in interpreter.get_output_details()]
+        )
+    return results
+
+
 class Tensor(int):
     """Its position in the model."""
 
@@ -39,6 +54,23 @@ class Lite:
         self.graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
         self.model = schema.ModelT(3, [], [self.graph], buffers=[schema.BufferT()])
         self.dtypes = []
+        self.index = 0  # among the model's subgraphs
+
+    def subgraph(self):
+        """A builder for a further subgraph of the same model."""
+        inner = Lite(self.dtype, self.rng.integers(1000))
+        inner.model, inner.index = self.model, len(self.model.subgraphs)
+        self.model.subgraphs.append(inner.graph)
+        return inner
+
+    def variable(self, name):
+        return self.VAR_HANDLE(dtype="resource", shared_name=name)
+
+    def assign(self, name, value):
+        self.ASSIGN_VARIABLE(self.variable(name), value, count=0)
+
+    def read(self, name, dtype=None, grid=None):
+        return self.READ_VARIABLE(self.variable(name), dtype=dtype or self.dtype, grid=grid)
 
     def tensor(self, dtype, shape=(), value=None, grid=None, axis=0, **fields):
         code, name = getattr(schema.TensorType, dtype.upper()), f"t{len(self.dtypes)}"
@@ -107,7 +139,8 @@ class Lite:
         def add(*operands, dtype=None, grid=None, count=None, **options):
             inputs = list(map(self._operand, operands))
             dtype = dtype or self.dtypes[next(x for x in operands if isinstance(x, Tensor))]
-            made = [self.tensor(dtype, grid=self._own(grid, dtype)) for _ in range(count or 1)]
+            results = range(1 if count is None else count)
+            made = [self.tensor(dtype, grid=self._own(grid, dtype)) for _ in results]
             number = getattr(schema.BuiltinOperator, name)
             code = schema.OperatorCodeT(
                 min(number, 127), version=1 + (name == "BROADCAST_TO"), builtinCode=number
@@ -119,7 +152,7 @@ class Lite:
                 operator.builtinOptionsType = getattr(schema.BuiltinOptions, table)
                 operator.builtinOptions = getattr(schema, f"{table}T")(**fields)
             self.graph.operators.append(operator)
-            return made if count else made[0]
+            return made[0] if count is None else made
 
         return add
 
@@ -144,14 +177,12 @@ class Lite:
         return path
 
     def expected(self, kernels=OpResolverType.BUILTIN_REF):
-        interpreter = Interpreter(
-            model_content=self.content(), experimental_op_resolver_type=kernels
-        )
-        interpreter.allocate_tensors()
-        for spec in interpreter.get_input_details():
-            interpreter.set_tensor(spec["index"], self.feeds[spec["name"]])
-        interpreter.invoke()
-        return [interpreter.get_tensor(spec["index"]) for spec in interpreter.get_output_details()]
+        return invoked(self.content(), [self.feeds], kernels)[0]
+
+    def stream(self, count):
+        """Random inputs for so many calls."""
+        kinds = {name: (x.shape, x.dtype.name) for name, x in self.feeds.items()}
+        return [{name: self._random(*kind) for name, kind in kinds.items()} for _ in range(count)]
 
     def compiled(self, folder, link=True, **flags):
         return in_process.outputs(self.save(folder / "net.tflite"), self.feeds, link, **flags)

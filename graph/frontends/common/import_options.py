@@ -23,6 +23,7 @@ class ImportOptions:
     # The most that a size which depends on the data may be, by a pattern for its node's name.
     size_bounds: Mapping[str, int] = field(default_factory=dict)
     default_size_bound: int | None = None  # for each such size that has no bound in the graph
+    keeps_lstm_state: bool = False  # from call to call, for TFLite's LSTM operator
     loop_limit: int = DEFAULT_LOOP_LIMIT  # of the iterations of a loop that has no fixed count
 
     @property

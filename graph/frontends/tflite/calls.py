@@ -48,10 +48,10 @@ def convert_call(
     widened = [x and _retyped(g, x, "float16", "float32") for x in operands]
     made = _Kernel(g, operator, options).results(widened, results)
     require(len(made) == len(results), f"it gives {len(made)} results, not {len(results)}")
-    made = [_activated(g, y, activation) for y in made]
+    made = [activated(g, y, activation) for y in made]
     if results[0].dtype == "float16" and any(x and _type_of(x) == "float16" for x in operands):
         made = [_retyped(g, y, "float32", "float16") for y in made]
-    return [_declared(g, y, result) for y, result in zip(made, results, strict=True)]
+    return [declared(g, y, result) for y, result in zip(made, results, strict=True)]
 
 
 def _retyped(g: OnnxOpBuilder, x: Value, old: str, new: str) -> Value:
@@ -175,7 +175,7 @@ class _Kernel:
         return grid.encoded(g, real(*operands))
 
 
-def _activated(g: OnnxOpBuilder, y: Value, activation: int) -> Value:
+def activated(g: OnnxOpBuilder, y: Value, activation: int) -> Value:
     if isinstance(y, QuantisedTensor):
         return QuantisedTensor(_clamped(g, y, activation), y.grid)
     if activation == NONE:
@@ -199,7 +199,7 @@ def _clamped(g: OnnxOpBuilder, y: QuantisedTensor, activation: int) -> Node:
     return g.cast(codes, "uint8")
 
 
-def _declared(g: OnnxOpBuilder, y: Value, result: Tensor) -> Value:
+def declared(g: OnnxOpBuilder, y: Value, result: Tensor) -> Value:
     """A result with the scale and zero point that the file declares. Its integers are kept."""
     _check_type(_type_of(y), result)
     grid = Quantisation.of(result)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,21 @@ from tilewright.errors import InputError
 from tilewright.graph.frontends.common.diagnostics import (
     AGAIN,
     MALFORMED,
+    check_file_bytes,
     check_node_count,
     distinct,
 )
 from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.tflite.options import read_options
+from tilewright.graph.frontends.tflite.sparse import densified
 from tilewright.graph.integer_layers import QUANTISED_TYPES
 from tilewright.graph.tensor import DTYPES, Array, Shape, replaced
 
 ABSENT = -1  # in place of an optional operand
 # Positions in a table's index, of fields that the `tflite` package hides or does not have yet.
 _BUILTIN_CODE, _EXTERNAL_BUFFER = 10, 24
+MAX_NESTING = 30  # of subgraphs that run one another
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,22 @@ class OperatorCall:
     inputs: Shape  # as positions among the tensors
     outputs: Shape
     options: Mapping[str, Any]
+    intermediates: Shape = ()  # tensors that only give the scales of values inside the kernel
+
+    @property
+    def subgraphs(self) -> list[int]:
+        """The numbers of the subgraphs that it runs."""
+        return [number for name, number in self.options.items() if name.endswith("subgraph_index")]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """One function of a TFLite file, such as the body of a loop."""
+
+    tensors: tuple[Tensor, ...]
+    calls: tuple[OperatorCall, ...]
+    inputs: Shape
+    outputs: Shape
 
 
 @dataclass(frozen=True)
@@ -64,7 +83,18 @@ class TfliteFile:
     calls: tuple[OperatorCall, ...]
     inputs: Mapping[str, int]
     outputs: Mapping[str, int]
+    subgraphs: Mapping[int, Subgraph]  # the others that it runs, directly or not
     options: ImportOptions = DEFAULT_OPTIONS
+
+    @property
+    def main(self) -> Subgraph:
+        ends = tuple(self.inputs.values()), tuple(self.outputs.values())
+        return Subgraph(self.tensors, self.calls, *ends)
+
+    def reached_by(self, calls: Iterable[OperatorCall]) -> list[Subgraph]:
+        """The subgraphs that these calls run, and those that they run in turn."""
+        own = [self.subgraphs[number] for call in calls for number in call.subgraphs]
+        return [x for subgraph in own for x in (subgraph, *self.reached_by(subgraph.calls))]
 
     @property
     def input_shapes(self) -> dict[str, OpenShape | None]:
@@ -74,26 +104,63 @@ class TfliteFile:
 def read_tflite(path: Path) -> TfliteFile:
     content = path.read_bytes()
     try:
-        model = tflite.Model.GetRootAs(content)
-        _expect(model.SubgraphsLength() > 0)
-        graph = model.Subgraphs(0)
-        check_node_count(path, graph.OperatorsLength())
-        tensors = tuple(_tensor(model, content, t) for t in _each(graph, "Tensors"))
-        calls = tuple(_call(model, operator) for operator in _each(graph, "Operators"))
-        ends = [_numbers(graph, "Inputs"), _numbers(graph, "Outputs")]
-        made = [*ends, *(call.outputs for call in calls)]
-        read = [at for call in calls for at in call.inputs if at != ABSENT]
-        _expect(all(0 <= at < len(tensors) for own in (*made, read) for at in own))
+        reader = _SubgraphReader(path, content)
+        reader.read(0)
     except InputError:
         raise
     except (*MALFORMED, struct.error):
         raise InputError(f"{path} is a truncated or damaged TFLite model. {AGAIN}") from None
-    if not ends[1]:
+    main = reader.subgraphs.pop(0)
+    if not main.outputs:
         raise InputError(f"{path} has no outputs. {AGAIN}")
-    named = [
-        dict(zip(distinct([tensors[at].name for at in own]), own, strict=True)) for own in ends
-    ]
-    return TfliteFile(path, hashlib.sha256(content).hexdigest(), tensors, calls, *named)
+    inputs, outputs = (
+        dict(zip(distinct([main.tensors[at].name for at in own]), own, strict=True))
+        for own in (main.inputs, main.outputs)
+    )
+    content_hash = hashlib.sha256(content).hexdigest()
+    return TfliteFile(
+        path, content_hash, main.tensors, main.calls, inputs, outputs, reader.subgraphs
+    )
+
+
+class _SubgraphReader:
+    """Reads subgraphs with all that they run, and counts their nodes as if those were inlined."""
+
+    def __init__(self, path: Path, content: bytes) -> None:
+        self._path, self._content, self._model = path, content, tflite.Model.GetRootAs(content)
+        self._nodes = self._sparse_bytes = 0
+        self.subgraphs: dict[int, Subgraph] = {}
+
+    def read(self, number: int, depth: int = 0) -> None:
+        if depth > MAX_NESTING:
+            raise InputError(
+                f"{self._path} has subgraphs that run themselves, or are nested over the limit of "
+                f"{MAX_NESTING} levels. Export the model without recursion."
+            )
+        _expect(0 <= number < self._model.SubgraphsLength())
+        table = self._model.Subgraphs(number)
+        self._nodes += table.OperatorsLength()
+        check_node_count(self._path, self._nodes)
+        if number not in self.subgraphs:
+            self.subgraphs[number] = self._subgraph(table)
+        for call in self.subgraphs[number].calls:
+            for inner in call.subgraphs:
+                self.read(inner, depth + 1)
+
+    def _subgraph(self, table: Any) -> Subgraph:
+        listed = _each(table, "Tensors")
+        for tensor in listed:  # a few bytes can stand for any number of zeros
+            if tensor.Sparsity() is not None and (dtype := dtype_name(tensor.Type())) in DTYPES:
+                count = abs(math.prod(_numbers(tensor, "Shape")))
+                self._sparse_bytes += count * np.dtype(dtype).itemsize
+                check_file_bytes(self._path, self._sparse_bytes)
+        tensors = tuple(_tensor(self._model, self._content, tensor) for tensor in listed)
+        calls = tuple(_call(self._model, operator) for operator in _each(table, "Operators"))
+        inputs, outputs = _numbers(table, "Inputs"), _numbers(table, "Outputs")
+        made = [at for call in calls for at in (*call.outputs, *call.intermediates)]
+        read = [at for call in calls for at in call.inputs if at != ABSENT]
+        _expect(all(0 <= at < len(tensors) for at in (*inputs, *outputs, *made, *read)))
+        return Subgraph(tensors, calls, inputs, outputs)
 
 
 def _expect(condition: bool) -> None:
@@ -135,7 +202,9 @@ def _tensor(model: Any, content: bytes, tensor: Any) -> Tensor:
     _expect(min(shape, default=0) >= 0 and tensor.Buffer() < max(1, model.BuffersLength()))
     data, unsupported = _data(model, content, tensor.Buffer()), _unsupported(tensor, dtype)
     value = None
-    if dtype in DTYPES and not unsupported and (data.size or 0 in shape):
+    if dtype in DTYPES and not unsupported and tensor.Sparsity() is not None:
+        value = densified(tensor.Sparsity(), data.view(dtype), shape)
+    elif dtype in DTYPES and not unsupported and (data.size or 0 in shape):
         data = data[: math.prod(shape) * np.dtype(dtype).itemsize]  # a buffer may be padded
         value = (data != 0 if dtype == "bool" else data.view(dtype)).reshape(shape)
     name, signature = (tensor.Name() or b"").decode(), _signature(tensor, shape)
@@ -154,8 +223,6 @@ def _data(model: Any, content: bytes, index: int) -> Array:
 
 def _unsupported(tensor: Any, dtype: str) -> str | None:
     """What cannot be compiled about a tensor. It is refused only if an output depends on it."""
-    if tensor.Sparsity() is not None:
-        return "sparse weights"
     if _raw_field(tensor, _EXTERNAL_BUFFER):
         return "weights in another file"
     quantisation = tensor.Quantization()
@@ -202,4 +269,5 @@ def _call(model: Any, operator: Any) -> OperatorCall:
     if name == "CUSTOM":
         name = f"{code.CustomCode().decode(errors='replace')} (custom)"
     outputs = tuple(at for at in _numbers(operator, "Outputs") if at != ABSENT)
-    return OperatorCall(name, _numbers(operator, "Inputs"), outputs, read_options(name, operator))
+    inputs, intermediates = _numbers(operator, "Inputs"), _numbers(operator, "Intermediates")
+    return OperatorCall(name, inputs, outputs, read_options(name, operator), intermediates)

@@ -1,13 +1,10 @@
-"""TFLite's convolutions, matrix products, pooling and LSTM."""
+"""TFLite's convolutions, matrix products and pooling."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tilewright.graph.builder import is_known
-from tilewright.graph.frontends.onnx.cells import LSTM, Gates, unrolled
 from tilewright.graph.frontends.onnx.converter import only_floats
 from tilewright.graph.frontends.onnx_op_builder import (
     OnnxOpBuilder,
@@ -30,7 +27,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Pool, Window
 from tilewright.graph.tensor import Shape, Unsupported
 
-SAME, TANH = 0, 4  # the schema's numbers
+SAME = 0  # the schema's number
 
 
 def _window(x: Node, kernel: Shape, padding: int, strides: Shape, dilations: Shape = ()) -> Window:
@@ -187,42 +184,6 @@ def _integer_average(
     return g.math("add", g.cast(rounded(g, mean), "int32"), offset - grid.zero)
 
 
-def lstm(
-    g: OnnxOpBuilder,
-    x: Node,
-    *operands: Node | None,
-    fused_activation_function: int,
-    cell_clip: float,
-    proj_clip: float,  # it has no effect without a projection
-    time_major: bool,
-    asymmetric_quantize_inputs: bool,
-) -> Node:
-    # Each four are for the gates: input, forget, cell and output.
-    given, recalled, biases = ([y for y in operands[a : a + 4] if y] for a in (0, 4, 11))
-    others = [*operands[8:11], *operands[15:17], *operands[19:]]
-    if len(given + recalled + biases) < 12 or any(others) or fused_activation_function != TANH:
-        raise Unsupported("peepholes, a projection, normalisation, coupled gates or no tanh")
-    if not all(y and is_known(y) and not g.known(y, "state").any() for y in operands[17:19]):
-        raise Unsupported("a state that does not start at zero")
-    order = (0, 1, 2) if time_major else (1, 0, 2)
-    x = g.transpose(x, order)
-    gates = (0, 3, 1, 2)  # in the cell's order
-    products = [g.onnx("MatMul", x, g.transpose(given[at], (1, 0))) for at in gates]
-    ahead = [g.math("add", y, biases[at]) for y, at in zip(products, gates, strict=True)]
-    zeros = g.constant(np.zeros(ahead[0].shape[1:], np.float32))
-    weights = [g.transpose(recalled[at], (1, 0)) for at in gates]
-    functions = [functools.partial(g.math, name) for name in ("sigmoid", "tanh", "tanh")]
-    cell = Gates(
-        g, ahead, weights, [g.number(0, x.dtype)] * 4, functions, cell_clip=max(cell_clip, 0)
-    )
-    every = unrolled(LSTM, cell, range(x.shape[0]), [zeros, zeros])[0]
-    return g.transpose(g.reshape(every, ahead[0].shape), order)
-
-
-def _quantised_lstm(g: OnnxOpBuilder, *operands: object, **options: object) -> Node:
-    raise Unsupported("quantised weights")
-
-
 OPERATORS = {
     "AVERAGE_POOL_2D": Operator(_pool("mean"), _integer_average),
     "BATCH_MATMUL": _layer(_batch_matmul, one_scale=True),
@@ -231,9 +192,4 @@ OPERATORS = {
     "FULLY_CONNECTED": _layer(_fully_connected, rounds_once=True),
     "MAX_POOL_2D": Operator(_pool("max"), moves=copied),
     "TRANSPOSE_CONV": _layer(_transposed, shape_first=True),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": Operator(
-        lstm,
-        from_quantised=_quantised_lstm,
-        limits="The plain cell, in floats. Its state is zero at the start of every run",
-    ),
 }

@@ -116,6 +116,17 @@ def from_stored(g: Builder, x: Node, grid: Quantisation | None) -> Value:
     return QuantisedTensor(unsigned(g, x), grid) if grid else x
 
 
+def with_node(x: Value, node: Node) -> Value:
+    """A value of the same kind as x, whose `node_of` is another."""
+    return QuantisedTensor(node, x.grid) if isinstance(x, QuantisedTensor) else node
+
+
+def in_form_of(g: Builder, x: Value, model: Value) -> Value:
+    """The same stored numbers as x, with the scale and zero point of `model` if that has them."""
+    grid = model.grid if isinstance(model, QuantisedTensor) else None
+    return from_stored(g, stored(g, x), grid)
+
+
 def looked_up(g: Builder, x: QuantisedTensor, function: Callable[[QuantisedTensor], Node]) -> Node:
     """Applies a function of one quantised value, by a table of 256 made when compiling."""
     every = QuantisedTensor(g.constant(np.arange(HIGHEST + 1), "uint8"), x.grid)

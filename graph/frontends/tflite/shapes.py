@@ -186,6 +186,7 @@ def concatenation(g: OnnxOpBuilder, *parts: Node, axis: int) -> Node:
 # These copy quantised values, even where the scales of the operand and the result differ.
 COPYING: dict[str, Callable[..., Node | list[Node]]] = {
     "BROADCAST_TO": via_onnx("Expand"),
+    "DENSIFY": lambda g, x: x,  # sparse tensors are expanded as the file is read
     "DEPTH_TO_SPACE": lambda g, x, *, block_size: g.as_image(
         "DepthToSpace", x, blocksize=block_size
     ),

@@ -1,0 +1,151 @@
+"""Resource variables, and the state that keeps them from one call to the next."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.frontends.common.diagnostics import Diagnostics
+from tilewright.graph.frontends.tflite.calls import declared
+from tilewright.graph.frontends.tflite.file import OperatorCall, Subgraph
+from tilewright.graph.frontends.tflite.quantisation import Value, in_form_of, node_of, with_node
+from tilewright.graph.frontends.tflite.walk import Handle, StatefulOperator, Walk
+from tilewright.graph.model import Node
+from tilewright.graph.signature import VARIABLE_PREFIX
+from tilewright.graph.tensor import Array, Shape, Unsupported, require
+
+STARTED = f"{VARIABLE_PREFIX}(started)"
+
+
+def _variable_of(call: OperatorCall) -> str:
+    """The name of the variable that a VAR_HANDLE refers to, in any subgraph."""
+    container, name = (
+        (call.options[field] or b"").decode(errors="backslashreplace")
+        for field in ("container", "shared_name")
+    )
+    return VARIABLE_PREFIX + (f"{container}::{name}" if container else name)
+
+
+def _named_by(walk: Walk, at: int) -> str:
+    handle = walk.value(at)
+    require(isinstance(handle, Handle), "its first operand is no variable")
+    assert isinstance(handle, Handle)
+    return handle.variable
+
+
+def _read(walk: Walk, call: OperatorCall) -> list[Value]:
+    name, result = _named_by(walk, call.inputs[0]), walk.subgraph.tensors[call.outputs[0]]
+    if name not in walk.variables:
+        shown = name.removeprefix(VARIABLE_PREFIX)
+        raise Unsupported(f"a variable that the file gives no first value ({shown!r})")
+    return [declared(walk.builder(result.name), walk.variables[name], result)]
+
+
+def _assign(walk: Walk, call: OperatorCall) -> list[Value]:
+    walk.variables[_named_by(walk, call.inputs[0])] = walk.data(call.inputs[1])
+    return []
+
+
+def _call_once(walk: Walk, call: OperatorCall) -> list[Value]:
+    """Does nothing, since its subgraph has given the variables their values before the walk."""
+    calls = walk.context.file.calls
+    if call not in calls or any(map(_may_use_variables, calls[: calls.index(call)])):
+        raise Unsupported("a place in another subgraph, or behind a use of a variable")
+    return []
+
+
+def _may_use_variables(call: OperatorCall) -> bool:
+    return call.operator != "CALL_ONCE" and bool(call.subgraphs or "VARIABLE" in call.operator)
+
+
+def assigned_variables(subgraphs: Iterable[Subgraph], names: Iterable[str]) -> list[str]:
+    """Those of `names` that these subgraphs may assign, in the order in which they first do."""
+    known, found = list(names), []
+    for subgraph in subgraphs:
+        handles = {
+            at: _variable_of(call)
+            for call in subgraph.calls
+            if call.operator == "VAR_HANDLE"
+            for at in call.outputs
+        }
+        for call in subgraph.calls:
+            if call.operator == "ASSIGN_VARIABLE" and call.inputs:
+                # A handle that arrives as an argument may be that of any variable.
+                found += [handles[call.inputs[0]]] if call.inputs[0] in handles else known
+    return [name for name in dict.fromkeys(found) if name in known]
+
+
+@dataclass(frozen=True)
+class KeptVariables:
+    """The variables that are a library's state, each with the value that it starts from.
+
+    All state is zeros after a reset. So if a variable starts at anything else, a further flag in
+    the state tells whether a call has been made, and until then its first value is read instead.
+    """
+
+    initial: Mapping[str, Value]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """The inputs that the state adds to the graph."""
+        return {name: x.shape for name, x in self._first_values.items()}
+
+    @property
+    def ties(self) -> dict[str, str]:
+        """The output that gives each of those its next value."""
+        return {name: f"{name} (next)" for name in self._first_values}
+
+    def inputs(self, diagnostics: Diagnostics, shapes: Mapping[str, Shape]) -> dict[str, Node]:
+        nodes = {
+            name: diagnostics.input(name, shapes[name], x.dtype.name)
+            for name, x in self._first_values.items()
+        }
+        return {name: x for name, x in nodes.items() if x}
+
+    def at_start(self, inputs: Mapping[str, Node]) -> dict[str, Value]:
+        """The value of each variable when a call begins."""
+        values = dict(self.initial)
+        for name in self.initial.keys() & inputs.keys():
+            g, x, first = Builder(name), inputs[name], self._first_values[name]
+            if _is_not_zeros(first):
+                is_uniform = first.tobytes() == first.flat[0].tobytes() * first.size
+                stored = g.constant(first.flat[0] if is_uniform else first)
+                x = g.math("where", inputs[STARTED], x, stored)
+            values[name] = with_node(self.initial[name], x)
+        return values
+
+    def next_value(self, name: str, inputs: Mapping[str, Node], last: Mapping[str, Value]) -> Node:
+        """The output for one of `inputs`, given the `last` value of each variable."""
+        g = Builder(name)
+        if name == STARTED:
+            return g.constant([True])
+        x, y = inputs[name], node_of(in_form_of(g, last[name], self.initial[name]))
+        require(
+            (x.shape, x.dtype) == (y.shape, y.dtype),
+            f"it changes from {x.dtype}{list(x.shape)} to {y.dtype}{list(y.shape)}, and a "
+            "variable must keep its shape and type",
+        )
+        return y
+
+    @cached_property
+    def _first_values(self) -> dict[str, Array]:
+        values = {
+            name: Builder(name).known(node_of(x), "a first value")
+            for name, x in self.initial.items()
+        }
+        needs_flag = any(map(_is_not_zeros, values.values()))
+        return {**values, STARTED: np.zeros(1, bool)} if needs_flag else values
+
+
+def _is_not_zeros(x: Array) -> bool:
+    return bool(np.frombuffer(x.tobytes(), np.uint8).any())
+
+
+OPERATORS = {
+    "ASSIGN_VARIABLE": StatefulOperator(_assign),
+    "CALL_ONCE": StatefulOperator(_call_once),
+    "READ_VARIABLE": StatefulOperator(_read),
+    "VAR_HANDLE": StatefulOperator(lambda walk, call: [Handle(_variable_of(call))]),
+}
