@@ -54,7 +54,7 @@ def weigh(a: Array, m: Array, b: Array, n: Array) -> Array:
 def fixed_sigmoid(x: Array) -> Array:
     """The sigmoid in 16-bit fixed point, with each rounding of the gemmlowp library."""
     y = np.minimum(2 * _two_over_one_plus_exp(np.abs(x.astype(np.int64))), CURVE_ONE - 1)
-    return np.select([x > 0, x < 0], [y, CURVE_ONE - 1 - y], CURVE_ONE // 2)
+    return np.asarray(np.select([x > 0, x < 0], [y, CURVE_ONE - 1 - y], CURVE_ONE // 2))
 
 
 def fixed_tanh(x: Array) -> Array:

@@ -129,6 +129,33 @@ class Lite:
         scales = self.rng.uniform(0.5, 1, count) * size / 100
         return self.tensor(dtype, shape, values, (scales, 121 * (dtype == "uint8")), axis or 0)
 
+    def sparse(self, weights, block=(), listed=(-1,)):
+        """Keeps some blocks of a constant, and stores only those, as the converter does.
+
+        `block` has a size for each of the last axes. The axes in `listed` get lists of indices.
+        """
+        tensor = self.graph.tensors[weights]
+        rank, buffer = len(tensor.shape), self.model.buffers[tensor.buffer]
+        sizes = [*[1] * (rank - len(block)), *block]
+        levels, count = [], 1
+        for axis, blocks in enumerate(np.floor_divide(tensor.shape, sizes).tolist()):
+            if axis - rank not in listed:
+                levels.append(schema.DimensionMetadataT(denseSize=blocks))
+                count *= blocks
+                continue
+            kept = self.rng.random((count, blocks)) < 0.4
+            segments = schema.Uint16VectorT(values=[0, *np.cumsum(kept.sum(1)).tolist()])
+            indices = schema.Uint8VectorT(values=np.nonzero(kept)[1].tolist())
+            kinds = schema.SparseIndexVector
+            tables = kinds.Uint16Vector, segments, kinds.Uint8Vector, indices
+            levels.append(schema.DimensionMetadataT(schema.DimensionType.SPARSE_CSR, 0, *tables))
+            count = len(indices.values)
+        blocked = [axis for axis, size in enumerate(sizes) if size > 1]
+        levels += [schema.DimensionMetadataT(denseSize=sizes[axis]) for axis in blocked]
+        tensor.sparsity = schema.SparsityParametersT(list(range(len(levels))), blocked, levels)
+        buffer.data = buffer.data[: count * np.prod(sizes) * np.dtype(self.dtypes[weights]).itemsize]
+        return weights
+
     def bias(self, count, x, w):
         if not self.grid(x):
             return self.constant(count, dtype="float32")

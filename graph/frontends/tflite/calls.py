@@ -1,7 +1,7 @@
 """Converts one call of an operator: checks its options and types, and picks the kernel's form."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,13 @@ def _check_options(call: OperatorCall, operator: Operator, result: Tensor) -> No
     for name, setting in call.options.items():
         if setting and name in RESULT_TYPES:
             _check_type(dtype_name(setting), result)
-        elif setting and name not in {*operator.options, ACTIVATION, *REDUNDANT}:
+    check_understood(call, {*operator.options, *RESULT_TYPES, ACTIVATION, *REDUNDANT})
+
+
+def check_understood(call: OperatorCall, understood: Collection[str]) -> None:
+    """Refuses a call that sets any other option than these."""
+    for name, setting in call.options.items():
+        if setting and name not in understood:
             raise Unsupported(f"{name}={setting!r}" if name.isidentifier() else name)
 
 

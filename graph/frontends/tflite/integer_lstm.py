@@ -73,7 +73,7 @@ class IntegerCell:
         taken = g.math("mul", let_in, opening("cell", c, "fixed_tanh"))
         taken = shifted_down(g, taken, 2 * CURVE_POINT - self._cell_point)
         kept = shifted_down(g, g.math("mul", forget, c), CURVE_POINT)
-        limit = int(min(np.float32(self.cell_clip) / scale_of(self.cell_state), INT16[1]))
+        limit = _quantised_clip(self.cell_clip, self.cell_state)
         bounds = (-limit, limit) if limit > 0 else INT16
         cell = g.cast(self._clamped(g.math("add", kept, taken), *bounds), "int16")
         c = g.cast(cell, "int32")
@@ -97,10 +97,10 @@ class IntegerCell:
         if not weights.projection:
             return self._codes(steps, _zero(hidden))
         zero = 2 * SIGN - _zero(hidden)  # before a projection, LiteRT negates the zero point
-        bias = weights.projection_bias and self._merged([weights.projection_bias], "int32")
+        bias = self._merged([weights.projection_bias], "int32") if weights.projection_bias else None
         scale = scale_of(weights.projection.tensor) * scale_of(hidden) / scale_of(self.output_state)
         y = self._product(self._codes(steps, zero), zero, [weights.projection], bias, scale)
-        limit = int(min(np.float32(self.projection_clip) / scale_of(self.result), SIGN - 1))
+        limit = _quantised_clip(self.projection_clip, self.result)
         bounds = (SIGN - limit, SIGN + limit) if limit > 0 else (0, HIGHEST)
         return self._codes(y, _zero(self.output_state), *bounds)
 
@@ -169,6 +169,10 @@ class IntegerCell:
 
     def _clamped(self, x: Node, low: int, high: int) -> Node:
         return self.g.math("min", self.g.math("max", x, low), high)
+
+
+def _quantised_clip(limit: float, tensor: Tensor) -> int:
+    return int(np.clip(np.float32(limit) / scale_of(tensor), 0, np.iinfo(tensor.dtype).max))
 
 
 def _zero(tensor: Tensor) -> int:

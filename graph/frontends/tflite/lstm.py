@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import distinct
+from tilewright.graph.frontends.tflite.calls import check_understood
 from tilewright.graph.frontends.tflite.file import ABSENT, OperatorCall, Subgraph, Tensor
 from tilewright.graph.frontends.tflite.float_lstm import FloatCell
 from tilewright.graph.frontends.tflite.integer_lstm import IntegerCell
@@ -54,9 +55,7 @@ def first_state(tensor: Tensor) -> Node:
 
 
 def _lstm(walk: Walk, call: OperatorCall) -> list[Value]:
-    for name, setting in call.options.items():
-        if setting and name not in OPTIONS:
-            raise Unsupported(f"{name}={setting!r}" if name.isidentifier() else name)
+    check_understood(call, OPTIONS)
     is_main = walk.subgraph.calls is walk.context.file.calls
     if walk.in_loop or (walk.context.file.options.keeps_lstm_state and not is_main):
         raise Unsupported("a state that it keeps inside a loop or a branch")
