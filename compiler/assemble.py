@@ -101,6 +101,7 @@ class Assembler:
             signature=self._signature,
             sizes=self._graph.sizes,
             random_state=self._graph.random_state,
+            computed_sizes=self._graph.computed_sizes,
             in_place=self._state_in_place(),
             restores=[call(step, flag) for step, flag in plan.restores.items()],
         )

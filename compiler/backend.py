@@ -64,9 +64,15 @@ class Backend:
         return "#" if self.target.isa.architecture == X86 else "//"
 
     def check_signature(self, signature: Signature | None) -> None:
-        """Refuses ranges, several sets of sizes and state, unless the target has them."""
+        """Refuses sizes that vary, and state, unless the target has them."""
         if signature is None or self.takes_signatures:
             return
+        if signature.data_nodes:
+            raise InputError(
+                f"The target {self.target.name} does not support sizes that are computed at run "
+                f"time from the data, as at the node {signature.data_nodes[0]!r}. Cut the model "
+                "before it with --stop-at, or compile for an x86-64 or 64-bit Arm CPU."
+            )
         lacks, remedy = (
             ("--state", "Pass those tensors as inputs and outputs of fixed sizes")
             if signature.state

@@ -1,5 +1,6 @@
 """Describes a library for its manifest."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.codegen.link.interface import Interface
@@ -9,12 +10,20 @@ from tilewright.compiler.dispatch import Dispatch
 from tilewright.graph.model import Node
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather, Slice
-from tilewright.graph.ops.padded import Append, SizeInput
+from tilewright.graph.ops.padded import Append
+from tilewright.graph.rewrites.bounds import count_in
 from tilewright.graph.rewrites.in_place import updated_input
 from tilewright.graph.signature import Signature
 from tilewright.graph.sizes import Size
 from tilewright.graph.task import Task
-from tilewright.runtime.manifest import Accuracy, KernelInfo, Manifest, SizeInfo, StateTie
+from tilewright.runtime.manifest import (
+    Accuracy,
+    KernelInfo,
+    Manifest,
+    SizeBound,
+    SizeInfo,
+    StateTie,
+)
 
 
 def manifest_of(
@@ -31,9 +40,14 @@ def kernel_infos(
 ) -> list[KernelInfo]:
     """What the profile needs to know of each kernel of one variant."""
     return [
-        _kernel_info(step, len(call.code.launches), choices.get(step.task), list(program.sizes))
+        _kernel_info(step, len(call.code.launches), choices.get(step.task), _sizes(program))
         for step, call in zip(steps, program.calls, strict=True)
     ]
+
+
+def _sizes(program: Program) -> list[Size]:
+    """The sizes that a profile reports for a variant."""
+    return [*program.sizes.values(), *program.computed_sizes]
 
 
 def _size_info(interface: Interface) -> SizeInfo:
@@ -41,8 +55,16 @@ def _size_info(interface: Interface) -> SizeInfo:
     calls = (dispatch.highest(at, None) for at in reversed(range(len(interface.programs))))
     call = next(filter(None, calls), None)
     example = tuple(call.given[x.name] for x in interface.inputs) if call else None
-    most_sizes = max(len(program.sizes) for program in interface.programs)
-    return SizeInfo(interface.input_sets, interface.state, example, most_sizes, _ties(last))
+    most_sizes = max(len(_sizes(program)) for program in interface.programs)
+    sets, bounds = interface.input_sets, _size_bounds(interface.signatures)
+    return SizeInfo(sets, interface.state, example, most_sizes, _ties(last), bounds)
+
+
+def _size_bounds(signatures: Sequence[Signature]) -> tuple[SizeBound, ...]:
+    largest: dict[str, int] = {}
+    for symbol in (symbol for signature in signatures for symbol in signature.data_symbols):
+        largest[symbol.node] = max(largest.get(symbol.node, 0), symbol.high)
+    return tuple(itertools.starmap(SizeBound, largest.items()))
 
 
 def _ties(signature: Signature) -> tuple[StateTie, ...]:
@@ -67,15 +89,15 @@ def _ties(signature: Signature) -> tuple[StateTie, ...]:
 
 
 def _kernel_info(
-    step: Node, stages: int, choice: ChosenKernel | None, size_names: list[str]
+    step: Node, stages: int, choice: ChosenKernel | None, sizes: list[Size]
 ) -> KernelInfo:
     task, schedule = step.task, choice and choice.built.schedule
     packed = schedule.packed_bytes if schedule else {}
     moved = [packed.get(at, x.nbytes) for at, x in enumerate((*task.inputs, task.result))]
     bounds = [
-        (size_names.index(x.op.input_name), padded)
+        (sizes.index(size), padded)
         for x, padded in _work_bounds(step)
-        if isinstance(x.op, SizeInput)
+        if isinstance(size := count_in(x), Size)
     ]
     fixed = sum(n for n, x in zip(moved, task.inputs, strict=False) if x.constant and bounds)
     if isinstance(task.op, Gather | Slice):  # they read no more than they give

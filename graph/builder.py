@@ -1,6 +1,6 @@
 """The node builder that importers and rewrites use."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Self
@@ -22,8 +22,8 @@ from tilewright.graph.ops.basic import (
 )
 from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.ops.folding import fold
-from tilewright.graph.ops.padded import COUNT, SizeInput
-from tilewright.graph.sizes import Dim
+from tilewright.graph.ops.padded import COUNT, ComputedSize, SizeInput
+from tilewright.graph.sizes import Dim, Size, depends_on_data, symbols_of
 from tilewright.graph.tensor import (
     DTYPES,
     INTEGERS,
@@ -197,10 +197,16 @@ class Builder:
         return self.apply(fold(op, [Constant(self.known(x, f"{x.dtype} data"))]))
 
 
-def count_node(size: Dim) -> Node:
-    """A node that holds a size: a constant, or a new input that is named after the size."""
+def count_node(size: Dim, holding: Callable[[Dim], Node]) -> Node:
+    """A node that holds a size: a constant, or a new input that is named after the size.
+
+    One that depends on the data is computed from its symbols, whose nodes `holding` gives.
+    """
     if isinstance(size, int):
         return Builder("size").constant([size], COUNT.dtype)
+    if depends_on_data(size):
+        symbols = (holding(Size.of(symbol)) for symbol in symbols_of(size))
+        return Builder(f"size {size}").apply(ComputedSize(size), *symbols)
     op = SizeInput(COUNT, size)
     return Builder(op.input_name).apply(op)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.graph.ops.basic import Constant, Input, Reshape
-from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.ops.padded import ComputedSize, SizeInput
 from tilewright.graph.ops.random import RandomState
 from tilewright.graph.sizes import Size
 from tilewright.graph.task import Operand, Task
@@ -128,6 +128,11 @@ class Graph:
     def random_state(self) -> str | None:
         """The name of the input that holds the state of the generator of random numbers, if any."""
         return next((k for k, x in self.inputs.items() if isinstance(x.op, RandomState)), None)
+
+    @property
+    def computed_sizes(self) -> list[Size]:
+        """The distinct sizes that its nodes compute from the data."""
+        return list({x.op.size: None for x in self.nodes if isinstance(x.op, ComputedSize)})
 
     @cached_property
     def uses(self) -> Counter[Node]:

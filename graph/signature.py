@@ -3,8 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tilewright.graph.sizes import Dim, Dims, Size, Symbol, symbols_of, value_of
-from tilewright.graph.tensor import Shape
+from tilewright.graph.sizes import (
+    DataSymbol,
+    Dim,
+    Dims,
+    Lengths,
+    Size,
+    Symbol,
+    symbols_of,
+    value_of,
+)
+from tilewright.graph.tensor import Array, Shape
+
+# The name of a graph's first output, if it has sizes that depend on the data. No caller sees it. It
+# lists the value of each of `data_symbols`, and then the results of the checks on such sizes, which
+# nothing else would read.
+DATA_SIZES = "\0data sizes"
 
 # What the names of state begin with where the model's file keeps it inside: for TFLite's resource
 # variables, and for the variable tensors of its LSTM.
@@ -46,10 +60,21 @@ class Signature:
     # Each input that is state, with the output that it takes its next value from. The two have one
     # type and padded shape, which is the same in all variants.
     state: Mapping[str, str] = field(default_factory=dict)
+    data_symbols: tuple[DataSymbol, ...] = ()  # which `conditions` never have
+    # The names of the nodes that take a size from the data. The graph has `DATA_SIZES` if any does.
+    data_nodes: tuple[str, ...] = ()
 
     @property
     def symbols(self) -> list[Symbol]:
         return symbols_of(*(dim for dims in self.inputs.values() for dim in dims))
+
+    def output_shapes(self, lengths: Lengths, results: Mapping[str, Array]) -> dict[str, Shape]:
+        """The true shapes of the outputs, after a run at these lengths has given these results."""
+        counts = {x.name: int(results[DATA_SIZES][at]) for at, x in enumerate(self.data_symbols)}
+        return {
+            name: tuple(value_of(dim, {**lengths, **counts}) for dim in dims)
+            for name, dims in self.outputs.items()
+        }
 
     def lengths(self, shapes: Mapping[str, Shape]) -> dict[str, int] | None:
         """Each symbol's value, by name, for inputs of these shapes. None if they do not fit."""

@@ -1,5 +1,6 @@
-"""Sizes that are known only at run time, as polynomials in the lengths of a model's input axes.
+"""Sizes that are known only at run time, as polynomials in symbols.
 
+A symbol is the length of one of a model's input axes, or a count that it computes from its data.
 Arithmetic on a `Size` gives a plain integer wherever the result is constant. So `==` tells whether
 two sizes are equal for all inputs, as far as their expressions show it.
 """
@@ -26,6 +27,13 @@ class Symbol:
     name: str
     low: int
     high: int
+
+
+@dataclass(frozen=True)
+class DataSymbol(Symbol):
+    """A count that a node computes from the data, so that it is known only during a run."""
+
+    node: str
 
 
 @dataclass(frozen=True)
@@ -190,6 +198,10 @@ def symbols_of(*dims: Dim) -> list[Symbol]:
         else:
             found += symbols_of(atom.first, atom.second)
     return list(dict.fromkeys(found))
+
+
+def depends_on_data(*dims: Dim) -> bool:
+    return any(isinstance(symbol, DataSymbol) for symbol in symbols_of(*dims))
 
 
 def written(dim: Dim, name_of: Callable[[Symbol], str], prefix: str = "") -> str:

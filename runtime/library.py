@@ -91,13 +91,19 @@ class Context:
         inputs.format.pack_into(inputs.lengths, 0, *lengths)
         if status := self._library.output_shapes(self._handle, inputs.pointers, outputs.pointers):
             raise self._error(status)
+        return self.last_shapes()
+
+    def last_shapes(self) -> list[tuple[int, ...]]:
+        """The outputs' shapes: the largest that they can have before a run, and the true after."""
+        outputs = self._outputs
         return list(map(outputs.format.unpack_from(outputs.lengths).__getitem__, outputs.parts))
 
     def run(self, inputs: bytes, outputs: bytes) -> None:
         """Runs on two packed lists of pointers."""
         library = self._library
         if library.manifest.sizes:
-            status = library.run_shaped(self._handle, inputs, self._inputs.pointers, outputs, None)
+            given, found = self._inputs.pointers, self._outputs.pointers
+            status = library.run_shaped(self._handle, inputs, given, outputs, found)
         else:
             status = library.run(self._handle, inputs, outputs)
         if status:

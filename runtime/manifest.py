@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 from tilewright.errors import InputError
 
 SECTION = ".tilewright"
-FORMAT = 2
+FORMAT = 3
+SIZED_FORMAT = 2  # of a library with ranges or state, in which no size depends on the data
 FIXED_FORMAT = 1  # of a library that takes one size and has no state, which any release can load
 _SINCE_FORMAT_2 = ("min_shape", "bounds", "fixed_bytes")
 EMULATED = "cuda-emulated"  # the name of the target that emulates a GPU
@@ -80,6 +81,14 @@ class StateTie:
 
 
 @dataclass(frozen=True)
+class SizeBound:
+    """The most that a size can be which one of the model's nodes computes from the data."""
+
+    node: str
+    bound: int
+
+
+@dataclass(frozen=True)
 class SizeInfo:
     """The sizes and the state of a library that takes several sizes, or has state."""
 
@@ -87,15 +96,18 @@ class SizeInfo:
     state: tuple[TensorInfo, ...]
     # The shapes of the inputs in one large call that it takes after a reset, if one was found.
     example: tuple[tuple[int, ...], ...] | None
-    most_sizes: int  # that the kernels of any one variant take as inputs
+    most_sizes: int  # that the kernels of any one variant take as inputs, or compute
     ties: tuple[StateTie, ...]  # in the order of `state`
+    size_bounds: tuple[SizeBound, ...] = ()  # the largest of any variant
 
     @staticmethod
     def parse(fields: Mapping[str, Any]) -> "SizeInfo":
         example = None if fields["example"] is None else tuple(map(tuple, fields["example"]))
         sets = tuple(map(_tensors, fields["input_sets"]))
         ties = tuple(StateTie(**tie) for tie in fields["ties"])
-        return SizeInfo(sets, _tensors(fields["state"]), example, fields["most_sizes"], ties)
+        bounds = tuple(SizeBound(**own) for own in fields.get("size_bounds", ()))
+        state = _tensors(fields["state"])
+        return SizeInfo(sets, state, example, fields["most_sizes"], ties, bounds)
 
 
 def _tensors(listed: Sequence[Mapping[str, Any]]) -> tuple[TensorInfo, ...]:
@@ -164,7 +176,11 @@ class Manifest:
 
         whole = asdict(self, dict_factory=known)
         fields = {name: value for name, value in whole.items() if value is not None}
-        return json.dumps({"format": FORMAT if self.sizes else FIXED_FORMAT, **fields}).encode()
+        number = FORMAT if self.sizes else FIXED_FORMAT
+        if self.sizes and not self.sizes.size_bounds:
+            number = SIZED_FORMAT
+            del fields["sizes"]["size_bounds"]
+        return json.dumps({"format": number, **fields}).encode()
 
 
 def read_manifest(file: BinaryIO, path: Path) -> Manifest:

@@ -74,6 +74,7 @@ class Model:
         self.accuracy = manifest.accuracy
         self.state = manifest.sizes.state if manifest.sizes else ()
         self.input_sets = manifest.sizes.input_sets if manifest.sizes else (manifest.inputs,)
+        self._has_data_sizes = bool(manifest.sizes and manifest.sizes.size_bounds)
         self._names = {info.name for info in self.inputs}
         self._input_types = [(info, np.dtype(info.dtype)) for info in self.inputs]
         self._output_types = [
@@ -162,6 +163,9 @@ class Model:
                     results[name] = np.empty(shape, dtype)
             sources = self._input_list(*map(_address, arrays))
             runner(context, sources, self._output_list(*map(_address, results.values())))
+            if self._has_data_sizes:
+                for array, shape in zip(results.values(), context.last_shapes(), strict=True):
+                    array.resize(shape, refcheck=False)  # which frees the rest, and copies nothing
             return results
         finally:
             idle.append(context)

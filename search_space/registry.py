@@ -23,7 +23,8 @@ from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.faults import CpuChecked
 from tilewright.search_space.cpu.global_pool import GlobalPool
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
-from tilewright.search_space.cpu.padded import CpuAppend, CpuMask
+from tilewright.search_space.cpu.nonzero import CpuNonZero
+from tilewright.search_space.cpu.padded import CpuAppend, CpuComputedSize, CpuMask, CpuTruncate
 from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
 from tilewright.search_space.cpu.scatter import CpuOverwritten, CpuScatter
 from tilewright.search_space.cpu.sort import CpuArgSort
@@ -105,6 +106,7 @@ BUILT_IN = Registry(
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
         GlobalPool,
         *(CpuArgSort, GpuArgSort),
+        *(CpuComputedSize, CpuTruncate, CpuNonZero),
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),

@@ -56,7 +56,7 @@ int tw_buffers_create(tw_buffers *buffers, const tw_dispatch *d) {
     buffers->sizes.is_reset = 1;
     buffers->sizes.values = calloc(d->most_sizes + 1, sizeof(int64_t));
     buffers->inputs = calloc(d->inputs + d->states + d->most_sizes + 1, sizeof(void *));
-    buffers->outputs = calloc(d->outputs + d->states, sizeof(void *));
+    buffers->outputs = calloc(d->outputs + d->states + 1, sizeof(void *));
     tw_storage *storage = calloc(1, sizeof *storage + d->states * sizeof *storage->states);
     buffers->storage = storage;
     if (!buffers->sizes.values || !buffers->inputs || !buffers->outputs || !storage) return 0;
@@ -77,13 +77,14 @@ void tw_buffers_destroy(tw_buffers *buffers) {
 
 typedef enum { INTO_PADDED, OUT_OF_PADDED } direction;
 
-/* Copies between a dense block and the corner of a padded one. Returns the dense block's end. */
+/* Copies between a dense block and the corner of a padded one. Returns the dense block's end.
+ * Out of a padded block, both may start at the same address. */
 static char *copy_block(direction way, char *dense, char *padded, size_t padded_bytes,
                         const int64_t *shape, const int64_t *padded_shape, int rank) {
     size_t step = padded_bytes / padded_shape[0];
     if (!memcmp(shape + 1, padded_shape + 1, (rank - 1) * sizeof *shape)) {
         if (way == INTO_PADDED) memcpy(padded, dense, shape[0] * step);
-        else memcpy(dense, padded, shape[0] * step);
+        else if (dense != padded) memmove(dense, padded, shape[0] * step);
         return dense + shape[0] * step;
     }
     for (int64_t i = 0; i < shape[0]; i++)
@@ -92,11 +93,12 @@ static char *copy_block(direction way, char *dense, char *padded, size_t padded_
     return dense;
 }
 
-/* Copies one of the caller's tensors, if the kernels have another buffer for it. */
+/* Copies one of the caller's tensors, if the kernels have another buffer or shape for it. */
 static void copy_tensor(const tw_sizes *sizes, const tw_tensor *tensor, direction way,
                         const void *dense, const void *padded) {
     const int64_t *lengths = sizes->dispatch->variants[sizes->variant].padded;
-    if (dense != padded && bytes_of(tensor, sizes->values))
+    size_t bytes = bytes_of(tensor, sizes->values);
+    if (bytes && (dense != padded || bytes != bytes_of(tensor, lengths)))
         copy_block(way, (char *)dense, (char *)padded, bytes_of(tensor, lengths),
                    sizes->values + tensor->first_axis, lengths + tensor->first_axis, tensor->rank);
 }
@@ -139,10 +141,12 @@ int tw_buffers_prepare(tw_buffers *buffers, const void *const *inputs, void *con
         buffers->inputs[d->inputs + i] = own.present;
         buffers->outputs[d->outputs + i] = variant->in_place[i] ? own.present : own.spare;
     }
-    const int64_t *size_inputs = sizes->values + tw_axis_count(d) + 2 * variant->condition_count;
+    int64_t *kernel_sizes = tw_kernel_sizes(sizes);
     for (int i = 0; i < variant->size_input_count; i++)
-        buffers->inputs[d->inputs + d->states + i] = size_inputs + i;
+        buffers->inputs[d->inputs + d->states + i] = kernel_sizes + i;
     buffers->inputs[d->inputs + d->states + variant->size_input_count] = &buffers->random;
+    buffers->outputs[d->outputs + d->states] =
+        kernel_sizes + variant->size_input_count + variant->computed_size_count;
     return TW_FITS;
 }
 
@@ -150,6 +154,7 @@ void tw_buffers_commit(tw_buffers *buffers, void *const *outputs) {
     tw_sizes *sizes = &buffers->sizes;
     const tw_dispatch *d = sizes->dispatch;
     const tw_tensor *results = &d->tensors[tw_first_output(d)];
+    d->variants[sizes->variant].finish(sizes->values);
     for (int i = 0; i < d->outputs; i++)
         copy_tensor(sizes, &results[i], OUT_OF_PADDED, outputs[i], buffers->outputs[i]);
     for (int i = 0; i < d->states; i++) {

@@ -13,7 +13,7 @@ typedef struct tw_storage tw_storage;
 typedef struct {
     tw_sizes sizes;
     const void **inputs; /* of the kernels: the caller's, the state, the sizes, and `random` */
-    void **outputs;      /* of the kernels: the caller's, and then the next state */
+    void **outputs;      /* of the kernels: the caller's, the next state, and counts of the data */
     tw_storage *storage;
     struct {
         uint64_t seed, calls; /* the calls that have succeeded since seeding */
@@ -26,7 +26,7 @@ void tw_buffers_destroy(tw_buffers *buffers);
 
 /* Sets `inputs` and `outputs` for the variant that was chosen. Returns TW_FITS or TW_NULL_POINTER. */
 int tw_buffers_prepare(tw_buffers *buffers, const void *const *inputs, void *const *outputs);
-/* After a run that succeeded: fills the caller's outputs, and advances the state. */
+/* After a run that succeeded: finds the true sizes, fills the outputs, and advances the state. */
 void tw_buffers_commit(tw_buffers *buffers, void *const *outputs);
 void tw_buffers_reset(tw_buffers *buffers);
 

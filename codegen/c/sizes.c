@@ -233,6 +233,17 @@ int tw_choose_variant(tw_sizes *sizes, const int64_t *const *shapes) {
     return explain(sizes);
 }
 
+int tw_check_shapes_wanted(tw_sizes *sizes, int64_t *const *shapes) {
+    const tw_tensor *output = &sizes->dispatch->tensors[tw_first_output(sizes->dispatch)];
+    for (int i = 0; i < sizes->dispatch->outputs; i++, output++) {
+        if (!output->has_data_shape || (shapes && shapes[i])) continue;
+        add_text(sizes, "The shape of the output '%.200s' depends on the data. Call run_shaped, "
+                        "with an array for that shape.", output->name);
+        return TW_BAD_SIZE;
+    }
+    return TW_FITS;
+}
+
 void tw_report_shapes(const tw_sizes *sizes, int64_t *const *shapes) {
     const tw_tensor *output = &sizes->dispatch->tensors[tw_first_output(sizes->dispatch)];
     for (int i = 0; shapes && i < sizes->dispatch->outputs; i++, output++)

@@ -16,6 +16,7 @@ enum { TW_FITS = 0, TW_NULL_POINTER = 1, TW_BAD_SIZE = 10, TW_STATE_FULL = 11 };
 typedef struct {
     const char *name;
     int32_t rank, first_axis, item_bytes;
+    int32_t has_data_shape; /* whether it is an output whose shape depends on the data */
 } tw_tensor;
 
 /* The lengths that one variant takes for an axis of an input or of the state. */
@@ -34,10 +35,14 @@ typedef struct {
     const tw_axis *axes;
     const int64_t *padded; /* the length of every axis, as the kernels have it */
     /* From the axes of the inputs and the state, computes what follows them in the same list: the
-     * other axes, both sides of each condition, and the sizes that the kernels take as inputs. */
+     * other axes, both sides of each condition, the sizes that the kernels take as inputs, and those
+     * that they compute. Whatever depends on the data gets its largest value. */
     void (*compute)(int64_t *sizes);
+    /* After a run, which has written its counts of the data at the end of that list, gives those
+     * sizes their true values. */
+    void (*finish)(int64_t *sizes);
     const tw_condition *conditions;
-    int32_t condition_count, size_input_count;
+    int32_t condition_count, size_input_count, computed_size_count;
     const char *in_place; /* for each state, whether the kernels update it where it lies */
 } tw_variant;
 
@@ -63,7 +68,9 @@ typedef struct {
 /* Chooses the variant for inputs of these shapes, and computes its sizes. If there is none, it
  * describes the problem. The shape of an input that can have only one may be NULL. */
 int tw_choose_variant(tw_sizes *sizes, const int64_t *const *shapes);
-/* Writes the true shape of each output. */
+/* Refuses a call that would not learn the shape of an output that depends on the data. */
+int tw_check_shapes_wanted(tw_sizes *sizes, int64_t *const *shapes);
+/* Writes the true shape of each output, or before a run the largest that it can have. */
 void tw_report_shapes(const tw_sizes *sizes, int64_t *const *shapes);
 /* Gives the state the shape that the present call has produced. */
 void tw_advance_state(tw_sizes *sizes);
@@ -79,8 +86,15 @@ static inline int tw_axis_count(const tw_dispatch *d) {
     return d->tensors[tw_first_next_state(d) + d->states].first_axis;
 }
 
-/* For the generated `compute` functions. */
+/* The sizes of the present call that its kernels take as inputs, and then those that they compute. */
+static inline int64_t *tw_kernel_sizes(const tw_sizes *sizes) {
+    const tw_dispatch *d = sizes->dispatch;
+    return sizes->values + tw_axis_count(d) + 2 * d->variants[sizes->variant].condition_count;
+}
+
+/* For the generated functions. */
 static inline int64_t tw_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t tw_clamp(int64_t a, int64_t most) { return a < 0 ? 0 : tw_min(a, most); }
 static inline int64_t tw_floor_div(int64_t a, int64_t positive) {
     return a / positive - (a % positive < 0);
 }

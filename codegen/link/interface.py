@@ -6,8 +6,8 @@ from functools import cached_property
 
 from tilewright.codegen.link.program import Program
 from tilewright.errors import InputError
-from tilewright.graph.signature import Signature
-from tilewright.graph.sizes import Dims, bounds
+from tilewright.graph.signature import DATA_SIZES, Signature
+from tilewright.graph.sizes import Dims, bounds, depends_on_data
 from tilewright.graph.tensor import TensorType
 from tilewright.runtime.manifest import TensorInfo
 
@@ -22,7 +22,7 @@ class Interface:
 
     @property
     def has_signature(self) -> bool:
-        """Whether it takes more than one size, or has state."""
+        """Whether it takes more than one size, has state, or has sizes that depend on the data."""
         return self.programs[0].signature is not None
 
     @property
@@ -54,7 +54,7 @@ class Interface:
 
     @cached_property
     def outputs(self) -> TensorInfos:
-        hidden = set(self.state_outputs.values())
+        hidden = {DATA_SIZES, *self.state_outputs.values()}
         names = (name for name in self.programs[0].outputs if name not in hidden)
         return tuple(_widest(self._output_in_each(name)) for name in names)
 
@@ -76,7 +76,11 @@ class Interface:
     @property
     def kernel_outputs(self) -> list[str]:
         """The names of every program's outputs, in the order in which the C runtime passes them."""
-        return [*(x.name for x in self.outputs), *self.state_outputs.values()]
+        return [*(x.name for x in self.outputs), *self.state_outputs.values(), DATA_SIZES]
+
+    def has_data_shape(self, output: str) -> bool:
+        """Whether the shape of an output depends on the data, in any variant."""
+        return any(depends_on_data(*own.outputs[output]) for own in self.signatures)
 
     @cached_property
     def _input_sets(self) -> list[TensorInfos]:

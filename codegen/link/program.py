@@ -46,6 +46,7 @@ class Program:
     signature: Signature | None = None  # None if the library takes one size, and has no state
     sizes: Mapping[str, Size] = field(default_factory=dict)  # the inputs that hold sizes
     random_state: str | None = None  # the input that holds the seed and the number of the call
+    computed_sizes: Sequence[Size] = ()  # those that depend on the data, which kernels compute
     in_place: frozenset[str] = frozenset()  # the state whose input and output share their memory
     # They run after a fault, and take back updates in place. Their flags follow that of `fault`.
     restores: Sequence[Call] = ()

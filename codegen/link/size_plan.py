@@ -9,8 +9,8 @@ from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.c_text import array, braced, c_string, table
 from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.program import Program
-from tilewright.graph.signature import Signature
-from tilewright.graph.sizes import Dim, Dims, Size, bounds, written
+from tilewright.graph.signature import DATA_SIZES, Signature
+from tilewright.graph.sizes import Dim, Dims, Size, Symbol, bounds, depends_on_data, written
 from tilewright.graph.tensor import TensorType
 from tilewright.runtime.manifest import describe_sets
 
@@ -21,13 +21,13 @@ def size_plan(interface: Interface) -> Iterator[str]:
     variants = [_VariantSizes(interface, program, signature) for program, signature in pairs]
     yield from table("tw_tensor tw_all_tensors", _tensor_rows(variants[0]))
     for number, variant in enumerate(variants):
-        yield from variant.function(f"tw_compute_{number}")
-    rows = (own.row(f"tw_compute_{number}") for number, own in enumerate(variants))
+        yield from variant.functions(number)
+    rows = (own.row(number) for number, own in enumerate(variants))
     yield from table("tw_variant tw_variants", rows)
     fields = (
         *("tw_all_tensors", len(interface.inputs), len(interface.state), len(interface.outputs)),
         *("tw_variants", len(variants)),
-        max(len(own.known) + len(own.computed) for own in variants),
+        max(own.count for own in variants),
         max(own.staging_bytes for own in variants),
         c_string(describe_sets(interface.input_sets)),
     )
@@ -60,7 +60,7 @@ class _VariantSizes:
     @cached_property
     def outputs(self) -> list[_Padded]:
         """The caller's outputs, and then the next state."""
-        names = self.interface.kernel_outputs
+        names = (name for name in self.interface.kernel_outputs if name != DATA_SIZES)
         return [_Padded(x, self.program.outputs[x], self.signature.outputs[x]) for x in names]
 
     @cached_property
@@ -71,7 +71,14 @@ class _VariantSizes:
     @cached_property
     def computed(self) -> list[Dim]:
         sides = (dim for own in self.signature.conditions for dim in (own.first, own.second))
-        return [*_axes(self.outputs), *sides, *self.program.sizes.values()]
+        held = (*self.program.sizes.values(), *self.program.computed_sizes)
+        return [*_axes(self.outputs), *sides, *held]
+
+    @property
+    def count(self) -> int:
+        """The length of the list, which ends with the elements of `DATA_SIZES`."""
+        measured = self.program.outputs.get(DATA_SIZES)
+        return len(self.known) + len(self.computed) + (measured.size if measured else 0)
 
     @property
     def staging_bytes(self) -> int:
@@ -79,15 +86,27 @@ class _VariantSizes:
         given = (*self.inputs[: len(interface.inputs)], *self.outputs[: len(interface.outputs)])
         return sum(aligned(x.type.nbytes) for x in given if x.dims != x.type.shape)
 
-    def function(self, name: str) -> Iterator[str]:
-        """A C function that computes the sizes. It names a symbol by the first axis that has it."""
-        yield f"static void {name}(int64_t *sizes) {{"
+    def functions(self, number: int) -> Iterator[str]:
+        """The C functions that compute the sizes: one for before a run, and one for after it."""
+        rooms = dict(enumerate((n for x in self.outputs for n in x.type.shape), len(self.known)))
+        before, after = [], []
         for at, dim in enumerate(self.computed, len(self.known)):
-            text = written(dim, lambda x: f"sizes[{self.known.index(Size.of(x))}]", "tw_")
-            yield f"    sizes[{at}] = {text};"
-        yield "}"
+            text = written(dim, self._symbol_text, "tw_")
+            if depends_on_data(dim):
+                largest = min(bounds(dim)[1], rooms.get(at, bounds(dim)[1]))
+                after.append(f"    sizes[{at}] = tw_clamp({text}, {largest});")
+                text = str(largest)
+            before.append(f"    sizes[{at}] = {text};")
+        yield from (f"static void tw_compute_{number}(int64_t *sizes) {{", *before, "}")
+        yield from (f"static void tw_finish_{number}(int64_t *sizes) {{", *after, "}")
 
-    def row(self, function: str) -> Sequence[object]:
+    def _symbol_text(self, symbol: Symbol) -> str:
+        """A symbol in C: the first axis that has it, or its element of `DATA_SIZES`."""
+        if symbol in (measured := self.signature.data_symbols):
+            return f"sizes[{len(self.known) + len(self.computed) + measured.index(symbol)}]"
+        return f"sizes[{self.known.index(Size.of(symbol))}]"
+
+    def row(self, number: int) -> Sequence[object]:
         """The fields of its `tw_variant`."""
         axes = []
         for at, dim in enumerate(self.known):
@@ -99,9 +118,10 @@ class _VariantSizes:
         ]
         in_place = (int(name in self.program.in_place) for name in self.interface.state_outputs)
         return (
-            *(array("tw_axis", axes), array("int64_t", padded), function),
+            *(array("tw_axis", axes), array("int64_t", padded)),
+            *(f"tw_compute_{number}", f"tw_finish_{number}"),
             *(array("tw_condition", conditions), len(conditions), len(self.program.sizes)),
-            array("char", in_place),
+            *(len(self.program.computed_sizes), array("char", in_place)),
         )
 
 
@@ -113,5 +133,7 @@ def _tensor_rows(variant: _VariantSizes) -> Iterator[Sequence[object]]:
     tensors = [*variant.inputs, *variant.outputs]
     *firsts, total = itertools.accumulate((x.type.rank for x in tensors), initial=0)
     for tensor, first in zip(tensors, firsts, strict=True):
-        yield c_string(tensor.name), tensor.type.rank, first, tensor.type.itemsize
-    yield "NULL", 0, total, 0
+        is_output = tensor in variant.outputs
+        by_data = is_output and variant.interface.has_data_shape(tensor.name)
+        yield c_string(tensor.name), tensor.type.rank, first, tensor.type.itemsize, int(by_data)
+    yield "NULL", 0, total, 0, 0

@@ -1,7 +1,7 @@
 """Loads a model file as a graph, or as one for each variant of a library with several sizes."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,7 +20,8 @@ from tilewright.graph.frontends.common.input_shapes import (
 )
 from tilewright.graph.frontends.formats import ModelFile, read_model
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
-from tilewright.graph.frontends.ranges.tensor import RangeRefused
+from tilewright.graph.frontends.ranges.size_table import NoBound, matches
+from tilewright.graph.frontends.ranges.tensor import DataSizeRefused, NeedsPadding, RangeRefused
 from tilewright.graph.frontends.state import (
     check_patterns,
     keeps_lstm_state,
@@ -31,6 +32,8 @@ from tilewright.graph.frontends.variants import variants_of
 from tilewright.graph.model import Graph
 from tilewright.graph.signature import LSTM_PREFIX, Signature
 from tilewright.graph.tensor import Shape, ShapeError
+
+LISTED_NODES = 8  # at most, in a message
 
 
 @dataclass(frozen=True)
@@ -91,13 +94,29 @@ def load_models(
                 f"The inputs are: {', '.join(map(repr, names)) or 'none'}."
             )
     check_patterns(ties, [name for name in names if name not in kept])
-    return [_variants(file, sets, _state_of(file, ties)) for file in files]
+    models = [_variants(file, sets, _state_of(file, ties)) for file in files]
+    _check_size_bounds(options, itertools.chain(*models))
+    return models
 
 
 def _state_of(file: ModelFile, ties: Sequence[tuple[str, str]]) -> dict[str, str]:
     """The output that each input of the state is tied to, by the user or by the file itself."""
     inputs = [name for name in file.input_shapes if name not in file.state]
     return {**tied_outputs(ties, inputs), **file.state}
+
+
+def _check_size_bounds(options: ImportOptions, models: Iterable[LoadedModel]) -> None:
+    nodes = list({x: None for m in models if m.signature for x in m.signature.data_nodes})
+    for pattern in options.size_bounds:
+        if not any(matches(pattern, name) for name in nodes):
+            listed, more = ", ".join(map(repr, nodes[:LISTED_NODES])), nodes[LISTED_NODES:]
+            remedy = (
+                f"Choose from {listed}{' and more' * bool(more)}." if nodes else "Leave it out."
+            )
+            raise InputError(
+                f"--size-bound {pattern!r} matches no node that has a size which depends on the "
+                f"data.{suggestion(pattern, nodes)} {remedy}"
+            )
 
 
 def _variants(
@@ -113,7 +132,8 @@ def _variants(
         notices += own_notices
     _check_state_is_shared(distinct)
     models = _imported_sets(file, distinct, any(own_sets))
-    is_plain = len(models) == 1 and not (state or models[0].signature.symbols)
+    first = models[0].signature
+    is_plain = len(models) == 1 and not (state or first.symbols or first.data_nodes)
     return tuple(
         LoadedModel(
             file.path.name,
@@ -155,13 +175,20 @@ def _imported(file: ModelFile, inputs: RangedInputs, overridden: bool) -> list[P
     try:
         return variants_of(file, inputs)
     except TooLarge as error:
-        raise InputError(
-            f"{path}: {error}. Use a smaller batch or input size, or split the model."
-        ) from None
+        bounded = file.options.size_bounds or file.options.default_size_bound
+        smaller = "--size-bound, batch or input size" if bounded else "batch or input size"
+        raise InputError(f"{path}: {error}. Use a smaller {smaller}, or split the model.") from None
     except BatchRefused as error:
         raise InputError(
             f"{path}: {error}. Keep the file's size, or export the model again with the size "
             "that you need or with that axis open."
+        ) from None
+    except NoBound as error:
+        raise InputError(f"{path}: {error}.") from None
+    except DataSizeRefused as error:
+        raise InputError(
+            f"{path}: {error}. Cut the model before that node with --stop-at, or export it with a "
+            "fixed size there."
         ) from None
     except RangeRefused as error:
         raise InputError(
@@ -176,7 +203,7 @@ def _remedy(file: ModelFile, inputs: RangedInputs, overridden: bool) -> str:
     for other in () if inputs.symbols else _other_axis_orders(inputs.shapes_at({})):
         try:
             graph_for(file, other)
-        except (ShapeError, InputError):
+        except (ShapeError, InputError, NeedsPadding):
             continue
         flag = " ".join(f"{name}:{show(shape)}" for name, shape in other.items())
         return f'The other axis order fits: try --input-shapes "{flag}".'

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from tilewright.errors import InputError, suggestion
 from tilewright.graph.frontends.common.input_shapes import StateTies, show
 from tilewright.graph.frontends.ranges.interface import PaddedModel
-from tilewright.graph.sizes import Size
+from tilewright.graph.sizes import Size, depends_on_data
 from tilewright.graph.tensor import Shape
 
 EXAMPLE = '--state "past.*=present.*"'
@@ -86,6 +86,11 @@ def state_capacities(model: PaddedModel) -> dict[str, Shape]:
             raise InputError(f"--state ties several inputs to the output {output!r}. Keep one.")
         x, y = graph.inputs[name], graph.outputs[output]
         before, after = signature.inputs[name], signature.outputs[output]
+        if depends_on_data(*after):
+            raise InputError(
+                f"The shape of the output {output!r} depends on the data, so it cannot be state. "
+                f"Leave it out of --state, and pass it to the input {name!r} yourself."
+            )
         pairs = zip(before, after, strict=False)
         fits = all(isinstance(old, Size) or old == new for old, new in pairs)
         if (x.dtype, x.rank) != (y.dtype, y.rank) or not fits:

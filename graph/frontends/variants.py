@@ -17,7 +17,7 @@ from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.generalise import Trace, generalised
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
 from tilewright.graph.frontends.ranges.size_table import SizeTable
-from tilewright.graph.frontends.ranges.tensor import PaddedTensor, capacity_of
+from tilewright.graph.frontends.ranges.tensor import NeedsPadding, PaddedTensor, capacity_of
 from tilewright.graph.frontends.state import state_capacities
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Input
@@ -68,6 +68,28 @@ def _widest(file: ModelFile, inputs: RangedInputs) -> tuple[RangedInputs, Padded
 
 
 def _imported(file: ModelFile, inputs: RangedInputs) -> PaddedModel:
+    try:
+        return _imported_by_shapes(file, inputs)
+    except NeedsPadding as needed:
+        assert file.padded_graph
+        _check_batch_is_kept(file, inputs, str(needed))
+        return file.padded_graph(inputs)
+
+
+def _check_batch_is_kept(file: ModelFile, inputs: RangedInputs, node: str) -> None:
+    """Refuses a change to an axis that may be a fixed batch, whose samples cannot be followed."""
+    for name, dims in inputs.dims.items():
+        for axis, (old, new) in enumerate(zip(file.input_shapes[name] or (), dims, strict=False)):
+            is_fixed = isinstance(old, int) and old > 0
+            if is_fixed and old != new and (axis == 0 or axis == old == 1):
+                raise ShapeError(
+                    f"axis {axis} of {name!r} is {old} in the file and may be a batch, which "
+                    f"cannot change since the size of {node!r} depends on the data"
+                )
+
+
+def _imported_by_shapes(file: ModelFile, inputs: RangedInputs) -> PaddedModel:
+    """A variant by the method that its input shapes call for, which may raise NeedsPadding."""
     if not inputs.symbols:
         graph = graph_for(file, inputs.shapes_at({}))
         outputs = {name: y.shape for name, y in graph.outputs.items()}

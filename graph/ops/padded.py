@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.graph.ops.basic import Input
-from tilewright.graph.sizes import Size
+from tilewright.graph.sizes import Size, symbols_of, value_of
 from tilewright.graph.tensor import Array, Op, TensorType, replaced
 
 COUNT = TensorType((1,), "int64")  # the type of a run-time size
@@ -26,6 +26,23 @@ class SizeInput(Input):
     @property
     def input_name(self) -> str:
         return f"size {self.size}"
+
+
+@dataclass(frozen=True)
+class ComputedSize(Op):
+    """Holds the value of a size that depends on the data. It has an operand for each symbol.
+
+    If the size is a single `DataSymbol`, its operand is the count that defines that symbol.
+    """
+
+    size: Size
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return COUNT
+
+    def evaluate(self, *operands: Array) -> Array:
+        lengths = {s.name: x.item() for s, x in zip(symbols_of(self.size), operands, strict=True)}
+        return np.array([value_of(self.size, lengths)], COUNT.dtype)
 
 
 @dataclass(frozen=True)
@@ -77,7 +94,8 @@ class Truncate(Op):
     """Says that only the first `count` elements along an axis are true, as the data decides.
 
     Its operands are the tensor and the count, which lies between 0 and the length of that axis. A
-    converter returns it, and the importer replaces it by a padded tensor with a size of its own.
+    converter may return it, and the importer then gives that axis a size of its own. It stays in
+    the graph as the place where that padding starts.
     """
 
     axis: int

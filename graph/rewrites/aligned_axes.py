@@ -6,7 +6,7 @@ from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Concat, Copy, Gather, Pad, Reduce, Slice
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Layer, Pool, WindowAxis
-from tilewright.graph.ops.padded import Append, Mask
+from tilewright.graph.ops.padded import Append, Mask, Truncate
 from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.ops.scatter import Scatter
@@ -28,7 +28,7 @@ def _mixed_axes(task: Task, position: int) -> Sequence[int] | None:
     op, last = task.op, task.result.rank - 1
     op = op.unwrapped if isinstance(op, Layer) else op.then if isinstance(op, Prologue) else op
     match op, position:
-        case Elementwise() | Copy(), _:
+        case (Elementwise() | Copy(), _) | (Truncate(), 0):
             return ()
         case Reduce() | Rowwise(), _:
             return op.axes

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.graph import sizes
 from tilewright.graph.model import Node, unreshaped
-from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.ops.padded import ComputedSize, SizeInput
 from tilewright.graph.sizes import Dim, Dims
 from tilewright.graph.strided import Strided, joined
 from tilewright.graph.task import Operand
@@ -141,6 +141,6 @@ def of_true_shape(padded: Shape, true: Dims) -> list[Bound]:
 def count_in(node: Node) -> Dim | None:
     """The size that an operand holds, if that is known."""
     source = unreshaped(node)
-    if isinstance(source.op, SizeInput):
+    if isinstance(source.op, SizeInput | ComputedSize) and not source.task.epilogue:
         return source.op.size
     return None if source.value is None else int(source.value.item())

@@ -4,15 +4,14 @@ It may skip what is padding, and also what no reader needs. The latter bounds va
 pads, such as a causal mask. A bound can always be dropped, which only costs time.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewright.graph.builder import count_node
-from tilewright.graph.model import Graph, Node
+from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather, Reshape, Transpose
-from tilewright.graph.ops.padded import Append, Mask
+from tilewright.graph.ops.padded import Append, ComputedSize, Mask, SizeInput, Truncate
 from tilewright.graph.rewrites.aligned_axes import aligned_axes
 from tilewright.graph.rewrites.bounds import (
     Bound,
@@ -27,7 +26,7 @@ from tilewright.graph.rewrites.bounds import (
 )
 from tilewright.graph.rewrites.padding_bounds import padding_bounds
 from tilewright.graph.signature import Signature
-from tilewright.graph.sizes import Dim, Size
+from tilewright.graph.sizes import Dim
 from tilewright.graph.strided import Strided
 from tilewright.graph.task import Extent
 from tilewright.graph.tensor import inverse
@@ -39,18 +38,31 @@ def with_extents(graph: Graph, signature: Signature | None) -> Graph:
         return graph
     inputs, skipped = dict(graph.inputs), _skipped(graph, signature)
 
-    @functools.cache
+    counts: dict[Dim, Node] = {}
+
     def holding(count: Dim) -> Node:
-        node = count_node(count)
-        return inputs.setdefault(node.name, node) if isinstance(count, Size) else node
+        if count not in counts:
+            node = count_node(count, holding)
+            is_input = isinstance(node.op, SizeInput)
+            counts[count] = inputs.setdefault(node.name, node) if is_input else node
+        return counts[count]
 
-    def bounded(node: Node) -> Node:
+    def bounded(node: Node, operands: tuple[Node, ...]) -> Node:
         if not (bounds := skipped.get(node)):
-            return node
+            return node if operands == node.inputs else replace(node, inputs=operands)
         task = replace(node.task, extents=tuple(Extent(x.stride, x.size) for x in bounds))
-        return replace(node, task=task, inputs=(*node.inputs, *(holding(x.count) for x in bounds)))
+        return replace(node, task=task, inputs=(*operands, *(holding(x.count) for x in bounds)))
 
-    return Graph(inputs, graph.with_nodes(list(map(bounded, graph.nodes))).outputs)
+    # A count of the data can bound a node that does not read it, so those counts come first. None
+    # bounds what it is itself computed from, since it needs all of that.
+    symbols = {x: x.op.size for x in graph.nodes if isinstance(x.op, ComputedSize)}
+    symbols = {x: size for x, size in symbols.items() if size.symbol}
+    new: dict[Node, Node] = {}
+    for node in in_order([*symbols, *graph.outputs.values()]):
+        new[node] = bounded(node, tuple(new[x] for x in node.inputs))
+        if node in symbols:
+            counts.setdefault(symbols[node], new[node])
+    return Graph(inputs, {name: new[node] for name, node in graph.outputs.items()})
 
 
 def _skipped(graph: Graph, signature: Signature) -> dict[Node, list[Bound]]:
@@ -61,7 +73,7 @@ def _skipped(graph: Graph, signature: Signature) -> dict[Node, list[Bound]]:
         unread[x] = [bound for bound in unread.get(x, leaves) if bound in leaves]
 
     for name, node in graph.outputs.items():
-        add_reader(node, of_true_shape(node.shape, signature.outputs[name]))
+        add_reader(node, of_true_shape(node.shape, signature.outputs.get(name, node.shape)))
     padding, skipped = padding_bounds(graph, signature), {}
     for node in reversed(graph.nodes):
         if isinstance(node.op, Reshape):
@@ -96,7 +108,7 @@ def _counted_axis(node: Node, position: int) -> tuple[int, Node] | None:
     """The axis of an operand that its operator reads only up to a count, with that count."""
     last = len(node.task.operands) - 1
     match node.op:
-        case Mask(axis) if position == 0:
+        case Mask(axis) | Truncate(axis) if position == 0:
             return axis, node.inputs[1]
         case Append(axis) if position < 2:
             return axis, node.inputs[position + 2]

@@ -1,9 +1,9 @@
 """Follows padding forwards: which elements of each result are padding, given its operands'.
 
-Padding starts in the inputs, and an element that is computed from padding is padding too. The
-importer lets none of it reach a true result except through an operator that takes a count. What a
-mask has filled may be read all the same, until a window has gone over it or a gather has used it as
-indices.
+Padding starts in the inputs and at each `Truncate`, and an element that is computed from padding is
+padding too. The importer lets none of it reach a true result except through an operator that takes
+a count. What a mask has filled may be read all the same, until a window has gone over it or a
+gather has used it as indices.
 """
 
 import math
@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Pad, Reshape, Slice, Transpose
 from tilewright.graph.ops.layers import Convolution, ConvTranspose, Layer, Pool
-from tilewright.graph.ops.padded import Append, Mask
+from tilewright.graph.ops.padded import Append, Mask, Truncate
 from tilewright.graph.rewrites.aligned_axes import aligned_axes
 from tilewright.graph.rewrites.bounds import (
     Bound,
@@ -60,6 +60,8 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
     match task.op:
         case Mask(axis) if (count := count_in(node.inputs[1])) is not None:
             yield replace(on_axis(shape, axis, count), is_filled=True)
+        case Truncate(axis) if (count := count_in(node.inputs[1])) is not None:
+            yield on_axis(shape, axis, count)
         case Append(axis):
             first, second = map(count_in, node.inputs[2:4])
             if first is not None and second is not None:

@@ -1,14 +1,16 @@
 """CPU templates for the operators that keep padding from reaching a true result."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from tilewright.codegen import ir
 from tilewright.codegen.extents import load_count
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.padded import Append, Mask
-from tilewright.search_space.cpu.copying import needs_copy
+from tilewright.graph.ops.padded import Append, ComputedSize, Mask, Truncate
+from tilewright.graph.sizes import Atom, Dim, Quotient, Symbol, symbols_of
+from tilewright.search_space.cpu.copying import copy_tensor, needs_copy
 from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.template import Config, GenericTemplate
 
@@ -82,6 +84,47 @@ class CpuAppend(GenericTemplate):
             output.store((row, offset + at), source.load((row, at), self.lanes))
         with b.loop(length // self.lanes * self.lanes, length) as at:
             output.store((row, offset + at), source.load((row, at)))
+
+
+class CpuTruncate(GenericTemplate):
+    """Copies a tensor. Its extents leave out the padding."""
+
+    name, operators = "generic.truncate", (Truncate,)
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        copy_tensor(b, inputs[0], output, self.lanes)
+
+
+class CpuComputedSize(GenericTemplate):
+    """Evaluates a size from the values of its symbols."""
+
+    name, operators = "generic.computed_size", (ComputedSize,)
+    op: ComputedSize
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        with b.parallel(1):
+            pairs = zip(symbols_of(self.op.size), inputs, strict=True)
+            lengths = {symbol: view.load([0]) for symbol, view in pairs}
+            output.store([0], ir.as_value(_evaluated(self.op.size, lengths)))
+
+
+def _evaluated(size: Dim, lengths: Mapping[Symbol, Value]) -> Index:
+    def atom_value(atom: Atom) -> Index:
+        if isinstance(atom, Symbol):
+            return lengths[atom]
+        if isinstance(atom, Quotient):  # the IR divides only what is not negative
+            dividend, divisor = _evaluated(atom.dividend, lengths), atom.divisor
+            below_zero = 0 - (divisor - 1 - dividend) // divisor
+            return ir.select(dividend < 0, below_zero, dividend // divisor)
+        return ir.smaller(_evaluated(atom.first, lengths), _evaluated(atom.second, lengths))
+
+    if isinstance(size, int):
+        return size
+    return sum(math.prod(map(atom_value, atoms), start=n) for atoms, n in size.terms)
 
 
 def _lane_numbers(lanes: int) -> Value:

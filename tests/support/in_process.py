@@ -48,7 +48,17 @@ def _memory(size):
 def run(workload, feeds):
     """The outputs of a workload whose tasks have their fallbacks."""
     with loaded(workload) as call:
-        return call(feeds)
+        signature = workload.model.signature
+        if not (signature and signature.data_nodes):
+            return call(feeds)
+        return true_parts(workload, {}, call(feeds))
+
+
+def true_parts(workload, lengths, padded):
+    """The outputs of a run of a padded graph, without their padding."""
+    results = dict(zip(workload.graph.outputs, padded, strict=True))
+    shapes = workload.model.signature.output_shapes(lengths, results)
+    return [results[name][(*map(slice, shape), ...)] for name, shape in shapes.items()]
 
 
 @functools.cache

@@ -153,7 +153,9 @@ class Lite:
         blocked = [axis for axis, size in enumerate(sizes) if size > 1]
         levels += [schema.DimensionMetadataT(denseSize=sizes[axis]) for axis in blocked]
         tensor.sparsity = schema.SparsityParametersT(list(range(len(levels))), blocked, levels)
-        buffer.data = buffer.data[: count * np.prod(sizes) * np.dtype(self.dtypes[weights]).itemsize]
+        buffer.data = buffer.data[
+            : count * np.prod(sizes) * np.dtype(self.dtypes[weights]).itemsize
+        ]
         return weights
 
     def bias(self, count, x, w):

@@ -63,9 +63,9 @@ def eye_like(g: Scope, x: Node, *, dtype: int | None = None, k: int = 0) -> Node
 
 CONVERTERS = {
     "Constant": Converter(constant),
-    "ConstantOfShape": Converter(constant_of_shape),
+    "ConstantOfShape": Converter(constant_of_shape, size_operands=(0,)),
     "EyeLike": Converter(eye_like, takes_float16=True),
-    "Range": Converter(range_),
+    "Range": Converter(range_, size_operands=(0, 1, 2)),
     "Shape": Converter(shape_of, takes_float16=True),
     "Size": Converter(lambda g, x: g.constant(x.size, "int64"), takes_float16=True),
 }

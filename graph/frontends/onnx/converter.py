@@ -76,6 +76,7 @@ class Converter:
     since: int = 0  # the first opset, where users might expect an earlier one
     takes_float16: bool = False  # if not, it gets those operands as float32
     passed_on: frozenset[str] = frozenset()  # attributes that it hands to another converter
+    size_operands: tuple[int, ...] = ()  # the positions of those that may be sizes from the data
 
     @cached_property
     def attributes(self) -> set[str]:

@@ -26,7 +26,7 @@ def import_onnx(file: OnnxFile, input_shapes: Mapping[str, Shape]) -> Graph:
 
 
 def import_padded_onnx(file: OnnxFile, inputs: RangedInputs) -> PaddedModel:
-    """Imports a file whose open axes have ranges."""
+    """Imports a file whose open axes have ranges, or that has sizes which depend on the data."""
     diagnostics, axes = Diagnostics(file.path), {name: inputs.axes(name) for name in inputs.dims}
     walk = RangedWalk(file, diagnostics, axes)
     shapes = {name: tuple(map(capacity_of, own)) for name, own in axes.items()}

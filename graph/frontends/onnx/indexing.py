@@ -175,7 +175,7 @@ CONVERTERS = {
     "OneHot": Converter(one_hot),
     "ScatterElements": Converter(scatter_elements, {"reduction": ("none",)}, SCATTER_LIMIT),
     "ScatterND": Converter(scatter_nd, {"reduction": ("none",)}, SCATTER_LIMIT),
-    "Slice": Converter(slice_),
+    "Slice": Converter(slice_, size_operands=(1, 2)),
     "Split": Converter(split),
     "Trilu": Converter(triangle),
 }

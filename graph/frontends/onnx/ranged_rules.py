@@ -4,7 +4,7 @@ They make a shape from sizes, or are too common to convert at several sizes, as 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,17 +15,19 @@ from tilewright.graph.frontends.onnx import activations, arithmetic
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.operators import apply_padded
+from tilewright.graph.frontends.ranges.slicing import progression_length, sliced_between
 from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, axis_of_size, is_padded
+from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Dense
+from tilewright.graph.ops.padded import Truncate
 from tilewright.graph.sizes import (
     Dim,
     Dims,
     Size,
     bounds,
+    depends_on_data,
     exact_quotient,
-    larger,
     product,
-    smaller,
 )
 from tilewright.graph.tensor import Array, require
 
@@ -43,6 +45,10 @@ class RangedCall:
     @property
     def is_padded(self) -> bool:
         return any(x and x.is_padded for x in self.operands)
+
+    @property
+    def nodes(self) -> list[Node | None]:
+        return [x.node if x else None for x in self.operands]
 
     @cached_property
     def size_values(self) -> dict[int, Array]:
@@ -63,6 +69,11 @@ class RangedCall:
         assert x is not None
         return x
 
+    def with_operand(self, position: int, x: PaddedTensor) -> "RangedCall":
+        return replace(
+            self, operands=[*self.operands[:position], x, *self.operands[position + 1 :]]
+        )
+
     def dims(self, position: int, role: str) -> Dims:
         """The values of an operand that holds sizes or whole numbers."""
         x = self.operand(position)
@@ -78,7 +89,12 @@ class RangedCall:
         """The results of the ordinary converter, which have these axes, or else fixed shapes."""
         nodes = [x.node if x else None for x in operands or self.operands]
         results = self.converter.results(self.g, nodes, self.attributes)
-        return [PaddedTensor.fixed(y) if axes is None else PaddedTensor(y, axes) for y in results]
+        return [self._result(y, axes) for y in results]
+
+    def _result(self, y: Node, axes: Axes | None) -> PaddedTensor:
+        if isinstance(y.op, Truncate) and y not in self.nodes:
+            return self.b.counted(self._result(y.inputs[0], axes), y.op.axis, y.inputs[1])
+        return PaddedTensor.fixed(y) if axes is None else PaddedTensor(y, axes)
 
 
 Results = list[PaddedTensor] | None  # None leaves a node to the general method
@@ -153,8 +169,9 @@ def _shape(call: RangedCall) -> Results:
     return _holding(call, call.operand(0).dims[part])
 
 
-def _reshape(call: RangedCall) -> Results:
-    x, wanted = call.operand(0), list(call.dims(1, "sizes"))
+def reshaped(call: RangedCall, sizes: Dims) -> PaddedTensor:
+    """The first operand of a `Reshape` in a shape, which may have a 0 or a -1."""
+    x, wanted = call.operand(0), list(sizes)
     for at, size in enumerate(wanted[: x.node.rank]):
         if size == 0 and not call.attributes.get("allowzero"):
             wanted[at] = x.dims[at]
@@ -163,12 +180,15 @@ def _reshape(call: RangedCall) -> Results:
         missing = exact_quotient(total, rest)
         if missing is None and isinstance(rest, int) and rest > 0:
             missing = total // rest
+        if missing is None and depends_on_data(total, rest):
+            quotient = call.g.math("div", call.b.number(total), call.b.number(rest))
+            missing = call.b.sizes.measured(call.g, quotient, most=bounds(total)[1])
         if missing is None:
             raise call.b.refusal((total, rest), f"it divides {total} by {rest}")
         wanted[wanted.index(-1)] = missing
     for size in wanted:
         call.b.require_at_most(0, size)
-    return [call.b.reshape(x, tuple(wanted))]
+    return call.b.reshape(x, tuple(wanted))
 
 
 def _expand(call: RangedCall) -> Results:
@@ -181,51 +201,41 @@ def _constant_of_shape(call: RangedCall) -> Results:
     return [call.b.expand(scalar, call.dims(0, "sizes"))]
 
 
-def _length(start: Dim, stop: Dim, step: int) -> Dim:
-    """The length of a Python range."""
-    distance = stop - start if step > 0 else start - stop
-    return larger((distance + abs(step) - 1) // abs(step), 0)
-
-
 def _range(call: RangedCall) -> Results:
     (start,), (stop,), (step,) = (call.dims(at, "bounds") for at in range(3))
     if isinstance(step, Size):
         raise call.b.refusal((step,), "its step depends on the size")
     require(step != 0, "its range has no end")
-    g, dtype, length = call.g, call.operand(0).node.dtype, _length(start, stop, step)
+    g, dtype, length = call.g, call.operand(0).node.dtype, progression_length(start, stop, step)
     g.check_constant((bounds(length)[1],), "int64")
     offsets = step * np.arange(bounds(length)[1])
     if isinstance(start, int):
         node = g.constant(start + offsets, dtype)
     else:
         node = g.math("add", call.b.number(start, dtype), g.constant(offsets, dtype))
+    if depends_on_data(length):
+        return [call.b.truncated(PaddedTensor.fixed(node), 0, length)]
     return [PaddedTensor(node, (axis_of_size(length),))]
 
 
 def _slice(call: RangedCall) -> Results:
-    x, given = call.operand(0), call.attributes
     if call.has(2):
-        starts, ends = call.dims(1, "starts"), call.dims(2, "ends")
-    else:
-        starts, ends = given["starts"], given["ends"]
+        return [sliced(call, call.dims(1, "starts"), call.dims(2, "ends"))]
+    return [sliced(call, call.attributes["starts"], call.attributes["ends"])]
+
+
+def sliced(
+    call: RangedCall, starts: Sequence[Dim | Node], ends: Sequence[Dim | Node]
+) -> PaddedTensor:
+    """The result of a `Slice` with these bounds."""
+    x, given = call.operand(0), call.attributes
     axes = call.g.integers(call.operand(3).node, "axes") if call.has(3) else given.get("axes")
     steps = call.g.integers(call.operand(4).node, "steps") if call.has(4) else (1,) * len(starts)
     require(0 not in steps, "one of its steps is zero")
     positions = axes_of(x.node, axes or range(len(starts)))
     for at, start, end, step in zip(positions, starts, ends, steps, strict=True):
-        size, first = x.dims[at], 0 if step > 0 else -1
-        start = _clamped(call.b, start, size, 0, size + first)
-        end = _clamped(call.b, end, size, first, size + first)
-        x = call.b.sliced(x, at, start, step, _length(start, end, step))
-    return [x]
-
-
-def _clamped(b: PaddedBuilder, index: Dim, size: Dim, low: int, high: Dim) -> Dim:
-    """A slice's bound counted from the start of the axis, and kept between two others."""
-    least, most = bounds(index)
-    if least < 0 <= most:
-        raise b.refusal((index,), f"its bound {index} counts from the end at only some sizes")
-    return smaller(larger(index + size if most < 0 else index, low), high)
+        x = sliced_between(call.b, x, at, start, end, step)
+    return x
 
 
 RULES: Mapping[str, Callable[[RangedCall], Results]] = {
@@ -241,7 +251,7 @@ RULES: Mapping[str, Callable[[RangedCall], Results]] = {
     "MatMulNBits": _matmul_n_bits,
     "Pad": _pad,
     "Range": _range,
-    "Reshape": _reshape,
+    "Reshape": lambda call: [reshaped(call, call.dims(1, "sizes"))],
     "Shape": _shape,
     "Size": lambda call: _holding(call, product(call.operand(0).dims)),
     "Slice": _slice,

@@ -1,4 +1,4 @@
-"""Converts the nodes of an ONNX graph whose input axes have ranges."""
+"""Converts the nodes of an ONNX graph whose sizes have ranges, or depend on the data."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,17 +10,24 @@ import onnx
 from tilewright.graph.builder import is_known
 from tilewright.graph.frontends.common.diagnostics import Diagnostics
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
+from tilewright.graph.frontends.onnx.data_rules import (
+    DATA_RULES,
+    has_data_sizes,
+    with_measured_sizes,
+)
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
+from tilewright.graph.frontends.onnx.mask_rules import MASK_RULES, with_equal_lists
 from tilewright.graph.frontends.onnx.ranged_rules import RULES, RangedCall
 from tilewright.graph.frontends.onnx.walk import Nodes, Walk
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.generalise import Trace, generalised
-from tilewright.graph.frontends.ranges.size_table import SIZE_TYPES, SizeTable
+from tilewright.graph.frontends.ranges.size_table import SizeTable
+from tilewright.graph.frontends.ranges.size_values import SIZE_TYPES
 from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, RangeRefused
 from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.basic import Input
-from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.ops.padded import SizeInput, Truncate
 from tilewright.graph.sizes import Lengths, symbols_of, value_of
 from tilewright.graph.tensor import Array, TensorType, Unsupported
 
@@ -32,7 +39,7 @@ class RangedWalk(Walk):
         self, file: OnnxFile, diagnostics: Diagnostics, inputs: Mapping[str, Axes]
     ) -> None:
         super().__init__(file, diagnostics)
-        self.sizes = SizeTable()
+        self.sizes = SizeTable(file.options)
         self._axes = dict(inputs)  # by the name of a value; one with a fixed shape may be missing
 
     def tensor(self, name: str, node: Node) -> PaddedTensor:
@@ -68,11 +75,7 @@ class RangedWalk(Walk):
         tensors = [self.tensor(name, x) if x else None for name, x in named]
         call = RangedCall(PaddedBuilder(g, self.sizes), g, converter, tensors, attributes)
         with _blaming_sizes(operands):
-            if call.is_padded or call.size_values:
-                rule = RULES.get(node.op_type)
-                results = (rule and rule(call)) or _without_rule(call)
-            else:
-                results = call.converted()
+            results = _converted(node.op_type, call)
         self._axes.update(zip(node.output, (y.axes for y in results), strict=False))
         return [self._simplified(g, y) if call.size_values else y.node for y in results]
 
@@ -81,6 +84,17 @@ class RangedWalk(Walk):
         is_sizes = y.node.dtype in SIZE_TYPES and not y.is_padded
         values = self.sizes.values_of(y.node) if is_sizes else None
         return y.node if values is None else self.sizes.node_of(g, values, y.node.dtype)
+
+
+def _converted(op_type: str, call: RangedCall) -> list[PaddedTensor]:
+    if has_data_sizes(call):
+        if rule := DATA_RULES.get(op_type):
+            return rule(call)
+        call = with_measured_sizes(op_type, call)
+    if not (call.is_padded or call.size_values):
+        return call.converted()
+    own = RULES.get(op_type) or MASK_RULES.get(op_type)
+    return (own and own(call)) or _without_rule(with_equal_lists(op_type, call))
 
 
 @contextmanager
@@ -113,10 +127,11 @@ def _generalised(call: RangedCall, constants: Mapping[int, Array]) -> list[Padde
         for at, x in enumerate(call.operands)
         if x and at not in constants and (x.is_padded or not is_known(x.node))
     }
+    truncated: dict[int, int] = {}  # the axis of each result that has a count
 
     def trace_at(lengths: Lengths) -> Trace:
         g = replace(call.g, expansion=Expansion())
-        operands = [x.node if x else None for x in call.operands]
+        operands = call.nodes
         for at, values in constants.items():
             numbers = np.vectorize(value_of)(values, lengths)
             operands[at] = g.constant(numbers, call.operand(at).node.dtype)
@@ -125,8 +140,16 @@ def _generalised(call: RangedCall, constants: Mapping[int, Array]) -> list[Padde
             shape = tuple(value_of(dim, lengths) for dim in x.dims)
             operands[at] = placeholder = g.apply(Input(TensorType(shape, x.node.dtype)))
             inputs.append(placeholder)
-        return Trace(inputs, call.converter.results(g, operands, call.attributes))
+        results = list(call.converter.results(g, operands, call.attributes))
+        for at, y in enumerate(results.copy()):
+            if isinstance(y.op, Truncate):  # its size is new, so it is applied afterwards
+                results[at], truncated[at] = y.inputs[0], y.op.axis
+                results.append(y.inputs[1])
+        return Trace(inputs, results)
 
     sizes = [size for values in constants.values() for size in values.flat]
     pads_by_size = str(call.attributes.get("auto_pad")).startswith("SAME")
-    return generalised(call.b, trace_at, list(varying.values()), sizes, pads_by_size)
+    results = generalised(call.b, trace_at, list(varying.values()), sizes, pads_by_size)
+    for at, axis in reversed(truncated.items()):
+        results[at] = call.b.counted(results[at], axis, results.pop().node)
+    return results

@@ -132,14 +132,14 @@ BLOCK_ORDERS = {"mode": ("DCR", "CRD")}
 CONVERTERS = {
     "Concat": Converter(concat),
     "DepthToSpace": Converter(depth_to_space, BLOCK_ORDERS),
-    "Expand": Converter(expand),
+    "Expand": Converter(expand, size_operands=(1,)),
     "Flatten": Converter(flatten),
     "Identity": Converter(lambda g, x: x),
     "Pad": Converter(pad, {"mode": ("constant", "reflect", "edge", "wrap")}, "A constant value"),
-    "Reshape": Converter(reshape),
+    "Reshape": Converter(reshape, size_operands=(1,)),
     "SpaceToDepth": Converter(space_to_depth, BLOCK_ORDERS),
     "Squeeze": Converter(squeeze),
-    "Tile": Converter(tile),
+    "Tile": Converter(tile, size_operands=(1,)),
     "Transpose": Converter(transpose),
     "Unsqueeze": Converter(unsqueeze),
 }

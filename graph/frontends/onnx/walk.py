@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from tilewright.errors import InputError
-from tilewright.graph.builder import Builder
+from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.frontends.common.diagnostics import AGAIN, Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
@@ -16,7 +16,9 @@ from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.float16 import Float16Casts
 from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, subgraphs
+from tilewright.graph.frontends.ranges.tensor import NeedsPadding
 from tilewright.graph.model import Node
+from tilewright.graph.ops.padded import Truncate
 from tilewright.graph.tensor import ShapeError, Unsupported, require
 
 Values = Mapping[str, Node | None]  # None stands for one that comes from something unsupported
@@ -147,7 +149,11 @@ class Walk:
         operands: Nodes,
         attributes: Mapping[str, object],
     ) -> Sequence[Node]:
-        return converter.results(g, operands, attributes)
+        sizes = (x for at, x in enumerate(operands) if x and at in converter.size_operands)
+        if not all(map(is_known, sizes)):
+            raise NeedsPadding(g.name)
+        results = converter.results(g, operands, attributes)
+        return [_cut_if_known(g, y) if isinstance(y.op, Truncate) else y for y in results]
 
     def _scope(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Scope:
         self._expansion.check()
@@ -181,6 +187,15 @@ class Walk:
                 f"{self._file.path} uses the value {name!r} before anything makes it. {AGAIN}"
             )
         return values[name]
+
+
+def _cut_if_known(g: Scope, truncated: Node) -> Node:
+    """The true part of a `Truncate`, whose count must be known when compiling."""
+    assert isinstance(truncated.op, Truncate)
+    x, count = truncated.inputs
+    if not is_known(count):
+        raise NeedsPadding(g.name)
+    return g.sliced(x, {truncated.op.axis: range(g.known(count, "count").item())})
 
 
 def _full_name(node: onnx.NodeProto) -> str:

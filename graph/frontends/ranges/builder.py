@@ -22,10 +22,18 @@ from tilewright.graph.frontends.ranges.tensor import (
 )
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Gather
-from tilewright.graph.ops.padded import Append, Mask
+from tilewright.graph.ops.padded import Append, Mask, Truncate
 from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.signature import SizeCondition
-from tilewright.graph.sizes import Dim, Dims, exact_quotient, product, symbols_of
+from tilewright.graph.sizes import (
+    Dim,
+    Dims,
+    Size,
+    depends_on_data,
+    exact_quotient,
+    product,
+    symbols_of,
+)
 from tilewright.graph.tensor import Shape, ceil_div, replaced, require
 
 
@@ -60,6 +68,23 @@ class PaddedBuilder:
                 node = g.apply(Mask(at, value), node, self.sizes.count(digit.size))
         return PaddedTensor(g.reshape(node, x.node.shape), x.axes)
 
+    def truncated(self, x: PaddedTensor, position: int, size: Dim) -> PaddedTensor:
+        """The first `size` elements along an axis, whatever was true or padding before."""
+        x, wanted = self.without_gaps(x, position), PaddedDigit.of(size)
+        g, room = self.g, x.node.shape[position]
+        if wanted.capacity > room:
+            node = g.folded(g.padded(x.node, position, 0, wanted.capacity - room))
+        else:
+            node = g.sliced(x.node, {position: range(wanted.capacity)})
+        if isinstance(wanted.size, Size):
+            node = g.apply(Truncate(position), node, self.sizes.count(size))
+        return PaddedTensor(node, x.axes_with(position, axis_of_digits(wanted)))
+
+    def counted(self, x: PaddedTensor, position: int, count: Node) -> PaddedTensor:
+        """As many elements along an axis as a node says, which is between none and all."""
+        size = self.sizes.measured(self.g, count, most=x.node.shape[position])
+        return self.truncated(x, position, size)
+
     def rearranged(self, x: PaddedTensor, position: int, axis: Axis) -> PaddedTensor:
         """A tensor with other digits on one axis, which must have the same true size."""
         old, g, capacity = x.axes[position], self.g, capacity_of(axis)
@@ -92,7 +117,10 @@ class PaddedBuilder:
         members = [(x, at) for x, at in pairs if x.axes[at] or not broadcasts]
         if not any(is_padded(x.axes[at]) for x, at in members):
             return list(tensors)
-        largest, position = max(members, key=lambda member: member[0].node.size)
+        # A size that is known before the run is the better one to go on with.
+        largest, position = max(
+            members, key=lambda own: (not depends_on_data(own[0].dims[own[1]]), own[0].node.size)
+        )
         axis = largest.axes[position]
         return [self.rearranged(x, at, axis) if (x, at) in members else x for x, at in pairs]
 
@@ -144,11 +172,13 @@ class PaddedBuilder:
         return PaddedTensor(self.g.expand(x.node, tuple(map(capacity_of, axes))), tuple(axes))
 
     def sliced(
-        self, x: PaddedTensor, position: int, start: Dim, step: int, length: Dim
+        self, x: PaddedTensor, position: int, start: Dim | Node, step: int, length: Dim
     ) -> PaddedTensor:
         """Evenly spaced elements along one axis. All of them must lie among its true ones."""
         if (start, step, length) == (0, 1, x.dims[position]):
             return x
+        if (start, step) == (0, 1) and depends_on_data(length) and not x.is_padded:
+            return self.truncated(x, position, length)
         x, g, digit = self.without_gaps(x, position), self.g, PaddedDigit.of(length)
         if isinstance(start, int) and step > 0:
             if digit.is_padded:
@@ -157,7 +187,10 @@ class PaddedBuilder:
             node = g.sliced(x.node, {position: range(start, start + digit.capacity * step, step)})
         else:
             offsets = g.constant(step * np.arange(digit.capacity), "int64")
-            node = self._picked(x.node, position, g.math("add", self.number(start), offsets))
+            if depends_on_data(length):
+                offsets = self.truncated(PaddedTensor.fixed(offsets), 0, length).node
+            first = start if isinstance(start, Node) else self.number(start)
+            node = self._picked(x.node, position, g.math("add", first, offsets))
         return PaddedTensor(node, x.axes_with(position, axis_of_digits(digit)))
 
     def concat(self, parts: Sequence[PaddedTensor], position: int) -> PaddedTensor:
@@ -176,7 +209,7 @@ class PaddedBuilder:
             shapes = {replaced(x.node.shape, position) for x in (whole, part)}
             require(len(shapes) == 1, "its parts do not fit")
             counts = [x.dims[position] for x in (whole, part)]
-            digit = PaddedDigit.of(counts[0] + counts[1])
+            digit = PaddedDigit.of(self.sizes.shortened(self.g, counts[0] + counts[1]))
             if digit.is_padded:  # a cache keeps its capacity, so that it can grow in place
                 digit = PaddedDigit(digit.size, max(digit.capacity, whole.node.shape[position]))
             operands = (whole.node, part.node, *map(self.sizes.count, counts))

@@ -145,7 +145,7 @@ class _Replay:
         except RangeRefused as error:
             if first.name == self.b.g.name:
                 raise
-            raise RangeRefused(f"at the node {first.name!r}, {error}") from None
+            raise type(error)(f"at the node {first.name!r}, {error}") from None
         for node, lengths in zip(nodes, self.points, strict=True):
             if node.shape != tuple(value_of(dim, lengths) for dim in result.dims):
                 raise self.refusal("its result's shape does not follow from its operands'", first)

@@ -17,7 +17,7 @@ from tilewright.graph.frontends.ranges.tensor import (
 )
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.padded import SizeInput
-from tilewright.graph.signature import Signature
+from tilewright.graph.signature import DATA_SIZES, Signature
 from tilewright.graph.sizes import Dim, Dims, Size, Symbol, symbols_of, value_of
 from tilewright.graph.tensor import Shape, require
 
@@ -77,13 +77,17 @@ class RangedInputs:
                 y = b.without_gaps(y, at)
             outputs[name] = self._as_state(b, y, tied[name]) if name in tied else y
         nodes = {name: y.node for name, y in outputs.items()}
+        shapes = {name: y.dims for name, y in outputs.items()}
+        symbols, hidden = sizes.data_sizes(nodes.values(), itertools.chain(*shapes.values()))
+        data_nodes = tuple(sizes.data_nodes) if hidden else ()
+        if hidden:
+            nodes = {DATA_SIZES: hidden, **nodes}
         counts = {x.name: x for x in Graph({}, nodes).nodes if isinstance(x.op, SizeInput)}
         if taken := counts.keys() & inputs.keys():
             raise RangeRefused(f"the input {taken.pop()!r} has the name of a size")
-        shapes = {name: y.dims for name, y in outputs.items()}
         return PaddedModel(
             Graph({**inputs, **counts}, nodes),
-            Signature(self.dims, shapes, sizes.conditions, self.state),
+            Signature(self.dims, shapes, sizes.conditions, self.state, symbols, data_nodes),
             frozenset(sizes.layer_symbols),
             frozenset(sizes.window_symbols),
         )

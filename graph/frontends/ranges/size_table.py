@@ -1,58 +1,67 @@
-"""The run-time sizes of one import: their nodes, their conditions, and the arithmetic on them."""
+"""The run-time sizes of one import: their nodes, and their conditions."""
 
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Iterable
 
-import numpy as np
-
-from tilewright.graph.builder import Builder, count_node
+from tilewright.graph.builder import Builder, count_node, is_known
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
+from tilewright.graph.frontends.ranges.estimates import Estimates, has_unknowns
+from tilewright.graph.frontends.ranges.size_values import SizeValues
 from tilewright.graph.frontends.ranges.tensor import RangeRefused
-from tilewright.graph.model import Node
-from tilewright.graph.ops.basic import Concat, Gather, Reduce, Reshape, Slice, Transpose
-from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.model import Node, in_order
+from tilewright.graph.ops.faults import Checked, Fault
+from tilewright.graph.ops.padded import COUNT, ComputedSize
 from tilewright.graph.signature import SizeCondition
 from tilewright.graph.sizes import (
+    DataSymbol,
     Dim,
     Size,
     Symbol,
     bounds,
-    exact_quotient,
-    larger,
-    smaller,
+    depends_on_data,
     symbols_of,
 )
-from tilewright.graph.tensor import Array, ShapeError
+from tilewright.graph.tensor import MAX_ELEMENTS, Array, ShapeError, require
 
-MOST_SIZES = 64  # in a tensor whose values are followed
-SIZE_TYPES = ("int32", "int64", "bool")
 CHECKED_LENGTHS = 256  # at each end of a range, for which a condition is tried when compiling
+# A size that depends on the data has at least this much room. An axis with room for one element
+# would be taken for a broadcast one.
+LEAST_ROOM = 2
+MOST_COUNTS = 2  # of the data in the size of a concatenation, beyond which it gets one of its own
 
 
-class _Undecided(Exception):
-    """A value is not one polynomial for all the sizes in the ranges."""
+class NoBound(ShapeError):
+    """Neither the graph nor the user bounds a size that depends on the data."""
 
 
 class SizeTable:
-    """Makes one input for each run-time size, and gathers what the nodes need of the sizes."""
+    """Makes one node for each run-time size, and gathers what the nodes need of the sizes."""
 
-    def __init__(self) -> None:
-        self._inputs: dict[Size, Node] = {}
-        self._values: dict[Node, Array | None] = {}
+    def __init__(self, options: ImportOptions = DEFAULT_OPTIONS) -> None:
+        self._options = options
+        self._counts: dict[Dim, Node] = {}
         self._conditions: dict[tuple[Dim, Dim, bool], SizeCondition] = {}
+        self._checks: list[Node] = []  # of the conditions that depend on the data
+        self._data_symbols: list[DataSymbol] = []
+        self._measured: dict[Dim, Dim] = {}  # by the estimate of its count
+        self.values_of, self.estimates = SizeValues().of, Estimates()
+        self.data_nodes: dict[str, None] = {}  # the names of those that measure or check the data
         # The symbols on which the work of a layer with weights depends, and those of its windows.
         self.layer_symbols: set[Symbol] = set()
         self.window_symbols: set[Symbol] = set()
 
     @property
     def conditions(self) -> tuple[SizeCondition, ...]:
-        return tuple(self._conditions.values())
+        """The conditions that a library can check before it runs."""
+        return tuple(x for x in self._conditions.values() if not depends_on_data(x.first, x.second))
 
     def count(self, size: Dim) -> Node:
         """The node that holds a size."""
-        node = count_node(size)
-        return self._inputs.setdefault(size, node) if isinstance(size, Size) else node
+        if isinstance(size, int):
+            return count_node(size, self.count)
+        if size not in self._counts:
+            self._counts[size] = count_node(size, self.count)
+        return self._counts[size]
 
     def node_of(self, g: Builder, values: Array, dtype: str) -> Node:
         """A node that holds an array of sizes."""
@@ -65,51 +74,90 @@ class SizeTable:
         values = self.values_of(node)
         return values is not None and any(isinstance(size, Size) for size in values.flat)
 
-    def values_of(self, node: Node) -> Array | None:
-        """A small node's elements as sizes, if they follow from sizes and whole numbers alone."""
-        values = self._partly_known(node)
-        return None if values is None or any(size is None for size in values.flat) else values
+    def measured(self, g: Builder, count: Node, most: int | None = None) -> Dim:
+        """The size that a node's one integer stands for. Equal counts give the same size.
 
-    def _partly_known(self, node: Node) -> Array | None:
-        """The same, with None for each element that is undecided."""
-        if node not in self._values:
-            try:
-                self._values[node] = np.asarray(self._evaluated(node), object)
-            except _Undecided:
-                self._values[node] = None
-        return self._values[node]
+        The count must not be negative, and if `most` is given, it must be at most that. Otherwise
+        its bound is what the graph shows, or what the user says. A run that passes that fails.
+        """
+        count = g.reshape(g.cast(count, COUNT.dtype), COUNT.shape)
+        estimate, given = self.estimates.single(count), self._given_bound(g.name)
+        if not has_unknowns(estimate):
+            return estimate
+        self.data_nodes[g.name] = None
+        if estimate in self._measured and bounds(self._measured[estimate])[1] <= given:
+            return self._measured[estimate]
+        low, high = bounds(estimate)
+        high = min(high, given, MAX_ELEMENTS if most is None else most)
+        if high >= MAX_ELEMENTS:
+            high = self._default_bound(g.name)
+        low, high = max(min(low, high), 0), max(high, 0)
+        if (low, high) != (0, most):  # an estimate may be wrong, as after an overflow
+            clamped = g.math("min", g.math("max", count, low), high)
+            count = g.apply(Checked(Fault.OVER_BOUND), clamped, g.math("equal", clamped, count))
+        size = self._measured[estimate] = self._new_symbol(g, count, low, high)
+        return size
 
-    def _evaluated(self, node: Node) -> Any:
-        op = node.op
-        if node.size > MOST_SIZES:
-            raise _Undecided
-        if isinstance(op, SizeInput):
-            return [op.size]
-        if node.value is not None and node.dtype in (*SIZE_TYPES, "float32"):
-            return _ELEMENTWISE["whole"](node.value.astype(object))
-        is_cast = op == Elementwise("cast", "float32")  # as for the bounds of a Range of floats
-        is_move = isinstance(op, Reshape | Transpose | Slice | Concat)
-        if not node.inputs or not (node.dtype in SIZE_TYPES or is_cast or is_move):
-            raise _Undecided
-        operands = [x for x in map(self._partly_known, node.inputs) if x is not None]
-        if len(operands) < len(node.inputs):
-            raise _Undecided
-        if is_move:
-            return op.evaluate(*operands)
-        if isinstance(op, Gather) and node.inputs[1].value is not None:
-            return op.evaluate(operands[0], node.inputs[1].value)
-        if isinstance(op, Reduce) and op.function in ("sum", "prod") and None not in operands[0]:
-            return getattr(operands[0], op.function)(axis=op.axes, keepdims=True)
-        if op == Elementwise("cast", "bool"):
-            return _ELEMENTWISE["xor"](_ELEMENTWISE["equal"](operands[0], 0), 1)
-        if isinstance(op, Elementwise) and op.function in _ELEMENTWISE:
-            return _ELEMENTWISE[op.function](*operands)
-        raise _Undecided
+    def is_measured(self, count: Node) -> bool:
+        """Whether a node's one integer equals a size that exists already."""
+        return self.estimates.single(count) in self._measured
+
+    def shortened(self, g: Builder, size: Dim) -> Dim:
+        """A size as one new symbol, if it has too many counts of the data to work with."""
+        if sum(isinstance(symbol, DataSymbol) for symbol in symbols_of(size)) <= MOST_COUNTS:
+            return size
+        if size not in self._measured:
+            self._measured[size] = self._new_symbol(g, self.count(size), *bounds(size))
+        return self._measured[size]
+
+    def check(self, g: Builder, holds: Node) -> None:
+        """Fails each run in which a boolean is false, as one whose shapes do not fit."""
+        if is_known(holds):
+            require(g.known(holds, "condition").item(), "its sizes do not fit its operands")
+        elif (known := self.estimates.of(holds)) is None or known.item() != 1:
+            self.data_nodes[g.name] = None
+            self._checks.append(g.apply(Checked(Fault.SHAPE_MISMATCH), self.count(0), holds))
+
+    def _given_bound(self, node: str) -> int:
+        """The least of the user's bounds whose patterns match a node."""
+        given = self._options.size_bounds.items()
+        return min((n for pattern, n in given if matches(pattern, node)), default=MAX_ELEMENTS)
+
+    def _default_bound(self, node: str) -> int:
+        if self._options.default_size_bound is None:
+            raise NoBound(
+                "a size is computed at run time, and nothing in the model bounds it. Give the most "
+                f'that it can be, with --size-bound "{node}=N"'
+            )
+        return self._options.default_size_bound
+
+    def _new_symbol(self, g: Builder, count: Node, low: int, high: int) -> Size:
+        earlier = sum(symbol.node == g.name for symbol in self._data_symbols)
+        name = f"size {earlier + 1} of {g.name}" if earlier else f"size of {g.name}"
+        symbol = DataSymbol(name, max(min(low, high - 1), 0), max(high, LEAST_ROOM), g.name)
+        self._data_symbols.append(symbol)
+        size = Size.of(symbol)
+        assert isinstance(size, Size)
+        self._counts[size] = g.apply(ComputedSize(size), count)
+        return size
+
+    def data_sizes(
+        self, results: Iterable[Node], dims: Iterable[Dim]
+    ) -> tuple[tuple[DataSymbol, ...], Node | None]:
+        """The symbols of the data that some results with these sizes need, and `DATA_SIZES`."""
+        if not self.data_nodes:
+            return (), None
+        counts = (self.count(Size.of(x)) for x in symbols_of(*dims) if isinstance(x, DataSymbol))
+        needed = set(in_order([*results, *counts, *self._checks]))
+        used = {x: node for x in self._data_symbols if (node := self.count(Size.of(x))) in needed}
+        parts = [*used.values(), *self._checks]
+        return tuple(used), Builder("sizes").concat(parts, 0) if parts else None
 
     def require(self, condition: SizeCondition) -> None:
         """Has each call check a condition, unless it always holds.
 
         A library takes every size in a range, so one that rules out a length of an axis is refused.
+        A condition that depends on the data is checked by the graph, and fails only that run.
         """
         first, second = condition.first, condition.second
         low, high = bounds(second - first)
@@ -119,7 +167,12 @@ class SizeTable:
         symbols, need = symbols_of(first, second), f"it needs {condition.relation}"
         if not symbols:
             raise ShapeError(need)
-        if len(symbols) == 1:
+        if depends_on_data(first, second):
+            if high < 0 or (condition.is_equality and low > 0):
+                raise ShapeError(need)
+            g, slack = Builder(condition.node), self.count(second - first)
+            self.check(g, g.math("equal" if condition.is_equality else "less_equal", 0, slack))
+        elif len(symbols) == 1:
             lengths = range(symbols[0].low, symbols[0].high + 1)
             for length in (*lengths[:CHECKED_LENGTHS], *lengths[-CHECKED_LENGTHS:]):
                 if not condition.holds({symbols[0].name: length}):
@@ -129,75 +182,6 @@ class SizeTable:
         self._conditions[key] = condition
 
 
-def _whole(number: float) -> int:
-    if not float(number).is_integer():
-        raise _Undecided
-    return int(number)
-
-
-def _number(size: Dim) -> int:
-    if isinstance(size, Size):
-        raise _Undecided
-    return size
-
-
-def _is_negative(size: Dim) -> int:
-    low, high = bounds(size)
-    if low < 0 <= high:
-        raise _Undecided
-    return int(high < 0)
-
-
-def _equal(a: Dim, b: Dim) -> int:
-    low, high = bounds(a - b)
-    if low <= 0 <= high and low != high:
-        raise _Undecided
-    return int(low == 0)
-
-
-def _divided(a: Dim, b: Dim) -> Dim:
-    """Divides as ONNX does, towards zero. An integer over zero gives zero."""
-    if bounds(b)[0] <= 0:
-        raise _Undecided
-    if (quotient := exact_quotient(a, b)) is not None:
-        return quotient
-    if max(map(abs, bounds(a))) < bounds(b)[0]:
-        return 0
-    return -(-a // _number(b)) if _is_negative(a) else a // _number(b)
-
-
-_FUNCTIONS: Mapping[str, Callable[..., Dim]] = {
-    "whole": _whole,
-    "cast": lambda a: a,
-    "neg": lambda a: -a,
-    "abs": lambda a: larger(a, -a),
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "div": _divided,
-    "min": smaller,
-    "max": larger,
-    "equal": _equal,
-    "less": lambda a, b: _is_negative(a - b),
-    "less_equal": lambda a, b: _is_negative(a - b - 1),
-    "and": lambda a, b: _number(a) & _number(b),
-    "or": lambda a, b: _number(a) | _number(b),
-    "xor": lambda a, b: _number(a) ^ _number(b),
-    "where": lambda condition, a, b: a if _number(condition) else b,
-}
-
-
-def _element(name: str, *operands: Any) -> Dim | None:
-    """One element of a function's result, or None if it is undecided."""
-    if name == "and" and 0 in operands:
-        return 0
-    needed = operands[:1] if name == "where" else operands
-    try:
-        return None if None in needed else _FUNCTIONS[name](*operands)
-    except _Undecided:
-        return None
-
-
-_ELEMENTWISE = {
-    name: np.vectorize(functools.partial(_element, name), otypes=[object]) for name in _FUNCTIONS
-}
+def matches(pattern: str, node: str) -> bool:
+    """Whether a pattern of `--size-bound`, in which * is any text, matches a node's name."""
+    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), node, re.DOTALL) is not None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tilewright.graph.model import Node
-from tilewright.graph.sizes import Dim, Dims, Size, Symbol, bounds, product, symbols_of
+from tilewright.graph.sizes import DataSymbol, Dim, Dims, Size, Symbol, bounds, product, symbols_of
 from tilewright.graph.tensor import ShapeError
 
 
@@ -14,8 +14,22 @@ class RangeRefused(ShapeError):
 
     @staticmethod
     def of(symbols: Iterable[Symbol], cause: str) -> "RangeRefused":
+        symbols = list(symbols)
+        if nodes := dict.fromkeys(repr(x.node) for x in symbols if isinstance(x, DataSymbol)):
+            return DataSizeRefused(
+                f"an axis cannot have the size of {' or '.join(nodes)}, which is computed at run "
+                f"time from the data: {cause}"
+            )
         names = " or ".join(repr(symbol.name) for symbol in symbols)
         return RangeRefused(f"the axis {names} cannot have a range: {cause}")
+
+
+class DataSizeRefused(RangeRefused):
+    """A node cannot work on a size that depends on the data."""
+
+
+class NeedsPadding(Exception):
+    """A model has a size that depends on the data, so it has no graph of fixed true shapes."""
 
 
 @dataclass(frozen=True)

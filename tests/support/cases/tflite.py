@@ -144,7 +144,9 @@ def sparse_weights(m):
     for block in [(), (1, 4)]:
         yield m.FULLY_CONNECTED(x, m.sparse(m.weights(8, 32), block), m.constant(8))
     for dtype, block, listed in [("float16", (), (-1,)), ("int8", (2, 4), (-4, -1))]:
-        w = m.DENSIFY(dense := m.sparse(m.weights(6, 3, 2, 8, dtype=dtype), block, listed), grid=dense)
+        w = m.DENSIFY(
+            dense := m.sparse(m.weights(6, 3, 2, 8, dtype=dtype), block, listed), grid=dense
+        )
         w = m.DEQUANTIZE(w, dtype="float32")
         yield m.CONV_2D(image, w, m.constant(6), padding=SAME, stride_h=1, stride_w=1)
 

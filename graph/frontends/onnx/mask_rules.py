@@ -1,0 +1,52 @@
+"""The ONNX operators that pick or write by masks and lists, on operands that are padded."""
+
+from collections.abc import Callable, Mapping
+
+from tilewright.graph.builder import axis_of
+from tilewright.graph.frontends.onnx.masks import true_places
+from tilewright.graph.frontends.onnx.ranged_rules import RangedCall, Results
+from tilewright.graph.frontends.ranges.tensor import PaddedTensor
+from tilewright.graph.sizes import depends_on_data, product, smaller
+from tilewright.graph.tensor import require
+
+
+def _false_in_padding(call: RangedCall, x: PaddedTensor) -> PaddedTensor:
+    """A tensor as a mask in which each true element has its own coordinates."""
+    mask = PaddedTensor(call.g.cast(x.node, "bool"), x.axes)
+    for at in range(x.node.rank):
+        mask = call.b.masked(call.b.without_gaps(mask, at), at, False)
+    return mask
+
+
+def _non_zero(call: RangedCall) -> Results:
+    return call.converted(operands=[_false_in_padding(call, call.operand(0))])
+
+
+def _compress(call: RangedCall) -> Results:
+    b, x, condition = call.b, call.operand(0), call.operand(1)
+    is_list = (condition.node.rank, condition.node.dtype) == (1, "bool")
+    require(is_list, "its condition is no list of booleans")
+    if "axis" not in call.attributes:
+        x = b.reshape(x, (product(x.dims),))
+    axis = axis_of(x.node, call.attributes.get("axis", 0))
+    kept = b.sliced(condition, 0, 0, 1, smaller(condition.dims[0], x.dims[axis]))
+    places, count = true_places(call.g, _false_in_padding(call, kept).node)
+    listed = PaddedTensor.fixed(call.g.reshape(places, (places.size,)))
+    return [b.gather(x, b.counted(listed, 0, count), axis)]
+
+
+def with_equal_lists(op_type: str, call: RangedCall) -> RangedCall:
+    """A scatter whose indices and updates have the same sizes, if those are equal only in a run."""
+    if op_type not in ("ScatterND", "ScatterElements"):
+        return call
+    pair = [call.operand(1), call.operand(2)]
+    for at in range(min(pair[0].node.rank - (op_type == "ScatterND"), pair[1].node.rank)):
+        if depends_on_data(*(x.dims[at] for x in pair)):
+            pair = call.b.aligned(pair, (at, at), broadcasts=False)
+    return call.with_operand(1, pair[0]).with_operand(2, pair[1])
+
+
+MASK_RULES: Mapping[str, Callable[[RangedCall], Results]] = {
+    "Compress": _compress,
+    "NonZero": _non_zero,
+}
