@@ -25,9 +25,11 @@ from tilewright.search_space.cpu.global_pool import GlobalPool
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
 from tilewright.search_space.cpu.nonzero import CpuNonZero
 from tilewright.search_space.cpu.padded import CpuAppend, CpuComputedSize, CpuMask, CpuTruncate
+from tilewright.search_space.cpu.roi_align import CpuRoiAlign
 from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
 from tilewright.search_space.cpu.scatter import CpuOverwritten, CpuScatter
 from tilewright.search_space.cpu.sort import CpuArgSort
+from tilewright.search_space.cpu.suppression import CpuSuppression
 from tilewright.search_space.cuda import generic as gpu_generic
 from tilewright.search_space.cuda.depthwise import GpuDepthwise
 from tilewright.search_space.cuda.sort import GpuArgSort
@@ -105,8 +107,8 @@ BUILT_IN = Registry(
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
         GlobalPool,
-        *(CpuArgSort, GpuArgSort),
         *(CpuComputedSize, CpuTruncate, CpuNonZero),
+        *(CpuArgSort, GpuArgSort, CpuSuppression, CpuRoiAlign),
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),

@@ -23,6 +23,7 @@ from tilewright.graph.rewrites.padding import fold_padding
 from tilewright.graph.rewrites.plain_sums import ExactLayers, require_plain_sums
 from tilewright.graph.rewrites.regions import Region
 from tilewright.graph.rewrites.rows import fuse_rows
+from tilewright.graph.rewrites.scatters import scatter_rows
 from tilewright.graph.rewrites.shared_input import attend_in_place, shared_input_regions
 from tilewright.graph.rewrites.shared_weights import is_worth_sharing, share_with_variants
 from tilewright.graph.rewrites.weight_operands import (
@@ -56,7 +57,7 @@ def simplify(
         else:
             graph = graph.rewrite(fold_constant)
         graph = graph.rewrite(sink_transpose).rewrite(drop_idle_transpose)
-        graph = graph.rewrite(sink_broadcast)
+        graph = graph.rewrite(sink_broadcast).rewrite(scatter_rows)
     if level >= 2:
         graph = graph.rewrite(fold_padding)
     exact = ExactLayers(graph)

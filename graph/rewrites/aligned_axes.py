@@ -36,7 +36,7 @@ def _mixed_axes(task: Task, position: int) -> Sequence[int] | None:
             return (axis,)
         case ArgSort(axis), 0:
             return (axis,)
-        case Scatter(axes), 0 | 2:
+        case (Scatter(axes), 0) | (Scatter(axes, per_element=False), 2):
             return axes
         case Pad(before, after), _:
             return [axis for axis in range(last + 1) if before[axis] or after[axis]]

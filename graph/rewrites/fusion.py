@@ -10,6 +10,7 @@ from tilewright.graph.ops.basic import Gather, Reshape, Transpose
 from tilewright.graph.ops.elementwise import COMPARISONS, FROM_LIBM, Elementwise
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rowwise import Rowwise
+from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.ops.steps import Literal, Step
 from tilewright.graph.rewrites.access import SHORTEST_RUN, Addressed, addresses_rows, before_moves
 from tilewright.graph.rewrites.in_place import updated_input
@@ -77,7 +78,8 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
     groups = {}
     for head in sorted(graph.nodes, key=lambda node: not isinstance(node.op, Layer)):
         if head in free:
-            is_alone = isinstance(head.op, Reshape) or updated_input(head)
+            accumulates = isinstance(head.op, Scatter) and head.op.reduction
+            is_alone = isinstance(head.op, Reshape) or accumulates or updated_input(head)
             members = [head] if is_alone else grow(head)
             free.difference_update(members)
             groups[members[-1]] = members

@@ -53,8 +53,9 @@ def undo_of(update: Node) -> Undo | None:
         return None
     operands = update.task.operands
     inputs, old = update.inputs[: len(operands)], Operand(operands[2].shape, operands[2].dtype)
-    save = Node(update.name, Task(Overwritten(update.op.axes), operands, old), inputs)
-    restoring = Task(update.op, (*operands[:2], old, *operands[3:]), update.task.result)
+    places = update.op.axes, update.op.per_element
+    save = Node(update.name, Task(Overwritten(*places), operands, old), inputs)
+    restoring = Task(Scatter(*places), (*operands[:2], old, *operands[3:]), update.task.result)
     return Undo(save, Node(update.name, restoring, (*inputs[:2], save, *inputs[3:])))
 
 

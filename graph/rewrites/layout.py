@@ -41,11 +41,11 @@ def sink_transpose(node: Node, sole: Callable[[Node], bool]) -> Node:
 def _scatter_before_transpose(g: Builder, node: Node, op: Scatter) -> Node:
     """Scatters into the source of a transposed tensor. If that is state, it can stay in place."""
     x, indices, updates, *flags = node.inputs
-    if not isinstance(x.op, Transpose):
+    if op.per_element or not isinstance(x.op, Transpose):
         return node
     order = x.op.order
     operands = (x.inputs[0], indices, g.merged_transpose(updates, inverse(order)), *flags)
-    return g.transpose(g.apply(Scatter(permuted(order, op.axes)), *operands), order)
+    return g.transpose(g.apply(replace(op, axes=permuted(order, op.axes)), *operands), order)
 
 
 def _cancelled(g: Builder, transpose: Node) -> Node | None:

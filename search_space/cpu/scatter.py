@@ -1,17 +1,17 @@
 """The CPU templates that write updates into a tensor, and that save what those replace."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from tilewright.codegen import ir
+from tilewright.codegen.elementwise.primitives import FUNCTIONS
 from tilewright.codegen.extents import Digit, PaddedAxis
 from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.faults import Fault
-from tilewright.graph.ops.scatter import Overwritten, Scatter
-from tilewright.graph.tensor import Shape
+from tilewright.graph.ops.scatter import IndexedUpdates, Overwritten, Scatter
 from tilewright.search_space.cpu.copying import needs_copy
 from tilewright.search_space.cpu.faults import fail_unless, fault_flag
 from tilewright.search_space.cpu.tiling import sweep
@@ -19,7 +19,86 @@ from tilewright.search_space.elements import as_lines, from_start
 from tilewright.search_space.template import Config, GenericTemplate
 
 
-class CpuScatter(GenericTemplate):
+class _Write(NamedTuple):
+    """Some neighbouring elements of the updates, and their place in the tensor."""
+
+    update: Sequence[Index]
+    place: Sequence[Index]
+    lanes: int
+    is_inside: Condition
+
+
+class _Grouping(NamedTuple):
+    """An order of axes, and how many of them in turn make one axis."""
+
+    order: Sequence[int]
+    counts: Sequence[int]
+
+
+class _IndexedTemplate(GenericTemplate):
+    """The loops over a list of updates.
+
+    Threads divide the axes before the indexed ones, so each takes its updates in order, and the
+    result does not depend on their number.
+    """
+
+    op: IndexedUpdates
+
+    def _groupings(self) -> tuple[_Grouping, _Grouping]:
+        """How the tensor and the updates are seen: [row, *place, column], [row, update, column]."""
+        axes, rank = self.op.axes, self.task.result.rank
+        if self.op.per_element:  # the updates may be smaller, so no axes are merged
+            return (_Grouping(range(rank), [1] * rank),) * 2
+        outer = [axis for axis in range(max(axes)) if axis not in axes]
+        inner = range(max(axes) + 1, rank)
+        order = [*outer, *axes, *inner]
+        by_place = _Grouping(order, [len(outer), *[1] * len(axes), len(inner)])
+        return by_place, _Grouping(order, [len(outer), len(axes), len(inner)])
+
+    def _each_write(
+        self, inputs: Sequence[View], rows: PaddedAxis, length: int, may_write: Value | None = None
+    ) -> Iterator[_Write]:
+        """Emits a stage over the true updates. It is skipped if a flag at `may_write` is set.
+
+        Where the indices are a list, each is for `rows` runs of `length` elements.
+        """
+        b, updates = inputs[0].builder, inputs[2]
+        if self.op.per_element:
+            rows = PaddedAxis.of(*updates.shape[: self.op.axes[0]])
+        size = math.prod(updates.shape) if self.op.per_element else inputs[1].shape[0] * length
+        cost = size // rows.size if self.op.per_element else size
+        for row, _, _ in sweep(b, rows, 1, 1, cost):
+            with b.when(True if may_write is None else b.load(may_write) < 1):
+                if self.op.per_element:
+                    yield from self._each_element(inputs, row)
+                else:
+                    yield from self._each_run(inputs, row, length)
+
+    def _each_run(self, inputs: Sequence[View], row: Index, length: int) -> Iterator[_Write]:
+        data, indices, _, *flags = inputs
+        b = data.builder
+        with b.loop(indices.shape[0]) as at, b.when(flags[0].load([at]) if flags else True):
+            place: list[Value] = []
+            is_inside: Condition = True
+            for column, axis in enumerate(self.op.axes):
+                place.append(from_start(indices.load((at, column)), data.shape[axis]))
+                is_inside &= ir.within(place[-1], data.shape[axis])
+            for first, lanes in b.spans(length, self.lanes):
+                yield _Write((row, at, first), (row, *place, first), lanes, is_inside)
+
+    def _each_element(self, inputs: Sequence[View], row: Index) -> Iterator[_Write]:
+        (data, indices, _, *flags), (axis,) = inputs, self.op.axes
+        b, outer, inner = data.builder, indices.shape[:axis], indices.shape[axis + 1 :]
+        with b.loop(indices.shape[axis]) as at, b.loop(math.prod(inner)) as column:
+            before, after = ir.unravel(row, *outer), ir.unravel(column, *inner)
+            update = (*before, at, *after)
+            with b.when(flags[0].load(update) if flags else True):
+                index = from_start(indices.load(update), data.shape[axis])
+                is_inside = ir.within(index, data.shape[axis])
+                yield _Write(update, (*before, index, *after), 1, is_inside)
+
+
+class CpuScatter(_IndexedTemplate):
     """Checks the indices, copies the tensor unless the result lies there, and writes the updates.
 
     It writes none if the fault flag is set, by itself or by an earlier kernel.
@@ -31,10 +110,20 @@ class CpuScatter(GenericTemplate):
     def emit(
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
-        with b.parallel(1), _each_update(b, self.op.axes, inputs) as (_, _, is_inside):
-            fail_unless(b, self.task, is_inside, Fault.BAD_INDEX)
+        assert not (self.op.reduction and output.epilogue), "it reads back what it has stored"
+        for write in self._each_write(inputs, PaddedAxis.of(1), 1):
+            fail_unless(b, self.task, write.is_inside, Fault.BAD_INDEX)
         self._copy(b, inputs[0], output)
-        self._write(b, inputs, output, fault_flag(b, self.task))
+        by_place, listed = self._groupings()
+        updates = inputs[2].transposed(listed.order).grouped(*listed.counts)
+        output = output.transposed(by_place.order).grouped(*by_place.counts)
+        fault = fault_flag(b, self.task)
+        for write in self._each_write(inputs, output.axis(0), updates.shape[-1], fault):
+            value = updates.load(write.update, write.lanes)
+            if self.op.reduction:
+                old = output.result.load(write.place, write.lanes)
+                value = FUNCTIONS[self.op.reduction](old, value)
+            output.store(write.place, value)
 
     def _copy(self, b: KernelBuilder, source: View, output: Output) -> None:
         is_needed = needs_copy(source, output)
@@ -44,65 +133,18 @@ class CpuScatter(GenericTemplate):
         for row, column, lanes in sweep(b, rows, output.axis(1), self.lanes):
             output.store((row, column), source.load((row, column), lanes))
 
-    def _write(
-        self, b: KernelBuilder, inputs: Sequence[View], output: Output, fault: Value
-    ) -> None:
-        """Threads divide the axes that no index is for, so each writes its updates in order."""
-        by_place, listed = _groupings(self.op.axes, len(output.shape))
-        updates = inputs[2].transposed(listed.order).grouped(*listed.counts)
-        output = output.transposed(by_place.order).grouped(*by_place.counts)
-        _, count, length = updates.shape
-        for row, _, _ in sweep(b, output.axis(0), 1, 1, cost=count * length):
-            with b.when(b.load(fault) < 1), _each_update(b, self.op.axes, inputs) as (at, place, _):
-                for column, lanes in b.spans(length, self.lanes):
-                    output.store((row, *place, column), updates.load((row, at, column), lanes))
 
-
-class CpuOverwritten(GenericTemplate):
+class CpuOverwritten(_IndexedTemplate):
     """Copies the parts of a tensor that a scatter is about to replace."""
 
     name, operators = "generic.overwritten", (Overwritten,)
-    op: Overwritten
 
     def emit(
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
-        by_place, listed = _groupings(self.op.axes, len(output.shape))
+        by_place, listed = self._groupings()
         source = inputs[0].transposed(by_place.order).grouped(*by_place.counts)
         output = output.transposed(listed.order).grouped(*listed.counts)
-        _, count, length = output.shape
-        for row, _, _ in sweep(b, output.axis(0), 1, 1, cost=count * length):
-            with _each_update(b, self.op.axes, inputs) as (at, place, inside), b.when(inside):
-                for column, lanes in b.spans(length, self.lanes):
-                    output.store((row, at, column), source.load((row, *place, column), lanes))
-
-
-class _Grouping(NamedTuple):
-    """An order of axes, and how many of them in turn make one axis."""
-
-    order: Sequence[int]
-    counts: Sequence[int]
-
-
-def _groupings(axes: Shape, rank: int) -> tuple[_Grouping, _Grouping]:
-    """How to see the tensor as [row, *place, column], and the updates as [row, update, column]."""
-    outer = [axis for axis in range(max(axes)) if axis not in axes]
-    inner = range(max(axes) + 1, rank)
-    order = [*outer, *axes, *inner]
-    by_place = _Grouping(order, [len(outer), *[1] * len(axes), len(inner)])
-    return by_place, _Grouping(order, [len(outer), len(axes), len(inner)])
-
-
-@contextmanager
-def _each_update(
-    b: KernelBuilder, axes: Shape, inputs: Sequence[View]
-) -> Iterator[tuple[Index, list[Value], Condition]]:
-    """Loops over the true updates. Yields a number, a place, and whether that is in range."""
-    data, indices, _, *flags = inputs
-    with b.loop(indices.shape[0]) as at, b.when(flags[0].load([at]) if flags else True):
-        place: list[Value] = []
-        is_inside: Condition = True
-        for column, axis in enumerate(axes):
-            place.append(from_start(indices.load((at, column)), data.shape[axis]))
-            is_inside &= ir.within(place[-1], data.shape[axis])
-        yield at, place, is_inside
+        for write in self._each_write(inputs, output.axis(0), output.shape[-1]):
+            with b.when(write.is_inside):
+                output.store(write.update, source.load(write.place, write.lanes))

@@ -10,7 +10,7 @@ FARTHEST = 1 << 20  # coordinates have 32 bits, and run a whole tile past the la
 def unsupported(task: Task) -> str | None:
     """The name of a feature that the task needs and no GPU kernel has, or None."""
     if isinstance(task.op, Scatter):
-        return "a scatter whose indices are computed at run time"
+        return "a scatter with a reduction, or whose indices are computed at run time"
     window = task.op.window if isinstance(task.op, Convolution | Pool) else ()
     sizes = [size for s in window for size in (s.reach, s.stride, s.dilation, s.before, s.after)]
     if any(abs(size) > FARTHEST for size in sizes):

@@ -9,10 +9,7 @@ import numpy as np
 from tilewright.graph.builder import axes_of, axis_of, is_known
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.model import Node
-from tilewright.graph.ops.scatter import Scatter
-from tilewright.graph.tensor import Array, Shape, ceil_div, replaced, require
-
-SCATTER_LIMIT = "Indices that are computed at run time need a CPU target"
+from tilewright.graph.tensor import Shape, ceil_div, replaced, require
 
 
 def slice_(
@@ -105,50 +102,6 @@ def _from_start(g: Scope, index: Node, size: int) -> Node:
     return g.math("where", g.math("less", index, 0), g.math("add", index, size), index)
 
 
-def scatter_nd(g: Scope, x: Node, indices: Node, updates: Node, *, reduction: str = "none") -> Node:
-    depth = indices.shape[-1] if indices.rank else 0
-    fits = 0 < depth <= x.rank and updates.shape == (*indices.shape[:-1], *x.shape[depth:])
-    fits = fits and indices.dtype.startswith("int")
-    require(fits, f"its indices or updates do not fit {list(x.shape)}")
-    if not updates.size:
-        return x
-    listed = g.reshape(indices, (indices.size // depth, depth))
-    if is_known(listed):
-        return _scattered_by_table(g, x, g.known(listed, "indices"), updates)
-    op = Scatter(tuple(range(depth)))
-    return g.apply(op, x, listed, g.reshape(updates, op.updates_shape(x.shape, listed.shape[0])))
-
-
-def _scattered_by_table(g: Scope, x: Node, places: Array, updates: Node) -> Node:
-    """A scatter with constant indices, which PyTorch exports for an assignment to a slice.
-
-    It becomes a gather that picks each row from the old ones or the updates.
-    """
-    outer, inner = x.shape[: places.shape[1]], x.shape[places.shape[1] :]
-    inside = (np.negative(outer) <= places) & (places < outer)
-    require(bool(inside.all()), f"an index lies outside {list(x.shape)}")
-    g.check_constant(outer, "int64")
-    table = np.arange(math.prod(outer)).reshape(outer)
-    table[tuple(places.T)] = table.size + np.arange(len(places))
-    parts = [g.reshape(x, (table.size, *inner)), g.reshape(updates, (len(places), *inner))]
-    return g.gather(g.concat(parts, 0), g.constant(table), 0)
-
-
-def scatter_elements(
-    g: Scope, x: Node, indices: Node, updates: Node, *, axis: int = 0, reduction: str = "none"
-) -> Node:
-    """A ScatterND with all the coordinates of each element."""
-    fits = indices.rank == x.rank and indices.shape == updates.shape
-    require(fits, f"its indices or updates do not fit {list(x.shape)}")
-    require(indices.dtype.startswith("int"), f"its indices are {indices.dtype}, not integers")
-    coordinates = [g.coordinates(indices, other, indices.dtype) for other in range(x.rank)]
-    coordinates[axis_of(x, axis)] = indices
-    columns = [
-        g.expand(g.reshape(own, (*own.shape, 1)), (*indices.shape, 1)) for own in coordinates
-    ]
-    return scatter_nd(g, x, g.concat(columns, x.rank), updates)
-
-
 def one_hot(g: Scope, indices: Node, depth: Node, values: Node, *, axis: int = -1) -> Node:
     require((depth.size, values.shape) == (1, (2,)), "it needs one depth and two values")
     (size,) = g.integers(g.cast(depth, "int64"), "depth")
@@ -173,8 +126,6 @@ CONVERTERS = {
     "GatherElements": Converter(gather_elements),
     "GatherND": Converter(gather_nd),
     "OneHot": Converter(one_hot),
-    "ScatterElements": Converter(scatter_elements, {"reduction": ("none",)}, SCATTER_LIMIT),
-    "ScatterND": Converter(scatter_nd, {"reduction": ("none",)}, SCATTER_LIMIT),
     "Slice": Converter(slice_, size_operands=(1, 2)),
     "Split": Converter(split),
     "Trilu": Converter(triangle),

@@ -228,7 +228,7 @@ class PaddedBuilder:
         else:
             needs_index = is_padded(axis)
         if needs_index:
-            index, known = self._checked_index(axis, g.cast(index, "int64")), None
+            index, known = self.checked_index(axis, g.cast(index, "int64")), None
         capacity = x.node.shape[position]
         if known is None or not ((-capacity <= known) & (known < capacity)).all():
             index = self.masked(PaddedTensor(index, indices.axes), 0, 0).node
@@ -248,13 +248,13 @@ class PaddedBuilder:
             given = g.cast(places, "int64")
             columns = [g.sliced(given, {1: range(at, at + 1)}) for at in range(len(op.axes))]
             axes = [x.axes[at] for at in op.axes]
-            places = g.concat(list(map(self._checked_index, axes, columns)), 1)
+            places = g.concat(list(map(self.checked_index, axes, columns)), 1)
         if is_padded(listed := indices.axes[0]):
             ones = PaddedTensor(g.constant(np.ones(capacity_of(listed), bool)), (listed,))
             flags.append(self.masked(ones, 0, 0).node)
         return PaddedTensor(g.apply(op, x.node, places, updates.node, *flags), x.axes)
 
-    def _checked_index(self, axis: Axis, index: Node) -> Node:
+    def checked_index(self, axis: Axis, index: Node) -> Node:
         """Where a true index is stored. One out of range lies past the capacity, and so fails."""
         g, size = self.g, self.number(size_of(axis))
         index = g.math("where", g.math("less", index, 0), g.math("add", index, size), index)

@@ -10,11 +10,13 @@ from tilewright.graph.frontends.ranges.tensor import (
     PaddedTensor,
     axis_of_digits,
     axis_of_size,
+    capacity_of,
     is_padded,
     size_of,
 )
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Transpose
+from tilewright.graph.ops.detection import RoiAlign
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import (
     Convolution,
@@ -44,6 +46,10 @@ def apply_padded(b: PaddedBuilder, op: Op, operands: Sequence[PaddedTensor]) -> 
             return b.concat(operands, axis)
         case Gather(axis):
             return b.gather(operands[0], operands[1], axis)
+        case Scatter(per_element=True):
+            return _scatter_elements(b, op, *operands)
+        case RoiAlign():
+            return _roi_align(b, op, *operands)
         case Scatter():
             return b.scatter(op, *operands)
         case ArgSort():
@@ -70,6 +76,45 @@ def _sort(b: PaddedBuilder, op: ArgSort, x: PaddedTensor, *counts: PaddedTensor)
         return PaddedTensor(node, x.axes)
     b.require_at_most(op.most, x.dims[op.axis])
     return PaddedTensor(node, x.axes_with(op.axis, axis_of_size(op.most)))
+
+
+def _scatter_elements(
+    b: PaddedBuilder, op: Scatter, x: PaddedTensor, indices: PaddedTensor, updates: PaddedTensor
+) -> PaddedTensor:
+    """Scatters single elements. On the other axes, the updates may be fewer than the tensor."""
+    g, (axis,), rank = b.g, op.axes, x.node.rank
+    for at in range(rank):
+        if at != axis and updates.axes[at] != x.axes[at]:
+            b.require_at_most(updates.dims[at], x.dims[at])
+            x, room = b.without_gaps(x, at), min(updates.node.shape[at], x.node.shape[at])
+            updates = b.rearranged(updates, at, axis_of_digits(PaddedDigit(updates.dims[at], room)))
+        indices = b.rearranged(indices, at, updates.axes[at])
+    places, flags = indices.node, []
+    if is_padded(x.axes[axis]):
+        places = b.checked_index(x.axes[axis], g.cast(places, "int64"))
+    if updates.is_padded:
+        axes = tuple(own if is_padded(own) else () for own in updates.axes)
+        ones = PaddedTensor(g.expand(g.constant(True), tuple(map(capacity_of, axes))), axes)
+        for at in range(rank):
+            ones = b.masked(ones, at, 0)
+        flags.append(ones.node)
+    return PaddedTensor(g.apply(op, x.node, places, updates.node, *flags), x.axes)
+
+
+def _roi_align(
+    b: PaddedBuilder, op: RoiAlign, images: PaddedTensor, boxes: PaddedTensor, owners: PaddedTensor
+) -> PaddedTensor:
+    g, sizes = b.g, []
+    boxes, owners = b.aligned([boxes, owners], (0, 0), broadcasts=False)
+    if is_padded(images.axes[0]):
+        given = g.cast(owners.node, "int64")  # a negative one does not count from the end
+        stored = g.math("where", g.math("less", given, 0), -1, b.checked_index(images.axes[0], given))
+        owners = PaddedTensor(stored, owners.axes)
+    if any(map(is_padded, images.axes[1:3])):
+        images = b.without_gaps(b.without_gaps(images, 1), 2)
+        sizes = [b.sizes.count(size) for size in images.dims[1:3]]
+    node = g.apply(op, images.node, *(b.masked(x, 0, 0).node for x in (boxes, owners)), *sizes)
+    return PaddedTensor(node, (boxes.axes[0], *map(axis_of_size, op.bins), images.axes[3]))
 
 
 def _pad(b: PaddedBuilder, op: Pad, x: PaddedTensor) -> PaddedTensor:

@@ -54,6 +54,10 @@ def convert_call(
     return [declared(g, y, result) for y, result in zip(made, results, strict=True)]
 
 
+def _listed(made: Node | Sequence[Node]) -> Sequence[Node]:
+    return [made] if isinstance(made, Node) else made
+
+
 def _retyped(g: OnnxOpBuilder, x: Value, old: str, new: str) -> Value:
     """A value of the type `old` as `new`, and any other as it is."""
     return g.cast(x, new) if isinstance(x, Node) and x.dtype == old else x
@@ -120,7 +124,8 @@ class _Kernel:
             return [self._cast(y, result) for y in made]
         gives_codes = result.dtype in BYTES and (operator.integer or operator.moves)
         if coded and operator.from_quantised and not gives_codes:
-            return [self._cast(operator.from_quantised(g, *operands, **self.options), result)]
+            made = _listed(operator.from_quantised(g, *operands, **self.options))
+            return [self._cast(y, result) for y in made]
         if not operator.quantises:
             self._check_codes(operands, result)
         if operator.moves:
@@ -130,8 +135,7 @@ class _Kernel:
         return [QuantisedTensor(self._computed(operands, grids[0]), grids[0])]
 
     def _real(self, operands: Sequence[Node | None]) -> Sequence[Node]:
-        made = self.operator.real(self.g, *operands, **self.options)
-        return [made] if isinstance(made, Node) else made
+        return _listed(self.operator.real(self.g, *operands, **self.options))
 
     def _cast(self, y: Node, result: Tensor) -> Node:
         return self.operator.cast(self.g, y, result.dtype) if self.operator.cast else y

@@ -2,11 +2,13 @@
 
 from tilewright.graph.frontends.tflite import (
     arithmetic,
+    detection,
     layers,
     pointwise,
     random,
     reductions,
     resize,
+    scatters,
     shapes,
 )
 
@@ -15,8 +17,9 @@ KINDS = {
     "Arithmetic and logic": arithmetic.OPERATORS,
     "Functions of one value": pointwise.OPERATORS,
     "Reductions and normalisations": reductions.OPERATORS,
-    "Layout and indexing": shapes.OPERATORS,
+    "Layout and indexing": shapes.OPERATORS | scatters.OPERATORS,
     "Resizing": resize.OPERATORS,
+    "Detection": detection.OPERATORS,
     "Random numbers": random.OPERATORS,
 }
 OPERATORS = {name: operator for kind in KINDS.values() for name, operator in kind.items()}

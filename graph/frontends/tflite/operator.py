@@ -33,7 +33,7 @@ class Operator:
     real: Callable[..., Node | Sequence[Node]]
     integer: Callable[..., Node] | None = None
     ignores_scales: bool = False
-    from_quantised: Callable[..., Node] | None = None
+    from_quantised: Callable[..., Node | Sequence[Node]] | None = None
     moves: Callable[[OnnxOpBuilder, QuantisedTensor, Quantisation], Node] | None = None
     fill_operand: int | None = None  # if this one is absent, it pads with the zero point
     pointwise: bool = False

@@ -5,6 +5,9 @@ import struct
 from typing import Any
 
 import tflite
+from flatbuffers import flexbuffers
+
+POST_PROCESS = "TFLite_Detection_PostProcess (custom)"
 
 _NO_FIELD = re.compile(r"^(_|GetRoot|Init$)|(HasIdentifier|AsNumpy|IsNone|Length)$")
 _EMPTY_TABLE = struct.pack("<HHi", 4, 4, 4), 4  # its bytes, and its position in them
@@ -27,6 +30,8 @@ def read_options(name: str, operator: Any) -> dict[str, Any]:
 
     As in LiteRT, a table that is absent, or is of another operator's type, gives the defaults.
     """
+    if name == POST_PROCESS:
+        return _custom_options(operator)
     kind = _TABLES.get(name.replace("_", ""))
     if kind is None:
         return {}
@@ -44,6 +49,22 @@ def read_options(name: str, operator: Any) -> dict[str, Any]:
     if any(slot >= known for slot in _used_slots(options._tab)):
         found["an option from a newer schema"] = True
     return found
+
+
+def _custom_options(operator: Any) -> dict[str, Any]:
+    """The entries of a FlexBuffers map. Anything but a number counts only as being there.
+
+    Those whose names start with an underscore are TensorFlow's notes for its converter.
+    """
+    if not operator.CustomOptionsLength():
+        return {}
+    entries = flexbuffers.GetRoot(operator.CustomOptionsAsNumpy().tobytes()).AsMap
+    found = {key.AsKey: entries[key.AsKey] for key in entries.Keys}
+    return {
+        name: x.Value if x.IsNumeric or x.IsBool else True
+        for name, x in found.items()
+        if not (name.startswith("_") or x.IsNull)
+    }
 
 
 def _field(options: Any, field: str) -> object:

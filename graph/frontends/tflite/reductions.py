@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.graph.builder import axis_of
+from tilewright.graph.frontends.onnx.sorting import top_k
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.arithmetic import via_onnx
 from tilewright.graph.frontends.tflite.fixed_math import by_inverse_root
@@ -152,6 +153,11 @@ def cumulative_sum(
     return g.onnx("CumSum", x, axis, exclusive=exclusive, reverse=reverse)
 
 
+def largest(g: OnnxOpBuilder, x: Node, count: Node) -> list[Node]:
+    values, positions = top_k(g, x, count)
+    return [values, g.cast(positions, "int32")]
+
+
 OPERATORS = {
     "ARG_MAX": _position("max"),
     "ARG_MIN": _position("min"),
@@ -167,4 +173,5 @@ OPERATORS = {
     "REDUCE_PROD": Operator(_reduction("prod"), _integer_product),
     "SOFTMAX": Operator(softmax, integer_softmax),
     "SUM": _sum_or_mean("sum"),
+    "TOPK_V2": Operator(largest, ignores_scales=True, limits="A constant k, and int32 indices"),
 }
