@@ -73,7 +73,7 @@ class RoiAlign(Op):
     each box's image, and if the images are padded, their true height and width.
     """
 
-    function: str  # "mean" or "max"
+    pooling: str  # "mean" or "max"
     bins: Shape  # down and across
     samples: int  # along each side of a bin; with 0, one for each pixel that it spans
     scale: float  # from a box's coordinates to pixels
@@ -118,8 +118,11 @@ class RoiAlign(Op):
 
     def _pooled(self, image: Array, down: "_Taps", across: "_Taps") -> Array:
         weights = np.outer(down.weights, across.weights)[..., None]
-        terms, count = image[np.ix_(down.pixels, across.pixels)] * weights, down.count * across.count
-        if self.function == "mean":
+        terms, count = (
+            image[np.ix_(down.pixels, across.pixels)] * weights,
+            down.count * across.count,
+        )
+        if self.pooling == "mean":
             return np.asarray(terms.sum(axis=(0, 1)) / np.fmax(count, 1))
         are_all_inside = 0 < weights.size == 4 * count
         return np.asarray(terms.max(axis=(0, 1), initial=-math.inf if are_all_inside else 0))

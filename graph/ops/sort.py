@@ -28,11 +28,11 @@ class ArgSort(Op):
         return TensorType(replaced(shape, self.axis, most), "int64")
 
     def evaluate(self, *operands: Array) -> Array:
-        x, *given = operands
-        x, counts = np.moveaxis(x, self.axis, -1), [n.item() for n in given]
-        result = np.zeros(x[..., : self.most].shape, np.int64)
+        x = np.moveaxis(operands[0], self.axis, -1)
+        counts: list[int] = [count.item() for count in operands[1:]]
+        result = np.zeros_like(x[..., : self.most], np.int64)
         order = stable_order(x[..., : counts[0]] if counts else x, self.descending)
-        count = min([result.shape[-1], *counts])
+        count = min([np.size(result, -1), *counts])
         result[..., :count] = order[..., :count]
         return np.moveaxis(result, -1, self.axis)
 

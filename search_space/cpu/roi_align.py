@@ -83,7 +83,8 @@ class CpuRoiAlign(GenericTemplate):
                 bins = [self._bin(inputs, box, axis, at) for axis, at in enumerate((y, x))]
                 for first, size in b.spans(channels, VECTORS * self.lanes):
                     parts = [
-                        (first + at, min(self.lanes, size - at)) for at in range(0, size, self.lanes)
+                        (first + at, min(self.lanes, size - at))
+                        for at in range(0, size, self.lanes)
                     ]
                     pooled = self._pooled(images, ir.select(is_valid, owner, 0), bins, parts)
                     for (channel, _), value in zip(parts, pooled, strict=True):
@@ -103,7 +104,7 @@ class CpuRoiAlign(GenericTemplate):
         self, images: View, image: Index, bins: Sequence[_Bin], parts: Sequence[tuple[Index, int]]
     ) -> list[Value]:
         """A bin's result for each part, which is a first channel and a number of lanes."""
-        b, (down, across), is_mean = images.builder, bins, self.op.function == "mean"
+        b, (down, across), is_mean = images.builder, bins, self.op.pooling == "mean"
         start = 0 if is_mean else -math.inf
         totals = [b.variable(ir.constant(start, ir.Type("float32", lanes))) for _, lanes in parts]
         inside = b.variable(ir.constant(0, _FLOAT))
@@ -113,7 +114,9 @@ class CpuRoiAlign(GenericTemplate):
                 weight = y_weight * x_weight
                 for total, (channel, lanes) in zip(totals, parts, strict=True):
                     pixel, old = images.load((image, y, x, channel), lanes), total.get()
-                    total.set(ir.fma(pixel, weight, old) if is_mean else maximum(old, pixel * weight))
+                    total.set(
+                        ir.fma(pixel, weight, old) if is_mean else maximum(old, pixel * weight)
+                    )
         count = down.samples * across.samples
         if is_mean:
             return [total.get() / ir.select(count > 1, count, 1) for total in totals]

@@ -88,7 +88,9 @@ def test_single_elements_on_axes_with_ranges(tmp_path):
 def test_a_late_fault_takes_back_a_sum_into_state(tmp_path):
     n = Net(18)
     at = n.input(name="at", values=[[0, 1], [0, 2]], dtype="int64")
-    total = n.ScatterElements(n.input(3, 2, name="a"), at, n.input(2, 2), reduction="add", output="b")
+    total = n.ScatterElements(
+        n.input(3, 2, name="a"), at, n.input(2, 2), reduction="add", output="b"
+    )
     n.returning(n.Gather(total, n.input(name="row", values=[0], dtype="int64")), total)
     path, feeds = n.save(tmp_path / "net.onnx"), {x: n.feeds[x] for x in n.feeds if x != "a"}
     with tilewright.load(tilewright.compile(path, tmp_path / "n.so", state="a=b").library) as model:

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import tilewright
 from support import arm, in_process
-from support.nets import Net
+from support.nets import Net, onnxruntime_outputs
 
 SPECIAL = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-45, -1e-45]
 
@@ -88,3 +89,18 @@ def test_top_k_on_an_emulated_gpu(tmp_path):
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-a53"])
 def test_top_k_on_arm(target, tmp_path, arm_board, arm_linux):
     arm.check(rows_of_each_kind(), tmp_path, target)
+
+
+def test_k_and_the_length_may_arrive_at_run_time(tmp_path):
+    n = Net()
+    x, k = n.input("b", "t", name="x"), n.input(1, name="k", dtype="int64")
+    n.returning(*n.TopK(x, k, count=2), *n.TopK(x, n.Shape(x, start=1), largest=0, count=2))
+    path, ranges = n.save(tmp_path / "net.onnx"), "x:[2..3,9..200]"
+    library = tilewright.compile(path, tmp_path / "net.so", input_shapes=ranges).library
+    with tilewright.load(library) as model:
+        for shape, k in [((3, 200), 200), ((2, 170), 41), ((2, 33), 1), ((3, 9), 0)]:
+            feeds = {"x": with_ties(n.rng, shape, "float32"), "k": ints(k)}
+            assert_identical(model.run(feeds).values(), onnxruntime_outputs(str(path), feeds))
+        for k in (-1, 10):
+            with pytest.raises(tilewright.TilewrightError, match="fit"):
+                model.run(feeds | {"k": ints(k)})

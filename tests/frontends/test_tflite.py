@@ -99,7 +99,9 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     wide = m.tensor("int16", grid=(0.1, 0))
     m.QUANTIZE(x)
     m.graph.operators[-1].outputs = [wide]
-    m.returning(m.LSH_PROJECTION(x), m.CUSTOM(x), m.GATHER(x, [[0], [1]], axis=1, batch_dims=1), wide)
+    m.returning(
+        m.LSH_PROJECTION(x), m.CUSTOM(x), m.GATHER(x, [[0], [1]], axis=1, batch_dims=1), wide
+    )
     m.model.operatorCodes[2].customCode = "MaxUnpooling2D"
     with pytest.raises(InputError) as refusal:
         m.compiled(tmp_path)

@@ -81,7 +81,7 @@ def test_wrong_options_of_the_post_processing_are_refused(options, words, tmp_pa
 
 def suppressed(version, most, iou, *sigma):
     m = Lite()
-    # Some IoUs equal the threshold. No box is empty, since LiteRT would select that again and again.
+    # Some IoUs equal the threshold. No box is empty, since LiteRT would select that repeatedly.
     first = m.rng.integers(0, 3, (40, 2))
     corners = np.hstack([first, first + m.rng.choice([-2, 1, 2], first.shape)])
     operands = m.input(values=corners), m.input(40), most, m.input(values=iou), -0.5, *sigma

@@ -19,8 +19,7 @@ def non_max_suppression(
     most: Node | None = None,
     iou_threshold: Node | None = None,
     score_threshold: Node | None = None,
-    sizes: Sequence[Node] = (),
-    *,
+    *sizes: Node,
     center_point_box: int = 0,
 ) -> Node:
     """`sizes` are the true ones of the scores' axes, if those are padded."""

@@ -19,6 +19,7 @@ from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.mask_rules import MASK_RULES, with_equal_lists
 from tilewright.graph.frontends.onnx.ranged_rules import RULES, RangedCall
+from tilewright.graph.frontends.onnx.selection_rules import SELECTION_RULES
 from tilewright.graph.frontends.onnx.walk import Nodes, Walk
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.generalise import Trace, generalised
@@ -93,7 +94,7 @@ def _converted(op_type: str, call: RangedCall) -> list[PaddedTensor]:
         call = with_measured_sizes(op_type, call)
     if not (call.is_padded or call.size_values):
         return call.converted()
-    own = RULES.get(op_type) or MASK_RULES.get(op_type)
+    own = RULES.get(op_type) or MASK_RULES.get(op_type) or SELECTION_RULES.get(op_type)
     return (own and own(call)) or _without_rule(with_equal_lists(op_type, call))
 
 

@@ -68,7 +68,9 @@ def _check_inside(places: Array, sizes: Shape, x: Node) -> None:
     require(bool(inside.all()), f"an index lies outside {list(x.shape)}")
 
 
-def _scattered(g: Scope, op: Scatter, reduction: str, x: Node, indices: Node, updates: Node) -> Node:
+def _scattered(
+    g: Scope, op: Scatter, reduction: str, x: Node, indices: Node, updates: Node
+) -> Node:
     if is_known(indices):
         _check_inside(g.known(indices, "indices"), tuple(x.shape[at] for at in op.axes), x)
     if reduction == "none":

@@ -31,4 +31,4 @@ def values_at(g: Scope, x: Node, positions: Node, axis: int) -> Node:
     return gather_elements(g, x, positions, axis=axis)
 
 
-CONVERTERS = {"TopK": Converter(top_k)}
+CONVERTERS = {"TopK": Converter(top_k, size_operands=(1,))}

@@ -108,7 +108,9 @@ def _roi_align(
     boxes, owners = b.aligned([boxes, owners], (0, 0), broadcasts=False)
     if is_padded(images.axes[0]):
         given = g.cast(owners.node, "int64")  # a negative one does not count from the end
-        stored = g.math("where", g.math("less", given, 0), -1, b.checked_index(images.axes[0], given))
+        stored = g.math(
+            "where", g.math("less", given, 0), -1, b.checked_index(images.axes[0], given)
+        )
         owners = PaddedTensor(stored, owners.axes)
     if any(map(is_padded, images.axes[1:3])):
         images = b.without_gaps(b.without_gaps(images, 1), 2)

@@ -151,7 +151,5 @@ OPERATORS = {
     "NON_MAX_SUPPRESSION_V5": Operator(
         non_max_suppression, limits="Floats, and a `soft_nms_sigma` of 0. Not on a GPU"
     ),
-    POST_PROCESS: Operator(
-        post_process, from_quantised=post_process, limits="Not on a GPU"
-    ),
+    POST_PROCESS: Operator(post_process, from_quantised=post_process, limits="Not on a GPU"),
 }
