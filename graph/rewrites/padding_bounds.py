@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Pad, Reshape, Slice, Transpose
+from tilewright.graph.ops.detection import RoiAlign
 from tilewright.graph.ops.layers import Convolution, ConvTranspose, Layer, Pool
 from tilewright.graph.ops.padded import Append, Mask, Truncate
 from tilewright.graph.rewrites.aligned_axes import aligned_axes
@@ -70,6 +71,9 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
             inner = math.prod(shape[axis + 1 :])
             for bound in _picked_bounds(node, axis, padding):
                 yield replace(bound, stride=bound.stride * inner)
+        case RoiAlign():  # its boxes are masked, and nothing reads what it makes of those
+            for bound in all_through(padding[node.inputs[2]], access_of(task.operands[2])):
+                yield replace(bound, stride=bound.stride * math.prod(shape[1:]), is_filled=False)
         case Pad(before, after):
             for axis, bound in _of_whole_axes(node, padding):
                 count = bound.count + before[axis] + max(after[axis], 0)

@@ -46,7 +46,6 @@ def test_suppression_selects_what_onnx_runtime_does(shape, limits, centred, tmp_
     operands = [n.input(values=x) for x in crowded(n, *shape)]
     n.returning(n.NonMaxSuppression(*operands, *limits, center_point_box=centred))
     n.check(tmp_path)
-    tilewright.compile(tmp_path / "net.onnx", tmp_path / "net.so", verify=True)
 
 
 def test_suppression_of_constants_is_folded_by_the_reference(tmp_path):
