@@ -40,6 +40,7 @@ class Assembler:
         updates = {unreshaped(graph.outputs[output]) for output in self._updated.values()}
         self._plan = workload.backend.plan_memory(graph, updates)
         self.steps = self._plan.steps
+        self.runs = np.array(list(map(graph.runs, self.steps)))  # how often each runs in a call
         nodes = (*self.steps, *self._plan.restores)
         tasks = dict.fromkeys(node.task for node in nodes if node.task not in workload.tasks)
         schedules = {task: Space(task, target, workload.registry).fallback for task in tasks}
@@ -88,7 +89,7 @@ class Assembler:
                 arguments.append(weights.add((schedule, position), table.view))
             if fault and step.task.can_fault:
                 arguments.append(fault)
-            return Call(built.code, tuple(arguments))
+            return Call(built.code, tuple(arguments), plan.jumps.get(step))
 
         return Program(
             target=self._target,

@@ -52,6 +52,7 @@ class Backend:
     decodes_weights: ClassVar[bool] = True  # if not, compressed weights are stored as float32
     takes_signatures: ClassVar[bool] = True  # if not, a library has one size and no state
     draws_random_numbers: ClassVar[bool] = True
+    has_jumps: ClassVar[bool] = True  # if not, loops of a known count are unrolled
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
 
     @staticmethod
@@ -119,6 +120,7 @@ class Backend:
 class GpuBackend(Backend):
     """The backend for an NVIDIA GPU, real or emulated."""
 
+    has_jumps = False
     decodes_weights = False
     draws_random_numbers = False
     takes_signatures = False

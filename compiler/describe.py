@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.program import Program
+from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import ChosenKernel
 from tilewright.compiler.dispatch import Dispatch
 from tilewright.graph.model import Node
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather, Slice
+from tilewright.graph.ops.control import Collect
 from tilewright.graph.ops.padded import Append
 from tilewright.graph.rewrites.bounds import count_in
 from tilewright.graph.rewrites.in_place import updated_input
@@ -36,12 +38,13 @@ def manifest_of(
 
 
 def kernel_infos(
-    steps: Sequence[Node], program: Program, choices: Mapping[Task, ChosenKernel]
+    assembler: Assembler, program: Program, choices: Mapping[Task, ChosenKernel]
 ) -> list[KernelInfo]:
     """What the profile needs to know of each kernel of one variant."""
+    sizes = _sizes(program)
     return [
-        _kernel_info(step, len(call.code.launches), choices.get(step.task), _sizes(program))
-        for step, call in zip(steps, program.calls, strict=True)
+        _kernel_info(step, int(runs), len(call.code.launches), choices.get(step.task), sizes)
+        for step, runs, call in zip(assembler.steps, assembler.runs, program.calls, strict=True)
     ]
 
 
@@ -89,7 +92,7 @@ def _ties(signature: Signature) -> tuple[StateTie, ...]:
 
 
 def _kernel_info(
-    step: Node, stages: int, choice: ChosenKernel | None, sizes: list[Size]
+    step: Node, runs: int, stages: int, choice: ChosenKernel | None, sizes: list[Size]
 ) -> KernelInfo:
     task, schedule = step.task, choice and choice.built.schedule
     packed = schedule.packed_bytes if schedule else {}
@@ -102,14 +105,16 @@ def _kernel_info(
     fixed = sum(n for n, x in zip(moved, task.inputs, strict=False) if x.constant and bounds)
     if isinstance(task.op, Gather | Slice):  # they read no more than they give
         moved[0], fixed = min(moved[0], task.result.size * task.operands[0].itemsize), 0
+    if isinstance(task.op, Collect):  # it writes one row
+        moved[-1] = moved[0]
     if updated_input(step):  # it leaves the rest of a cache where it is
         moved[0], moved[-1] = 0, max(moved[1:-1])
-    flops = 2 * task.multiplies if choice else 0
+    flops, fixed = 2 * runs * task.multiplies if choice else 0, runs * fixed
     status, template = None, None
     if choice:
         status, template = choice.status, choice.built.schedule.template.name
     return KernelInfo(
-        step.name, task.title, stages, flops, sum(moved), status, template, bounds, fixed
+        step.name, task.title, stages, flops, runs * sum(moved), status, template, bounds, fixed
     )
 
 

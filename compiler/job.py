@@ -205,7 +205,7 @@ def _assemble(
         assembler = Assembler(plan.workload, plan.target)
         chosen = {task: choice.built for task, choice in plan.choices.items()}
         programs.append(assembler.program(chosen, weights))
-        kernels += kernel_infos(assembler.steps, programs[-1], plan.choices)
+        kernels += kernel_infos(assembler, programs[-1], plan.choices)
         schedules += assembler.schedules(chosen)
     return Interface(programs), kernels, schedules
 

@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.ir.builder import ALIGNMENT, aligned
-from tilewright.codegen.link.program import Place
-from tilewright.graph.model import Graph, Node, apply, unreshaped
-from tilewright.graph.ops.basic import Concat, Reshape
+from tilewright.codegen.link.program import Jump, Place
+from tilewright.compiler.steps import Steps, viewed
+from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.control import Collect
 from tilewright.graph.rewrites.in_place import Undo, undo_of
 from tilewright.search_space.schedule import FAULT_BYTES
 
-Home = tuple[Node, int]  # the value that owns the memory, and a byte offset into it
 Life = tuple[int, int]  # the first and the last step that touches a value
 Packing = tuple[dict[Node, int], int]  # each value's offset, and the size of the whole
 
@@ -25,29 +25,7 @@ class MemoryPlan:
     fault: Place | None  # of the flag that fails a run, if any step can set it
     # The kernels that take back updates of the state after a failure, each with a flag of its own.
     restores: Mapping[Node, Place] = field(default_factory=dict)
-
-
-def _needs_kernel(node: Node) -> bool:
-    if isinstance(node.op, Concat) and node.op.in_place:
-        return not all(node.op.in_place)
-    return bool(node.inputs) and not isinstance(node.op, Reshape)
-
-
-def _homes(graph: Graph) -> dict[Node, Home]:
-    """The owner of each value's memory, and the offset into it.
-
-    A reshape is another view of its operand, and a part of a concatenation may lie in the result.
-    """
-    homes = {node: (node, 0) for node in graph.nodes}
-    for node in reversed(graph.nodes):
-        if isinstance(node.op, Concat):
-            (owner, offset), result = homes[node], node.task.result
-            step = result.strides[node.op.axis] * result.itemsize
-            for x, in_place in zip(node.inputs, node.op.in_place, strict=False):
-                if in_place:
-                    homes[x] = owner, offset
-                offset += x.shape[node.op.axis] * step
-    return {node: homes[unreshaped(node)] for node in graph.nodes}
+    jumps: Mapping[Node, Jump] = field(default_factory=dict)  # of the steps at the edges of blocks
 
 
 def plan_memory(
@@ -57,14 +35,13 @@ def plan_memory(
 
     The nodes `in_place` overwrite the state, which a call that fails must leave as it was.
     """
-    steps, homes = list(filter(_needs_kernel, graph.nodes)), _homes(graph)
+    listed = Steps.of(graph)
+    steps, homes = listed.nodes, listed.homes
     owned = {node: Place("input", index=i) for i, node in enumerate(graph.inputs.values())}
     for index, node in enumerate(graph.outputs.values()):
         owner = homes[node][0]
-        if owner in owned or not owner.inputs or owner is not unreshaped(node):
-            owner = apply(node.name, Reshape(node.shape), node)  # its memory is taken: copy it
-            steps.append(owner)
-            homes[owner] = owner, 0
+        if owner in owned or not owner.inputs or owner is not viewed(node):
+            owner = listed.copy(node)  # its memory is taken
         owned[owner] = Place("output", index=index)
 
     undos = _undos(steps, in_place)
@@ -78,6 +55,7 @@ def plan_memory(
         for owner, _ in (homes[x] for x in (*step.inputs, step)):
             if owner.inputs and owner not in owned:
                 lives[owner] = lives.get(owner, (time,))[0], time
+    lives, jumps = _through_loops(lives, listed), _jumps(listed)
     sizes = {node: aligned(node.task.result.nbytes, granule) for node in lives}
     packings = [_by_first_use(lives, sizes), *([_by_size(lives, sizes)] if tight else [])]
     offsets, arena_bytes = min(packings, key=lambda packing: packing[1])
@@ -88,10 +66,34 @@ def plan_memory(
         if owner in owned
     }
     if not any(step.task.can_fault for step in steps):
-        return MemoryPlan(steps, places, arena_bytes, None)
+        return MemoryPlan(steps, places, arena_bytes, None, jumps=jumps)
     fault, *flags = (Place("arena", arena_bytes + at * FAULT_BYTES) for at in range(1 + len(undos)))
     arena_bytes += aligned((1 + len(flags)) * FAULT_BYTES, granule)
-    return MemoryPlan(steps, places, arena_bytes, fault, dict(zip(restores, flags, strict=True)))
+    restore_flags = dict(zip(restores, flags, strict=True))
+    return MemoryPlan(steps, places, arena_bytes, fault, restore_flags, jumps)
+
+
+def _through_loops(lives: Mapping[Node, Life], steps: Steps) -> dict[Node, Life]:
+    """The lives in order of first use, where what a later iteration needs lasts a whole loop."""
+    lives, times = dict(lives), {step: time for time, step in enumerate(steps.nodes)}
+    for own in steps.blocks:
+        start, end = times[own.block.begin], times[own.last]
+        collected = {steps.owner(x) for x in own.block.results if isinstance(x.op, Collect)}
+        for node, (first, last) in lives.items() if own.block.repeats else ():
+            if node in collected or first < start <= last:
+                lives[node] = min(first, start), max(last, end)
+    return dict(sorted(lives.items(), key=lambda item: item[1][0]))
+
+
+def _jumps(steps: Steps) -> dict[Node, Jump]:
+    """The jump over each block that does not run, and the one back to each loop's body."""
+    times, jumps = {step: time for time, step in enumerate(steps.nodes)}, {}
+    for own in steps.blocks:
+        begin, is_counted = own.block.begin, own.block.is_counted
+        jumps[begin] = Jump(times[own.last] + 1, is_counted)
+        if own.block.repeats:
+            jumps[own.last] = Jump(times[begin] + 1, is_counted)
+    return jumps
 
 
 def _undos(steps: Sequence[Node], in_place: Collection[Node]) -> dict[Node, Undo]:

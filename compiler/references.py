@@ -235,10 +235,12 @@ def _checked_nodes(graph: Graph) -> Mapping[Node, str]:
 
 def _traced(graph: Graph, feeds: Tensors) -> tuple[Coverage, Tensors] | None:
     """A run's coverage and outputs, or None if an index is out of range."""
-    outputs, scores, values = set(graph.outputs.values()), {}, {}
+    outputs, values = set(graph.outputs.values()), {}
+    # Random inputs may never enter a block, so only the values that leave it are scored.
+    scores = {node: 1.0 for node in graph.nodes if graph.blocks_around(node)}
     try:
         for node, value in graph.trace(feeds):
-            if node.inputs or node in outputs:
+            if (node.inputs or node in outputs) and not graph.blocks_around(node):
                 scores[node] = _coverage(value, node in outputs or isinstance(node.op, Layer))
             if node in outputs:
                 values[node] = value

@@ -23,6 +23,7 @@ from tilewright.graph.rewrites.random_state import with_random_state
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
 from tilewright.graph.sizes import Dims, Lengths, bounds
 from tilewright.graph.task import Task
+from tilewright.graph.unrolling import unrolled
 from tilewright.notices import notices
 from tilewright.search_space.registry import BUILT_IN, Registry
 
@@ -62,8 +63,9 @@ class Workload:
         backend = Backend.of(target or make_target())
         backend.check_signature(model.signature)
         backend.check_random_numbers(model.graph)
+        graph = unrolled(model.graph, 1) if backend.has_jumps else unrolled(model.graph)
         unfused = simplify(
-            model.graph, level, backend.avoids_floats, backend.decodes_weights, model.shares_weights
+            graph, level, backend.avoids_floats, backend.decodes_weights, model.shares_weights
         )
         fuses_attention = registry.is_tunable(Attention(), backend.target.kind)
         regions = (
@@ -147,8 +149,11 @@ class Workload:
     @cached_property
     def tasks(self) -> Counter[Task]:
         """The distinct tasks to tune in the order that they run, and how often each does."""
-        kind, nodes = self.backend.target.kind, self.graph.nodes
-        return Counter(node.task for node in nodes if self.registry.is_tunable(node.op, kind))
+        tasks = Counter[Task]()
+        for node in self.graph.nodes:
+            if self.registry.is_tunable(node.op, self.backend.target.kind):
+                tasks[node.task] += self.graph.runs(node)
+        return tasks
 
     @cached_property
     def candidate_graphs(self) -> tuple["Workload", ...]:

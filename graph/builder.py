@@ -20,6 +20,7 @@ from tilewright.graph.ops.basic import (
     Slice,
     Transpose,
 )
+from tilewright.graph.ops.control import Begin, Control
 from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.ops.folding import fold
 from tilewright.graph.ops.padded import COUNT, ComputedSize, SizeInput
@@ -149,7 +150,7 @@ class Builder:
     def folded(self, node: Node) -> Node:
         """A node as a constant if all of its operands are constants, and otherwise as it is."""
         constants = [x.op for x in node.inputs if isinstance(x.op, Constant)]
-        if len(constants) < len(node.inputs):
+        if len(constants) < len(node.inputs) or isinstance(node.op, Control):
             return node
         check_weight_bytes(node.task.result.nbytes)
         return self.apply(fold(node.op, constants))
@@ -213,7 +214,7 @@ def count_node(size: Dim, holding: Callable[[Dim], Node]) -> Node:
 
 def is_known(node: Node) -> bool:
     """Whether a node's value is fixed when compiling."""
-    return not any(isinstance(x.op, Input) for x in in_order([node]))
+    return not any(isinstance(x.op, Input | Begin) for x in in_order([node]))
 
 
 def axis_of(x: Node, axis: int, rank: int | None = None) -> int:

@@ -1,5 +1,6 @@
 """The graph: immutable nodes that point at their operands."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,9 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.graph.ops.basic import Constant, Input, Reshape
+from tilewright.graph.ops.control import STOPPED, Advance, Begin, Carried, Collect, End, Final
 from tilewright.graph.ops.padded import ComputedSize, SizeInput
 from tilewright.graph.ops.random import RandomState
-from tilewright.graph.sizes import Size
+from tilewright.graph.sizes import Size, bounds
 from tilewright.graph.task import Operand, Task
 from tilewright.graph.tensor import Array, Op, Shape
 
@@ -102,6 +104,68 @@ def in_order(results: Iterable[Node]) -> list[Node]:
     return list(done)
 
 
+def _with_whole_blocks(nodes: list[Node]) -> list[Node]:
+    """A topological order in which each block's nodes stand together, from `Begin` to `End`."""
+    ends = {node.inputs[0]: at for at, node in enumerate(nodes) if isinstance(node.op, End)}
+    if not ends:
+        return nodes
+    around: dict[Node, set[Node]] = {}  # the `Begin` of each block that a value lies in
+    members: dict[Node | None, list[Node]] = defaultdict(list)
+    for node in nodes:
+        operands = node.inputs[1:] if isinstance(node.op, Final) else node.inputs
+        around[node] = {node}.intersection(ends).union(*(around[x] for x in operands))
+        whole = [node]
+        if isinstance(node.op, End):
+            around[node].remove(node.inputs[0])
+            whole = [*members.pop(node.inputs[0]), node]
+        members[min(around[node], key=ends.__getitem__, default=None)] += whole
+    return members[None]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A part of a graph that runs any number of times: a loop's body, or a branch."""
+
+    begin: Node
+    end: Node
+    positions: range  # in the graph's nodes, from `begin` to `end`
+
+    @property
+    def nexts(self) -> dict[Node, Node]:
+        """Each carried value, with the value that it takes for the next iteration."""
+        assert isinstance(self.end.op, End)
+        pairs = self.end.inputs[2 : 2 + 2 * self.end.op.carried]
+        return dict(zip(pairs[::2], pairs[1::2], strict=True))
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        """The values that are read after it, besides the carried ones."""
+        return self.end.inputs[2 + 2 * len(self.nexts) :]
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it can run more than once."""
+        count = self.begin.inputs[0].value
+        return count is None or count.item() > 1
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether no condition and no data decide how often it runs."""
+        count, conditions = self.begin.inputs[0], (self.begin.inputs[1], self.end.inputs[1])
+        assert isinstance(self.end.op, End)
+        if count.value is None:
+            is_fixed = isinstance(unreshaped(count).op, SizeInput)
+        else:
+            is_fixed = count.value.item() <= self.end.op.limit
+        return is_fixed and all(x.value is not None and x.value.item() for x in conditions)
+
+    @property
+    def iterations(self) -> int | None:
+        """How often it runs, if that is known when compiling."""
+        count = self.begin.inputs[0].value
+        return max(int(count.item()), 0) if self.is_counted and count is not None else None
+
+
 # A rule gets a node whose inputs are already rewritten, and a test for "has no other reader".
 Rule = Callable[[Node, Callable[[Node], bool]], Node]
 # Gives the value that a node's readers get in place of the one that was computed.
@@ -117,7 +181,38 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return in_order(self.outputs.values())
+        """All nodes, in the order in which they first run."""
+        return _with_whole_blocks(in_order(self.outputs.values()))
+
+    @cached_property
+    def blocks(self) -> dict[Node, Block]:
+        """Each block by its `Begin`. An inner one comes before the one around it."""
+        starts = {x: at for at, x in enumerate(self.nodes) if isinstance(x.op, Begin)}
+        return {
+            end.inputs[0]: Block(end.inputs[0], end, range(starts[end.inputs[0]], at + 1))
+            for at, end in enumerate(self.nodes)
+            if isinstance(end.op, End)
+        }
+
+    def blocks_around(self, node: Node) -> Sequence[Block]:
+        """The blocks that a node lies in, from the innermost on."""
+        return self._blocks_around.get(node, ())
+
+    def runs(self, node: Node) -> int:
+        """How often a node runs in one call, at the largest sizes.
+
+        A block that has a condition, or a count from the data, counts once.
+        """
+        counts = (own.begin.inputs[0] for own in self.blocks_around(node) if own.is_counted)
+        return math.prod(max(_largest_count(count), 1) for count in counts)
+
+    @cached_property
+    def _blocks_around(self) -> dict[Node, list[Block]]:
+        around = defaultdict(list)
+        for block in self.blocks.values():
+            for at in block.positions:
+                around[self.nodes[at]].append(block)
+        return around
 
     @property
     def sizes(self) -> dict[str, Size]:
@@ -189,19 +284,61 @@ class Graph:
     def trace(
         self, feeds: Mapping[str, Array], adjust: Adjust | None = None
     ) -> Iterator[tuple[Node, Array]]:
-        """Yields each node with its value in the NumPy reference. Dead values are freed."""
+        """Yields each node with its value in the NumPy reference, each time that it runs.
+
+        Dead values are freed, those of a block after its last iteration.
+        """
         given = (name for name in self.inputs if name != self.random_state)
         values = {self.inputs[name]: feeds[name] for name in given}
-        remaining = self.uses.copy()
-        for node in self.nodes:
-            if isinstance(node.op, RandomState):
-                values[node] = np.zeros(node.shape, node.dtype)
-            elif not isinstance(node.op, Input):
-                values[node] = node.task.evaluate([values[x] for x in node.inputs])
-            if adjust:
-                values[node] = adjust(node, values[node])
-            yield node, values[node]
-            for x in node.inputs:
+        remaining, at = self.uses.copy(), 0
+        while at < len(self.nodes):
+            block = self.blocks.get(self.nodes[at])
+            positions = block.positions if block else range(at, at + 1)
+            yield from self._trace(positions, values, adjust)
+            for x in (x for position in positions for x in self.nodes[position].inputs):
                 remaining[x] -= 1
                 if not remaining[x]:
-                    del values[x]
+                    values.pop(x, None)
+            at = positions.stop
+
+    def _trace(
+        self, positions: range, values: dict[Node, Array], adjust: Adjust | None
+    ) -> Iterator[tuple[Node, Array]]:
+        at = positions.start
+        while at < positions.stop:
+            node = self.nodes[at]
+            if isinstance(node.op, Collect):
+                node.op.write(values[node], *(values[x] for x in node.inputs[:2]))
+            elif isinstance(node.op, RandomState):
+                values[node] = np.zeros(node.shape, node.dtype)
+            elif not isinstance(node.op, Input | Carried):
+                values[node] = node.task.evaluate([values[x] for x in node.inputs])
+            if block := self.blocks.get(node):
+                yield from self._iterate(block, values, adjust)
+            elif not isinstance(node.op, Collect):  # its `Final` shows it when it is complete
+                if adjust:
+                    values[node] = adjust(node, values[node])
+                yield node, values[node]
+            at = block.positions.stop if block else at + 1
+
+    def _iterate(
+        self, block: Block, values: dict[Node, Array], adjust: Adjust | None
+    ) -> Iterator[tuple[Node, Array]]:
+        assert isinstance(block.end.op, End)
+        advance, operands = (
+            Advance(block.end.op.limit),
+            (block.begin.inputs[0], block.end.inputs[1]),
+        )
+        inside = {self.nodes[at] for at in block.positions}.intersection(block.results)
+        values |= {x: np.zeros(x.shape, x.dtype) for x in inside}
+        values |= {x: values[x.inputs[0]] for x in block.nexts}
+        while values[block.begin].item() != STOPPED:
+            yield from self._trace(block.positions[1:-1], values, adjust)
+            index = advance.evaluate(*(values[x] for x in (*operands, block.begin)))
+            values |= {x: values[y] for x, y in block.nexts.items()} | {block.begin: index}
+        values[block.end] = values[block.begin]
+
+
+def _largest_count(count: Node) -> int:
+    op = unreshaped(count).op
+    return bounds(op.size)[1] if isinstance(op, SizeInput) else int(op.evaluate().item())

@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather
 from tilewright.graph.ops.compressed import Compressed
+from tilewright.graph.ops.control import Advance
 from tilewright.graph.ops.detection import RoiAlign
 from tilewright.graph.ops.faults import Checked
 from tilewright.graph.ops.layers import Convolution, Layer, Pool
@@ -131,7 +132,7 @@ class Task:
     @property
     def can_fault(self) -> bool:
         """Whether the kernel takes, after the result, a flag to set if the run must fail."""
-        if isinstance(self.op, Scatter | RoiAlign | Checked):
+        if isinstance(self.op, Scatter | RoiAlign | Checked | Advance):
             return True
         if not isinstance(self.op, Gather) or self.operands[1].constant:
             return False

@@ -13,6 +13,7 @@ from tilewright.search_space.cpu.attention_dot import DotAttention
 from tilewright.search_space.cpu.compressed_conv import CompressedConv, CompressedWinograd
 from tilewright.search_space.cpu.compressed_dense import CompressedDense
 from tilewright.search_space.cpu.compressed_tables import CpuCompressedGather, CpuDecompress
+from tilewright.search_space.cpu.control import CpuAdvance, CpuBegin, CpuCollect
 from tilewright.search_space.cpu.conv_depthwise import Depthwise
 from tilewright.search_space.cpu.conv_direct import Direct
 from tilewright.search_space.cpu.conv_width import AlongWidth
@@ -107,6 +108,7 @@ BUILT_IN = Registry(
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
         GlobalPool,
+        *(CpuBegin, CpuAdvance, CpuCollect),
         *(CpuComputedSize, CpuTruncate, CpuNonZero),
         *(CpuArgSort, GpuArgSort, CpuSuppression, CpuRoiAlign),
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),

@@ -193,6 +193,15 @@ static void run_in_parallel(tw_pool *pool, const tw_stage *stage, int lanes) {
     for (unsigned spins = 0; atomic_load(&pool->unfinished);) relax(&spins);
 }
 
+static void add_time(double *seconds, int64_t started) {
+    *seconds = (*seconds > 0 ? *seconds : 0) + (nanoseconds() - started) * 1e-9;
+}
+
+static int takes_jump(const tw_stage *stage, void *const *arguments) {
+    const int64_t *index = arguments[stage->first_argument + TW_INDEX_ARGUMENT];
+    return (*index < 0) == (stage->jump > 0);
+}
+
 void tw_pool_run(tw_pool *pool, const tw_stage *stages, int count, void *const *arguments,
                  void *shared, char *local, size_t local_stride, double *seconds) {
     if (pool->wanted > 1 && pool->process != getpid()) start(pool, pool->wanted);
@@ -209,7 +218,8 @@ void tw_pool_run(tw_pool *pool, const tw_stage *stages, int count, void *const *
         int lanes = lanes_of(pool, stage);
         if (lanes > 1) run_in_parallel(pool, stage, lanes);
         else call(pool, stage, 0, stage->items, 0);
-        if (seconds) *seconds++ = (nanoseconds() - started) * 1e-9;
+        if (seconds) add_time(&seconds[stage - stages], started);
+        if (stage->jump && takes_jump(stage, arguments)) stage += stage->jump;
     }
     if (parallel) atomic_store(&pool->state, BETWEEN_RUNS);
 }

@@ -7,7 +7,7 @@ from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.c_text import braced, macros, table
 from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.linker import c_files
-from tilewright.codegen.link.program import Call, Program
+from tilewright.codegen.link.program import Call, Program, stage_jumps
 from tilewright.codegen.llvm.emit import MachineCode
 
 Row = tuple[object, ...]
@@ -78,7 +78,8 @@ def _places(calls: Sequence[Call], program: Program, interface: Interface) -> It
 
 
 def _stages(calls: Sequence[Call], first_argument: int) -> Iterator[Row]:
+    jumps = iter(stage_jumps(calls))
     for call in calls:
         for launch in call.code.launches:
-            yield launch.symbol, launch.items, launch.threads, first_argument
+            yield launch.symbol, launch.items, launch.threads, first_argument, next(jumps)
         first_argument += len(call.arguments)

@@ -27,6 +27,7 @@ class _Stage(ctypes.Structure):
         ("items", ctypes.c_int32),
         ("threads", ctypes.c_int32),
         ("first_argument", ctypes.c_int32),
+        ("jump", ctypes.c_int32),
     )
 
 
@@ -54,10 +55,14 @@ class LaunchList:
     """The stages of some kernels, with the addresses of their arguments.
 
     `scratch` is (shared address, local address, stride between the threads' local parts).
+    `jumps` are from `stage_jumps`.
     """
 
     def __init__(
-        self, calls: Sequence[tuple[LoadedKernel, Sequence[int]]], scratch: tuple[int, int, int]
+        self,
+        calls: Sequence[tuple[LoadedKernel, Sequence[int]]],
+        scratch: tuple[int, int, int],
+        jumps: Sequence[int] = (),
     ) -> None:
         stages: list[_Stage] = []
         arguments: list[int] = []
@@ -66,6 +71,8 @@ class LaunchList:
                 _Stage(s.function, s.items, s.threads, len(arguments)) for s in kernel.stages
             ]
             arguments += own
+        for stage, jump in zip(stages, jumps, strict=False):
+            stage.jump = jump
         self.stages = (_Stage * len(stages))(*stages)
         self.arguments = (ctypes.c_void_p * len(arguments))(*arguments)
         self.scratch = scratch

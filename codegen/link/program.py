@@ -1,5 +1,6 @@
 """A whole model as calls of kernels, with a place for each argument."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -20,12 +21,40 @@ class Place:
     index: int = 0  # among the program's inputs or outputs
 
 
+INDEX_ARGUMENT = 2  # of a call that can jump: the index of its block, which it has just written
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Where a run may go on after a call, by an int64 index that is negative if a block is over.
+
+    A jump forwards is taken if it is over, and one backwards if it is not.
+    """
+
+    target: int  # among the calls
+    is_counted: bool  # no data decides it
+
+    def is_taken(self, position: int, index: int) -> bool:
+        return (index < 0) == (self.target > position)
+
+
 @dataclass(frozen=True)
 class Call:
     """One call of a kernel, with the place of each argument."""
 
     code: MachineCode
     arguments: tuple[Place, ...]
+    jump: Jump | None = None
+
+
+def stage_jumps(calls: Sequence[Call]) -> list[int]:
+    """For each stage of some calls, how many stages away its jump leads. 0 stands for none."""
+    starts = list(itertools.accumulate((len(call.code.launches) for call in calls), initial=0))
+    jumps = [0] * starts[-1]
+    for call, end in zip(calls, starts[1:], strict=True):
+        if call.jump:
+            jumps[end - 1] = starts[call.jump.target] - end
+    return jumps
 
 
 @dataclass(frozen=True)

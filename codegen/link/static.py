@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.archive import Member, archive, member_names
 from tilewright.codegen.link.library import weight_bytes
-from tilewright.codegen.link.program import Place, Program
+from tilewright.codegen.link.program import INDEX_ARGUMENT, Jump, Place, Program
 from tilewright.codegen.llvm.cortex_m import attributes_of
 from tilewright.codegen.llvm.emit import prepared
 from tilewright.codegen.targets.isa import CortexM
@@ -111,12 +111,27 @@ def _calls(program: Program, name: str) -> Iterator[str]:
             yield f"{(start := f'{value}.start')} = load ptr, ptr {value}.entry"
         yield f"{value} = getelementptr i8, ptr {start}, i32 {offset}"
 
+    targets = {call.jump.target for call in program.calls if call.jump}
     for number, call in enumerate(program.calls):
         for position, place in enumerate(call.arguments):
             yield from address(value := f"%call{number}.{position}", place)
             yield f"{value}.slot = getelementptr ptr, ptr %arguments, i32 {position}"
             yield f"store ptr {value}, ptr {value}.slot"
         yield f"call void @{call.code.launches[0].symbol}(ptr %arguments, ptr %shared, ptr %local)"
+        if call.jump or number + 1 in targets:
+            yield from _going_on(number, call.jump)
+
+
+def _going_on(number: int, jump: Jump | None) -> Iterator[str]:
+    """Ends the basic block of a call, and starts that of the next."""
+    own, following = f"%call{number}", f"%at{number + 1}"
+    if jump:
+        yield f"{own}.index = load i64, ptr {own}.{INDEX_ARGUMENT}, align 4"
+        yield f"{own}.taken = icmp {'slt' if jump.target > number else 'sge'} i64 {own}.index, 0"
+        yield f"br i1 {own}.taken, label %at{jump.target}, label {following}"
+    else:
+        yield f"br label {following}"
+    yield f"{following[1:]}:"
 
 
 def _descriptions(program: Program, name: str) -> Iterator[str]:

@@ -40,7 +40,8 @@ def find_options(
     nodes = {at: node for at, node in enumerate(workload.graph.nodes) if node.inputs}
     options, exact = {}, behind_indices(workload.graph)
     for position, node in nodes.items():
-        if node in exact:
+        # Samples may never enter a block with a condition, so its errors cannot be measured.
+        if node in exact or not all(own.is_counted for own in workload.graph.blocks_around(node)):
             continue
         own = {FLOAT32: node}
         for name in offered if wanted is None else wanted.get(position, ()):
@@ -63,9 +64,12 @@ def behind_indices(graph: Graph) -> set[Node]:
     """The values that a gather's indices are computed from, as with a TopK or a codebook.
 
     However little they are rounded, some input then picks another row, and its error is huge. A few
-    samples would rarely show that, so these stay in float32.
+    samples would rarely show that, so these stay in float32. So do those that decide a condition.
     """
-    return set(in_order(node.inputs[1] for node in graph.nodes if _gathers_at_run_time(node)))
+    indices = [node.inputs[1] for node in graph.nodes if _gathers_at_run_time(node)]
+    return set(
+        in_order([*indices, *(own.end for own in graph.blocks.values() if not own.is_counted)])
+    )
 
 
 def _gathers_at_run_time(node: Node) -> bool:

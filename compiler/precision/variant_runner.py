@@ -80,7 +80,8 @@ class VariantRunner:
         """
         steps = {self._positions.get(step): at for at, step in enumerate(self._plan.steps)}
         live, done, seen = [*self._memory["arena"], *self._memory["output"]], 0, Tensors()
-        for first, index in sorted((steps[min(mix)], at) for at, mix in enumerate(mixes) if mix):
+        firsts = {at: steps[self._outside_blocks(min(mix))] for at, mix in enumerate(mixes) if mix}
+        for first, index in sorted((first, at) for at, first in firsts.items()):
             self._run_steps({}, done, first, seen)
             done, saved = first, [buffer.copy() for buffer in live]
             yield index, self.run(mixes[index], first, seen)
@@ -90,18 +91,46 @@ class VariantRunner:
     def local_errors(self) -> dict[int, dict[str, float]]:
         """The error of each format in its own kernel's result, when all before it is float32."""
         errors: dict[int, dict[str, float]] = {}
-        for step in self._plan.steps:
-            self._launch(step, step)
-            if own := self._options.get(position := self._positions.get(step, -1)):
-                exact, errors[position] = self._true_part(step), {}
+        for step in self._following_jumps(0, len(self._plan.steps)):
+            own = self._options.get(position := self._positions.get(step, -1))
+            again = self._repeatable(step) if own else functools.partial(self._launch, step)
+            again(step)
+            if own:
+                exact, worst = self._true_part(step), errors.setdefault(position, {})
                 for name, node in own.items():
-                    self._launch(step, node)
-                    errors[position][name] = relative_distance(self._true_part(step), exact)
-                self._launch(step, step)
+                    again(node)
+                    error = relative_distance(self._true_part(step), exact)
+                    worst[name] = max(error, worst.get(name, 0))
+                again(step)
         return errors
 
+    def _repeatable(self, step: Node) -> Callable[[Node], None]:
+        """Runs a step as often as it is called. In a loop, its result may overwrite an operand."""
+        if not self._graph.blocks_around(step):
+            return functools.partial(self._launch, step)
+        before = self._value(step).copy()
+
+        def launch(node: Node) -> None:
+            self._value(step)[...] = before
+            self._launch(step, node)
+
+        return launch
+
+    def _outside_blocks(self, position: int) -> int:
+        """The position of a node, or of the `Begin` of the outermost block that it lies in."""
+        around = self._graph.blocks_around(self._graph.nodes[position])
+        return around[-1].positions.start if around else position
+
+    def _following_jumps(self, first: int, end: int) -> Iterator[Node]:
+        """Yields the steps in the order that they run. The caller runs each before the next."""
+        at = first
+        while at < end:
+            yield (step := self._plan.steps[at])
+            jump = self._plan.jumps.get(step)
+            at = jump.target if jump and jump.is_taken(at, self._value(step).item()) else at + 1
+
     def _run_steps(self, mix: Mix, first: int, end: int, seen: Tensors) -> None:
-        for step in self._plan.steps[first:end]:
+        for step in self._following_jumps(first, end):
             position = self._positions.get(step, -1)
             self._launch(step, self._options[position][mix[position]] if position in mix else step)
             for at, x in enumerate(self._watched.get(step, ())):
@@ -160,7 +189,7 @@ def _floats_made_discrete(graph: Graph) -> dict[Node, list[Node]]:
     floats = {
         node: [x for x in node.inputs if x.dtype == "float32" and unreshaped(x).inputs]
         for node in graph.nodes
-        if not node.dtype.startswith("float")
+        if not node.dtype.startswith("float") and not graph.blocks_around(node)
     }
     return {node: own for node, own in floats.items() if own}
 

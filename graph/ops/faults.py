@@ -23,6 +23,11 @@ _CAUSES = {
 }
 
 
+def fault_error(fault: Fault) -> ShapeError:
+    """What the reference raises where a kernel would fail the run."""
+    return ShapeError(_CAUSES[fault])
+
+
 @dataclass(frozen=True)
 class Checked(Op):
     """Passes on a small tensor, such as a count, and fails the run unless a condition holds.
@@ -41,5 +46,5 @@ class Checked(Op):
     def evaluate(self, *operands: Array) -> Array:
         x, condition = operands
         if not condition.item():
-            raise ShapeError(_CAUSES[self.fault])
+            raise fault_error(self.fault)
         return x

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Concat, Copy, Gather, Pad, Reduce, Slice
+from tilewright.graph.ops.control import Captured, Collect
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Layer, Pool, WindowAxis
 from tilewright.graph.ops.padded import Append, Mask, Truncate
@@ -30,6 +31,10 @@ def _mixed_axes(task: Task, position: int) -> Sequence[int] | None:
     match op, position:
         case (Elementwise() | Copy(), _) | (Truncate(), 0):
             return ()
+        case Captured(), 0:
+            return ()
+        case Collect(axis), 0:
+            return (axis,)
         case Reduce() | Rowwise(), _:
             return op.axes
         case (Concat(axis), _) | (Append(axis), 0 | 1) | (Mask(axis) | Gather(axis), 0):

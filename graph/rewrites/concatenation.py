@@ -5,16 +5,18 @@ from dataclasses import replace
 
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Concat, Reshape
+from tilewright.graph.ops.control import Control
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.rewrites.in_place import updated_input
 from tilewright.graph.tensor import Shape
 
 
 def concatenate_in_place(graph: Graph, alignment: int = 1) -> Graph:
-    # A reshape, the packing of weights and a strided access all take a tensor to have no gaps.
+    # Reshapes, blocks, the packing of weights and strided accesses take a tensor to have no gaps.
     gapless = {node.inputs[0] for node in graph.nodes if isinstance(node.op, Reshape)}
     gapless |= {node.inputs[1] for node in graph.nodes if isinstance(node.op, Layer)}
     gapless |= {node for node in graph.nodes if node.task.result.access}
+    gapless |= {x for node in graph.nodes if isinstance(node.op, Control) for x in node.inputs}
     for node in graph.nodes:
         gapless |= {x for x, own in zip(node.inputs, node.task.inputs, strict=True) if own.access}
     outputs = set(graph.outputs.values())
@@ -27,7 +29,8 @@ def concatenate_in_place(graph: Graph, alignment: int = 1) -> Graph:
         offset, step = 0, math.prod(whole[node.op.axis + 1 :]) * node.operand.itemsize
         for x in node.inputs:
             has_gaps = replace(x.operand, within=whole).span > x.size
-            computed = bool(x.inputs) and not (isinstance(x.op, Reshape) or updated_input(x))
+            is_placed = isinstance(x.op, Reshape | Control) or updated_input(x)
+            computed = bool(x.inputs) and not is_placed
             fits = (
                 computed
                 and offset % alignment == 0

@@ -11,6 +11,7 @@ from tilewright.graph.builder import count_node
 from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather, Reshape, Transpose
+from tilewright.graph.ops.control import Control
 from tilewright.graph.ops.padded import Append, ComputedSize, Mask, SizeInput, Truncate
 from tilewright.graph.rewrites.aligned_axes import aligned_axes
 from tilewright.graph.rewrites.bounds import (
@@ -48,7 +49,7 @@ def with_extents(graph: Graph, signature: Signature | None) -> Graph:
         return counts[count]
 
     def bounded(node: Node, operands: tuple[Node, ...]) -> Node:
-        if not (bounds := skipped.get(node)):
+        if not (bounds := skipped.get(node)) or isinstance(node.op, Control):
             return node if operands == node.inputs else replace(node, inputs=operands)
         task = replace(node.task, extents=tuple(Extent(x.stride, x.size) for x in bounds))
         return replace(node, task=task, inputs=(*operands, *(holding(x.count) for x in bounds)))

@@ -7,6 +7,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.integer_layers import BYTES
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Reshape, Transpose
+from tilewright.graph.ops.control import Control
 from tilewright.graph.ops.elementwise import COMPARISONS, FROM_LIBM, Elementwise
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rowwise import Rowwise
@@ -79,7 +80,7 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
     for head in sorted(graph.nodes, key=lambda node: not isinstance(node.op, Layer)):
         if head in free:
             accumulates = isinstance(head.op, Scatter) and head.op.reduction
-            is_alone = isinstance(head.op, Reshape) or accumulates or updated_input(head)
+            is_alone = isinstance(head.op, Reshape | Control) or accumulates or updated_input(head)
             members = [head] if is_alone else grow(head)
             free.difference_update(members)
             groups[members[-1]] = members

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Pad, Reshape, Slice, Transpose
+from tilewright.graph.ops.control import Collect, Final
 from tilewright.graph.ops.detection import RoiAlign
 from tilewright.graph.ops.layers import Convolution, ConvTranspose, Layer, Pool
 from tilewright.graph.ops.padded import Append, Mask, Truncate
@@ -31,6 +32,7 @@ from tilewright.graph.rewrites.bounds import (
     with_only_axes,
 )
 from tilewright.graph.signature import Signature
+from tilewright.graph.sizes import Size
 from tilewright.graph.strided import Strided
 from tilewright.graph.task import Task
 
@@ -63,6 +65,10 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
             yield replace(on_axis(shape, axis, count), is_filled=True)
         case Truncate(axis) if (count := count_in(node.inputs[1])) is not None:
             yield on_axis(shape, axis, count)
+        case Collect(axis) if isinstance(count := count_in(node.inputs[2]), Size):
+            yield on_axis(shape, axis, count)
+        case Final() if isinstance(node.inputs[0].op, Collect):
+            yield from padding[node.inputs[0]]
         case Append(axis):
             first, second = map(count_in, node.inputs[2:4])
             if first is not None and second is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.jit import LaunchList, LoadedKernel
-from tilewright.codegen.link.program import Call, Place, Program
+from tilewright.codegen.link.program import Call, Place, Program, stage_jumps
 from tilewright.graph.sizes import value_of
 from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.evaluate.cpu import CpuEvaluator
@@ -45,7 +45,11 @@ class TimingProgram:
                 tables[offset] = np.ascontiguousarray(array)
             offset += aligned(array.nbytes)
         inputs, outputs = list(program.inputs.values()), list(program.outputs.values())
-        timing = TimingProgram(program.calls, inputs, outputs, program.arena_bytes, offset, tables)
+        # The data is not real, so it must decide no jump: both branches run, and such loops once.
+        calls = [
+            replace(x, jump=x.jump if x.jump and x.jump.is_counted else None) for x in program.calls
+        ]
+        timing = TimingProgram(calls, inputs, outputs, program.arena_bytes, offset, tables)
         if program.signature is None:
             return timing
         # Ones are valid as indices, and as a mask they let no kernel skip what a real call needs.
@@ -137,7 +141,8 @@ def on_cpu(
         calls = [
             (loaded[c.code.hash], [address(p, variant) for p in c.arguments]) for c in variant.calls
         ]
-        launches = LaunchList(calls, (base + arena, base + arena + shared, local))
+        scratch = (base + arena, base + arena + shared, local)
+        launches = LaunchList(calls, scratch, stage_jumps(variant.calls))
         starts = np.cumsum([0, *(len(call.code.launches) for call in variant.calls[:-1])])
         return LoadedProgram(
             lambda: evaluator.harness.run(launches),

@@ -11,11 +11,13 @@ import tilewright
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.jit import Harness, LaunchList, LoadedKernel, link_harness
 from tilewright.codegen.link.library import weight_bytes
+from tilewright.codegen.link.program import INDEX_ARGUMENT, stage_jumps
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.choose import choose_all
 from tilewright.compiler.workload import Workload
 from tilewright.graph.frontends.load import load_model
+from tilewright.graph.ops.control import Collect
 from tilewright.measure.check.guarded import Guarded
 
 FLAGS = {"opt_level", "input_shapes", "threads"}  # any other needs the real `compile`
@@ -122,14 +124,21 @@ def loaded(workload):
         ]
         start, harness = scratch.ctypes.data, _harness(target.threads)
 
-        def launch(*calls):
-            harness.run(LaunchList(calls, (start, start + shared, local)))
+        def launch(*calls, jumps=()):
+            harness.run(LaunchList(calls, (start, start + shared, local), jumps))
 
         if guarded:
-            for step, own in zip(assembler.steps, calls, strict=True):
-                _run_guarded(launch, step.task, *own)
+            at = 0
+            while at < len(calls):
+                task, jump = assembler.steps[at].task, program.calls[at].jump
+                if isinstance(task.op, Collect):  # it must find the rows that it wrote before
+                    launch(calls[at])
+                else:
+                    _run_guarded(launch, task, *calls[at])
+                index = jump and ctypes.c_int64.from_address(calls[at][1][INDEX_ARGUMENT]).value
+                at = jump.target if jump and jump.is_taken(at, index) else at + 1
         else:
-            launch(*calls)
+            launch(*calls, jumps=stage_jumps(program.calls))
         harness.rest()
         assert not fault.any(), "an index is out of range"
         return spaces["output"]

@@ -157,7 +157,7 @@ class FormatSelector:
             )
         seen = defaultdict(list)
         for assembler, profile in zip(assemblers, profiles, strict=True):
-            for step, seconds in zip(assembler.steps, profile, strict=True):
+            for step, seconds in zip(assembler.steps, profile / assembler.runs, strict=True):
                 seen[step.task].append(float(seconds))
         return {task: statistics.fmean(own) for task, own in seen.items()}
 

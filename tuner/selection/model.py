@@ -233,8 +233,8 @@ class ModelSelector:
             raise _NotRaced(f"{profiles.kind}: {profiles.text}")
         seen: dict[Task, dict[Candidate, list[float]]] = defaultdict(dict)
         for assignment, profile in zip(assignments, profiles, strict=True):
-            steps = self._assembler(assignment.workload).steps
-            for step, seconds in zip(steps, profile, strict=True):
+            assembler = self._assembler(assignment.workload)
+            for step, seconds in zip(assembler.steps, profile / assembler.runs, strict=True):
                 if candidate := assignment.candidates.get(step.task):
                     seen[step.task].setdefault(candidate, []).append(float(seconds))
         return {

@@ -128,7 +128,7 @@ def _is_meant_along_the_axis(mixed: SamplesMixed, graph: Graph, single: Graph) -
     node, axis = mixed.node, mixed.axis
     if axis is None:
         return False
-    if isinstance(node.op, Gather):  # a recurrent layer picks each step, and is unrolled further
+    if isinstance(node.op, Gather):  # a recurrent layer picks each step, and takes more of them
         return _layer_count(graph) > _layer_count(single)
     if isinstance(node.op, Slice):
         return node.op.starts[axis] > 0
@@ -136,7 +136,7 @@ def _is_meant_along_the_axis(mixed: SamplesMixed, graph: Graph, single: Graph) -
 
 
 def _layer_count(graph: Graph) -> int:
-    return sum(isinstance(node.op, Layer) for node in graph.nodes)
+    return sum(graph.runs(node) for node in graph.nodes if isinstance(node.op, Layer))
 
 
 def _is_outermost(single: OneSample, output: str) -> bool:

@@ -10,6 +10,7 @@ from tilewright.graph.frontends.batch.axis_roles import Role, axis_role
 from tilewright.graph.frontends.formats import ModelFile
 from tilewright.graph.model import Graph
 from tilewright.graph.tensor import Shape, ShapeError, replaced
+from tilewright.graph.unrolling import unrolled
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class _Inputs:
 
     def _graph(self, shapes: Mapping[str, Shape]) -> Graph | None:
         try:
-            return self._file.graph(shapes)
+            return unrolled(self._file.graph(shapes))
         except TooLarge:
             raise
         except (ShapeError, InputError):

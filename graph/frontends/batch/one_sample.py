@@ -17,6 +17,7 @@ from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Pool
 from tilewright.graph.ops.sort import ArgSort
 from tilewright.graph.tensor import Op, TensorType, replaced
+from tilewright.graph.unrolling import unrolled
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,11 @@ class SamplesMixed(Exception):
 
 
 def one_sample(graph: Graph, axes: Mapping[str, int], count: int) -> OneSample:
-    """The graph for one of `count` samples. `axes` has the batch axis of some of the inputs."""
+    """The graph for one of `count` samples. `axes` has the batch axis of some of the inputs.
+
+    Its loops are unrolled, since only then can the samples be followed in one pass.
+    """
+    graph = unrolled(graph)
     if count == 1:
         return OneSample(graph, {})
     placements = {graph.inputs[name]: Placement(axis) for name, axis in axes.items()}

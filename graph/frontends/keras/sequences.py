@@ -12,7 +12,7 @@ from tilewright.graph.frontends.keras.config import leaves
 from tilewright.graph.frontends.keras.converter import Kind, LayerScope, Settings, counted
 from tilewright.graph.frontends.keras.dialect import Version
 from tilewright.graph.frontends.keras.merges import average, concatenate, merged
-from tilewright.graph.frontends.onnx.cells import GRU, LSTM, MOST_STEPS, RNN, Cell, Gates, unrolled
+from tilewright.graph.frontends.onnx.cells import GRU, LSTM, RNN, Cell, Gates, over_time
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Shape, Unsupported, require
 
@@ -48,29 +48,24 @@ def _recurrent(cell: Cell, order: Shape) -> Kind:
         return_sequences: bool = False,
         return_state: bool = False,
     ) -> list[Node]:
-        def parts(w: Node) -> list[Node]:
-            require(w.shape[-1] == len(order) * units, f"its weights are not for {units} units")
-            return [g.sliced(w, {w.rank - 1: range(at * units, (at + 1) * units)}) for at in order]
-
         x, *states = _sequence_and_states(given, more, initial_state)
         require(x.rank == 3, f"it needs sequences, not {list(x.shape)}")
         x = g.transpose(_backwards(g, x) if go_backwards else x, (1, 0, 2))
-        steps, batch, _ = x.shape
         kernel, recurrent, *bias = g.weights
+        widths = {w.shape[-1] for w in g.weights}
+        require(widths == {len(order) * units}, f"its weights are not for {units} units")
         rows = np.zeros((2, kernel.shape[1]), np.float32)  # for the input, and for the state
         for own in bias:
             rows[: own.rank] = own.value
-        pairs = zip(parts(kernel), parts(g.constant(rows[0])), strict=True)
-        ahead = [g.math("add", g.onnx("MatMul", x, w), b) for w, b in pairs]
         names = [*[recurrent_activation] * (cell.gates > 1), activation, activation]
         functions = [functools.partial(activated, g, setting=name) for name in names]
+        input_bias, recurrent_bias = map(g.constant, rows)
         gates = Gates(
-            g, ahead, parts(recurrent), parts(g.constant(rows[1])), functions, reset_after
+            g, kernel, input_bias, recurrent, recurrent_bias, functions, order, reset_after
         )
-        states = states or [g.constant(np.zeros((batch, units), np.float32))] * cell.states
-        every, *lasts = unrolled(cell, gates, range(steps), states)
-        every = g.transpose(g.reshape(every, (steps, batch, units)), (1, 0, 2))
-        lasts = [g.reshape(last, (batch, units)) for last in lasts]
+        states = states or [g.constant(np.zeros((x.shape[1], units), np.float32))] * cell.states
+        every, *lasts = over_time(cell, gates, x, states)
+        every = g.transpose(every, (1, 0, 2))
         return [every if return_sequences else lasts[0], *lasts * return_state]
 
     return Kind(
@@ -81,7 +76,7 @@ def _recurrent(cell: Cell, order: Shape) -> Kind:
             *("unroll", "implementation", "unit_forget_bias", "zero_output_for_mask", "use_bias"),
             *("dropout", "recurrent_dropout", "seed"),
         ),
-        limits=f"Up to {MOST_STEPS:,} steps. Not stateful",
+        limits="Not stateful",
     )
 
 

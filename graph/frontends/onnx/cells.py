@@ -1,49 +1,50 @@
-"""The cells of an RNN, a GRU and an LSTM, and their unrolling over time.
+"""The cells of an RNN, a GRU and an LSTM, and their loop over time.
 
-A cell's step maps the states to the next ones, of which the first is the output.
+A cell's step maps the states to the next ones, of which the first is the output. The weights of all
+gates stand side by side, so a layer has one product for its inputs, and mostly one for each step.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from tilewright.graph.control_flow import BlockBuilder
 from tilewright.graph.frontends.onnx.activations import clip
 from tilewright.graph.frontends.onnx.converter import Scope
 from tilewright.graph.frontends.onnx.layers import matmul
 from tilewright.graph.model import Node
-from tilewright.graph.tensor import Unsupported
-
-MOST_STEPS = 1024
+from tilewright.graph.tensor import Shape, require
 
 
 @dataclass(frozen=True)
 class Gates:
-    """The operands of one direction of a recurrent layer. Gate weights are [inputs, units]."""
+    """The operands of one direction of a recurrent layer. Weights are [inputs, gates * units]."""
 
     g: Scope
-    from_input: Sequence[Node]  # [time, batch, units], with the bias, for all steps at once
-    weights: Sequence[Node]
-    biases: Sequence[Node]  # of the recurrent part
+    input_weights: Node
+    input_bias: Node
+    weights: Node  # of the recurrent part
+    bias: Node | None
     activations: Sequence[Callable[[Node], Node]]
+    order: Shape = (0, 1, 2, 3)  # where each of the cell's gates lies among the columns
     reset_last: bool = False  # a GRU resets after its product, and not before
     peepholes: Sequence[Node] = ()
     clip: float | None = None  # of what goes into an activation
     cell_clip: float | None = None  # of an LSTM's cell
 
-    @cached_property
-    def _sequences(self) -> list[Node]:
-        return [replace(x, layout="TN") for x in self.from_input]
+    def given(self, x: Node) -> Node:
+        """The input's share of the gates, for all steps at once, with the biases that can join."""
+        g, bias = self.g, self.input_bias
+        if self.bias and not self.reset_last:
+            bias = g.folded(g.math("add", bias, self.bias))
+        return replace(g.math("add", matmul(g, x, self.input_weights), bias), layout="TN")
 
-    def given(self, gate: int, time: int) -> Node:
-        # Unlike a slice's start, an index is no part of the kernel.
-        return self.g.gather(self._sequences[gate], self.g.constant(time, "int64"), 0)
+    def total(self, given: Node, h: Node, weights: Node) -> Node:
+        return replace(self.g.math("add", matmul(self.g, h, weights), given), layout="N")
 
-    def recalled(self, gate: int, h: Node) -> Node:
-        return self.g.math("add", matmul(self.g, h, self.weights[gate]), self.biases[gate])
-
-    def total(self, gate: int, time: int, h: Node) -> Node:
-        total = self.g.math("add", self.recalled(gate, h), self.given(gate, time))
-        return replace(total, layout="N")
+    def part(self, x: Node, gate: int, count: int = 1) -> Node:
+        """The columns of a gate, or of `count` neighbouring gates."""
+        units, first = self.weights.shape[0], self.order[gate]
+        return self.g.sliced(x, {x.rank - 1: range(first * units, (first + count) * units)})
 
     def activated(self, which: int, x: Node, clipped: bool = True) -> Node:
         if clipped and self.clip is not None:
@@ -51,32 +52,41 @@ class Gates:
         return self.activations[which](x)
 
 
-def _rnn(gates: Gates, time: int, states: Sequence[Node]) -> list[Node]:
-    return [gates.activated(0, gates.total(0, time, states[0]))]
+def _rnn(gates: Gates, given: Node, states: Sequence[Node]) -> list[Node]:
+    return [gates.activated(0, gates.total(given, states[0], gates.weights))]
 
 
-def _gru(gates: Gates, time: int, states: Sequence[Node]) -> list[Node]:
-    g, (h,) = gates.g, states
-    keep, reset = (gates.activated(0, gates.total(gate, time, h)) for gate in (0, 1))
+def _gru(gates: Gates, given: Node, states: Sequence[Node]) -> list[Node]:
+    g, part, (h,) = gates.g, gates.part, states
+    # The gates are in the order: update, reset, new.
     if gates.reset_last:
-        new = g.math("add", g.math("mul", gates.recalled(2, h), reset), gates.given(2, time))
+        recalled = matmul(g, h, gates.weights)
+        recalled = g.math("add", recalled, gates.bias) if gates.bias else recalled
+        both = replace(g.math("add", part(recalled, 0, 2), part(given, 0, 2)), layout="N")
     else:
-        new = gates.total(2, time, g.math("mul", reset, h))
+        both = gates.total(part(given, 0, 2), h, part(gates.weights, 0, 2))
+    both = gates.activated(0, both)
+    keep, reset = part(both, 0), part(both, 1)
+    if gates.reset_last:
+        new = g.math("add", g.math("mul", part(recalled, 2), reset), part(given, 2))
+    else:
+        new = gates.total(part(given, 2), g.math("mul", reset, h), part(gates.weights, 2))
     taken = g.math("mul", gates.activated(1, new), g.math("sub", 1, keep))
     return [g.math("add", taken, g.math("mul", keep, h))]
 
 
-def _lstm(gates: Gates, time: int, states: Sequence[Node]) -> list[Node]:
+def _lstm(gates: Gates, given: Node, states: Sequence[Node]) -> list[Node]:
     g, (h, c) = gates.g, states
+    totals = gates.total(given, h, gates.weights)
 
     def opening(gate: int, cell: Node) -> Node:
-        total = gates.total(gate, time, h)
+        total = gates.part(totals, gate)
         if gates.peepholes:
             total = g.math("add", total, g.math("mul", gates.peepholes[gate], cell))
         return gates.activated(0, total)
 
     # The gates are in the order: input, output, forget, cell.
-    taken = g.math("mul", opening(0, c), gates.activated(1, gates.total(3, time, h)))
+    taken = g.math("mul", opening(0, c), gates.activated(1, gates.part(totals, 3)))
     c = g.math("add", g.math("mul", opening(2, c), c), taken)
     c = clip(g, c, min=-gates.cell_clip, max=gates.cell_clip) if gates.cell_clip else c
     return [g.math("mul", opening(1, c), gates.activated(2, c, clipped=False)), c]
@@ -86,7 +96,7 @@ def _lstm(gates: Gates, time: int, states: Sequence[Node]) -> list[Node]:
 class Cell:
     """A kind of recurrent cell: its step function, and its numbers of gates and states."""
 
-    step: Callable[[Gates, int, Sequence[Node]], list[Node]]
+    step: Callable[[Gates, Node, Sequence[Node]], list[Node]]
     gates: int
     states: int
     activations: tuple[str, ...]  # by default
@@ -97,26 +107,29 @@ GRU = Cell(_gru, 3, 1, ("Sigmoid", "Tanh"))
 LSTM = Cell(_lstm, 4, 2, ("Sigmoid", "Tanh", "Tanh"))
 
 
-def unrolled(
-    cell: Cell, gates: Gates, times: range, states: list[Node], lengths: Node | None = None
+def over_time(
+    cell: Cell,
+    gates: Gates,
+    x: Node,
+    firsts: Sequence[Node],
+    backwards: bool = False,
+    lengths: Node | None = None,
 ) -> list[Node]:
-    """Unrolls a cell over `times`. Returns the outputs of all steps, then the last states.
+    """Runs a cell over x of [time, batch, inputs]. Returns all outputs, then the last states.
 
     Past its length, a sequence keeps its states and outputs zeros.
     """
-    if len(times) > MOST_STEPS:
-        raise Unsupported(f"more than {MOST_STEPS:,} steps")
-    g, outputs = gates.g, {}
-    for time in times:
-        new = cell.step(gates, time, states)
-        outputs[time] = new[0]
-        if lengths:
-            running = g.math("less", time, lengths)
-            outputs[time] = g.math("where", running, new[0], 0)
-            new = [g.math("where", running, *pair) for pair in zip(new, states, strict=True)]
-        states = new
+    g, steps, units = gates.g, x.shape[0], gates.weights.shape[0]
+    require(gates.weights.shape[1] == cell.gates * units, f"its weights are not for {units} units")
+    block = BlockBuilder(g, steps)
+    time, states = block.position(backwards), list(map(block.carry, firsts))
+    nexts = cell.step(gates, block.row(gates.given(x), time), states)
+    output = nexts[0]
+    if lengths:
+        running = g.math("less", time, g.cast(lengths, "int64"))
+        output = g.math("where", running, output, 0)
+        nexts = [g.math("where", running, *pair) for pair in zip(nexts, states, strict=True)]
+    lasts, (every,) = block.close(nexts, [block.collect(output, time, steps)])
     if lengths:  # as in ONNX Runtime, an empty sequence ends with zeros
-        states = [g.math("where", g.math("less", 0, lengths), state, 0) for state in states]
-    every = g.concat([outputs[time] for time in sorted(outputs)], 0)
-    lasts = [g.with_rank(state, 3) for state in states]
-    return [g.reshape(every, (len(times), 1, *states[0].shape)), *lasts]
+        lasts = [g.math("where", g.math("less", 0, lengths), state, 0) for state in lasts]
+    return [every, *lasts]

@@ -1,13 +1,12 @@
-"""ONNX's RNN, GRU and LSTM, unrolled. All steps of a layer share their kernels and weights."""
+"""ONNX's RNN, GRU and LSTM, each direction as a loop over time."""
 
 import functools
 
 import numpy as np
 
 from tilewright.graph.frontends.onnx.activations import CONVERTERS as FUNCTIONS
-from tilewright.graph.frontends.onnx.cells import GRU, LSTM, MOST_STEPS, RNN, Cell, Gates, unrolled
+from tilewright.graph.frontends.onnx.cells import GRU, LSTM, RNN, Cell, Gates, over_time
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
-from tilewright.graph.frontends.onnx.layers import matmul
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Unsupported, require
 
@@ -16,7 +15,7 @@ ACTIVATIONS = ("Sigmoid", "Tanh", "Relu", "HardSigmoid", "LeakyRelu", "Softsign"
 
 
 def _parts(g: Scope, x: Node, direction: int, count: int) -> list[Node]:
-    """One direction's weights, cut into `count` gates, with the units as their last axis."""
+    """One direction's weights, cut into `count` parts, with the units as their last axis."""
     units = x.shape[1] // count
     own = g.gather(x, g.constant(direction, "int64"), 0)
     cut = [g.sliced(own, {0: range(i * units, (i + 1) * units)}) for i in range(count)]
@@ -34,7 +33,7 @@ def _sized(g: Scope, x: Node | None, *shape: int) -> Node:
 
 def _checked(g: Scope, lengths: Node, steps: int) -> Node:
     """The lengths, looked up in a table of the valid ones so that any other makes the run fail."""
-    valid = g.constant(np.arange(min(steps, MOST_STEPS) + 1), lengths.dtype)
+    valid = g.constant(np.arange(steps + 1), lengths.dtype)
     return g.gather(valid, g.math("where", g.math("less", lengths, 0), valid.size, lengths), 0)
 
 
@@ -66,6 +65,7 @@ def _layer(cell: Cell) -> Converter:
         (steps, batch, features), width = x.shape, cell.gates * units
         w, r = _sized(g, w, ways, width, features), _sized(g, r, ways, width, units)
         bias = _sized(g, bias, ways, 2 * width)
+        peepholes = peepholes and _sized(g, peepholes, ways, 3 * units)
         firsts = [_sized(g, s and swapped(s), ways, batch, units) for s in (h, c)[: cell.states]]
         lengths = lengths and _checked(g, g.reshape(_sized(g, lengths, batch), (batch, 1)), steps)
         names = _activations(activations, cell.activations, ways)
@@ -73,29 +73,28 @@ def _layer(cell: Cell) -> Converter:
 
         results = []
         for way, backwards in enumerate(DIRECTIONS[direction]):
-            biases = _parts(g, bias, way, 2 * cell.gates)
-            pairs = zip(_parts(g, w, way, cell.gates), biases, strict=False)
+            input_bias, recurrent_bias = _parts(g, bias, way, 2)
             gates = Gates(
                 g,
-                [g.math("add", matmul(g, x, own), b) for own, b in pairs],
-                _parts(g, r, way, cell.gates),
-                biases[cell.gates :],
+                _parts(g, w, way, 1)[0],
+                input_bias,
+                _parts(g, r, way, 1)[0],
+                recurrent_bias,
                 functions[way * len(cell.activations) :],
-                bool(linear_before_reset),
-                _parts(g, _sized(g, peepholes, ways, 3 * units), way, 3) if peepholes else [],
-                clip,
+                reset_last=bool(linear_before_reset),
+                peepholes=_parts(g, peepholes, way, 3) if peepholes else [],
+                clip=clip,
             )
             states = [g.gather(first, g.constant(way, "int64"), 0) for first in firsts]
-            times = range(steps)[:: -1 if backwards else 1]
-            results.append(unrolled(cell, gates, times, states, lengths))
-        y, *lasts = zip(*results, strict=True)
-        every = g.transpose(g.concat(y, 1), (2, 0, 1, 3) if layout else (0, 1, 2, 3))
-        return [every, *(swapped(g.concat(last, 0)) for last in lasts)]
+            y, *lasts = over_time(cell, gates, x, states, backwards, lengths)
+            y = g.reshape(y, (steps, 1, batch, units))
+            results.append([y, *(g.with_rank(last, 3) for last in lasts)])
+        ys, *ends = zip(*results, strict=True)
+        every = g.transpose(g.concat(ys, 1), (2, 0, 1, 3) if layout else (0, 1, 2, 3))
+        return [every, *(swapped(g.concat(end, 0)) for end in ends)]
 
     only = {"direction": tuple(DIRECTIONS), "input_forget": (0,), "layout": (0, 1)}
-    return Converter(
-        convert, only, f"Up to {MOST_STEPS:,} steps. Activations with default settings"
-    )
+    return Converter(convert, only, "Activations with default settings")
 
 
 def _activations(given: tuple[bytes, ...], usual: tuple[str, ...], ways: int) -> list[str]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
-from tilewright.graph.frontends.ranges.operators import apply_padded
+from tilewright.graph.frontends.ranges.operators import apply_padded, collected
 from tilewright.graph.frontends.ranges.sampling import LengthPool
 from tilewright.graph.frontends.ranges.tensor import (
     PaddedTensor,
@@ -24,6 +24,7 @@ from tilewright.graph.frontends.ranges.tensor import (
 )
 from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.basic import Reduce, Reshape, Slice
+from tilewright.graph.ops.control import Collect
 from tilewright.graph.ops.layers import Conv, Pool
 from tilewright.graph.ops.padded import Mask
 from tilewright.graph.sizes import Dim, Lengths, Size, Symbol, bounds, product, symbols_of, value_of
@@ -168,6 +169,9 @@ class _Replay:
             return b.reshape(operands[0], self._sizes(b, [node.shape for node in nodes]))
         if isinstance(op, Slice):
             return self._slice(b, operands[0], nodes)
+        if isinstance(op, Collect):
+            (rows,) = self._sizes(b, [(node.shape[op.axis],) for node in nodes])
+            return collected(b, op.axis, rows, *operands)
         if any(node.op != op for node in nodes):
             raise b.refusal(self.known, "its padding or its windows change with the size")
         if not any(x.is_padded for x in operands):

@@ -16,6 +16,7 @@ from tilewright.graph.frontends.ranges.tensor import (
 )
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Transpose
+from tilewright.graph.ops.control import Captured, Carried, Collect, End, Final
 from tilewright.graph.ops.detection import RoiAlign
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import (
@@ -62,6 +63,13 @@ def apply_padded(b: PaddedBuilder, op: Op, operands: Sequence[PaddedTensor]) -> 
             return _slide_window(b, op, *operands)
         case Dense():
             return _multiply(b, op, *operands)
+        case Captured() | Carried() | Final():
+            return PaddedTensor(b.g.apply(op, *(x.node for x in operands)), operands[0].axes)
+        case End(carried):
+            nodes = [x.node for x in operands]
+            for at in range(2, 2 + 2 * carried, 2):
+                nodes[at + 1] = laid_out_like(b, operands[at + 1], operands[at]).node
+            return PaddedTensor.fixed(b.g.apply(op, *nodes))
     raise b.refusal(
         tuple(dim for x in operands for dim in x.dims), f"its {op.name} needs a fixed size"
     )
@@ -117,6 +125,22 @@ def _roi_align(
         sizes = [b.sizes.count(size) for size in images.dims[1:3]]
     node = g.apply(op, images.node, *(b.masked(x, 0, 0).node for x in (boxes, owners)), *sizes)
     return PaddedTensor(node, (boxes.axes[0], *map(axis_of_size, op.bins), images.axes[3]))
+
+
+def collected(
+    b: PaddedBuilder, axis: int, rows: Dim, x: PaddedTensor, *others: PaddedTensor
+) -> PaddedTensor:
+    """The rows that the iterations of a loop give, whose number is a size."""
+    digits = axis_of_size(rows)
+    node = b.g.apply(Collect(axis, capacity_of(digits)), x.node, *(y.node for y in others))
+    return PaddedTensor(node, x.axes_with(axis, digits))
+
+
+def laid_out_like(b: PaddedBuilder, x: PaddedTensor, other: PaddedTensor) -> PaddedTensor:
+    """A tensor with the padding of another, whose true shape it must have."""
+    for at, axis in enumerate(other.axes):
+        x = b.rearranged(x, at, axis)
+    return x
 
 
 def _pad(b: PaddedBuilder, op: Pad, x: PaddedTensor) -> PaddedTensor:
