@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from tilewright.compiler.job import CompileResult
     from tilewright.db.records import RegionChoice
 
+LISTED_BOUNDS = 8  # at most; --json has all
+
 
 def compile_model(
     model: ModelFile,
@@ -131,11 +133,16 @@ def _print_regions(regions: Sequence["RegionChoice"]) -> None:
 
 
 def _print_sizes(result: "CompileResult") -> None:
-    """Says which sizes a library takes, unless that is just one, and what state it keeps."""
+    """Says which sizes a library takes, unless that is just one, its bounds and its state."""
     inputs = result.input_sets[0]
     if result.variants > 1 or any(x.min_shape != x.shape for x in inputs):
         variants = counted(result.variants, "variant")
         say(f"It takes {describe_sets(result.input_sets)}, in {variants}.")
+    if result.size_bounds:
+        largest = sorted(result.size_bounds, key=lambda own: -own.bound)
+        listed = ", ".join(f"{own.node}={own.bound}" for own in largest[:LISTED_BOUNDS])
+        more = f" and {len(largest) - LISTED_BOUNDS} more" * (len(largest) > LISTED_BOUNDS)
+        say(f"Sizes that depend on the data have the bounds {listed}{more}.")
     if state := result.state:
         more = f" and {counted(len(state) - 1, 'more tensor')}" * (len(state) > 1)
         say(f"Its state is {describe_sets([state[:1]])}{more}.")

@@ -30,7 +30,7 @@ from tilewright.runtime.library import BadValues
 from tilewright.runtime.manifest import EMULATED, is_for_gpu
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors, run_on_samples
-from tilewright.runtime.samples import Calls, read_samples, run_calls
+from tilewright.runtime.samples import Calls, failed_sample, read_samples, run_calls
 from tilewright.version import VERSION
 
 # The first one that runs the model is the reference.
@@ -77,24 +77,15 @@ def run_compare(job: CompareJob) -> CompareResult:
 def _run_library(library: Model, samples: Path | None) -> tuple[list[Calls], list[Tensors]]:
     """The calls of each sample, and the library's results in all of those calls."""
     if samples is None:
-        try:
-            inputs, outputs = run_on_samples(library)
-        except InputError:
-            raise InputError(
-                "Random inputs lead this model to an index out of range, or to sizes that it "
-                "does not take. Give real ones with --samples."
-            ) from None
+        inputs, outputs = run_on_samples(library, "--samples")
         return [[inputs]], [outputs]
     sizes_vary, state = library._manifest.sizes is not None, [x.name for x in library.state]
     found, results = read_samples(samples, library.inputs, sizes_vary=sizes_vary, state=state), []
     for sample in found:
         try:
             results += run_calls(library, sample.calls)
-        except BadValues:
-            raise InputError(
-                f"The sample {sample} leads the model to an index out of range. "
-                "Correct it, or leave it out."
-            ) from None
+        except BadValues as error:
+            raise failed_sample(sample, error.status) from None
         except InputError as error:
             raise InputError(f"The sample {sample} does not fit the model. {error}") from None
     return [sample.calls for sample in found], results

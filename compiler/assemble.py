@@ -12,7 +12,9 @@ from tilewright.codegen.targets.target import Target
 from tilewright.compiler.weight_layout import DistinctWeights, WeightLayout, memory_of
 from tilewright.compiler.workload import Workload
 from tilewright.graph.model import Node, unreshaped
+from tilewright.graph.ops.padded import ComputedSize
 from tilewright.graph.rewrites.in_place import updates_in_place
+from tilewright.graph.sizes import Lengths
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, TensorType
 from tilewright.search_space.schedule import Schedule
@@ -33,6 +35,7 @@ class Assembler:
     def __init__(self, workload: Workload, target: Target) -> None:
         graph, signature = workload.graph, workload.model.signature
         self._graph, self._signature, self._target = graph, signature, target
+        self._lengths = workload.lengths
         ties = signature.state.items() if signature else ()
         self._updated = {
             state: output for state, output in ties if updates_in_place(graph, state, output)
@@ -52,12 +55,15 @@ class Assembler:
         return self._assemble(chosen, Schedule.packed, weights)
 
     def without_weights(self, chosen: Mapping[Task, Built]) -> Program:
-        """A program for timing: its packed weights have their size, but take no memory."""
+        """A program for timing: its packed weights have their size, but take no memory.
+
+        Its data means nothing, so each count of the data has the workload's length in its place.
+        """
 
         def zeros(schedule: Schedule, position: int, stored: Array) -> Array:
             return np.broadcast_to(np.uint8(0), schedule.packed_bytes[position])
 
-        return self._assemble(chosen, zeros, WeightLayout(self._target.granule))
+        return self._assemble(chosen, zeros, WeightLayout(self._target.granule), self._lengths)
 
     def schedules(self, chosen: Mapping[Task, Built]) -> list[tuple[Node, Schedule]]:
         """Each step, with the schedule of its kernel."""
@@ -69,6 +75,7 @@ class Assembler:
         chosen: Mapping[Task, Built],
         pack: Callable[[Schedule, int, Array], Array],
         weights: WeightLayout,
+        counts: Lengths | None = None,
     ) -> Program:
         plan, builds = self._plan, {**self._generic, **chosen}
 
@@ -84,6 +91,11 @@ class Assembler:
             built = builds[step.task]
             schedule = built.schedule
             arguments = [place(schedule, position, x) for position, x in enumerate(step.inputs)]
+            symbol = step.op.size.symbol if isinstance(step.op, ComputedSize) else None
+            if counts and symbol:
+                arguments[0] = weights.add(
+                    symbol, lambda: np.array([counts[symbol.name]], np.int64)
+                )
             arguments.append(plan.places[step])
             for position, table in schedule.packing_tables().items():
                 arguments.append(weights.add((schedule, position), table.view))

@@ -17,6 +17,7 @@ from tilewright.graph.sizes import (
     Size,
     Symbol,
     bounds,
+    depends_on_data,
     symbols_of,
     value_of,
 )
@@ -45,6 +46,7 @@ class SizedCall:
 
     @property
     def outputs(self) -> dict[str, Shape]:
+        """The shapes of the outputs, with the largest length for one that depends on the data."""
         return self._shapes(self.signature.outputs)
 
     @property
@@ -62,7 +64,10 @@ class SizedCall:
         return {name: outputs[source] for name, source in self.signature.state.items()}
 
     def _shapes(self, tensors: Mapping[str, Dims]) -> dict[str, Shape]:
-        return {k: tuple(value_of(n, self.lengths) for n in dims) for k, dims in tensors.items()}
+        def length(dim: Dim) -> int:
+            return bounds(dim)[1] if depends_on_data(dim) else value_of(dim, self.lengths)
+
+        return {name: tuple(map(length, dims)) for name, dims in tensors.items()}
 
 
 @dataclass(frozen=True)
@@ -96,10 +101,7 @@ class Dispatch:
 
     def typical(self, variant: int, state: NamedShapes | None) -> SizedCall | None:
         """A call in the middle of the sizes that only this variant takes."""
-        aim = {
-            name: round(math.sqrt(max(low, high / TYPICAL_SPAN) * high))
-            for name, (low, high) in self._own_ranges(variant).items()
-        }
+        aim = {name: typical_length(*ends) for name, ends in self._own_ranges(variant).items()}
         return self._nearest(variant, aim, state)
 
     def uneven(self, variant: int, state: NamedShapes | None) -> SizedCall | None:
@@ -145,6 +147,10 @@ class Dispatch:
             signature.symbols, key=lambda x: (x.name not in taken, x.name in given, x.high)
         )
         return {x.name: (taken.get(x.name, x.low - 1) + 1, x.high) for x in ordered}
+
+
+def typical_length(low: int, high: int) -> int:
+    return round(math.sqrt(max(low, high / TYPICAL_SPAN) * high))
 
 
 def signature_of(model: LoadedModel) -> Signature:

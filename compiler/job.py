@@ -38,7 +38,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.rewrites import MAX_LEVEL
 from tilewright.graph.task import Task
 from tilewright.notices import notices
-from tilewright.runtime.manifest import Accuracy, KernelInfo, TensorInfo
+from tilewright.runtime.manifest import Accuracy, KernelInfo, SizeBound, TensorInfo
 from tilewright.runtime.samples import Sample
 from tilewright.search_space.schedule import Schedule
 
@@ -104,6 +104,7 @@ class CompileResult:
     input_sets: tuple[tuple[TensorInfo, ...], ...] = ()  # the ranges that inputs can have together
     state: tuple[TensorInfo, ...] = ()
     variants: int = 1
+    size_bounds: tuple[SizeBound, ...] = ()  # of the sizes that depend on the data
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,7 @@ def write_library(job: CompileJob, plans: Sequence[CompilePlan]) -> CompileResul
         input_sets=interface.input_sets,
         state=interface.state,
         variants=len(plans),
+        size_bounds=manifest.sizes.size_bounds if manifest.sizes else (),
     )
 
 

@@ -17,12 +17,15 @@ from tilewright.compiler.dispatch import Dispatch, NamedShapes, SizedCall
 from tilewright.compiler.samples import shapes_text, sized_calls
 from tilewright.compiler.unpadded import at_true_shapes
 from tilewright.errors import InputError, TilewrightError
-from tilewright.graph.frontends.batch.change import graph_for
 from tilewright.graph.frontends.formats import ModelFile, read_model
 from tilewright.graph.frontends.load import LoadedModel
+from tilewright.graph.frontends.ranges.interface import RangedInputs
+from tilewright.graph.frontends.variants import variants_of
 from tilewright.graph.model import Graph, Node
+from tilewright.graph.ops.faults import Fault, fault_of
 from tilewright.graph.ops.layers import Layer
-from tilewright.graph.tensor import Array, ShapeError
+from tilewright.graph.tensor import Array, Shape, ShapeError
+from tilewright.runtime.library import faults_text
 from tilewright.runtime.random_inputs import (
     BINARY,
     InputKind,
@@ -31,11 +34,12 @@ from tilewright.runtime.random_inputs import (
     other_inputs,
     usual_inputs,
 )
-from tilewright.runtime.samples import Sample
+from tilewright.runtime.samples import Sample, failed_sample
 
 FEWEST_RUNS = 2
 FINITE_SHARE = 0.99  # of each layer's and each output's values, which ends the search for inputs
 FEWEST_TRIES = 4  # at a single run, before one whose values are finite only in part is taken
+EMPTY_COVERAGE = 1e-6  # of an output that the data has left empty, so that other inputs are sought
 INDEX_TYPES = ("int32", "int64")
 
 Coverage = dict[Node, float]  # how well a run checks each node, from 0 to 1
@@ -83,13 +87,14 @@ Conversation = Sequence[ReferenceRun]  # successive calls, the first of which fi
 class Reference:
     """The reference of a model at every size that its library takes.
 
-    For each size, the file at `path` is imported anew. So it shares no padding with the library.
+    For each size, the file at `path` is imported anew. So it shares no padding with the library,
+    except where a size depends on the data.
     """
 
     def __init__(self, variants: Sequence[LoadedModel], path: Path) -> None:
         self.dispatch = Dispatch.of(variants)
         self._variants, self._model, self._path = variants, variants[-1], path
-        self._imported = functools.lru_cache(1)(lambda shapes: graph_for(self._file, dict(shapes)))
+        self._imported = functools.lru_cache(1)(self._imported_for)
 
     def on_sample(self, sample: Sample) -> Conversation:
         runs: list[ReferenceRun] = []
@@ -99,11 +104,8 @@ class Reference:
             state = self._state(call, runs)
             try:
                 results = self._graph(call).evaluate(inputs | state)
-            except ShapeError:
-                raise InputError(
-                    f"The sample {sample} leads the model to an index out of range. "
-                    "Mend it or remove it."
-                ) from None
+            except ShapeError as error:
+                raise failed_sample(sample, fault_of(error)) from None
             runs.append(self._run(call, inputs | state, results, runs, sample))
         return runs
 
@@ -133,6 +135,12 @@ class Reference:
             if all(map(all, (*call.inputs.values(), *call.outputs.values()))):
                 raise
             return at_true_shapes(self._variants[call.variant].graph, call)
+
+    def _imported_for(self, shapes: tuple[tuple[str, Shape], ...]) -> Graph:
+        (model,) = variants_of(self._file, RangedInputs(dict(shapes)))
+        if not model.signature.data_nodes:
+            return model.graph
+        return at_true_shapes(model.graph, SizedCall(0, model.signature, {}))
 
     def _graph_to_try(self, call: SizedCall) -> Graph:
         """The graph for sizes that were made up, and that the model may therefore not take."""
@@ -169,15 +177,16 @@ class Reference:
         for number, call in enumerate(calls):
             graph, state = self._graph_to_try(call), self._state(call, runs)
             best: tuple[Coverage, Tensors, Tensors] | None = None
+            faults: set[Fault] = set()
             for tries, inputs in enumerate(_inputs_to_try(self._types(call.given), number), 1):
-                traced = _traced(graph, inputs | state)
+                traced = _traced(graph, inputs | state, faults)
                 if traced and (best is None or _least(traced[0]) > _least(best[0])):
                     best = traced[0], inputs | state, traced[1]
                 score = _least(best[0]) if best else 0
                 if score == 1 or (score and tries >= FEWEST_TRIES):
                     break
             if best is None:
-                raise _bad_indices()
+                raise _only_faults(faults)
             _require_finite(graph, best[0], f" at {shapes_text(call.given)}")
             runs.append(self._run(call, best[1], best[2], runs))
         return runs
@@ -188,9 +197,10 @@ def reference_runs(graph: Graph) -> list[ReferenceRun]:
     types = {name: (x.shape, x.dtype) for name, x in graph.inputs.items()}
     best = dict.fromkeys(_checked_nodes(graph), 0.0)  # of any run so far
     runs: list[ReferenceRun] = []
+    faults: set[Fault] = set()
 
     def try_out(feeds: Tensors, always_keep: bool) -> None:
-        if traced := _traced(graph, feeds):
+        if traced := _traced(graph, feeds, faults):
             scores, outputs = traced
             if always_keep or any(scores[node] > best[node] for node in best):
                 runs.append(ReferenceRun(lambda: graph, feeds, outputs))
@@ -203,7 +213,7 @@ def reference_runs(graph: Graph) -> list[ReferenceRun]:
             break
         try_out(feeds, always_keep=len(runs) < FEWEST_RUNS)
     if not runs:
-        raise _bad_indices()
+        raise _only_faults(faults)
     _require_finite(graph, best)
     return runs
 
@@ -233,8 +243,8 @@ def _checked_nodes(graph: Graph) -> Mapping[Node, str]:
     return names | {node: f"the output {name!r}" for name, node in graph.outputs.items()}
 
 
-def _traced(graph: Graph, feeds: Tensors) -> tuple[Coverage, Tensors] | None:
-    """A run's coverage and outputs, or None if an index is out of range."""
+def _traced(graph: Graph, feeds: Tensors, faults: set[Fault]) -> tuple[Coverage, Tensors] | None:
+    """A run's coverage and outputs, or None if it fails. Its fault is then added to `faults`."""
     outputs, values = set(graph.outputs.values()), {}
     # Random inputs may never enter a block, so only the values that leave it are scored.
     scores = {node: 1.0 for node in graph.nodes if graph.blocks_around(node)}
@@ -242,9 +252,12 @@ def _traced(graph: Graph, feeds: Tensors) -> tuple[Coverage, Tensors] | None:
         for node, value in graph.trace(feeds):
             if (node.inputs or node in outputs) and not graph.blocks_around(node):
                 scores[node] = _coverage(value, node in outputs or isinstance(node.op, Layer))
+            if node in outputs and node.size and not value.size:  # its size depends on the data
+                scores[node] = EMPTY_COVERAGE
             if node in outputs:
                 values[node] = value
-    except ShapeError:
+    except ShapeError as error:
+        faults.add(fault_of(error))
         return None
     return scores, {name: values[node] for name, node in graph.outputs.items()}
 
@@ -271,8 +284,8 @@ def _require_finite(graph: Graph, coverage: Coverage, where: str = "") -> None:
             raise unverifiable(f"{name} is NaN or infinite{where}")
 
 
-def _bad_indices() -> InputError:
+def _only_faults(faults: set[Fault]) -> InputError:
     return InputError(
-        "Random inputs lead this model to an index out of range, so it cannot be verified. "
+        f"Random inputs lead this model to {faults_text(faults)}, so it cannot be verified. "
         "Give real ones with --samples."
     )

@@ -1,7 +1,7 @@
 """Checks a finished library against the NumPy reference of the graph as it was imported."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -28,7 +28,8 @@ from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.elementwise import APPROXIMATED, Elementwise
 from tilewright.graph.ops.layers import Layer, Pool
 from tilewright.graph.rewrites.compression import keep_compressed, may_round_data
-from tilewright.graph.tensor import Array
+from tilewright.graph.tensor import Array, ShapeError
+from tilewright.notices import notices
 from tilewright.runtime.model import Model
 from tilewright.runtime.random_inputs import Tensors
 from tilewright.runtime.samples import Sample, run_seeded_calls
@@ -57,7 +58,7 @@ class Verification:
         found = list(map(reference.on_sample, self.samples))
         for resized in stand_ins(reference.dispatch, self.samples, 1, STAND_INS).values():
             for sample in resized:
-                with suppress(InputError):  # resizing may have put an index out of range
+                with suppress(InputError):  # resizing may have led it to a fault
                     found.append(reference.on_sample(sample))
         return found
 
@@ -84,6 +85,12 @@ def verify_library(library: Path, verification: Verification) -> None:
             f"The library is wrong, so it was not written. {problem}. "
             "Try without the log or with a lower -O, and report this."
         )
+    runs = list(chain(*references))
+    if empty := [name for name in runs[0].outputs if not any(x.outputs[name].size for x in runs)]:
+        notices.warning(
+            f"The output {empty[0]!r} was empty on every input that was tried, so only its shape "
+            "is verified. Give inputs that fill it with --samples."
+        )
 
 
 def first_problem(
@@ -94,6 +101,8 @@ def first_problem(
     unchecked = {name for run in references for name, y in run.outputs.items() if y.size}
     for reference, result in zip(references, results, strict=True):
         sizes = f" for {shapes_text(shapes_of(reference.inputs))}" * name_sizes
+        if not _same_shapes(reference, result) and _rounding_moves_a_size(reference, rng):
+            continue
         for name, expected in reference.outputs.items():
             if result[name].shape != expected.shape:
                 shapes = f"{list(result[name].shape)} and should be {list(expected.shape)}"
@@ -112,6 +121,12 @@ def _same_shapes(reference: ReferenceRun, result: Tensors) -> bool:
     return shapes_of(result) == shapes_of(reference.outputs)
 
 
+def _rounding_moves_a_size(reference: ReferenceRun, rng: np.random.Generator) -> bool:
+    """Whether rounding alone can change an output's shape, as for a score beside a threshold."""
+    noisy = _noisy_results(reference.graph(), reference, rng)
+    return any(shapes_of(results) != shapes_of(reference.results) for results in noisy)
+
+
 def _judged(
     reference: ReferenceRun, name: str, got: Array, rng: np.random.Generator
 ) -> tuple[Array, Array]:
@@ -126,7 +141,8 @@ def _judged(
             wrong &= differs(got, expected, tolerance)
         if wrong.any() and may_round_data(graph):
             rounded = reference.altered(keep_compressed)[name]
-            wrong &= differs(got, rounded, _rounded_tolerance(rounded, expected))
+            if rounded.shape == expected.shape:
+                wrong &= differs(got, rounded, _rounded_tolerance(rounded, expected))
         if wrong.any():
             return wrong, ~_moved_by_rounding(graph, reference, name, wrong, rng)
     return wrong, np.ones(expected.shape, bool)
@@ -147,7 +163,8 @@ def _quantised_tolerance(reference: ReferenceRun, name: str) -> float:
         return 0
     moves = [largest(expected) / 128 if expected.dtype.kind == "f" else 1]  # a step
     for nudge in (_Nudge(1 + ROUNDING), _Nudge(1 - ROUNDING)):
-        moves.append(largest(reference.altered(nudge)[name] - expected.astype(float)))
+        if (nudged := reference.altered(nudge)[name]).shape == expected.shape:
+            moves.append(largest(nudged - expected.astype(float)))
     return MARGIN * max(moves)
 
 
@@ -178,10 +195,21 @@ def _rounded_tolerance(rounded: Array, exact: Array) -> float:
 def _moved_by_rounding(
     graph: Graph, reference: ReferenceRun, name: str, wrong: Array, rng: np.random.Generator
 ) -> Array:
-    """The elements of an output that rounding alone can move too far, as beside a threshold.
+    """The elements of an output that rounding alone can move too far, as beside a threshold."""
+    expected = reference.outputs[name]
+    moved = np.zeros(expected.shape, bool)
+    for results in _noisy_results(graph, reference, rng):
+        if results[name].shape == expected.shape:
+            moved |= differs(results[name], expected, allowed_error(expected))
+        if not (wrong & ~moved).any():
+            break
+    return moved
 
-    The reference is run with noise on each value that a kernel may round differently.
-    """
+
+def _noisy_results(
+    graph: Graph, reference: ReferenceRun, rng: np.random.Generator
+) -> Iterator[Tensors]:
+    """Runs the reference with noise on each value that a kernel may round differently."""
 
     def with_noise(node: Node, value: Array) -> Array:
         function = getattr(node.op, "function", None)
@@ -198,11 +226,6 @@ def _moved_by_rounding(
             noisy = value + ROUNDING * scale * rng.standard_normal(value.shape, np.float32)
             return np.where(np.isfinite(value), noisy, value).astype(np.float32)
 
-    expected = reference.outputs[name]
-    moved = np.zeros(expected.shape, bool)
     for _ in range(NOISY_RUNS):
-        result = graph.evaluate(reference.feeds, with_noise)[name]
-        moved |= differs(result, expected, allowed_error(expected))
-        if not (wrong & ~moved).any():
-            break
-    return moved
+        with suppress(ShapeError):  # the noise has led it to a fault
+            yield graph.evaluate(reference.feeds, with_noise)

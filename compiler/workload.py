@@ -9,7 +9,7 @@ from functools import cached_property
 
 from tilewright.codegen.targets.target import Target, make_target
 from tilewright.compiler.backend import Backend
-from tilewright.compiler.dispatch import Dispatch
+from tilewright.compiler.dispatch import Dispatch, typical_length
 from tilewright.db.mixes import NARROW_SUFFIX
 from tilewright.db.records import ModelRecord, RegionChoice, TaskUse
 from tilewright.errors import InputError
@@ -94,7 +94,9 @@ class Workload:
                     f"No sizes in these ranges suit {model.name}: {conditions}. "
                     "Change --input-shapes."
                 )
-            workloads.append(Workload.of(model, MAX_LEVEL, target, registry, call.lengths))
+            counts = {x.name: typical_length(x.low, x.high) for x in call.signature.data_symbols}
+            lengths = {**call.lengths, **counts}
+            workloads.append(Workload.of(model, MAX_LEVEL, target, registry, lengths))
         return tuple(workloads)
 
     def with_alternatives(self, wanted: Mapping[str, str]) -> "Workload":

@@ -54,10 +54,10 @@ def relative_error(got: Mapping[str, Array], expected: Mapping[str, Array]) -> f
 def relative_distance(got: Array, expected: Array) -> float:
     """The L2 distance from the expected values, over their L2 norm.
 
-    It is infinite if any of these differs: a NaN, an infinity, a value that is not a float, or a
-    result that should be zero throughout.
+    It is infinite if any of these differs: the shape, a NaN, an infinity, a value that is not a
+    float, or a result that should be zero throughout.
     """
-    if expected.dtype.kind != "f":
+    if expected.dtype.kind != "f" or got.shape != expected.shape:
         return 0.0 if np.array_equal(got, expected) else math.inf
     finite = np.isfinite(expected) & np.isfinite(got)
     if not finite.all():

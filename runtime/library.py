@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
 from tilewright.errors import InputError, StateFull, TilewrightError
@@ -12,12 +12,19 @@ from tilewright.runtime.loader import SharedCopy
 from tilewright.runtime.manifest import Manifest, TensorInfo
 
 BAD_SIZE, STATE_FULL = 10, 11  # statuses of the C interface
-FAULTS = (5, 12, 13, 14)  # those that kernels set, for the values of the inputs
+FAULTS = {  # those that kernels set, with what the values of the inputs have led to
+    5: "an index out of range",
+    12: "a loop that does not end within --loop-limit",
+    13: "a size that passes its bound (see --size-bound)",
+    14: "tensors whose shapes do not fit each other",
+}
 LENGTH_BYTES = 8  # of an axis in a shape
 
 
 class BadValues(InputError):
     """The values of the inputs make a run fail, as with an index outside a tensor."""
+
+    status = 0  # among the FAULTS
 
 
 class _Options(ctypes.Structure):
@@ -131,5 +138,14 @@ class Context:
         if status in (BAD_SIZE, STATE_FULL):
             problem = self._library.size_problem(self._handle).decode(errors="replace")
             return StateFull(problem) if status == STATE_FULL else InputError(problem)
-        kind = BadValues if status in FAULTS else TilewrightError
-        return kind(self._library.status_text(status).decode())
+        text = self._library.status_text(status).decode()
+        if status not in FAULTS:
+            return TilewrightError(text)
+        error = BadValues(text)
+        error.status = status
+        return error
+
+
+def faults_text(statuses: Iterable[int]) -> str:
+    """What some failed runs were led to, as the end of a sentence."""
+    return ", or to ".join(FAULTS[status] for status in sorted(set(statuses)))

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
-from tilewright.runtime.library import BadValues
+from tilewright.runtime.library import BadValues, faults_text
 from tilewright.runtime.model import Model
 
 Shape = tuple[int, ...]
@@ -93,32 +92,36 @@ def _by_dtype(types: Types) -> tuple[list[str], list[str]]:
     return floats, [name for name in types if name not in floats]
 
 
-def _largest_inputs(model: Model) -> Types:
+def _largest_inputs(model: Model, flag: str) -> Types:
     """The inputs of a large call that a model takes after a reset."""
     sizes = model._manifest.sizes
     shapes = sizes.example if sizes else [info.shape for info in model.inputs]
     if shapes is None:
         raise InputError(
-            "No sizes were found that meet this model's conditions. Give real inputs with --inputs."
+            f"No sizes were found that meet this model's conditions. Give real inputs with {flag}."
         )
     return {x.name: (shape, x.dtype) for x, shape in zip(model.inputs, shapes, strict=True)}
 
 
-def run_on_samples(model: Model) -> tuple[Tensors, Tensors]:
+def run_on_samples(model: Model, flag: str = "--inputs") -> tuple[Tensors, Tensors]:
     """The inputs and outputs of the first run with no NaN, or else of the first that works.
 
     NaN would make a model's time unlike that on real inputs. Each run starts from a reset state.
+    If none works, the error advises the `flag` that gives real inputs.
     """
-    first, types = None, _largest_inputs(model)
+    first, types, faults = None, _largest_inputs(model, flag), set()
     for feeds in itertools.chain(usual_inputs(types), other_inputs(types)):
-        with suppress(BadValues):
-            model.reset()
+        model.reset()
+        try:
             results = model.run(feeds)
-            if not any(np.isnan(x).any() for x in results.values()):
-                return feeds, results
-            first = first or (feeds, results)
+        except BadValues as error:
+            faults.add(error.status)
+            continue
+        if not any(np.isnan(x).any() for x in results.values()):
+            return feeds, results
+        first = first or (feeds, results)
     if first is None:
         raise InputError(
-            "Random inputs lead this model to an index out of range. Give real ones with --inputs."
+            f"Random inputs lead this model to {faults_text(faults)}. Give real ones with {flag}."
         )
     return first

@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright.errors import InputError
 from tilewright.files import read_start
+from tilewright.runtime.library import faults_text
 from tilewright.runtime.manifest import TensorInfo
 from tilewright.runtime.model import Model, checked_inputs
 from tilewright.runtime.random_inputs import Tensors
@@ -70,6 +71,13 @@ def read_samples(
         sample = Sample(file, calls, sizes_vary)
         samples.setdefault(sample.digest, sample)
     return list(samples.values())
+
+
+def failed_sample(sample: Sample, status: int) -> InputError:
+    """The error for a sample on which a run fails."""
+    return InputError(
+        f"The sample {sample} leads the model to {faults_text([status])}. Mend it or remove it."
+    )
 
 
 def run_calls(model: Model, calls: Calls) -> list[Tensors]:

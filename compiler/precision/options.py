@@ -9,6 +9,7 @@ from tilewright.compiler.workload import Workload
 from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather
+from tilewright.graph.ops.padded import ComputedSize
 from tilewright.graph.ops.fast_math import FAST_MATH, PREFIX
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rounded import Products, Rounded
@@ -64,9 +65,11 @@ def behind_indices(graph: Graph) -> set[Node]:
     """The values that a gather's indices are computed from, as with a TopK or a codebook.
 
     However little they are rounded, some input then picks another row, and its error is huge. A few
-    samples would rarely show that, so these stay in float32. So do those that decide a condition.
+    samples would rarely show that, so these stay in float32. So do those that decide a condition
+    or a size.
     """
     indices = [node.inputs[1] for node in graph.nodes if _gathers_at_run_time(node)]
+    indices += [node for node in graph.nodes if isinstance(node.op, ComputedSize)]
     return set(
         in_order([*indices, *(own.end for own in graph.blocks.values() if not own.is_counted)])
     )

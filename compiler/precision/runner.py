@@ -15,7 +15,7 @@ from tilewright.compiler.samples import sized_calls
 from tilewright.errors import InputError
 from tilewright.graph.compare import relative_error
 from tilewright.runtime.random_inputs import Tensors
-from tilewright.runtime.samples import Sample
+from tilewright.runtime.samples import Sample, failed_sample
 
 
 class MixRunner:
@@ -38,6 +38,7 @@ class MixRunner:
         self._outputs = [name for name in signature.outputs if name not in signature.state.values()]
         self._has_state = bool(signature.state)
         self._calls: dict[Sample, list[SizedCall]] = {}
+        self._fault = 0  # of the last run that failed
         self._expected: dict[Sample, list[Tensors]] = {}
 
     @property
@@ -62,10 +63,7 @@ class MixRunner:
         """The results in float32. Raises InputError for a sample on which they judge nothing."""
         if sample not in self._expected:
             if (results := self._run({}, sample)) is None:
-                raise InputError(
-                    f"The sample {sample} leads the model to an index out of range. "
-                    "Mend it or remove it."
-                )
+                raise failed_sample(sample, self._fault)
             for name in self._outputs:
                 if any(own[name].size and np.isnan(own[name]).all() for own in results):
                     raise InputError(
@@ -113,13 +111,14 @@ class MixRunner:
         return call.variant
 
     def _run(self, mix: Mix, sample: Sample) -> list[Tensors] | None:
-        """The results of each call of a sample, or None for an index out of range."""
+        """The results of each call of a sample, or None if one fails."""
         found: list[Tensors] = []
         state: Tensors = {}
         for call, inputs in zip(self._sized(sample), sample.calls, strict=True):
             runner = self._runners[call.variant]
             runner.feed(call, inputs | state)
             if (results := runner.run(self._variants[call.variant].carried(mix))) is None:
+                self._fault = runner.fault
                 return None
             state = {name: results[source] for name, source in call.signature.state.items()}
             # To keep every call's state would take much memory, and the next call shows its error.

@@ -1,6 +1,7 @@
 """Runs one variant's compiled kernels in this process, each kernel in any of its formats."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -45,7 +46,8 @@ class VariantRunner:
         }
         self._inputs = _arrays(graph.inputs, self._memory["input"])
         self._outputs = _arrays(graph.outputs, self._memory["output"])
-        self._output_shapes: dict[str, Shape] = {}
+        self._call: SizedCall | None = None
+        self.fault = 0  # the status of the last run
         self._launches: dict[Node, Callable[[], None]] = {}
 
     @property
@@ -61,17 +63,20 @@ class VariantRunner:
             _corner(padded, shape)[...] = inputs.get(name, 0)
         for name, size in self._graph.sizes.items():
             self._inputs[name][...] = value_of(size, call.lengths)
-        self._output_shapes = call.outputs
+        self._call = call
 
     def run(self, mix: Mix, first: int = 0, seen: Tensors | None = None) -> Tensors | None:
-        """Runs from a step to the end. Returns the results, or None for an index out of range."""
+        """Runs from a step to the end. Returns the results, or None if the run fails."""
         results = dict(seen or {})
         fault = self._bytes_at(self._plan.fault)[:4] if self._plan.fault else np.zeros(0)
         fault[...] = 0
         self._run_steps(mix, first, len(self._plan.steps), results)
-        for name, shape in self._output_shapes.items():
-            results[name] = _corner(self._outputs[name], shape).copy()
-        return None if fault.any() else results
+        self.fault = int.from_bytes(fault.tobytes(), sys.byteorder)
+        if self.fault:
+            return None
+        assert self._call is not None
+        shapes = self._call.signature.output_shapes(self._call.lengths, self._outputs)
+        return results | {k: _corner(self._outputs[k], own).copy() for k, own in shapes.items()}
 
     def run_each(self, mixes: Sequence[Mix]) -> Iterator[tuple[int, Tensors | None]]:
         """Yields the index and the results of each mix that is not empty.

@@ -28,6 +28,11 @@ def fault_error(fault: Fault) -> ShapeError:
     return ShapeError(_CAUSES[fault])
 
 
+def fault_of(error: ShapeError) -> Fault:
+    """The fault that an error of the reference stands for. Indices word their own errors."""
+    return next((x for x, cause in _CAUSES.items() if cause == str(error)), Fault.BAD_INDEX)
+
+
 @dataclass(frozen=True)
 class Checked(Op):
     """Passes on a small tensor, such as a count, and fails the run unless a condition holds.

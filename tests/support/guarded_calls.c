@@ -1,6 +1,6 @@
 /* Calls any library at any sizes, with each buffer of its true size and next to a guard page.
  *
- *     guarded_calls start|end < requests > answers
+ *     guarded_calls start|end [by-data] < requests > answers
  *
  * A request is a word, RESET, RUN or PLAIN_RUN. The last two go on with each input's shape and then
  * with each one's bytes. An answer is the status, and then each output's shape and bytes, or else the
@@ -19,7 +19,7 @@
 enum { RESET, RUN, PLAIN_RUN };
 enum { MOST = 8 }; /* inputs, outputs and axes */
 
-static int at_start, allocations;
+static int at_start, by_data, allocations;
 
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t);
 void *malloc(size_t bytes) { return allocations++, __libc_malloc(bytes); }
@@ -75,9 +75,11 @@ static void run(model_context *context, int is_plain) {
     }
     for (int i = 0; i < model_output_count(); i++) {
         size_t shape_bytes = model_output(i)->rank * 8;
-        size_t bytes = bytes_of(model_output(i), foreseen[i]);
-        assert(is_plain || !memcmp(foreseen[i], reported[i], shape_bytes));
-        fwrite(foreseen[i], 1, shape_bytes, stdout);
+        const int64_t *shape = is_plain ? foreseen[i] : reported[i];
+        size_t bytes = bytes_of(model_output(i), shape);
+        for (int axis = 0; axis < model_output(i)->rank; axis++) /* only the data shortens one */
+            assert(shape[axis] == foreseen[i][axis] || (by_data && shape[axis] < foreseen[i][axis]));
+        fwrite(shape, 1, shape_bytes, stdout);
         if (bytes) fwrite(outputs[i], 1, bytes, stdout);
     }
 }
@@ -96,6 +98,7 @@ static void print_ranges(void) {
 
 int main(int argc, char **argv) {
     at_start = argc > 1 && !strcmp(argv[1], "start");
+    by_data = argc > 2;
     print_ranges();
     model_context *context;
     assert(model_create(NULL, &context) == MODEL_OK && allocations);

@@ -18,7 +18,7 @@ from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
 from tilewright.db.records import Verdict
 from tilewright.db.run import Run
-from tilewright.graph.ops.padded import SizeInput
+from tilewright.graph.ops.padded import ComputedSize, SizeInput
 from tilewright.graph.sizes import value_of
 from tilewright.graph.task import Task
 from tilewright.measure.check.counts import TYPICAL_SHARE
@@ -156,7 +156,7 @@ class ModelSelector:
                 work[node.task] += math.prod(
                     value_of(x.op.size, self.workload.lengths) / (TYPICAL_SHARE * extent.size)
                     for x, extent in zip(bounds, node.task.extents, strict=True)
-                    if isinstance(x.op, SizeInput)
+                    if isinstance(x.op, SizeInput | ComputedSize)
                 )
         return work
 

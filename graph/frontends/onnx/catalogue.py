@@ -22,6 +22,7 @@ from tilewright.graph.frontends.onnx import (
     scatters,
     shapes,
     sorting,
+    unique,
 )
 
 KINDS = {
@@ -33,8 +34,8 @@ KINDS = {
     "Normalisations": normalisations.CONVERTERS,
     "Reductions": reductions.CONVERTERS | scans.CONVERTERS | sorting.CONVERTERS,
     "Layout": shapes.CONVERTERS,
-    "Masks": masks.CONVERTERS,
     "Indexing": indexing.CONVERTERS | scatters.CONVERTERS,
+    "Masks": masks.CONVERTERS | unique.CONVERTERS,
     "Resizing": resize.CONVERTERS | grid_sample.CONVERTERS,
     "Detection": detection.CONVERTERS,
     "Quantisation": quantisation.CONVERTERS | microsoft.CONVERTERS,

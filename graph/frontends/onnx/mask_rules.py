@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from tilewright.graph.builder import axis_of
 from tilewright.graph.frontends.onnx.masks import true_places
 from tilewright.graph.frontends.onnx.ranged_rules import RangedCall, Results
+from tilewright.graph.frontends.onnx.unique import distinct_slices
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor
 from tilewright.graph.sizes import depends_on_data, product, smaller
 from tilewright.graph.tensor import require
@@ -22,17 +23,33 @@ def _non_zero(call: RangedCall) -> Results:
     return call.converted(operands=[_false_in_padding(call, call.operand(0))])
 
 
+def _along_axis(call: RangedCall) -> tuple[PaddedTensor, int]:
+    """The first operand and the node's axis. Without an axis, that operand is flattened."""
+    x = call.operand(0)
+    if "axis" not in call.attributes:
+        return call.b.reshape(x, (product(x.dims),)), 0
+    return x, axis_of(x.node, call.attributes["axis"])
+
+
 def _compress(call: RangedCall) -> Results:
-    b, x, condition = call.b, call.operand(0), call.operand(1)
+    b, (x, axis), condition = call.b, _along_axis(call), call.operand(1)
     is_list = (condition.node.rank, condition.node.dtype) == (1, "bool")
     require(is_list, "its condition is no list of booleans")
-    if "axis" not in call.attributes:
-        x = b.reshape(x, (product(x.dims),))
-    axis = axis_of(x.node, call.attributes.get("axis", 0))
     kept = b.sliced(condition, 0, 0, 1, smaller(condition.dims[0], x.dims[axis]))
     places, count = true_places(call.g, _false_in_padding(call, kept).node)
     listed = PaddedTensor.fixed(call.g.reshape(places, (places.size,)))
     return [b.gather(x, b.counted(listed, 0, count), axis)]
+
+
+def _unique(call: RangedCall) -> Results:
+    b, (x, axis) = call.b, _along_axis(call)
+    x = compared = b.without_gaps(x, axis)
+    for at in range(x.node.rank):
+        compared = compared if at == axis else b.masked(compared, at, 0)
+    length, by_value = b.sizes.count(x.dims[axis]), bool(call.attributes.get("sorted", 1))
+    *lists, found = distinct_slices(call.g, compared.node, axis, length, by_value)
+    firsts, counts = (b.counted(PaddedTensor.fixed(own), 0, found) for own in lists[::2])
+    return [b.gather(x, firsts, axis), firsts, PaddedTensor(lists[1], (x.axes[axis],)), counts]
 
 
 def with_equal_lists(op_type: str, call: RangedCall) -> RangedCall:
@@ -49,4 +66,5 @@ def with_equal_lists(op_type: str, call: RangedCall) -> RangedCall:
 MASK_RULES: Mapping[str, Callable[[RangedCall], Results]] = {
     "Compress": _compress,
     "NonZero": _non_zero,
+    "Unique": _unique,
 }

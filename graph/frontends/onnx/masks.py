@@ -9,7 +9,7 @@ from tilewright.graph.ops.nonzero import NonZero
 from tilewright.graph.ops.padded import COUNT, Mask, Truncate
 from tilewright.graph.tensor import require
 
-CPU_ONLY = "A mask that is computed at run time needs a CPU target"
+CPU_ONLY = "Only for x86-64 and 64-bit Arm CPUs, unless its size is known when compiling"
 
 
 def true_places(g: Scope, mask: Node) -> tuple[Node, Node]:
@@ -19,6 +19,13 @@ def true_places(g: Scope, mask: Node) -> tuple[Node, Node]:
         return g.constant(places), g.constant([places.shape[1]], COUNT.dtype)
     flags = g.cast(g.reshape(mask, (mask.size,)), "int32")
     return g.apply(NonZero(), mask), g.cast(g.reduce("sum", flags, [0]), COUNT.dtype)
+
+
+def true_indices(g: Scope, mask: Node) -> tuple[Node, Node]:
+    """The same for a mask with one axis, as indices whose padding is zeros."""
+    places, count = true_places(g, mask)
+    indices = g.reshape(places, (places.size,))
+    return indices if is_known(indices) else g.apply(Mask(0, 0), indices, count), count
 
 
 def non_zero(g: Scope, x: Node) -> Node:
@@ -32,10 +39,7 @@ def compress(g: Scope, x: Node, condition: Node, *, axis: int | None = None) -> 
     )
     x, axis = (g.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(x, axis))
     kept = g.sliced(condition, {0: range(min(condition.size, x.shape[axis]))})
-    places, count = true_places(g, kept)
-    indices = g.reshape(places, (places.size,))
-    if not is_known(indices):
-        indices = g.apply(Mask(0, 0), indices, count)
+    indices, count = true_indices(g, kept)
     return g.apply(Truncate(axis), g.gather(x, indices, axis), count)
 
 

@@ -5,11 +5,12 @@ number that differs is one polynomial of the sizes, then those nodes are applied
 Anything else is refused. So every operator takes ranges with no code of its own.
 """
 
+import bisect
 import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.operators import apply_padded, collected
 from tilewright.graph.frontends.ranges.sampling import LengthPool
 from tilewright.graph.frontends.ranges.tensor import (
+    DataSizeRefused,
     PaddedTensor,
     RangeRefused,
     axis_of_size,
@@ -27,7 +29,17 @@ from tilewright.graph.ops.basic import Reduce, Reshape, Slice
 from tilewright.graph.ops.control import Collect
 from tilewright.graph.ops.layers import Conv, Pool
 from tilewright.graph.ops.padded import Mask
-from tilewright.graph.sizes import Dim, Lengths, Size, Symbol, bounds, product, symbols_of, value_of
+from tilewright.graph.sizes import (
+    DataSymbol,
+    Dim,
+    Lengths,
+    Size,
+    Symbol,
+    bounds,
+    product,
+    symbols_of,
+    value_of,
+)
 from tilewright.graph.tensor import Array, ShapeError, Unsupported
 
 HIGHEST_DEGREE = 4  # of a product of sizes that a number is recognised as
@@ -64,6 +76,45 @@ def generalised(
     digits = (digit.size for x in operands for axis in x.axes for digit in axis)
     known = list(dict.fromkeys(size for size in (*digits, *sizes) if isinstance(size, Size)))
     symbols = symbols_of(*known)
+    try:
+        return _generalised(b, trace_at, operands, known, symbols, pads_by_size)
+    except DataSizeRefused:
+        # The user cannot narrow a count of the data, so only a run with too few elements fails.
+        usable = [_from_least_usable(trace_at, symbols, symbol) for symbol in symbols]
+        if usable == symbols:
+            raise
+    for symbol, own in zip(symbols, usable, strict=True):
+        b.require_at_most(own.low, Size.of(symbol))
+    return _generalised(b, trace_at, operands, known, usable, pads_by_size)
+
+
+def _from_least_usable(
+    trace_at: Callable[[Lengths], Trace], symbols: Sequence[Symbol], symbol: Symbol
+) -> Symbol:
+    """A symbol of the data without the short lengths that a piece of a model cannot take."""
+
+    def is_usable(length: int) -> bool:
+        try:
+            trace = trace_at({**{x.name: x.high for x in symbols}, symbol.name: length})
+        except (ShapeError, Unsupported):
+            return False
+        return all(y.size for y in trace.results)
+
+    lengths = range(max(symbol.low, 1), symbol.high)
+    if not isinstance(symbol, DataSymbol) or is_usable(lengths.start):
+        return symbol
+    return replace(symbol, low=lengths.start + bisect.bisect(lengths, False, key=is_usable))
+
+
+def _generalised(
+    b: PaddedBuilder,
+    trace_at: Callable[[Lengths], Trace],
+    operands: Sequence[PaddedTensor],
+    known: list[Size],
+    symbols: Sequence[Symbol],
+    pads_by_size: bool,
+) -> list[PaddedTensor]:
+    """The same from traces in the ranges of `symbols`, which the `known` sizes are made of."""
     pool = LengthPool.of(*symbols)
     points = pool.first_samples(known)
     traces = [trace_at(points[0]), *(_traced_or_refused(trace_at, x, symbols) for x in points[1:])]

@@ -127,7 +127,7 @@ class SizeTable:
         if self._options.default_size_bound is None:
             raise NoBound(
                 "a size is computed at run time, and nothing in the model bounds it. Give the most "
-                f'that it can be, with --size-bound "{node}=N"'
+                f'that it can be, with --size-bound "{node}=N", or with --size-bound N for all such'
             )
         return self._options.default_size_bound
 

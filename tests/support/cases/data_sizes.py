@@ -140,6 +140,26 @@ def masks_on_ranges(n):
 
 
 @case
+def unique_values(n):
+    x = n.Floor(n.input(5, 8))
+    return Case(n.returning(*n.Unique(x, count=4), *n.Unique(x, count=4, sorted=0)))
+
+
+@case
+def unique_slices(n):
+    x = n.Cast(positive(n, n.input(2, 14, 1)), to=INT64)
+    return Case(n.returning(*n.Unique(x, count=4, axis=1), *n.Unique(x, count=4, axis=1, sorted=0)))
+
+
+@case
+def unique_of_padded(n):
+    x = n.Round(n.input("b", "t"))
+    kept = picked(n, x, positive(n, x))
+    outputs = *n.Unique(kept, count=4, sorted=0), *n.Unique(n.Sign(x), count=4, axis=1)
+    return Case(n.returning(*outputs), ranges={"b": range(1, 4), "t": range(1, 9)})
+
+
+@case
 def ranges_of_numbers(n):
     a, b, step = (integer(n, name) for name in ("a", "b", "step"))
     floats = [n.Mul(n.Cast(x, to=1), 0.75) for x in (a, b, step)]
