@@ -9,9 +9,9 @@ from tilewright.compiler.workload import Workload
 from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.ops.basic import Gather
-from tilewright.graph.ops.padded import ComputedSize
 from tilewright.graph.ops.fast_math import FAST_MATH, PREFIX
 from tilewright.graph.ops.layers import Layer
+from tilewright.graph.ops.padded import ComputedSize
 from tilewright.graph.ops.rounded import Products, Rounded
 from tilewright.graph.rewrites.number_formats import FLOAT32, FORMATS, Formatter
 from tilewright.graph.task import Task

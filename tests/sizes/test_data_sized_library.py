@@ -93,7 +93,7 @@ def test_the_profile_counts_only_the_true_work(bounded_filter, cli, tmp_path):
 
 
 def test_a_sample_over_the_bound_is_named_with_its_fault(bounded_filter, tmp_path):
-    (model, result), samples = bounded_filter, write_samples(tmp_path / "samples", 5, 50)
+    (model, result), samples = bounded_filter, write_samples(tmp_path / "samples", 5, 50, 6, 7)
     flags = {"size_bound": "nonzero2=40", "samples": samples}
     for command in (
         lambda: tilewright.compare(model, result.library, samples=samples),
@@ -211,7 +211,9 @@ def test_a_run_whose_sizes_do_not_fit_fails_and_leaves_the_state(tmp_path):
     sums = n.Add(picked(n, x, positive(n, x)), picked(n, y, positive(n, y)))
     n.returning(n.Gather(sums, ints(2)), n.Add(total, n.ReduceSum(sums), output="next"))
     n.returning(n.Identity(total, output="before"))
-    library = tilewright.compile(n.save(tmp_path / "m.onnx"), tmp_path / "m.so", state="total=next")
+    library = tilewright.compile(
+        n.save(tmp_path / "m.onnx"), tmp_path / "model.so", state="total=next"
+    )
 
     def feeds(*counts):
         return {k: np.float32(np.arange(8) < own) for k, own in zip("xy", counts, strict=True)}
@@ -228,7 +230,7 @@ def test_every_variant_is_verified_and_right_from_c(name, tmp_path):
     case = CASES[name]()
     model, calls = case.net.save(tmp_path / "m.onnx"), list(case.inputs(20))
     result = tilewright.compile(
-        model, tmp_path / "m.so", input_shapes=case.input_shapes, verify=True
+        model, tmp_path / "model.so", input_shapes=case.input_shapes, verify=True
     )
     assert result.variants > 1
     for feeds, answer in zip(calls, answers(result.library, calls, by_data=True)[1], strict=True):
@@ -262,7 +264,10 @@ def test_tuning_times_the_model_at_a_typical_count(tmp_path, machine):
 @pytest.mark.slow
 def test_an_error_budget_holds_at_any_count(tmp_path, monkeypatch):
     monkeypatch.setattr(options, "_estimate", lambda _, __, task: 1 - 0.9 * ("int16" in task.title))
-    model, samples = write_filter(tmp_path / "m.onnx"), write_samples(tmp_path / "s", 9, 0, 64, 30)
+    model, samples = (
+        write_filter(tmp_path / "m.onnx"),
+        write_samples(tmp_path / "s", *range(0, 65, 4)),
+    )
     result = tilewright.compile(
         model, tmp_path / "m.so", max_error=0.01, samples=samples, verify=True
     )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilewright.graph.builder import axis_of
-from tilewright.graph.frontends.onnx import reductions
+from tilewright.graph.frontends.onnx import scans
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.frontends.onnx.masks import CPU_ONLY, true_indices
 from tilewright.graph.model import Node
@@ -48,7 +48,7 @@ def distinct_slices(
     ends = g.gather(starts, g.constant(following % starts.size, "int64"), 0)
     ends = g.math("where", g.math("less", g.constant(following, "int64"), found), ends, length)
     firsts, counts = g.gather(order, starts, 0), g.math("sub", ends, starts)
-    started = reductions.CONVERTERS["CumSum"](g, g.cast(is_start, "int64"), g.constant(0, "int64"))
+    started = scans.CONVERTERS["CumSum"](g, g.cast(is_start, "int64"), g.constant(0, "int64"))
     groups = g.math("max", g.math("sub", started, 1), 0)
     if not by_value:
         by_position = g.apply(ArgSort(0), firsts, found)

@@ -225,4 +225,4 @@ def frames_from_durations(n):
     y = n.MatMul(x, n.Transpose(n.Cast(path, to=1), perm=[0, 2, 1]))
     y = n.Relu(n.Conv(y, n.weights(8, 4, 3), pads=[1, 1]))
     y = n.ConvTranspose(y, n.weights(8, 2, 4), strides=[2], pads=[1, 1])
-    return Case(n.returning(y), ranges={"t": range(8, 13)})
+    return Case(n.returning(y), ranges={"t": range(1, 17)})
