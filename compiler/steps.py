@@ -7,6 +7,7 @@ from tilewright.graph.ops.basic import Concat, Reshape
 from tilewright.graph.ops.control import Advance, Captured, Carried, End, Final
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.scatter import Scatter
+from tilewright.graph.rewrites.in_place import first_update
 
 Home = tuple[Node, int]  # the value that owns the memory, and a byte offset into it
 
@@ -132,6 +133,7 @@ def _homes(graph: Graph) -> dict[Node, Home]:
     """
     homes = {node: (node, 0) for node in graph.nodes}
     for node in reversed(graph.nodes):
+        homes[first_update(graph, node)] = homes[node]
         if isinstance(node.op, Concat):
             (owner, offset), result = homes[node], node.task.result
             step = result.strides[node.op.axis] * result.itemsize

@@ -78,7 +78,8 @@ def load_models(
 ) -> list[tuple[LoadedModel, ...]]:
     """The variants of several models. Each takes the shapes and the state that name its inputs."""
     sets, ties = parse_shape_sets(input_shapes), parse_state(state)
-    options = replace(options, keeps_lstm_state=keeps_lstm_state(state))
+    tied = tuple(pattern for pattern, _ in ties)
+    options = replace(options, keeps_lstm_state=keeps_lstm_state(state), state_inputs=tied)
     files = [read_model(path, options) for path in paths]
     kept = [name for file in files for name in file.state]
     if options.keeps_lstm_state and not any(name.startswith(LSTM_PREFIX) for name in kept):

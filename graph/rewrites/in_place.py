@@ -17,22 +17,35 @@ def updated_input(node: Node) -> Node | None:
     if not isinstance(node.op, Append | Scatter) or node.inputs[0].shape != node.shape:
         return None
     source = unreshaped(node.inputs[0])
+    if isinstance(node.op, Scatter) and isinstance(source.op, Append):
+        return updated_input(source)
     return source if isinstance(source.op, Input) else None
+
+
+def first_update(graph: Graph, node: Node) -> Node:
+    """The `Append` that only makes room for a `Scatter` and shares its memory, or else the node."""
+    if not (isinstance(node.op, Scatter) and updated_input(node)):
+        return node
+    source = node.inputs[0]
+    return source if isinstance(source.op, Append) and graph.uses[source] == 1 else node
 
 
 def updates_in_place(graph: Graph, input_name: str, output_name: str) -> bool:
     """Whether an input and an output of a rewritten graph may be given the same memory."""
     state, update = graph.inputs[input_name], unreshaped(graph.outputs[output_name])
-    if updated_input(update) is not state:
+    first = first_update(graph, update)
+    if updated_input(update) is not state or unreshaped(first.inputs[0]) is not state:
         return False
-    old, result = update.task.operands[0], update.task.result
-    if update.task.epilogue or any(x.layout or x.within or x.access for x in (old, result)):
+    ends = (first.task.operands[0], first.task.result, update.task.result)
+    if first.task.epilogue or update.task.epilogue:
         return False
-    if isinstance(update.op, Append) and not _is_axis_length(update.inputs[2]):
+    if any(x.layout or x.within or x.access for x in ends):
+        return False
+    if isinstance(first.op, Append) and not _is_axis_length(first.inputs[2]):
         return False  # it would overwrite true elements, which a call that fails must leave
-    later = graph.nodes[graph.nodes.index(update) + 1 :]
+    later = graph.nodes[graph.nodes.index(first) + 1 :]
     read_later = [
-        *update.inputs[1:],
+        *first.inputs[1:],
         *(x for node in later if not isinstance(node.op, Reshape) for x in node.inputs),
         *graph.outputs.values(),
     ]

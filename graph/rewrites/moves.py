@@ -71,7 +71,8 @@ def _merged(source: Node, members: Sequence[Node], x: Node, tables: bool) -> Nod
     if not copies or (len(copies) == 1 and not isinstance(copies[0].op, Gather)):
         return None
     g, shape = Builder(copies[-1].name), members[-1].shape
-    access: Strided | None = Strided.whole(source.shape)
+    branches = any(isinstance(node.op, Concat) for node in members)
+    access = None if branches else Strided.whole(source.shape)
     for node in members:
         access = access and moved(access, node)
     if access:

@@ -25,11 +25,13 @@ class ImportOptions:
     default_size_bound: int | None = None  # for each such size that has no bound in the graph
     keeps_lstm_state: bool = False  # from call to call, for TFLite's LSTM operator
     loop_limit: int = DEFAULT_LOOP_LIMIT  # of the iterations of a loop that has no fixed count
+    # Patterns for the inputs that --state ties. A signature shows those, so `changed` does not.
+    state_inputs: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON would hold them."""
-        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        values = {own.name: getattr(self, own.name) for own in fields(self) if own.compare}
         return {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in values.items()

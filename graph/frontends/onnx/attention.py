@@ -13,7 +13,7 @@ SWAP = (0, 2, 1, 3)  # the heads and the tokens
 FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them. The softmax is in float32 for all
 
 
-def _by_head(g: Scope, x: Node, heads: int) -> Node:
+def by_head(g: Scope, x: Node, heads: int) -> Node:
     """Arranges x as [batch, heads, tokens, size]."""
     only_floats(x)
     if x.rank == 4:
@@ -23,13 +23,13 @@ def _by_head(g: Scope, x: Node, heads: int) -> Node:
     return g.transpose(g.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), SWAP)
 
 
-def _with_rank_of(g: Scope, y: Node, x: Node) -> Node:
-    """Undoes `_by_head`."""
+def with_rank_of(g: Scope, y: Node, x: Node) -> Node:
+    """Undoes `by_head`."""
     batch, heads, tokens, size = y.shape
     return y if x.rank == 4 else g.reshape(g.transpose(y, SWAP), (batch, tokens, heads * size))
 
 
-def _product(g: Scope, a: Node, b: Node) -> Node:
+def head_product(g: Scope, a: Node, b: Node) -> Node:
     """The matrix product for each head. Neighbouring heads of `a` may share one of `b`."""
     batch, heads, tokens, size = a.shape
     fits = b.shape[0] == batch and heads % b.shape[1] == 0
@@ -74,8 +74,8 @@ def attention(
     right_window_size: int = -1,
 ) -> list[Node]:
     q, (k, v) = (
-        _by_head(g, query, q_num_heads),
-        (_by_head(g, x, kv_num_heads) for x in (key, value)),
+        by_head(g, query, q_num_heads),
+        (by_head(g, x, kv_num_heads) for x in (key, value)),
     )
     require(bool(past_key) == bool(past_value), "it has past keys or past values, but not both")
     require(not (past_key and lengths), "it has both past keys and their lengths")
@@ -85,7 +85,7 @@ def attention(
         first = g.number(past_key.shape[2], "int64")
 
     require(k.shape[:3] == v.shape[:3], "it has not one value for each key")
-    products = _product(g, q, g.transpose(k, (0, 1, 3, 2)))
+    products = head_product(g, q, g.transpose(k, (0, 1, 3, 2)))
     scaled = capped = g.math("mul", products, q.shape[3] ** -0.5 if scale is None else scale)
     if softcap > 0:
         capped = g.math("mul", g.math("tanh", g.math("div", scaled, softcap)), softcap)
@@ -113,8 +113,32 @@ def attention(
     if bias.rank:  # a query that sees no key gives zeros
         blind = g.math("equal", g.reduce("max", bias, [3]), -math.inf)
         weights = g.math("where", blind, 0, weights)
-    y = _with_rank_of(g, _product(g, weights, filled), query)
+    y = with_rank_of(g, head_product(g, weights, filled), query)
     return [y, k, v, (scaled, capped, scores, weights)[qk_matmul_output_mode]]
+
+
+def rotated(g: Scope, heads: Node, cos: Node, sin: Node, interleaved: int) -> Node:
+    """Rotates pairs of each head's first channels. The tables are [batch, tokens, pairs]."""
+    size, half = heads.shape[3], cos.shape[-1]
+    fits = cos.rank == 3 and cos.shape == sin.shape and 2 * half <= size
+    require(fits, f"its tables {list(cos.shape)} do not fit the heads {list(heads.shape)}")
+    cos, sin = (g.reshape(table, (table.shape[0], 1, *table.shape[1:])) for table in (cos, sin))
+
+    pairs = range(turned := 2 * half)
+    sides = (pairs[::2], pairs[1::2]) if interleaved else (pairs[:half], pairs[half:])
+    a, b = (g.sliced(heads, {3: side}) for side in sides)
+    parts = [
+        g.math("sub", g.math("mul", a, cos), g.math("mul", b, sin)),
+        g.math("add", g.math("mul", a, sin), g.math("mul", b, cos)),
+    ]
+    if interleaved:
+        joined = g.concat([g.reshape(part, (*part.shape, 1)) for part in parts], 4)
+        parts = [g.reshape(joined, replaced(heads.shape, 3, turned))]
+    if turned < size:
+        parts.append(g.sliced(heads, {3: range(turned, size)}))
+    y = g.concat(parts, 3)
+    require(y.shape == heads.shape, f"its tables are larger than the heads {list(heads.shape)}")
+    return y
 
 
 def rotary_embedding(
@@ -128,31 +152,12 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     num_heads: int = 0,
 ) -> Node:
-    heads = _by_head(g, x, num_heads)
-    size = heads.shape[3]
-    turned = rotary_embedding_dim or size
-    half = turned // 2
+    heads = by_head(g, x, num_heads)
     if positions:
         cos, sin = (g.gather(table, positions, 0) for table in (cos, sin))
-    fits = cos.rank == 3 and cos.shape == sin.shape and 2 * cos.shape[2] == turned <= size
+    fits = 2 * cos.shape[-1] == (rotary_embedding_dim or heads.shape[3])
     require(fits, f"its tables {list(cos.shape)} do not fit {list(x.shape)}")
-    cos, sin = (g.reshape(table, (table.shape[0], 1, *table.shape[1:])) for table in (cos, sin))
-
-    pairs = range(turned)
-    sides = (pairs[::2], pairs[1::2]) if interleaved else (pairs[:half], pairs[half:])
-    a, b = (g.sliced(heads, {3: side}) for side in sides)
-    parts = [
-        g.math("sub", g.math("mul", a, cos), g.math("mul", b, sin)),
-        g.math("add", g.math("mul", a, sin), g.math("mul", b, cos)),
-    ]
-    if interleaved:
-        joined = g.concat([g.reshape(part, (*part.shape, 1)) for part in parts], 4)
-        parts = [g.reshape(joined, replaced(heads.shape, 3, turned))]
-    if turned < size:
-        parts.append(g.sliced(heads, {3: range(turned, size)}))
-    y = g.concat(parts, 3)
-    require(y.shape == heads.shape, f"its tables are larger than its input {list(x.shape)}")
-    return _with_rank_of(g, y, x)
+    return with_rank_of(g, rotated(g, heads, cos, sin, interleaved), x)
 
 
 CONVERTERS = {

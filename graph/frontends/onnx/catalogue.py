@@ -38,7 +38,8 @@ KINDS = {
     "Masks": masks.CONVERTERS | unique.CONVERTERS,
     "Resizing": resize.CONVERTERS | grid_sample.CONVERTERS,
     "Detection": detection.CONVERTERS,
-    "Quantisation": quantisation.CONVERTERS | microsoft.CONVERTERS,
+    "Quantisation": quantisation.CONVERTERS | microsoft.QUANTISED,
+    "Fused by ONNX Runtime": microsoft.FUSED,
     "Random numbers": random.CONVERTERS,
     "Constants": constants.CONVERTERS,
 }

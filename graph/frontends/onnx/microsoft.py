@@ -1,20 +1,37 @@
-"""The operators that ONNX Runtime's quantiser writes beside the standard ones."""
+"""The operators of ONNX Runtime's own domain. Those that its quantiser writes are defined here."""
+
+import onnx
 
 from tilewright.graph.frontends.onnx import (
     activations,
+    group_query_attention,
     layers,
     low_bit_weights,
+    microsoft_attention,
+    microsoft_fused,
     normalisations,
     quantisation,
     reductions,
     shapes,
 )
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
-from tilewright.graph.frontends.onnx.quantisation import bias_of, dequantize, quantize
+from tilewright.graph.frontends.onnx.quantisation import (
+    bias_of,
+    dequantize,
+    dynamic_quantize,
+    quantize,
+    scaled_matmul,
+)
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import require
 
 DOMAIN = "com.microsoft"
+DOMAIN_HINTS = {
+    f"{DOMAIN}.nchwc": (
+        " (it is laid out for the CPU that saved the file: compile the original model, or save it "
+        "at the level ORT_ENABLE_EXTENDED)"
+    )
+}
 
 
 def _like(g: Scope, y: Node, codes: Node, scale: Node, zero: Node | None) -> Node:
@@ -30,13 +47,24 @@ def _unary(twin: Converter) -> Converter:
         zero: Node | None,
         y_scale: Node,
         y_zero: Node | None = None,
-        *,
-        channels_last: int = 0,
         **attributes: object,
     ) -> Node:
         return _like(g, twin(g, dequantize(g, x, scale, zero), **attributes), x, y_scale, y_zero)
 
-    return twin.wrapped(convert, channels_last=(0,))
+    return twin.wrapped(convert)
+
+
+def _in_either_layout(twin: Converter, usual: int = 0) -> Converter:
+    """An operator on images that takes them channels-last too, if an attribute says so."""
+
+    def convert(
+        g: Scope, x: Node, *others: Node | None, channels_last: int = usual, **attributes: object
+    ) -> Node:
+        if not channels_last:
+            return twin(g, x, *others, **attributes)
+        return g.channels_last(twin(g, g.channels_first(x), *others, **attributes))
+
+    return twin.wrapped(convert)
 
 
 def _binary(function: str) -> Converter:
@@ -85,25 +113,57 @@ def gemm(
     return quantize(g, y, y_scale, y_zero) if y_scale else y
 
 
+def where(g: Scope, condition: Node, *operands: Node) -> Node:
+    x, y = dequantize(g, *operands[:3]), dequantize(g, *operands[3:6])
+    return _like(g, g.math("where", condition, x, y), operands[0], *operands[6:])
+
+
+def dynamic_matmul(
+    g: Scope, a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
+) -> Node:
+    codes, scale, zero = dynamic_quantize(g, a)
+    return scaled_matmul(g, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
 def _softmax(g: Scope, x: Node, *, opset: int, axis: int = -1) -> Node:
     scope = Scope(g.name, opset, expansion=g.expansion)
     return normalisations.CONVERTERS["Softmax"](scope, x, axis=axis)
 
 
-CONVERTERS = {
-    f"{DOMAIN}.{name}": converter
-    for name, converter in {
+def _in_domain(converters: dict[str, Converter]) -> dict[str, Converter]:
+    return {f"{DOMAIN}.{name}": converter for name, converter in converters.items()}
+
+
+QUANTISED = _in_domain(
+    {
         **low_bit_weights.CONVERTERS,
         "DequantizeLinear": quantisation.CONVERTERS["DequantizeLinear"],
+        "DynamicQuantizeMatMul": Converter(dynamic_matmul),
+        "MatMulIntegerToFloat": Converter(scaled_matmul),
+        "NhwcMaxPool": _in_either_layout(layers.CONVERTERS["MaxPool"], usual=1),
         "QGemm": Converter(gemm),
         "QLinearAdd": _binary("add"),
-        "QLinearAveragePool": _unary(layers.CONVERTERS["AveragePool"]),
+        "QLinearAveragePool": _in_either_layout(_unary(layers.CONVERTERS["AveragePool"])),
         "QLinearConcat": Converter(concat),
-        "QLinearGlobalAveragePool": _unary(reductions.CONVERTERS["GlobalAveragePool"]),
+        "QLinearConv": _in_either_layout(quantisation.CONVERTERS["QLinearConv"]),
+        "QLinearGlobalAveragePool": _in_either_layout(
+            _unary(reductions.CONVERTERS["GlobalAveragePool"])
+        ),
         "QLinearLeakyRelu": _unary(activations.CONVERTERS["LeakyRelu"]),
         "QLinearMul": _binary("mul"),
         "QLinearSigmoid": _unary(activations.CONVERTERS["Sigmoid"]),
         "QLinearSoftmax": _unary(Converter(_softmax)),
+        "QLinearWhere": Converter(where),
         "QuantizeLinear": quantisation.CONVERTERS["QuantizeLinear"],
-    }.items()
-}
+    }
+)
+FUSED = microsoft_fused.IN_DEFAULT_DOMAIN | _in_domain(
+    microsoft_attention.CONVERTERS | group_query_attention.CONVERTERS | microsoft_fused.CONVERTERS
+)
+
+
+def is_own_operator(node: onnx.NodeProto, opset: int) -> bool:
+    """Whether a node of the default domain is defined by ONNX Runtime, and not by this opset."""
+    if node.op_type == "LayerNormalization":
+        return opset < 17
+    return node.op_type in microsoft_fused.IN_DEFAULT_DOMAIN

@@ -25,14 +25,14 @@ def _per_channel(g: Scope, x: Node, *operands: Node) -> list[Node]:
     return [g.reshape(operand, (channels, *(1,) * (x.rank - 2))) for operand in operands]
 
 
-def _scaled(g: Scope, x: Node, scale: Node, bias: Node | None) -> Node:
+def scaled(g: Scope, x: Node, scale: Node, bias: Node | None) -> Node:
     y = g.math("mul", x, scale)
     y = g.math("add", y, bias) if bias else y
     require(y.shape == x.shape, f"its weights are larger than its input {list(x.shape)}")
     return y
 
 
-def _inverse_rms(g: Scope, x: Node, axes: Iterable[int], epsilon: float) -> Node:
+def inverse_rms(g: Scope, x: Node, axes: Iterable[int], epsilon: float) -> Node:
     only_floats(x)
     power = g.reduce("mean", g.math("mul", x, x), axes)
     return g.math("div", 1, g.math("sqrt", g.math("add", power, epsilon)))
@@ -55,7 +55,7 @@ def _standardised(g: Scope, x: Node, first: int, epsilon: float) -> list[Node]:
     Returns the result, the mean, and one over the standard deviation.
     """
     mean, centred = _centred(g, x, range(first, x.rank))
-    factor = _inverse_rms(g, centred, range(first, x.rank), epsilon)
+    factor = inverse_rms(g, centred, range(first, x.rank), epsilon)
     return [g.math("mul", centred, factor), mean, factor]
 
 
@@ -87,18 +87,18 @@ def layer_norm(
     stash_type: int = 1,
 ) -> list[Node]:
     y, *statistics = _standardised(g, x, axis_of(x, axis), epsilon)
-    return [_scaled(g, y, scale, bias), *statistics]
+    return [scaled(g, y, scale, bias), *statistics]
 
 
 def rms_norm(
     g: Scope, x: Node, scale: Node, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Node:
-    factor = _inverse_rms(g, x, range(axis_of(x, axis), x.rank), epsilon)
-    return _scaled(g, g.math("mul", x, factor), scale, None)
+    factor = inverse_rms(g, x, range(axis_of(x, axis), x.rank), epsilon)
+    return scaled(g, g.math("mul", x, factor), scale, None)
 
 
 def instance_norm(g: Scope, x: Node, scale: Node, bias: Node, *, epsilon: float = 1e-5) -> Node:
-    return _scaled(g, _standardised(g, x, 2, epsilon)[0], *_per_channel(g, x, scale, bias))
+    return scaled(g, _standardised(g, x, 2, epsilon)[0], *_per_channel(g, x, scale, bias))
 
 
 def group_norm(
@@ -108,7 +108,7 @@ def group_norm(
     require(fits, f"the channels of {list(x.shape)} do not form {num_groups} groups")
     groups = g.reshape(x, (x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups))
     y = g.reshape(_standardised(g, groups, 2, epsilon)[0], x.shape)
-    return _scaled(g, y, *_per_channel(g, x, *weights))
+    return scaled(g, y, *_per_channel(g, x, *weights))
 
 
 def mean_variance_norm(g: Scope, x: Node, *, axes: Shape = (0, 2, 3)) -> Node:

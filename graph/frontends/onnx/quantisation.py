@@ -120,6 +120,24 @@ def matmul_integer(
     return layers.as_matrices(g, a, centred(b, b_zero), product)
 
 
+def scaled_matmul(
+    g: Scope,
+    a: Node,
+    b: Node,
+    a_scale: Node,
+    b_scale: Node,
+    a_zero: Node | None = None,
+    b_zero: Node | None = None,
+    bias: Node | None = None,
+) -> Node:
+    """A product of quantised matrices as floats, in the steps that `quantize_dynamic` writes."""
+    sums = matmul_integer(g, a, b, a_zero, b_zero)
+    y = g.math("mul", g.cast(sums, "float32"), g.math("mul", a_scale, b_scale))
+    y = g.math("add", y, bias) if bias else y
+    require(y.shape == sums.shape, f"its scales or its bias do not fit {list(sums.shape)}")
+    return y
+
+
 def _of_each_row(g: Scope, parameter: Node) -> Node:
     """Reshapes a parameter of a product's left matrix so that a vector has a value per row."""
     return g.reshape(parameter, (parameter.size, 1)) if parameter.rank == 1 else parameter

@@ -9,6 +9,7 @@ import onnx
 
 from tilewright.graph.builder import is_known
 from tilewright.graph.frontends.common.diagnostics import Diagnostics
+from tilewright.graph.frontends.onnx import microsoft
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.frontends.onnx.data_rules import (
     DATA_RULES,
@@ -18,6 +19,7 @@ from tilewright.graph.frontends.onnx.data_rules import (
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.mask_rules import MASK_RULES, with_equal_lists
+from tilewright.graph.frontends.onnx.ranged_attention import prepared
 from tilewright.graph.frontends.onnx.ranged_rules import RULES, RangedCall
 from tilewright.graph.frontends.onnx.selection_rules import SELECTION_RULES
 from tilewright.graph.frontends.onnx.walk import Nodes, Walk
@@ -76,6 +78,8 @@ class RangedWalk(Walk):
         tensors = [self.tensor(name, x) if x else None for name, x in named]
         call = RangedCall(PaddedBuilder(g, self.sizes), g, converter, tensors, attributes)
         with _blaming_sizes(operands):
+            if node.domain == microsoft.DOMAIN and (call.is_padded or call.size_values):
+                call = prepared(call, node.op_type)
             results = _converted(node.op_type, call)
         self._axes.update(zip(node.output, (y.axes for y in results), strict=False))
         return [self._simplified(g, y) if call.size_values else y.node for y in results]

@@ -16,6 +16,8 @@ from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.float16 import Float16Casts
 from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, subgraphs
+from tilewright.graph.frontends.onnx.microsoft import DOMAIN_HINTS, is_own_operator
+from tilewright.graph.frontends.ranges.size_table import matches
 from tilewright.graph.frontends.ranges.tensor import NeedsPadding
 from tilewright.graph.model import Node
 from tilewright.graph.ops.padded import Truncate
@@ -75,7 +77,7 @@ class Walk:
             unknown = (a.name for a in node.attribute if a.name not in schema.attributes)
             yield from (f"{node.op_type} with the attribute {name}" for name in unknown)
         elif _full_name(node) != "If":
-            yield f"the operator {_full_name(node)}"
+            yield f"the operator {_full_name(node)}{DOMAIN_HINTS.get(node.domain, '')}"
 
     def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
         """The branch that an If takes. Its condition must be known when compiling.
@@ -120,7 +122,7 @@ class Walk:
         return x.shape
 
     def _convert(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Nodes:
-        standard = node.domain in DEFAULT_DOMAINS
+        standard = node.domain in DEFAULT_DOMAINS and not is_own_operator(node, self._file.opset)
         if standard:
             self._check(node, name)
         if any(x and x.size == 0 and x.value is None for x in operands):
@@ -136,7 +138,7 @@ class Walk:
             )
             results = self._results(node, converter, g, given, attributes)
             if not standard:
-                return [self._float16_casts.like_operands(g, operands, results[0])]
+                return [self._float16_casts.like_operands(g, operands, y) for y in results]
         if not converter.takes_float16:
             results = self._float16_casts.narrowed(g, node.op_type, operands, results)
         return [x if x.size else g.constant(np.empty(x.shape, x.dtype)) for x in results]
@@ -165,6 +167,11 @@ class Walk:
             largest_float=float(np.finfo(np.float16 if halves else np.float32).max),
             expansion=self._expansion,
             decoded=self._file.decoded,
+            updates_state=any(
+                matches(pattern, x)
+                for pattern in self._file.options.state_inputs
+                for x in node.input
+            ),
             identity=self._expansion.new_identity(tuple(node.output)),
         )
 
