@@ -120,6 +120,8 @@ def compile_model(
             f"RAM: {needs.ram:,} bytes: {needs.arena:,} of arena, {needs.buffers:,} of inputs "
             f"and outputs, and {needs.stack:,} of stack."
         )
+        if needs.state:
+            say(f"The first {needs.state:,} bytes of the arena hold the state between calls.")
         say("Any helpers that it calls in libgcc or libm add to the flash and the stack.")
 
 

@@ -50,7 +50,8 @@ class Backend:
     is_tunable: ClassVar[bool] = True
     avoids_floats: ClassVar[bool] = False  # in quantised layers
     decodes_weights: ClassVar[bool] = True  # if not, compressed weights are stored as float32
-    takes_signatures: ClassVar[bool] = True  # if not, a library has one size and no state
+    takes_signatures: ClassVar[bool] = True  # if not, a library has one size
+    keeps_state: ClassVar[bool] = True
     draws_random_numbers: ClassVar[bool] = True
     has_jumps: ClassVar[bool] = True  # if not, loops of a known count are unrolled
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
@@ -64,7 +65,7 @@ class Backend:
         """The characters that start a comment in the target's assembly."""
         return "#" if self.target.isa.architecture == X86 else "//"
 
-    def check_signature(self, signature: Signature | None) -> None:
+    def check_signature(self, signature: Signature | None, has_variants: bool) -> None:
         """Refuses sizes that vary, and state, unless the target has them."""
         if signature is None or self.takes_signatures:
             return
@@ -74,11 +75,14 @@ class Backend:
                 f"time from the data, as at the node {signature.data_nodes[0]!r}. Cut the model "
                 "before it with --stop-at, or compile for an x86-64 or 64-bit Arm CPU."
             )
-        lacks, remedy = (
-            ("--state", "Pass those tensors as inputs and outputs of fixed sizes")
-            if signature.state
-            else ("ranges or several sets of sizes in --input-shapes", "Give each input one shape")
-        )
+        if signature.state and not self.keeps_state:
+            lacks = "--state, or variables that last from call to call"
+            remedy = "Pass those tensors as inputs and outputs of fixed sizes"
+        elif signature.symbols or has_variants or not signature.state:
+            lacks = "ranges or several sets of sizes in --input-shapes"
+            remedy = "Give each input one shape"
+        else:
+            return
         raise InputError(
             f"The target {self.target.name} does not support {lacks}. "
             f"{remedy}, or compile for an x86-64 or 64-bit Arm CPU."
@@ -124,6 +128,7 @@ class GpuBackend(Backend):
     decodes_weights = False
     draws_random_numbers = False
     takes_signatures = False
+    keeps_state = False
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
         layers = defaultdict(list)

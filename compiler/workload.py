@@ -61,7 +61,7 @@ class Workload:
         for notice in model.notices:
             notices.warning(notice)
         backend = Backend.of(target or make_target())
-        backend.check_signature(model.signature)
+        backend.check_signature(model.signature, has_variants=model.shares_weights)
         backend.check_random_numbers(model.graph)
         graph = unrolled(model.graph, 1) if backend.has_jumps else unrolled(model.graph)
         unfused = simplify(

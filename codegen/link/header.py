@@ -4,6 +4,7 @@ import re
 import string
 from dataclasses import dataclass
 
+from tilewright.codegen.link.arena_state import ArenaState
 from tilewright.codegen.link.c_text import c_string
 from tilewright.codegen.link.interface import Interface
 from tilewright.codegen.link.linker import c_source
@@ -126,8 +127,10 @@ def _hosted(name: str) -> dict[str, str]:
 
 
 def _bare(interface: Interface, name: str, arena_bytes: int) -> dict[str, str]:
-    (program,) = interface.programs
+    state = ArenaState.of(*interface.programs)
+    program = state.program
     sizes = {"ARENA_BYTES": arena_bytes, "ARENA_ALIGNMENT": program.target.granule}
+    sizes |= {"STATE_BYTES": state.kept_bytes} if interface.state else {}
     for role, tensors in (("INPUT", program.inputs), ("OUTPUT", program.outputs)):
         sizes |= {f"{role}_{at}_BYTES": x.nbytes for at, x in enumerate(tensors.values())}
     return {
@@ -135,5 +138,5 @@ def _bare(interface: Interface, name: str, arena_bytes: int) -> dict[str, str]:
         "options": "\n    void *arena;     /* all the working memory; it need not be cleared */"
         "\n    size_t arena_bytes;",
         "create": "Puts the context in the arena that `options` gives. There is always one thread.",
-        "sized": "",
+        "sized": filled("reset.h.in", name) if interface.state else "",
     }

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from tilewright.codegen.ir.builder import aligned
 from tilewright.codegen.link.archive import Member, archive, member_names
+from tilewright.codegen.link.arena_state import CONTEXT_BYTES, ArenaState
 from tilewright.codegen.link.library import weight_bytes
 from tilewright.codegen.link.program import INDEX_ARGUMENT, Jump, Place, Program
 from tilewright.codegen.llvm.cortex_m import attributes_of
@@ -19,7 +20,6 @@ from tilewright.codegen.targets.isa import CortexM
 from tilewright.errors import InputError
 from tilewright.graph.tensor import TensorType
 
-CONTEXT_BYTES = 8
 MOST_BYTES = 256 << 20  # of flash or of RAM; far more than any has, and safe for 32-bit indices
 _UNKNOWN = "The status is not one of this library's."
 _STATUS_TEXTS = (
@@ -41,15 +41,17 @@ class Footprint:
     """What a library for a microcontroller needs, in bytes."""
 
     flash: int  # for its code and its weights
-    ram: int  # the sum of the other three
+    ram: int  # the sum of the arena, the buffers and the stack
     arena: int
     buffers: int  # the caller's inputs and outputs
     stack: int  # without that of the C library's functions
+    state: int = 0  # the part of the arena that lasts from call to call, if the model has state
 
 
 def static_library(program: Program, name: str) -> tuple[bytes, Footprint]:
-    isa, granule = program.target.isa, program.target.granule
+    isa, granule, state = program.target.isa, program.target.granule, ArenaState.of(program)
     assert isinstance(isa, CortexM)
+    program = state.program
     codes = [call.code for call in program.calls]
     shared = CONTEXT_BYTES + program.arena_bytes
     local = shared + aligned(max(code.shared_bytes for code in codes), granule)
@@ -57,10 +59,9 @@ def static_library(program: Program, name: str) -> tuple[bytes, Footprint]:
     buffers = sum(x.nbytes for x in (*program.inputs.values(), *program.outputs.values()))
     _require_room(isa, RAM=arena + buffers, flash=sum(x.nbytes for x in program.weights))
 
-    template = resources.files("tilewright.codegen.link").joinpath("model.ll.in").read_text("utf-8")
     kernels = dict(pair for code in codes for pair in code.objects)
     declarations = (f"declare hidden void @{symbol}(ptr, ptr, ptr)" for symbol in kernels)
-    text = string.Template(template).substitute(
+    text = _template("model.ll.in").substitute(
         name=name,
         triple=isa.triple,
         attributes=attributes_of(isa),
@@ -76,6 +77,7 @@ def static_library(program: Program, name: str) -> tuple[bytes, Footprint]:
         shared=shared,
         local=local,
         arena_bytes=arena,
+        **_state_parts(state, name),
     )
     with prepared(text, isa, kernels.items()) as (machine, module):
         # Emitting changes a module, so the frames are read from a copy of the same one.
@@ -84,12 +86,35 @@ def static_library(program: Program, name: str) -> tuple[bytes, Footprint]:
         code = Member("model.o", _object(machine, module), re.findall(r"define \w+ @(\w+)", text))
     members = [code, _weights(program, name, isa)]
     flash = sum(_flash_bytes(member.content) for member in members)
-    return archive(members), Footprint(flash, arena + buffers + stack, arena, buffers, stack)
+    ram, kept = arena + buffers + stack, state.kept_bytes if state.state_bytes else 0
+    return archive(members), Footprint(flash, ram, arena, buffers, stack, kept)
 
 
 def is_static_library(content: bytes) -> bool:
     """Whether an archive is one that `static_library` made, with no member added."""
     return member_names(content) == ["model.o", "weights.o"] and b"_interface_version\0" in content
+
+
+def _template(name: str) -> string.Template:
+    folder = resources.files("tilewright.codegen.link")
+    return string.Template(folder.joinpath(name).read_text("utf-8"))
+
+
+def _state_parts(state: ArenaState, name: str) -> dict[str, str]:
+    """The LLVM IR that clears the state, and that takes over the next one after a good run."""
+    parts = dict.fromkeys(("reset", "first_reset", "commit"), "")
+    if state.state_bytes:
+        sizes = {"state": CONTEXT_BYTES, "state_bytes": state.state_bytes}
+        parts["reset"] = _template("reset.ll.in").substitute(name=name, **sizes)
+        parts["first_reset"] = f"  call i32 @{name}_reset(ptr %arena)"
+    if state.spare_bytes:
+        parts["commit"] = f"""\
+  %succeeded = icmp eq i32 %status, 0
+  %count = select i1 %succeeded, i32 {state.spare_bytes}, i32 0
+  %state = getelementptr i8, ptr %context, i32 {CONTEXT_BYTES}
+  %spare = getelementptr i8, ptr %state, i32 {state.state_bytes}
+  call void @llvm.memcpy.p0.p0.i32(ptr align 4 %state, ptr align 4 %spare, i32 %count, i1 true)"""
+    return parts
 
 
 def _require_room(isa: CortexM, **needs: int) -> None:

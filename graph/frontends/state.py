@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from tilewright.errors import InputError, suggestion
 from tilewright.graph.frontends.common.input_shapes import StateTies, show
 from tilewright.graph.frontends.ranges.interface import PaddedModel
+from tilewright.graph.signature import LSTM_PREFIX, VARIABLE_PREFIX
 from tilewright.graph.sizes import Size, depends_on_data
 from tilewright.graph.tensor import Shape
 
@@ -93,6 +94,11 @@ def state_capacities(model: PaddedModel) -> dict[str, Shape]:
             )
         pairs = zip(before, after, strict=False)
         fits = all(isinstance(old, Size) or old == new for old, new in pairs)
+        if name.startswith((VARIABLE_PREFIX, LSTM_PREFIX)) and not fits:
+            raise InputError(
+                f"The model keeps {name!r} from call to call as {show(before)}, and these input "
+                f"shapes make it {show(after)}. Keep the file's sizes, or export it with others."
+            )
         if (x.dtype, x.rank) != (y.dtype, y.rank) or not fits:
             raise InputError(
                 f"The output {output!r} is {y.dtype}{show(after)}, so it cannot be the next value "

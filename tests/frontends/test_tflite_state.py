@@ -6,11 +6,8 @@ import pytest
 import tilewright
 from support.lite import Lite, invoked
 from support.nets import assert_same
-from support.paths import REPOSITORY
-from support.stateful_lite import lstm, streaming
+from support.stateful_lite import lstm, published, streaming
 from tilewright.graph.frontends.load import load_variants
-
-WANTED = REPOSITORY.parent / "shared/wanted"
 
 
 def check_stream(path, calls, **flags):
@@ -76,6 +73,12 @@ def test_compare_runs_each_sample_from_a_reset(build, state, tmp_path):
     assert result.engines[0].error == 0
 
 
+def test_a_sparse_integer_layer_rounds_as_its_own_kernel_does(tmp_path):
+    m = Lite("int8")
+    x, w = m.input(500, 64), m.sparse(m.weights(32, 64), (1, 16))
+    m.agrees(tmp_path, m.FULLY_CONNECTED(x, w, m.bias(32, x, w), grid=(0.01, 0)))
+
+
 FEATURES = [(), ("coupled",), ("peepholes",), ("projection",), ("norm",)]
 FEATURES += [("coupled", "peepholes", "projection", "norm")]
 
@@ -122,10 +125,5 @@ def test_only_an_lstm_has_that_state(tmp_path):
     ("name", "state"), [("tflite_streaming_wake_word", None), ("tflite_lstm_int8", "lstm")]
 )
 def test_other_peoples_models_over_a_stream(name, state, tmp_path):
-    if not (path := WANTED / name / "model.tflite").exists():
-        pytest.skip("needs ../shared")
-    ((key, x),) = np.load(path.with_name("inputs.npz")).items()
-    rng = np.random.default_rng(0)
-    levels = np.repeat(rng.integers(-128, 60, (60, x.shape[-1])), 5, axis=0)
-    calls = [{key: (level + rng.integers(0, 68, x.shape)).astype(x.dtype)} for level in levels]
+    path, calls = published(name, count=300)
     check_stream(path, calls, output=tmp_path / "m.so", state=state, verify=True)

@@ -128,7 +128,7 @@ def test_an_earlier_release_refuses_it_but_not_a_library_of_one_size(
     [
         ({"input_shapes": "x:[1..4,4]"}, "ranges"),
         ({"input_shapes": ["x:[1,4]", "x:[2,4]"]}, "several sets of sizes"),
-        ({"input_shapes": "x:[1,4]", "state": "x=matmul0"}, "--state"),
+        ({"input_shapes": "x:[1..4,4]", "state": "x=matmul0"}, "(--state|ranges)"),
     ],
 )
 def test_other_targets_refuse_by_name(target, name, flags, missing, tmp_path):

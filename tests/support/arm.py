@@ -84,6 +84,17 @@ def as_firmware(folder, feeds, likes, target="cortex-m4"):
     return Ran(split((folder / "outputs.bin").read_bytes(), likes), stack, ticks)
 
 
+def as_stream(folder, calls, likes, target="cortex-m4"):
+    """The status and the outputs of each call of the model.a in that folder. None is a reset."""
+    records = (b"\0" if feeds is None else b"\1" + joined(feeds) for feeds in calls)
+    (folder / "inputs.bin").write_bytes(b"".join(records))
+    room = f"-DROOM={len(joined(calls[0])) + sum(like.nbytes for like in likes)}"
+    firmware(folder, target, room, MAIN=Path(__file__).with_name("stream.c"), STACK_SIZE="5K")
+    results = np.fromfile(folder / "outputs.bin", np.uint8)
+    rows = results.reshape(len(calls) - calls.count(None), -1)
+    return [(int(row[0]), split(row[1:].tobytes(), likes)) for row in rows]
+
+
 def outputs(model, folder, target, feeds, likes, **flags):
     """Compiles a model file for any Arm target, and runs it."""
     flags["input_shapes"] = {name: x.shape for name, x in feeds.items()}

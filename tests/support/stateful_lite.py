@@ -1,10 +1,21 @@
 """TFLite models that keep something from call to call: in variables, or in an LSTM."""
 
 import numpy as np
+import pytest
 
 from support.lite import VALID, Lite
+from support.paths import REPOSITORY
 
 TANH = 4
+
+
+def published(name, count):
+    """The path of somebody's int8 model, and noisy inputs whose spectrum drifts over the calls."""
+    if not (path := REPOSITORY.parent / "shared/wanted" / name / "model.tflite").exists():
+        pytest.skip("it needs ../shared")
+    ((key, x),), rng = np.load(path.with_name("inputs.npz")).items(), np.random.default_rng(0)
+    levels = np.repeat(rng.integers(-128, 60, (count // 5, x.shape[-1])), 5, axis=0)
+    return path, [{key: (own + rng.integers(0, 68, x.shape)).astype(x.dtype)} for own in levels]
 
 
 def streaming(dtype="float32", zero=5):

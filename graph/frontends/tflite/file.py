@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,11 +91,6 @@ class TfliteFile:
         ends = tuple(self.inputs.values()), tuple(self.outputs.values())
         return Subgraph(self.tensors, self.calls, *ends)
 
-    def reached_by(self, calls: Iterable[OperatorCall]) -> list[Subgraph]:
-        """The subgraphs that these calls run, and those that they run in turn."""
-        own = [self.subgraphs[number] for call in calls for number in call.subgraphs]
-        return [x for subgraph in own for x in (subgraph, *self.reached_by(subgraph.calls))]
-
     @property
     def input_shapes(self) -> dict[str, OpenShape | None]:
         return {name: self.tensors[at].signature for name, at in self.inputs.items()}
@@ -155,7 +150,9 @@ class _SubgraphReader:
                 self._sparse_bytes += count * np.dtype(dtype).itemsize
                 check_file_bytes(self._path, self._sparse_bytes)
         tensors = tuple(_tensor(self._model, self._content, tensor) for tensor in listed)
-        calls = tuple(_call(self._model, operator) for operator in _each(table, "Operators"))
+        calls = tuple(
+            _call(self._model, operator, listed) for operator in _each(table, "Operators")
+        )
         inputs, outputs = _numbers(table, "Inputs"), _numbers(table, "Outputs")
         made = [at for call in calls for at in (*call.outputs, *call.intermediates)]
         read = [at for call in calls for at in call.inputs if at != ABSENT]
@@ -260,7 +257,7 @@ def _grid(quantisation: Any, dtype: str, shape: Shape) -> tuple[Array | None, Ar
     return scale.reshape(spread), np.broadcast_to(zero, scale.shape).reshape(spread)
 
 
-def _call(model: Any, operator: Any) -> OperatorCall:
+def _call(model: Any, operator: Any, tensors: list[Any]) -> OperatorCall:
     _expect(operator.OpcodeIndex() < model.OperatorCodesLength())
     code = model.OperatorCodes(operator.OpcodeIndex())
     # Writers fill in the old 8-bit field, the new one or both, and LiteRT takes the larger.
@@ -270,4 +267,7 @@ def _call(model: Any, operator: Any) -> OperatorCall:
         name = f"{code.CustomCode().decode(errors='replace')} (custom)"
     outputs = tuple(at for at in _numbers(operator, "Outputs") if at != ABSENT)
     inputs, intermediates = _numbers(operator, "Inputs"), _numbers(operator, "Intermediates")
-    return OperatorCall(name, inputs, outputs, read_options(name, operator), intermediates)
+    options = read_options(name, operator)
+    if name == "FULLY_CONNECTED":  # LiteRT has a kernel of its own for these
+        options["sparse_weights"] = any(tensors[at].Sparsity() is not None for at in inputs[1:2])
+    return OperatorCall(name, inputs, outputs, options, intermediates)

@@ -7,15 +7,21 @@ from contextlib import suppress
 from tilewright.errors import InputError
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import AGAIN, Diagnostics
-from tilewright.graph.frontends.tflite import lstm, variables
+from tilewright.graph.frontends.tflite import control, lstm, variables, while_loop
 from tilewright.graph.frontends.tflite.file import TfliteFile
 from tilewright.graph.frontends.tflite.quantisation import Value, node_of, stored
-from tilewright.graph.frontends.tflite.variables import KeptVariables, assigned_variables
+from tilewright.graph.frontends.tflite.variables import KeptVariables, assignments
 from tilewright.graph.frontends.tflite.walk import ImportContext, OperandRefused, Walk, taken_in
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.tensor import Shape, ShapeError
 
-STATEFUL_OPERATORS = {**variables.OPERATORS, **lstm.OPERATORS}
+STATEFUL_OPERATORS = {
+    **control.OPERATORS,
+    **lstm.OPERATORS,
+    **variables.OPERATORS,
+    **while_loop.OPERATORS,
+}
+_WALKED_OPERATORS = {**STATEFUL_OPERATORS, **while_loop.INTERNAL_OPERATORS}
 
 
 class TfliteImporter:
@@ -23,8 +29,7 @@ class TfliteImporter:
 
     def __init__(self, file: TfliteFile) -> None:
         self._file, self._initial = file, _initial_values(file)
-        later = [call for call in file.calls if call.operator != "CALL_ONCE"]
-        assigned = assigned_variables([file.main, *file.reached_by(later)], self._initial)
+        assigned = [name for name in assignments(file, file.calls, {}) if name in self._initial]
         if file.options.keeps_lstm_state:
             assigned += lstm.variable_tensors(file.main)
         self.state = KeptVariables({name: self._initial[name] for name in assigned})
@@ -36,7 +41,7 @@ class TfliteImporter:
             for name, at in file.inputs.items()
         }
         state = self.state.inputs(diagnostics, input_shapes)
-        context = ImportContext(file, STATEFUL_OPERATORS, diagnostics)
+        context = ImportContext(file, _WALKED_OPERATORS, diagnostics)
         walk = Walk(context, file.main, {**self._initial, **self.state.at_start(state)})
         for name, at in file.inputs.items():
             walk.values[at] = None
@@ -74,7 +79,7 @@ class TfliteImporter:
 def _initial_values(file: TfliteFile) -> dict[str, Value]:
     """The value of each variable before the first call. It is known when compiling."""
     diagnostics, values = Diagnostics(file.path), dict[str, Value]()
-    context = ImportContext(file, STATEFUL_OPERATORS, diagnostics)
+    context = ImportContext(file, _WALKED_OPERATORS, diagnostics)
     for call in file.calls:
         if call.operator == "CALL_ONCE":
             Walk(context, file.subgraphs[call.subgraphs[0]], values).run()

@@ -74,6 +74,7 @@ def _fully_connected(
     w: Node,
     *,
     keep_num_dims: bool = False,
+    sparse_weights: bool = False,
     asymmetric_quantize_inputs: bool = False,
 ) -> Arranged:
     x = x if keep_num_dims else g.reshape(x, (x.size // w.shape[1], w.shape[1]))
@@ -135,7 +136,8 @@ def _layer(
         x, w, bias, arranged = split(g, operands, options)
         if one_scale and w.grid.scales.size > 1:
             raise Unsupported("quantised data, and weights that have a scale for each channel")
-        return quantised_layers.integer(g, arranged, x.grid, w, bias, grid, rounds_once)
+        once = rounds_once and not options.get("sparse_weights")
+        return quantised_layers.integer(g, arranged, x.grid, w, bias, grid, once)
 
     def hybrid(g: OnnxOpBuilder, *operands: Value | None, **options: object) -> Node:
         x, w, bias, arranged = split(g, operands, options)

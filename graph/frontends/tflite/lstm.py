@@ -1,8 +1,10 @@
 """TFLite's UNIDIRECTIONAL_SEQUENCE_LSTM: its operands, its state and its loop over the steps."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.graph.builder import Builder
+from tilewright.graph.control_flow import scan
 from tilewright.graph.frontends.common.diagnostics import distinct
 from tilewright.graph.frontends.tflite.calls import check_understood
 from tilewright.graph.frontends.tflite.file import ABSENT, OperatorCall, Subgraph, Tensor
@@ -74,14 +76,15 @@ def _lstm(walk: Walk, call: OperatorCall) -> list[Value]:
         _state(walk, at, name, (batch, size))
         for at, name, size in zip(positions[STATES], names, sizes, strict=True)
     ]
-    rows = []
-    for time in range(steps):
-        states = cell.step(g.gather(given, g.constant(time, "int64"), 0), *states)
-        rows.append(states[0])
-    y = g.reshape(g.concat(rows, 0), (steps, batch, weights.outputs))
-    for name, last in zip(names, states, strict=True):
-        if name in walk.variables:
-            walk.variables[name] = g.reshape(last, node_of(walk.variables[name]).shape)
+
+    def step(last: Sequence[Node], rows: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        following = cell.step(rows[0], *last)
+        return following, following[:1]
+
+    lasts, (y,) = scan(g, step, states, [given])
+    for kept, last in zip(names, lasts, strict=True):
+        if kept in walk.variables:
+            walk.variables[kept] = g.reshape(last, node_of(walk.variables[kept]).shape)
     result = walk.subgraph.tensors[call.outputs[0]]
     y, grid = g.transpose(y, order), Quantisation.of(result)
     require(bool(grid) == (y.dtype != "float32"), "only one of its data and its result has a scale")

@@ -32,6 +32,8 @@ def read_options(name: str, operator: Any) -> dict[str, Any]:
     """
     if name == POST_PROCESS:
         return _custom_options(operator)
+    if name == "STABLEHLO_COMPOSITE":
+        return {"decomposition_subgraph_index": _decomposition(operator)}
     kind = _TABLES.get(name.replace("_", ""))
     if kind is None:
         return {}
@@ -65,6 +67,15 @@ def _custom_options(operator: Any) -> dict[str, Any]:
         for name, x in found.items()
         if not (name.startswith("_") or x.IsNull)
     }
+
+
+def _decomposition(operator: Any) -> int:
+    """The subgraph that defines a composite. Its other options only let a backend replace that."""
+    if operator.BuiltinOptions2Type() != tflite.BuiltinOptions2.StableHLOCompositeOptions:
+        raise ValueError
+    table, options = operator.BuiltinOptions2(), tflite.StableHLOCompositeOptions()
+    options.Init(table.Bytes, table.Pos)
+    return int(options.DecompositionSubgraphIndex())
 
 
 def _field(options: Any, field: str) -> object:

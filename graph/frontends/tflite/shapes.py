@@ -6,10 +6,11 @@ from types import EllipsisType
 
 import numpy as np
 
-from tilewright.graph.builder import axis_of, check_weight_bytes
+from tilewright.graph.builder import axis_of, check_weight_bytes, is_known
 from tilewright.graph.frontends.onnx.indexing import split
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.arithmetic import via_onnx
+from tilewright.graph.frontends.tflite.dynamic_slices import elements, update_slice, window_at
 from tilewright.graph.frontends.tflite.operator import Operator, copied, same_quantisation
 from tilewright.graph.frontends.tflite.quantisation import Quantisation, QuantisedTensor, stored
 from tilewright.graph.model import Node
@@ -62,6 +63,8 @@ def mirror_pad(g: OnnxOpBuilder, x: Node, amounts: Node, *, mode: int) -> Node:
 
 
 def slice_(g: OnnxOpBuilder, x: Node, begin: Node, size: Node) -> Node:
+    if not is_known(begin):
+        return window_at(g, x, begin, g.integers(size, "size"))
     bounds = zip(g.integers(begin, "start"), g.integers(size, "size"), x.shape, strict=True)
     ranges = [range(at, whole if count == -1 else at + count) for at, count, whole in bounds]
     inside = all(0 <= r.start <= r.stop <= n for r, n in zip(ranges, x.shape, strict=True))
@@ -94,11 +97,25 @@ def strided_slice(
         require(step > 0, "it takes a single index with a stride below 1")
         return first or 0
 
+    if not (ellipsis_mask or new_axis_mask or all(map(is_known, bounds))):
+        x, bounds = _with_run_time_indices(g, x, bounds, shrink_axis_mask & ~begin_mask)
     triples = list(zip(*(g.integers(own, "bounds") for own in bounds), strict=True))
     require(ellipsis_mask.bit_count() <= 1, "it has more than one ellipsis")
     surplus = (ellipsis_mask | new_axis_mask) >> len(triples)
     require(not surplus, "its masks have more entries than its bounds")
     return g.indexed(x, [entry(at, *triple) for at, triple in enumerate(triples)])
+
+
+def _with_run_time_indices(
+    g: OnnxOpBuilder, x: Node, bounds: tuple[Node, ...], single_mask: int
+) -> tuple[Node, tuple[Node, ...]]:
+    """Gathers along the axes that have a single index. Returns x, and the bounds that are left."""
+    starts, stops, steps = (elements(g, own) for own in bounds)
+    for axis, start in enumerate(starts):
+        if single_mask >> axis & 1:
+            x = g.gather(x, start, axis)
+            starts[axis] = stops[axis] = g.constant([0], start.dtype)
+    return x, tuple(g.concat(own, 0) for own in (starts, stops, steps))
 
 
 def split_unevenly(g: OnnxOpBuilder, x: Node, sizes: Node, axis: Node) -> list[Node]:
@@ -190,6 +207,7 @@ COPYING: dict[str, Callable[..., Node | list[Node]]] = {
     "DEPTH_TO_SPACE": lambda g, x, *, block_size: g.as_image(
         "DepthToSpace", x, blocksize=block_size
     ),
+    "DYNAMIC_UPDATE_SLICE": update_slice,
     "GATHER": lambda g, x, indices, *, axis=0: g.onnx("Gather", x, indices, axis=axis),
     "GATHER_ND": via_onnx("GatherND"),
     "RESHAPE": reshape,

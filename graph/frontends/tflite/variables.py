@@ -1,6 +1,6 @@
 """Resource variables, and the state that keeps them from one call to the next."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import Diagnostics
 from tilewright.graph.frontends.tflite.calls import declared
-from tilewright.graph.frontends.tflite.file import OperatorCall, Subgraph
+from tilewright.graph.frontends.tflite.file import OperatorCall, TfliteFile
 from tilewright.graph.frontends.tflite.quantisation import Value, in_form_of, node_of, with_node
 from tilewright.graph.frontends.tflite.walk import Handle, StatefulOperator, Walk
 from tilewright.graph.model import Node
@@ -60,21 +60,39 @@ def _may_use_variables(call: OperatorCall) -> bool:
     return call.operator != "CALL_ONCE" and bool(call.subgraphs or "VARIABLE" in call.operator)
 
 
-def assigned_variables(subgraphs: Iterable[Subgraph], names: Iterable[str]) -> list[str]:
-    """Those of `names` that these subgraphs may assign, in the order in which they first do."""
-    known, found = list(names), []
-    for subgraph in subgraphs:
-        handles = {
-            at: _variable_of(call)
-            for call in subgraph.calls
-            if call.operator == "VAR_HANDLE"
-            for at in call.outputs
-        }
-        for call in subgraph.calls:
-            if call.operator == "ASSIGN_VARIABLE" and call.inputs:
-                # A handle that arrives as an argument may be that of any variable.
-                found += [handles[call.inputs[0]]] if call.inputs[0] in handles else known
-    return [name for name in dict.fromkeys(found) if name in known]
+def assigned_by(walk: Walk, call: OperatorCall) -> list[str]:
+    """The variables with a value so far that the subgraphs of a call may assign."""
+    handles = {at: x.variable for at, x in walk.values.items() if isinstance(x, Handle)}
+    found = set(assignments(walk.context.file, [call], handles))
+    return [name for name in walk.variables if name in found]
+
+
+def assignments(
+    file: TfliteFile, calls: Iterable[OperatorCall], handles: Mapping[int, str]
+) -> Iterator[str]:
+    """Yields the variable of each assignment that some calls may make, also in their subgraphs.
+
+    `handles` has the variables that tensors refer to at the start.
+    """
+    known = dict(handles)
+    for call in calls:
+        passed = call.inputs[call.operator == "IF" :]  # its first operand is the condition
+        if call.operator == "VAR_HANDLE":
+            known |= dict.fromkeys(call.outputs, _variable_of(call))
+        elif call.operator == "ASSIGN_VARIABLE":
+            yield from (known[at] for at in call.inputs[:1] if at in known)
+        elif call.operator != "CALL_ONCE":
+            for subgraph in map(file.subgraphs.__getitem__, call.subgraphs):
+                yield from assignments(
+                    file, subgraph.calls, _passed(known, passed, subgraph.inputs)
+                )
+        if call.operator == "WHILE":  # the only other operator that gives handles
+            known |= _passed(known, passed, call.outputs)
+
+
+def _passed(handles: Mapping[int, str], sources: Shape, targets: Shape) -> dict[int, str]:
+    pairs = zip(sources, targets, strict=False)
+    return {target: handles[source] for source, target in pairs if source in handles}
 
 
 @dataclass(frozen=True)
@@ -112,7 +130,7 @@ class KeptVariables:
             if _is_not_zeros(first):
                 is_uniform = first.tobytes() == first.flat[0].tobytes() * first.size
                 stored = g.constant(first.flat[0] if is_uniform else first)
-                x = g.math("where", inputs[STARTED], x, stored)
+                x = g.math("where", g.reshape(inputs[STARTED], ()), x, stored)
             values[name] = with_node(self.initial[name], x)
         return values
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
-from tilewright.graph.frontends.tflite.calls import convert_call
+from tilewright.graph.frontends.tflite.calls import convert_call, declared
 from tilewright.graph.frontends.tflite.catalogue import OPERATORS
 from tilewright.graph.frontends.tflite.file import (
     ABSENT,
@@ -19,9 +19,12 @@ from tilewright.graph.frontends.tflite.file import (
     Tensor,
     TfliteFile,
 )
+from tilewright.graph.frontends.tflite.loop_patterns import UPDATE_ROW
 from tilewright.graph.frontends.tflite.quantisation import Quantisation, Value, from_stored
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import DTYPES, Unsupported, require
+
+PURE_OPERATORS = {*OPERATORS, UPDATE_ROW}
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,21 @@ class Walk:
     values: dict[int, Value | Handle | None] = field(default_factory=dict)  # None if refused
     in_loop: bool = False
 
+    def entered(
+        self, subgraph: Subgraph, arguments: Sequence[Value | Handle], variables: dict[str, Value]
+    ) -> "Walk":
+        """The walk of a subgraph that one of this one's calls runs."""
+        counts = len(arguments), len(subgraph.inputs)
+        require(counts[0] == counts[1], "it passes {} values to a subgraph of {}".format(*counts))
+        inner = replace(self, subgraph=subgraph, variables=variables, values={})
+        for at, x in zip(subgraph.inputs, arguments, strict=True):
+            tensor = subgraph.tensors[at]
+            g = self.builder(tensor.name)
+            inner.values[at] = x if isinstance(x, Handle) else declared(g, x, tensor)
+        return inner
+
     def run(self) -> None:
-        for position, call in self._needed():
+        for position, call in self.needed_calls():
             name = self.name_of(call, f"operator {position}")
             made: Sequence[Value | Handle | None] = [None] * len(call.outputs)
             if call.operator not in OPERATORS and call.operator not in self.context.operators:
@@ -113,14 +129,16 @@ class Walk:
                 if at != ABSENT:
                     self.value(at)
 
-    def _needed(self) -> list[tuple[int, OperatorCall]]:
-        """The calls that the outputs depend on, with their positions in the file.
+    def needed_calls(self) -> list[tuple[int, OperatorCall]]:
+        """The calls that give the outputs from the values so far, with their positions.
 
         A call of a stateful or unknown operator may have other effects, so it is always kept.
         """
         calls, read = [], set(self.subgraph.outputs)
+        given = self.values.keys() - self.subgraph.inputs
         for position, call in reversed(list(enumerate(self.subgraph.calls))):
-            if read.intersection(call.outputs) or call.operator not in OPERATORS:
+            is_read = any(at in read and at not in given for at in call.outputs)
+            if is_read or call.operator not in PURE_OPERATORS:
                 calls.append((position, call))
                 read.update(call.inputs)
         return calls[::-1]

@@ -151,6 +151,17 @@ def sparse_weights(m):
         yield m.CONV_2D(image, w, m.constant(6), padding=SAME, stride_h=1, stride_w=1)
 
 
+@case(ALL)
+def parts_at_run_time_places(m):
+    x, at = m.input(5, 4, 6), m.input(values=[1, 9, -2], dtype="int32")
+    for shape in [(1, 4, 6), (2, 4, 3), (5, 2, 6), (2, 2, 2), (5, 4, 6)]:
+        yield m.DYNAMIC_UPDATE_SLICE(x, m.input(*shape, grid=x), at, grid=x)
+    row = m.input(values=2, dtype="int32")
+    start, stop = m.PACK(row, 1, 0, values_count=3), m.PACK(m.ADD(row, 1), 3, 6, values_count=3)
+    yield m.SLICE(x, start, [2, -1, 6], grid=x)
+    yield m.STRIDED_SLICE(x, start, stop, [1, 1, 1], shrink_axis_mask=1, grid=x)
+
+
 @case(FLOAT)
 def lstm(m):
     for time_major, clip in [(False, 0.0), (True, 0.4)]:
