@@ -12,11 +12,14 @@ from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.faults import Fault
 from tilewright.graph.ops.scatter import IndexedUpdates, Overwritten, Scatter
+from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cpu.copying import needs_copy
 from tilewright.search_space.cpu.faults import fail_unless, fault_flag
 from tilewright.search_space.cpu.tiling import sweep
 from tilewright.search_space.elements import as_lines, from_start
 from tilewright.search_space.template import Config, GenericTemplate
+
+LEAST_PART = 128  # bytes; the two cache lines that a core fetches together
 
 
 class _Write(NamedTuple):
@@ -38,7 +41,7 @@ class _Grouping(NamedTuple):
 class _IndexedTemplate(GenericTemplate):
     """The loops over a list of updates.
 
-    Threads divide the axes before the indexed ones, so each takes its updates in order, and the
+    Threads divide the axes that no index is for, so each takes its updates in order, and the
     result does not depend on their number.
     """
 
@@ -56,25 +59,33 @@ class _IndexedTemplate(GenericTemplate):
         return by_place, _Grouping(order, [len(outer), len(axes), len(inner)])
 
     def _each_write(
-        self, inputs: Sequence[View], rows: PaddedAxis, length: int, may_write: Value | None = None
+        self, inputs: Sequence[View], rows: PaddedAxis, length: int, fault: Value | None = None
     ) -> Iterator[_Write]:
-        """Emits a stage over the true updates. It is skipped if a flag at `may_write` is set.
+        """Emits a stage over the true updates. It does nothing if the flag at `fault` is set.
 
         Where the indices are a list, each is for `rows` runs of `length` elements.
         """
-        b, updates = inputs[0].builder, inputs[2]
+        b, shape, axis = inputs[0].builder, inputs[2].shape, self.op.axes[0]
         if self.op.per_element:
-            rows = PaddedAxis.of(*updates.shape[: self.op.axes[0]])
-        size = math.prod(updates.shape) if self.op.per_element else inputs[1].shape[0] * length
-        cost = size // rows.size if self.op.per_element else size
-        for row, _, _ in sweep(b, rows, 1, 1, cost):
-            with b.when(True if may_write is None else b.load(may_write) < 1):
+            items, parts, cost = PaddedAxis.of(*shape[:axis]), 1, math.prod(shape[axis:])
+        else:
+            parts = self._parts(rows.size, length)
+            items, cost = PaddedAxis.of(rows, parts), shape[axis] * length // parts
+        for item, _, _ in sweep(b, items, 1, 1, cost):
+            with b.when(True if fault is None else b.load(fault) < 1):
                 if self.op.per_element:
-                    yield from self._each_element(inputs, row)
+                    yield from self._each_element(inputs, item)
                 else:
-                    yield from self._each_run(inputs, row, length)
+                    row, part = ir.unravel(item, rows.size, parts)
+                    yield from self._each_run(inputs, row, part * (length // parts), length // parts)
 
-    def _each_run(self, inputs: Sequence[View], row: Index, length: int) -> Iterator[_Write]:
+    def _parts(self, rows: int, length: int) -> int:
+        """How many threads share each run, where there are too few rows to keep all busy."""
+        pieces, rest = divmod(length * self.task.result.itemsize, LEAST_PART)
+        wanted = 1 if rest else ceil_div(self.target.threads, rows)
+        return max(count for count in range(1, wanted + 1) if pieces % count == 0)
+
+    def _each_run(self, inputs: Sequence[View], row: Index, start: Index, length: int) -> Iterator[_Write]:
         data, indices, _, *flags = inputs
         b = data.builder
         with b.loop(indices.shape[0]) as at, b.when(flags[0].load([at]) if flags else True):
@@ -83,7 +94,8 @@ class _IndexedTemplate(GenericTemplate):
             for column, axis in enumerate(self.op.axes):
                 place.append(from_start(indices.load((at, column)), data.shape[axis]))
                 is_inside &= ir.within(place[-1], data.shape[axis])
-            for first, lanes in b.spans(length, self.lanes):
+            for offset, lanes in b.spans(length, self.lanes):
+                first = start + offset
                 yield _Write((row, at, first), (row, *place, first), lanes, is_inside)
 
     def _each_element(self, inputs: Sequence[View], row: Index) -> Iterator[_Write]:
