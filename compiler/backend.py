@@ -27,6 +27,7 @@ from tilewright.graph.signature import Signature
 from tilewright.notices import notices
 from tilewright.runtime.manifest import Manifest
 from tilewright.search_space.cuda.support import unsupported
+from tilewright.search_space.registry import Registry
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,16 @@ class Backend:
 
     def check(self, imported: Graph, rewritten: Graph) -> None:
         """Refuses a model that the target cannot run, and warns of what it runs badly."""
+
+    def check_templates(self, rewritten: Graph, registry: Registry) -> None:
+        """Refuses the first node whose operator has a kernel only for a CPU."""
+        for node in rewritten.nodes:
+            is_for_cpu = registry.templates_for(node.op, TargetKind.CPU)
+            if is_for_cpu and not registry.templates_for(node.op, self.target.kind):
+                raise InputError(
+                    f"The target {self.target.name} has no kernel for the {node.op.name} in "
+                    f"{node.name!r}. Compile for an x86-64 or 64-bit Arm CPU."
+                )
 
     def plan_memory(self, graph: Graph, in_place: Collection[Node] = ()) -> MemoryPlan:
         return plan_memory(graph, self.target.granule, in_place=in_place)

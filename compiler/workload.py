@@ -77,6 +77,7 @@ class Workload:
             model, backend, registry, level, unfused, regions, lengths=lengths or {}
         )
         backend.check(model.graph, workload.graph)
+        backend.check_templates(workload.graph, registry)
         return workload
 
     @staticmethod

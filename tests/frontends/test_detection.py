@@ -48,6 +48,11 @@ def test_suppression_selects_what_onnx_runtime_does(shape, limits, centred, tmp_
     n.check(tmp_path)
 
 
+def test_a_detector_passes_verification(tmp_path):
+    path = detector_tail(Net()).save(tmp_path / "net.onnx")
+    assert tilewright.compile(path, tmp_path / "net.so", verify=True).library.exists()
+
+
 def test_suppression_of_constants_is_folded_by_the_reference(tmp_path):
     n = Net()
     chosen = n.NonMaxSuppression(*crowded(n, 2, 2, 90), ints(30), floats(0.5), floats(0.25))
@@ -152,5 +157,5 @@ def test_roi_align_on_images_of_any_size_and_with_wild_boxes(tmp_path):
 def test_other_targets_refuse_roi_align_by_name(target, library, tmp_path):
     n = Net(16)
     path = n.returning(pooled_boxes(n, output="culprit")).save(tmp_path / "net.onnx")
-    with pytest.raises(tilewright.InputError, match="roialign"):
+    with pytest.raises(tilewright.InputError, match="roialign in 'culprit'"):
         tilewright.compile(path, tmp_path / library, target=target)

@@ -117,3 +117,20 @@ def test_a_linear_tensor_scatter_must_stay_inside(start, tmp_path):
     n.returning(n.TensorScatter(n.input(1, 6, 4), n.input(1, 2, 4), starts))
     with pytest.raises(AssertionError, match="out of range"):
         in_process.outputs(n.save(tmp_path / "net.onnx"), n.feeds)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kernel_shape": [2, 2], "strides": [2, 2]},
+        {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 0, 1, 1], "ceil_mode": 1},
+        {"kernel_shape": [2, 2], "dilations": [2, 1], "storage_order": 1},
+    ],
+)
+@pytest.mark.quick_sample(1)
+def test_the_indices_of_a_max_pool_put_its_values_back(settings, tmp_path):
+    n = Net()
+    x = n.input(values=n.rng.integers(-2, 2, (2, 3, 7, 8)))
+    pooled = n.MaxPool(x, count=2, **settings)
+    restored = n.MaxUnpool(*pooled, n.Shape(x), kernel_shape=[1, 1])
+    n.returning(*pooled, restored).check(tmp_path, levels=(3,))

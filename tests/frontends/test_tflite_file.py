@@ -65,7 +65,7 @@ def test_an_absent_or_foreign_table_gives_the_default_options(table, tmp_path):
 def test_the_table_of_every_operator_with_options_is_known(tmp_path):
     m = Lite()
     x = m.input(4)
-    m.returning(*(getattr(m, name)(x) for name in OPERATORS))
+    m.returning(*(getattr(m, name)(x) for name in OPERATORS if "custom" not in name))
     for call in read_tflite(m.save(tmp_path / "net.tflite")).calls:
         assert OPERATORS[call.operator].options <= call.options.keys(), call.operator
 

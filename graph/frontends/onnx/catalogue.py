@@ -13,6 +13,7 @@ from tilewright.graph.frontends.onnx import (
     masks,
     microsoft,
     normalisations,
+    pool_indices,
     quantisation,
     random,
     recurrent,
@@ -26,7 +27,7 @@ from tilewright.graph.frontends.onnx import (
 )
 
 KINDS = {
-    "Layers": layers.CONVERTERS | einsum.CONVERTERS,
+    "Layers": layers.CONVERTERS | einsum.CONVERTERS | pool_indices.CONVERTERS,
     "Attention": attention.CONVERTERS,
     "Recurrent layers": recurrent.CONVERTERS,
     "Arithmetic and logic": arithmetic.CONVERTERS,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.onnx.pool_indices import positions_of_maxima
 from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Pool, Window, WindowAxis
 from tilewright.graph.tensor import Shape, Unsupported, require
@@ -192,16 +193,21 @@ def _pool(function: str) -> Converter:
         count_include_pad: int = 0,
         dilations: Shape = (),
         pads: Shape = (),
-        storage_order: int = 0,  # concerns only the output of indices, which is refused
+        storage_order: int = 0,
         strides: Shape = (),
-    ) -> Node:
+    ) -> list[Node]:
         if function == "mean" or x.dtype not in ("int8", "uint8"):
             only_floats(x)
         window = _auto_padded(_window(x, kernel_shape, strides, dilations, pads), x, auto_pad)
         op = Pool(function, window, bool(ceil_mode), bool(count_include_pad))
-        return g.channels_first(g.apply(op, g.channels_last(x)))
+        image = g.channels_last(x)
+        results = [g.apply(op, image)]
+        if g.outputs > 1:
+            order = "F" if storage_order else "C"
+            results.append(positions_of_maxima(g, image, results[0], window, order))
+        return list(map(g.channels_first, results))
 
-    return Converter(convert, AUTO_PAD, LOW_RANK + "; no output of indices" * (function == "max"))
+    return Converter(convert, AUTO_PAD, LOW_RANK)
 
 
 CONVERTERS = {
