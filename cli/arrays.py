@@ -13,6 +13,7 @@ from tilewright.cli.output import warn
 from tilewright.errors import InputError
 from tilewright.files import FileKind, replacing
 from tilewright.graph.tensor import Array
+from tilewright.runtime.dtypes import needs_ml_dtypes
 from tilewright.runtime.samples import read_arrays
 
 MARK = b"Written by `tilewright run`."  # the comment of the archive
@@ -44,9 +45,14 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
             archive.comment = MARK
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
+                    np.lib.format.write_array(member, _as_stored(array))
         if path.exists() and path.stat().st_size and not _is_marked(path):
             _keep_if_different(path, arrays)
+
+
+def _as_stored(array: Array) -> Array:
+    """An array as the format can hold it: as raw bytes, if NumPy itself lacks its type."""
+    return array.view(f"V{array.itemsize}") if needs_ml_dtypes(array.dtype.name) else array
 
 
 def _keep_if_different(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -65,4 +71,4 @@ def _is_marked(path: Path) -> bool:
 
 
 def _layout(arrays: Mapping[str, Array]) -> list[tuple[object, ...]]:
-    return [(array.shape, array.dtype) for array in arrays.values()]
+    return [(array.shape, _as_stored(array).dtype) for array in arrays.values()]

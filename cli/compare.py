@@ -12,6 +12,7 @@ from tilewright.cli.output import print_json, print_table, say, table
 from tilewright.comparison.job import INSTALL, CompareJob, run_compare
 from tilewright.comparison.results import CompareResult, EngineResult, OutputError
 from tilewright.formatting import counted, gain, seconds
+from tilewright.runtime.dtypes import is_float
 
 
 def compare(
@@ -85,7 +86,7 @@ def _difference(output: OutputError) -> str:
     share = f"{output.unequal:,} of {counted(output.values, 'value')}"
     if output.dtype == "bool":
         return f"differs in {share}"
-    if not output.dtype.startswith("float"):
+    if not is_float(output.dtype):
         return f"differs in {share}, by up to {output.largest_difference:,.0f}"
     if output.unequal:
         return f"differs in {share}, where it or the reference is NaN or infinite"

@@ -13,6 +13,7 @@ from tilewright.cli.options import AsJson
 from tilewright.cli.output import print_json, print_table, say, table, warn
 from tilewright.files import check_destination, check_replaceable
 from tilewright.formatting import counted, seconds
+from tilewright.graph.compare import as_computed
 from tilewright.graph.tensor import Array
 from tilewright.runtime.manifest import EMULATED, TensorInfo, describe_sets, is_for_gpu
 from tilewright.runtime.model import Model
@@ -88,6 +89,7 @@ def run(
 
 
 def _extremes(array: Array) -> tuple[str, str]:
+    array = as_computed(array)
     return (f"{array.min():.6g}", f"{array.max():.6g}") if array.size else ("-", "-")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tilewright.comparison.results import OutputError
-from tilewright.graph.compare import relative_distance
+from tilewright.graph.compare import is_float, relative_distance
 from tilewright.graph.tensor import Array
 from tilewright.runtime.random_inputs import Tensors
 
@@ -24,7 +24,7 @@ def output_errors(
 def _of_sample(name: str, got: Array, expected: Array) -> OutputError:
     finite = np.isfinite(got) & np.isfinite(expected)
     unequal = got != expected
-    if expected.dtype.kind == "f":
+    if is_float(expected):
         unequal = unequal & ~finite & ~(np.isnan(got) & np.isnan(expected))
     differences = np.abs(np.subtract(got[finite], expected[finite], dtype=np.float64))
     return OutputError(

@@ -55,6 +55,7 @@ class Backend:
     keeps_state: ClassVar[bool] = True
     draws_random_numbers: ClassVar[bool] = True
     has_jumps: ClassVar[bool] = True  # if not, loops of a known count are unrolled
+    has_float64: ClassVar[bool] = True
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
 
     @staticmethod
@@ -99,6 +100,15 @@ class Backend:
                 "Arm CPU."
             )
 
+    def check_float64(self, graph: Graph) -> None:
+        """Refuses a model with values of float64, unless the target has that type."""
+        names = [node.name for node in graph.nodes if node.dtype == "float64"]
+        if names and not self.has_float64:
+            raise InputError(
+                f"The target {self.target.name} does not support float64, which {names[0]!r} has. "
+                "Export the model in float32, or compile for an x86-64 or 64-bit Arm CPU."
+            )
+
     def check(self, imported: Graph, rewritten: Graph) -> None:
         """Refuses a model that the target cannot run, and warns of what it runs badly."""
 
@@ -138,6 +148,7 @@ class GpuBackend(Backend):
     has_jumps = False
     decodes_weights = False
     draws_random_numbers = False
+    has_float64 = False
     takes_signatures = False
     keeps_state = False
 
@@ -160,6 +171,7 @@ class MicrocontrollerBackend(Backend):
     avoids_floats = True
     decodes_weights = False
     draws_random_numbers = False
+    has_float64 = False
     takes_signatures = False
     verify_remedy = "Leave it out."
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.codegen.ir.builder import ALIGNMENT, aligned
 from tilewright.codegen.link.program import Jump, Place
 from tilewright.compiler.steps import Steps, viewed
+from tilewright.graph.builder import Builder
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.control import Collect
 from tilewright.graph.rewrites.in_place import Undo, undo_of
@@ -40,9 +41,15 @@ def plan_memory(
     owned = {node: Place("input", index=i) for i, node in enumerate(graph.inputs.values())}
     for index, node in enumerate(graph.outputs.values()):
         owner = homes[node][0]
+        if not node.size:
+            continue
         if owner in owned or not owner.inputs or owner is not viewed(node):
             owner = listed.copy(node)  # its memory is taken
         owned[owner] = Place("output", index=index)
+    if not steps:  # all outputs are empty, but every engine runs at least one kernel
+        zero = Builder("nothing").constant([0], "float32")
+        homes[zero] = zero, 0
+        listed.copy(zero)
 
     undos = _undos(steps, in_place)
     for update, undo in undos.items():

@@ -14,10 +14,12 @@ from tilewright.compiler.samples import shapes_of, shapes_text, stand_ins
 from tilewright.errors import InputError, TilewrightError
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.compare import (
+    FLOAT64_TOLERANCE,
     TOLERANCE,
     allowed_error,
     differs,
     first_of,
+    is_float,
     largest,
     relative_error,
 )
@@ -35,6 +37,7 @@ from tilewright.runtime.random_inputs import Tensors
 from tilewright.runtime.samples import Sample, run_seeded_calls
 
 ROUNDING = 1e-5  # relative noise that stands in for rounding
+NOISE = {"float32": ROUNDING, "float64": FLOAT64_TOLERANCE / 10}
 NOISY_RUNS = 12  # of the reference, at most, to explain a difference
 MARGIN = 2  # over what such noise does to a quantised output
 STAND_INS = 2  # for a variant that no sample reaches
@@ -132,7 +135,7 @@ def _judged(
 ) -> tuple[Array, Array]:
     """Masks of an output's elements that differ, and of those that rounding does not excuse."""
     expected = reference.outputs[name]
-    wrong = differs(got, expected, allowed_error(expected))
+    wrong = differs(got, expected, _allowed_error(reference, name))
     if wrong.any():
         graph = reference.graph()
         sources = [graph.outputs[own] for own in (name, *reference.ties.values())]
@@ -148,6 +151,17 @@ def _judged(
     return wrong, np.ones(expected.shape, bool)
 
 
+def _allowed_error(reference: ReferenceRun, name: str) -> float:
+    """The tolerance for an output. That of float64 is tight, unless it comes from float32."""
+    expected = reference.outputs[name]
+    if expected.dtype == np.float64:
+        graph = reference.graph()
+        sources = in_order(graph.outputs[own] for own in (name, *reference.ties.values()))
+        if not any(node.dtype == "float32" and node.inputs for node in sources):
+            return allowed_error(expected, FLOAT64_TOLERANCE)
+    return allowed_error(expected)
+
+
 def _quantises_at_run_time(node: Node) -> bool:
     return node.op == Elementwise("quantise", node.dtype) and not is_known(node)
 
@@ -159,9 +173,9 @@ def _quantised_tolerance(reference: ReferenceRun, name: str) -> float:
     far is found by running the reference with every such float a little off.
     """
     expected = reference.outputs[name]
-    if expected.dtype.kind != "f" and expected.dtype.name not in QUANTISED_TYPES:
+    if not is_float(expected) and expected.dtype.name not in QUANTISED_TYPES:
         return 0
-    moves = [largest(expected) / 128 if expected.dtype.kind == "f" else 1]  # a step
+    moves = [largest(expected) / 128 if is_float(expected) else 1]  # a step
     for nudge in (_Nudge(1 + ROUNDING), _Nudge(1 - ROUNDING)):
         if (nudged := reference.altered(nudge)[name]).shape == expected.shape:
             moves.append(largest(nudged - expected.astype(float)))
@@ -189,7 +203,7 @@ def _rounded_tolerance(rounded: Array, exact: Array) -> float:
 
     Once a value has rounded the other way, the later layers' rounding errors are drawn anew.
     """
-    return MARGIN * largest(rounded - exact) if exact.dtype.kind == "f" else 0
+    return MARGIN * largest(rounded - exact) if is_float(exact) else 0
 
 
 def _moved_by_rounding(
@@ -200,7 +214,7 @@ def _moved_by_rounding(
     moved = np.zeros(expected.shape, bool)
     for results in _noisy_results(graph, reference, rng):
         if results[name].shape == expected.shape:
-            moved |= differs(results[name], expected, allowed_error(expected))
+            moved |= differs(results[name], expected, _allowed_error(reference, name))
         if not (wrong & ~moved).any():
             break
     return moved
@@ -213,7 +227,7 @@ def _noisy_results(
 
     def with_noise(node: Node, value: Array) -> Array:
         function = getattr(node.op, "function", None)
-        if node.dtype != "float32" or not node.inputs:
+        if node.dtype not in NOISE or not node.inputs:
             return value
         if isinstance(node.op, Layer | Reduce | Pool) and function not in ("min", "max"):
             finite = np.where(np.isfinite(value), value, 0)
@@ -223,8 +237,8 @@ def _noisy_results(
         else:
             return value
         with np.errstate(all="ignore"):
-            noisy = value + ROUNDING * scale * rng.standard_normal(value.shape, np.float32)
-            return np.where(np.isfinite(value), noisy, value).astype(np.float32)
+            noisy = value + NOISE[node.dtype] * scale * rng.standard_normal(value.shape, np.float32)
+            return np.where(np.isfinite(value), noisy, value).astype(value.dtype)
 
     for _ in range(NOISY_RUNS):
         with suppress(ShapeError):  # the noise has led it to a fault

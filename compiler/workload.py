@@ -63,6 +63,7 @@ class Workload:
         backend = Backend.of(target or make_target())
         backend.check_signature(model.signature, has_variants=model.shares_weights)
         backend.check_random_numbers(model.graph)
+        backend.check_float64(model.graph)
         graph = unrolled(model.graph, 1) if backend.has_jumps else unrolled(model.graph)
         unfused = simplify(
             graph, level, backend.avoids_floats, backend.decodes_weights, model.shares_weights

@@ -22,6 +22,7 @@ from tilewright.graph.ops.basic import (
 )
 from tilewright.graph.ops.control import Begin, Control
 from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
+from tilewright.graph.ops.empty import result_of_nothing
 from tilewright.graph.ops.folding import fold
 from tilewright.graph.ops.padded import COUNT, ComputedSize, SizeInput
 from tilewright.graph.sizes import Dim, Size, depends_on_data, symbols_of
@@ -30,6 +31,7 @@ from tilewright.graph.tensor import (
     INTEGERS,
     MAX_ELEMENTS,
     MAX_WEIGHT_BYTES,
+    NARROW_FLOATS,
     Array,
     Op,
     Shape,
@@ -40,6 +42,8 @@ from tilewright.graph.tensor import (
     replaced,
     require,
 )
+
+TO_BFLOAT16 = Elementwise("cast", "bfloat16")
 
 
 class TooLarge(ShapeError):
@@ -63,10 +67,17 @@ class Builder:
         return replace(self, name=name)
 
     def apply(self, op: Op, *inputs: Node) -> Node:
+        """Applies an operator. No node that it makes reads or computes an empty tensor."""
         node = apply(self.name, op, *inputs)
         self.check_size(node.shape)
         if isinstance(op, Constant):
             check_weight_bytes(op.value.nbytes)
+        if not inputs:
+            return node
+        if (value := result_of_nothing(op, node.task.operands, node.task.result)) is not None:
+            return self.constant(value)
+        if isinstance(op, Concat) and not all(x.size for x in inputs):
+            return self.concat([x for x in inputs if x.size], op.axis)
         return node
 
     def check_size(self, shape: Shape) -> None:
@@ -150,7 +161,7 @@ class Builder:
     def folded(self, node: Node) -> Node:
         """A node as a constant if all of its operands are constants, and otherwise as it is."""
         constants = [x.op for x in node.inputs if isinstance(x.op, Constant)]
-        if len(constants) < len(node.inputs) or isinstance(node.op, Control):
+        if not constants or len(constants) < len(node.inputs) or isinstance(node.op, Control):
             return node
         check_weight_bytes(node.task.result.nbytes)
         return self.apply(fold(node.op, constants))
@@ -161,9 +172,7 @@ class Builder:
     def reduce(self, function: str, x: Node, axes: Iterable[int]) -> Node:
         """Reduces `x` over some axes, which stay with size one."""
         axes = tuple(sorted({axis_of(x, axis) for axis in axes}))
-        if x.size == 0 and function not in ("sum", "prod"):
-            raise Unsupported("a tensor with no elements")
-        if function == "mean" and x.dtype in INTEGERS:  # the sum needs more bits than the mean
+        if function == "mean" and x.dtype in INTEGERS and x.size:  # the sum needs more bits
             total = self.reduce("sum", x if x.dtype == "uint64" else self.cast(x, "int64"), axes)
             return self.cast(self.math("div", total, x.size // total.size), x.dtype)
         if x.dtype == "bool":
@@ -190,12 +199,30 @@ class Builder:
     def cast(self, x: Node, dtype: str) -> Node:
         if x.dtype == dtype:
             return x
-        if "float16" in (x.dtype, dtype) and "float32" not in (x.dtype, dtype):
+        if {x.dtype, dtype} & {*NARROW_FLOATS} and "float32" not in (x.dtype, dtype):
             x = self.cast(x, "float32")
+        # A bfloat16 is stored only for an output. Other readers take the float32 behind it.
+        if x.op == TO_BFLOAT16:
+            return x.inputs[0]
+        if dtype == "bfloat16":
+            return self.apply(TO_BFLOAT16, self.math("round_to_bfloat16", x))
         op = Elementwise("cast", dtype)
-        if x.value is None and x.dtype in DTYPES:
+        # Not every target has float64, so constants leave it now, whatever the level.
+        is_folded = x.value is not None or (x.dtype == "float64" and is_known(x))
+        if not is_folded and x.dtype in DTYPES:
             return self.apply(op, x)
         return self.apply(fold(op, [Constant(self.known(x, f"{x.dtype} data"))]))
+
+    def bitcast(self, x: Node, dtype: str) -> Node:
+        """The same bits as another type of the same size."""
+        sizes = {np.dtype(own).itemsize for own in (x.dtype, dtype)}
+        require(len(sizes) == 1, f"{x.dtype} and {dtype} differ in size")
+        if x.dtype == dtype:
+            return x
+        if "bool" in (x.dtype, dtype):  # a kernel holds a boolean in one bit
+            byte = self.cast(x, "uint8") if x.dtype == "bool" else self.bitcast(x, "uint8")
+            return self.cast(byte, "bool") if dtype == "bool" else self.bitcast(byte, dtype)
+        return self._folded(Elementwise("bitcast", dtype), x)
 
 
 def count_node(size: Dim, holding: Callable[[Dim], Node]) -> Node:

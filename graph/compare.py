@@ -3,28 +3,40 @@
 import math
 from collections.abc import Mapping
 
+import ml_dtypes
 import numpy as np
 
-from tilewright.graph.tensor import Array
+from tilewright.graph.tensor import FLOATS, NARROW_FLOATS, Array
 
 TOLERANCE = 1e-4  # for floats, as a share of the largest magnitude; other types must be equal
+FLOAT64_TOLERANCE = 1e-11  # the same, for a result that no narrower float went into
 
 
-def allowed_error(expected: Array) -> float:
-    if expected.dtype.kind != "f":
+def is_float(x: Array) -> bool:
+    return x.dtype.name in (*FLOATS, *NARROW_FLOATS)
+
+
+def as_computed(x: Array) -> Array:
+    """An array of narrow floats as float32, and any other as it is."""
+    return x.astype(np.float32) if x.dtype.name in NARROW_FLOATS else x
+
+
+def allowed_error(expected: Array, tolerance: float = TOLERANCE) -> float:
+    if not is_float(expected):
         return 0
-    share = max(TOLERANCE, float(np.finfo(expected.dtype).eps))  # float16 has coarser steps
+    share = max(tolerance, float(ml_dtypes.finfo(expected.dtype).eps))  # narrow types step coarsely
     return share * largest(expected)
 
 
 def largest(x: Array) -> float:
     """The largest finite magnitude in an array."""
-    return float(np.abs(x).max(initial=0, where=np.isfinite(x)))
+    return float(np.abs(as_computed(x)).max(initial=0, where=np.isfinite(x)))
 
 
 def differs(got: Array, expected: Array, allowed: float) -> Array:
     """A mask of the elements that are wrong. An expected NaN or infinity must be matched."""
-    if expected.dtype.kind != "f":
+    got, expected = as_computed(got), as_computed(expected)
+    if not is_float(expected):
         return np.asarray(
             abs(got.astype(np.int64) - expected) > allowed if allowed else got != expected
         )
@@ -40,9 +52,11 @@ def first_of(wrong: Array, got: Array, expected: Array) -> str | None:
     if not wrong.any():
         return None
     at = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
+    got, expected = as_computed(got), as_computed(expected)
+    digits = 15 if expected.dtype == np.float64 else 7
     return (
         f"{wrong.sum()} of {wrong.size} values differ from the reference; "
-        f"at {list(at)} it is {got[at]:.7g} and should be {expected[at]:.7g}"
+        f"at {list(at)} it is {got[at]:.{digits}g} and should be {expected[at]:.{digits}g}"
     )
 
 
@@ -57,7 +71,8 @@ def relative_distance(got: Array, expected: Array) -> float:
     It is infinite if any of these differs: the shape, a NaN, an infinity, a value that is not a
     float, or a result that should be zero throughout.
     """
-    if expected.dtype.kind != "f" or got.shape != expected.shape:
+    got, expected = as_computed(got), as_computed(expected)
+    if not is_float(expected) or got.shape != expected.shape:
         return 0.0 if np.array_equal(got, expected) else math.inf
     finite = np.isfinite(expected) & np.isfinite(got)
     if not finite.all():

@@ -21,7 +21,7 @@ from tilewright.graph.ops.rounded import Rounded
 from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.ops.steps import ElementwiseSteps, Step, evaluate_steps
 from tilewright.graph.strided import Strided
-from tilewright.graph.tensor import Array, Op, Shape, TensorType, inverse, permuted
+from tilewright.graph.tensor import FLOATS, Array, Op, Shape, TensorType, inverse, permuted
 
 TITLE_STEPS = 8  # of an epilogue, beyond which a title leaves some out
 
@@ -112,7 +112,7 @@ class Task:
 
     @property
     def is_integer(self) -> bool:
-        return self.operands[0].dtype != "float32"
+        return self.operands[0].dtype not in FLOATS
 
     @property
     def may_use_extensions(self) -> bool:

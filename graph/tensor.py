@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any, ClassVar, Self
 
+import ml_dtypes  # noqa: F401  (it gives NumPy the names of bfloat16 and the 8-bit floats)
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,7 +14,11 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
-DTYPES = ("float32", "float16", *INTEGERS, "bool")  # float16 is only ever cast, to or from float32
+FLOATS = ("float32", "float64")  # that arithmetic is done in
+HALVES = ("float16", "bfloat16")
+FLOAT8S = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+NARROW_FLOATS = (*HALVES, *FLOAT8S)  # these are only moved, and cast to or from float32
+DTYPES = (*FLOATS, *NARROW_FLOATS, *INTEGERS, "bool")
 MAX_ELEMENTS = 2**30
 MAX_NODES = 20_000
 MAX_WEIGHT_BYTES = 1900 * 2**20  # a library's code must reach its data with 32-bit offsets

@@ -21,6 +21,7 @@ from tilewright.measure.runner import Runner
 from tilewright.measure.timing.race import CHANCE, MARGIN, Race
 from tilewright.nightly.manifest import ManifestEntry, has_its_header
 from tilewright.notices import notices
+from tilewright.runtime.dtypes import is_float
 from tilewright.runtime.random_inputs import Tensors
 from tilewright.runtime.samples import Calls
 
@@ -106,7 +107,7 @@ class ReleaseGate:
         if before.samples_hash == tonight.samples_hash or before.mix == tonight.mix:
             return True
         # An output such as a class index shows no error until it flips, and so shows no margin.
-        if any(y.dtype.kind != "f" for y in self._references[0][0].outputs.values()):
+        if any(not is_float(y.dtype.name) for y in self._references[0][0].outputs.values()):
             return False
         errors = [
             max(map(relative_error, own, (run.outputs for run in runs)))

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from tilewright.arguments import whole_or_none
 from tilewright.errors import InputError, TilewrightError, suggestion
 from tilewright.files import read_start
+from tilewright.runtime.dtypes import needs_ml_dtypes, numpy_dtype
 from tilewright.runtime.library import Context, LoadedLibrary
 from tilewright.runtime.manifest import REMEDY, Accuracy, TensorInfo, architecture_of, read_manifest
 
@@ -76,9 +77,9 @@ class Model:
         self.input_sets = manifest.sizes.input_sets if manifest.sizes else (manifest.inputs,)
         self._has_data_sizes = bool(manifest.sizes and manifest.sizes.size_bounds)
         self._names = {info.name for info in self.inputs}
-        self._input_types = [(info, np.dtype(info.dtype)) for info in self.inputs]
+        self._input_types = [(info, numpy_dtype(info.dtype)) for info in self.inputs]
         self._output_types = [
-            (info.name, info.shape, np.dtype(info.dtype)) for info in self.outputs
+            (info.name, info.shape, numpy_dtype(info.dtype)) for info in self.outputs
         ]
         self._input_list = struct.Struct("P" * len(self.inputs)).pack  # faster than a ctypes array
         self._output_list = struct.Struct("P" * len(self.outputs)).pack
@@ -210,7 +211,7 @@ class Model:
 def _address(array: NDArray[Any]) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # faster than `.ctypes`
-    except (TypeError, ValueError):  # it is read-only, or empty
+    except (TypeError, ValueError):  # it is read-only, empty, or of a type that NumPy lacks
         return array.ctypes.data
 
 
@@ -220,7 +221,7 @@ def checked_inputs(
     """The inputs as a library takes them. Raises InputError if they do not fit."""
     if inputs.keys() != {info.name for info in wanted}:
         raise InputError(_naming_problem(inputs, wanted))
-    return {x.name: _checked(inputs[x.name], x, np.dtype(x.dtype)) for x in wanted}
+    return {x.name: _checked(inputs[x.name], x, numpy_dtype(x.dtype)) for x in wanted}
 
 
 def _naming_problem(
@@ -256,6 +257,8 @@ def _checked_but_for_lengths(
     flags = array.flags
     if array.dtype == dtype and flags.c_contiguous and flags.aligned:
         return array
+    if needs_ml_dtypes(info.dtype) and array.dtype == f"V{dtype.itemsize}":
+        array = array.view(dtype)  # an .npz file holds such a type as raw bytes
     if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
         raise InputError(
             f"The input {info.name!r} is {array.dtype.name}, and the library takes {info.dtype}. "

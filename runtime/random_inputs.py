@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.errors import InputError
+from tilewright.runtime.dtypes import is_float
 from tilewright.runtime.library import BadValues, faults_text
 from tilewright.runtime.model import Model
 
@@ -44,7 +45,9 @@ def sample_array(shape: Shape, dtype: str, rng: np.random.Generator) -> NDArray[
 
     Sums of the products of such integers fit in 32 bits.
     """
-    if dtype.startswith("float"):
+    if dtype == "float64":  # with all of its digits, so that a loss of some would show
+        return np.asarray(rng.standard_normal(shape))
+    if is_float(dtype):
         return np.asarray(rng.standard_normal(shape, np.float32), dtype)
     low, high = (0, 2) if dtype == "bool" else (0, 256) if dtype[0] == "u" else (-128, 128)
     return np.asarray(rng.integers(low, high, shape)).astype(dtype)
@@ -54,7 +57,7 @@ def _within(bounds: Bounds, shape: Shape, dtype: str, rng: np.random.Generator) 
     if bounds is None:
         return sample_array(shape, dtype, rng)
     low, high = bounds
-    if dtype.startswith("float") and bounds != BINARY:
+    if is_float(dtype) and bounds != BINARY:
         return np.asarray(rng.uniform(low, high, shape), dtype)
     return np.asarray(rng.integers(int(low), int(high) + 1, shape), dtype)
 
@@ -88,7 +91,7 @@ def other_inputs(types: Types) -> Iterator[Tensors]:
 
 def _by_dtype(types: Types) -> tuple[list[str], list[str]]:
     """The names of the float inputs, and of the others."""
-    floats = [name for name, (_, dtype) in types.items() if dtype.startswith("float")]
+    floats = [name for name, (_, dtype) in types.items() if is_float(dtype)]
     return floats, [name for name in types if name not in floats]
 
 

@@ -125,7 +125,7 @@ def pooled(image: View, op: Pool, index: Sequence[Index], lanes: int) -> Value:
         at = (n, top + ty * down.dilation, left + tx * across.dilation, channel)
         total.set(combine(total.get(), image.load(at, lanes)))
     if op.function == "mean":
-        return total.get() / ir.cast(ir.as_value(rows * columns), "float32")
+        return total.get() / ir.cast(ir.as_value(rows * columns), image.dtype)
     return total.get()
 
 

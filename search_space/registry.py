@@ -20,6 +20,7 @@ from tilewright.search_space.cpu.conv_width import AlongWidth
 from tilewright.search_space.cpu.conv_winograd import RoundedWinograd, Winograd
 from tilewright.search_space.cpu.dense_codes import CodeDense
 from tilewright.search_space.cpu.dense_dot import Dot
+from tilewright.search_space.cpu.dense_float64 import CpuFloat64Dense
 from tilewright.search_space.cpu.dense_tiled import TiledDense
 from tilewright.search_space.cpu.faults import CpuChecked
 from tilewright.search_space.cpu.global_pool import GlobalPool
@@ -111,6 +112,7 @@ BUILT_IN = Registry(
         *(CpuBegin, CpuAdvance, CpuCollect),
         *(CpuComputedSize, CpuTruncate, CpuNonZero),
         *(CpuArgSort, GpuArgSort, CpuSuppression, CpuRoiAlign),
+        CpuFloat64Dense,
         *(cpu_generic.CpuElementwise, cpu_generic.CpuTranspose, cpu_generic.CpuReshape),
         *(cpu_generic.CpuCopy, gpu_generic.GpuCopy),
         *(cpu_generic.CpuSlice, cpu_generic.CpuGather, cpu_generic.CpuConcat, cpu_generic.CpuPad),

@@ -1,12 +1,16 @@
 """Casts between the graph's types.
 
-A float16 is handled as 16 raw bits, so no target needs to support the type. The IR's type "half"
-is the same bits, for a processor that can convert them.
+A float16 or a bfloat16 is handled as 16 raw bits, so no target needs to support the type. The IR's
+types "half" and "bfloat" are the same bits, for a processor that can read them.
 """
+
+import math
 
 import numpy as np
 
+from tilewright.codegen.elementwise.float8 import Float8
 from tilewright.codegen.ir import Value, binary, cast, compare, reinterpret, select, unary
+from tilewright.graph.tensor import FLOAT8S, FLOATS
 
 EXTRA_BITS = 13  # that the fraction of a float32 has over that of a float16
 REBIAS = (127 - 15) << 10  # the difference of their exponents' biases, in float16's field
@@ -20,9 +24,17 @@ def convert(x: Value, dtype: str) -> Value:
         return _widened(x)
     if dtype == "float16":
         return _narrowed(x)
+    if x.dtype == "bfloat16":
+        return from_bfloat16(reinterpret(x, "uint16"))
+    if dtype == "bfloat16":
+        return _to_bfloat16(x)
+    if x.dtype in FLOAT8S:
+        return Float8(x.dtype).decoded(x)
+    if dtype in FLOAT8S:
+        return Float8(dtype).encoded(x)
     if dtype == "bool":
         return compare("unequal", x, 0)
-    if x.dtype == "float32" and dtype != "float32":
+    if x.dtype in FLOATS and dtype not in FLOATS:
         return _truncated(x, dtype)
     return cast(x, dtype)
 
@@ -40,6 +52,13 @@ def from_bfloat16(bits: Value) -> Value:
 def round_to_bfloat16(x: Value) -> Value:
     """Rounds to the nearest bfloat16, ties to even. The result is still a float32."""
     return select(compare("unequal", x, x), x, without_last_bits(x, BFLOAT_SHIFT))
+
+
+def _to_bfloat16(x: Value) -> Value:
+    # A NaN whose only set bits of the fraction are cut off would become infinite.
+    rounded = select(compare("unequal", x, x), math.nan, without_last_bits(x, BFLOAT_SHIFT))
+    upper = binary("shift_right", reinterpret(rounded, "int32"), BFLOAT_SHIFT)
+    return reinterpret(cast(upper, "uint16"), "bfloat16")
 
 
 def without_last_bits(x: Value, count: int) -> Value:

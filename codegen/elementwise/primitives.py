@@ -43,8 +43,9 @@ from tilewright.codegen.ir import (
     vector,
 )
 from tilewright.graph.ops import fast_math
-from tilewright.graph.ops.elementwise import FROM_LIBM, Elementwise
+from tilewright.graph.ops.elementwise import FLOAT64_FROM_LIBM, FROM_LIBM, Elementwise
 from tilewright.graph.ops.steps import ElementwiseSteps, Literal
+from tilewright.graph.tensor import FLOATS
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -61,21 +62,21 @@ def _keeping_nan(result: Value, b: Value) -> Value:
     A comparison with NaN is false, so the caller's `select` propagates a NaN in its first operand,
     but not one in b.
     """
-    if b.dtype != "float32" or (b.op == "constant" and not math.isnan(b.detail)):
+    if b.dtype not in FLOATS or (b.op == "constant" and not math.isnan(b.detail)):
         return result
     return select(compare("unequal", b, b), b, result)
 
 
 def negate(x: Value) -> Value:
-    return unary("neg", x) if x.dtype == "float32" else binary("sub", 0, x)
+    return unary("neg", x) if x.dtype in FLOATS else binary("sub", 0, x)
 
 
 def absolute(x: Value) -> Value:
-    return unary("abs", x) if x.dtype == "float32" else select(x < 0, negate(x), x)
+    return unary("abs", x) if x.dtype in FLOATS else select(x < 0, negate(x), x)
 
 
 def divide(a: Value, b: Value) -> Value:
-    if a.dtype == "float32":
+    if a.dtype in FLOATS:
         return a / b
     # The processor traps on x / 0 and on the lowest integer / -1, so neither reaches it.
     zero = compare("equal", b, 0)
@@ -100,7 +101,8 @@ def from_libm(name: str, *arguments: Value) -> Value:
     """Calls a float function of the C library on each lane."""
     lanes = max(x.lanes for x in arguments)
     wide = [splat(x, lanes) for x in arguments]
-    return vector([call(f"{name}f", *(pick(x, lane) for x in wide)) for lane in range(lanes)])
+    symbol = name if wide[0].dtype == "float64" else f"{name}f"
+    return vector([call(symbol, *(pick(x, lane) for x in wide)) for lane in range(lanes)])
 
 
 FUNCTIONS: Mapping[str, Callable[..., Value]] = {
@@ -142,12 +144,21 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     **{name: functools.partial(shift, name) for name in ("shift_left", "shift_right")},
     **{name: functools.partial(from_libm, name) for name in FROM_LIBM},
 }
+# The polynomials above have only float32's precision.
+FLOAT64_FUNCTIONS: Mapping[str, Callable[..., Value]] = {
+    **FUNCTIONS,
+    **{name: functools.partial(from_libm, name) for name in FLOAT64_FROM_LIBM},
+    "sigmoid": lambda x: binary("div", 1.0, from_libm("exp", negate(x)) + 1.0),
+}
 
 
 def apply(op: Elementwise, arguments: Sequence[Value]) -> Value:
     if op.function == "cast":
         return convert(arguments[0], op.dtype)
-    return FUNCTIONS[op.function](*arguments)
+    if op.function == "bitcast":
+        return ir.reinterpret(arguments[0], op.dtype)
+    functions = FLOAT64_FUNCTIONS if op.dtype == "float64" else FUNCTIONS
+    return functions[op.function](*arguments)
 
 
 def apply_steps(steps: ElementwiseSteps, inputs: Sequence[Value]) -> Value:

@@ -215,7 +215,7 @@ def larger(a: Index, b: Index) -> Index:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c, fused where the type and the target allow."""
     args = _alike(a, b, c)
-    if args[0].dtype == "float32":
+    if args[0].dtype in ("float32", "float64"):
         return Value("fma", args[0].type, args)
     return binary("add", args[2], binary("mul", args[0], args[1]))
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tilewright.codegen.link.object_cache import cached
 from tilewright.errors import InputError, TilewrightError
-from tilewright.graph.ops.elementwise import FROM_LIBM
+from tilewright.graph.ops.elementwise import FLOAT64_FROM_LIBM, FROM_LIBM
 from tilewright.runtime.manifest import architecture_of
 
 FLAGS = ("-fPIC", "-O2", "-std=c11", "-fvisibility=hidden", "-pthread")
@@ -28,7 +28,7 @@ LINK_FLAGS = ("-shared", "-Wl,-z,noexecstack", "-Wl,-z,defs", "-Wl,-Bsymbolic", 
 STUBS: Mapping[str, Sequence[str]] = {
     "libpthread.so.0": ("pthread_create", "pthread_join", "pthread_sigmask"),
     "libdl.so.2": ("dlopen", "dlsym"),
-    "libm.so.6": [f"{name}f" for name in FROM_LIBM],
+    "libm.so.6": [*(f"{name}f" for name in FROM_LIBM), *FLOAT64_FROM_LIBM],
 }
 SAME_IN_EVERY_LIBRARY = {  # sources with their headers, compiled once
     "pool.c": ("pool.h",),

@@ -6,9 +6,11 @@ from functools import cache
 import numpy as np
 
 from tilewright.codegen.ir import Type, Value
+from tilewright.graph.tensor import FLOAT8S, FLOATS, HALVES, NARROW_FLOATS
 
-_SCALARS = {"float32": "float", "float16": "i16", "bfloat16": "bfloat", "bool": "i1", "intc": "i32"}
-_SCALARS |= {"half": "half"}  # a float16 that the processor itself converts
+_SCALARS = {"float32": "float", "float64": "double", "bool": "i1", "intc": "i32"}
+_SCALARS |= dict.fromkeys(HALVES, "i16") | dict.fromkeys(FLOAT8S, "i8")  # as raw bits
+_SCALARS |= {"half": "half", "bfloat": "bfloat"}  # the halves where the processor itself reads them
 _SCALARS |= {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 # For floats, signed integers and unsigned integers.
@@ -53,8 +55,10 @@ def literal(number: float, type_: Type) -> str:
     if type_.lanes > 1:
         scalar = Type(type_.dtype)
         return f"splat ({llvm_type(scalar)} {literal(number, scalar)})"
-    if type_.dtype == "float32":  # LLVM takes a float as the bits of the equal double
-        return "0x" + struct.pack(">d", float(np.float32(number))).hex()
+    if type_.dtype in FLOATS:  # LLVM takes a float as the bits of the equal double
+        return "0x" + struct.pack(">d", float(np.array(number, type_.dtype))).hex()
+    if type_.dtype in NARROW_FLOATS:
+        return str(int.from_bytes(np.array(number, type_.dtype).tobytes(), "little"))
     if type_.dtype == "intc":  # its arithmetic wraps
         return str((int(number) + 2**31) % 2**32 - 2**31)
     return str(int(number))
@@ -64,7 +68,8 @@ def callee(value: Value) -> str:
     """The result type and name of the function behind a value."""
     if value.op == "call":
         return f"{llvm_type(value.type)} @{value.detail}"
-    suffix = "f32" if value.lanes == 1 else f"v{value.lanes}f32"
+    scalar = "f64" if value.dtype == "float64" else "f32"
+    suffix = scalar if value.lanes == 1 else f"v{value.lanes}{scalar}"
     return f"{llvm_type(value.type)} @llvm.{_INTRINSICS[value.op]}.{suffix}"
 
 
@@ -75,7 +80,7 @@ def instruction(value: Value, names: list[str]) -> str:
     if value.op == "add" and source.pointer:
         return f"getelementptr {llvm_type(in_memory(source))}, {', '.join(typed)}"
     if value.op in _BINARY:
-        is_float = source.dtype == "float32" and not source.pointer
+        is_float = source.dtype in FLOATS and not source.pointer
         kind = 0 if is_float else 1 if source.dtype.startswith("int") else 2
         return f"{_BINARY[value.op][kind]} {typed[0]}, {names[1]}"
     if value.op in CALLS:
@@ -99,11 +104,11 @@ def instruction(value: Value, names: list[str]) -> str:
 
 def _conversion(source: str, result: str) -> str:
     signed = source.startswith("int")
-    if source == "half":
-        return "fpext"
-    if source == "float32":
+    if source in ("half", *FLOATS) and result in FLOATS:
+        return "fptrunc" if source == "float64" else "fpext"
+    if source in FLOATS:
         return "fptosi" if result.startswith("int") else "fptoui"
-    if result == "float32":
+    if result in FLOATS:
         return "sitofp" if signed else "uitofp"
     before, after = (int(_SCALARS[dtype][1:]) for dtype in (source, result))
     if before < after:

@@ -63,7 +63,7 @@ def _vnni_dot(value: Value) -> Value:
 
 def _bf16_dot(value: Value) -> Value:
     (x, y, total), lanes = value.args, value.lanes
-    pairs = ir.Type("bfloat16", 2 * lanes)
+    pairs = ir.Type("bfloat", 2 * lanes)
     a, b = (Value("reinterpret", pairs, (ir.splat(v, lanes),)) for v in (x, y))
     return ir.call(f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}", total, a, b)
 

@@ -19,6 +19,7 @@ from tilewright.graph.model import Graph, Node, unreshaped
 from tilewright.graph.sizes import value_of
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import Array, Shape
+from tilewright.runtime.dtypes import is_float
 from tilewright.runtime.random_inputs import Tensors
 
 KernelOf = Callable[[Task], Built]  # gives the very object code that will be linked
@@ -58,7 +59,7 @@ class VariantRunner:
         """Sets up a call. Any state that is not among the inputs is zeros."""
         for name, shape in call.inputs.items():
             padded = self._inputs[name]
-            if padded.shape != shape and padded.dtype.kind == "f":
+            if padded.shape != shape and is_float(padded.dtype.name):
                 padded[...] = np.nan  # so that a format whose scale saw padding would be ruled out
             _corner(padded, shape)[...] = inputs.get(name, 0)
         for name, size in self._graph.sizes.items():
@@ -194,7 +195,7 @@ def _floats_made_discrete(graph: Graph) -> dict[Node, list[Node]]:
     floats = {
         node: [x for x in node.inputs if x.dtype == "float32" and unreshaped(x).inputs]
         for node in graph.nodes
-        if not node.dtype.startswith("float") and not graph.blocks_around(node)
+        if not is_float(node.dtype) and not graph.blocks_around(node)
     }
     return {node: own for node, own in floats.items() if own}
 

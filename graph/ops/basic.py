@@ -152,12 +152,14 @@ class Pad(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        sides = list(zip(x.shape, self.before, self.after, strict=True))
-        require(
-            all(size + min(a, 0) + min(b, 0) > 0 for size, a, b in sides),
-            f"it crops all of {list(x.shape)} away",
-        )
-        return replace(x, shape=tuple(map(sum, sides)))
+        shape = tuple(map(sum, zip(x.shape, self.before, self.after, strict=True)))
+        require(min(shape, default=0) >= 0, f"it crops more than all of {list(x.shape)} away")
+        return replace(x, shape=shape)
+
+    def keeps_nothing(self, shape: Shape) -> bool:
+        """Whether the result holds only the constant. The builder then makes no node."""
+        sides = zip(shape, self.before, self.after, strict=True)
+        return any(size + min(a, 0) + min(b, 0) <= 0 for size, a, b in sides)
 
     def evaluate(self, *operands: Array) -> Array:
         (x,) = operands

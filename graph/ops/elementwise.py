@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.graph.ops import fixed_point
 from tilewright.graph.ops.fast_math import FAST_MATH
 from tilewright.graph.ops.random import threefry
-from tilewright.graph.tensor import Array, Op, TensorType, broadcast, require
+from tilewright.graph.tensor import FLOAT8S, Array, Op, TensorType, broadcast, require
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -45,6 +45,7 @@ FROM_LIBM: Mapping[str, Callable[..., Array]] = {
     "pow": np.power,
     "fmod": np.fmod,
 }
+FLOAT64_FROM_LIBM = (*FROM_LIBM, "exp", "expm1", "log", "log1p", "erf", "tanh")
 FLOAT_ONLY: Mapping[str, Callable[..., Array]] = {
     "sqrt": np.sqrt,
     "exp": np.exp,
@@ -121,10 +122,14 @@ class Elementwise(Op):
             require(dtypes[0].startswith("float"), f"it needs floats, not {dtypes[0]}")
         if self.function in BITWISE:
             require(not dtypes[0].startswith("float"), "it cannot work on floats")
+        if self.function not in ("where", "cast", "bitcast"):
+            require(dtypes[0] not in FLOAT8S, f"it cannot compute in {dtypes[0]}")
         if self.function not in ON_BOOLEANS:
             require(dtypes[0] != "bool", "it needs numbers, not booleans")
         return TensorType(broadcast(*(operand.shape for operand in operands)), self.dtype)
 
     def evaluate(self, *operands: Array) -> Array:
+        if self.function == "bitcast":
+            return np.asarray(operands[0]).view(self.dtype)
         with np.errstate(all="ignore"):
             return np.asarray(REFERENCES[self.function](*operands)).astype(self.dtype, copy=False)

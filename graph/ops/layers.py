@@ -8,7 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilewright.graph.tensor import Array, Op, Shape, TensorType, broadcast, ceil_div, require
+from tilewright.graph.tensor import (
+    FLOATS,
+    Array,
+    Op,
+    Shape,
+    TensorType,
+    broadcast,
+    ceil_div,
+    require,
+)
 
 
 @dataclass(frozen=True)
@@ -70,8 +79,9 @@ def _mix_channels(x: Array, weights: Array) -> Array:
 
 
 def _sum_dtype(data: str, weights: str) -> str:
-    require((data == "float32") == (weights == "float32"), f"it mixes {data} and {weights}")
-    return "float32" if data == "float32" else "int32"
+    are_integers = data not in FLOATS and weights not in FLOATS
+    require(are_integers or data == weights, f"it mixes {data} and {weights}")
+    return "int32" if are_integers else data
 
 
 class Layer(Op):
@@ -272,8 +282,8 @@ class Pool(Op):
 
 def lowest(dtype: str) -> float:
     """The value that a maximum starts from."""
-    return -np.inf if dtype == "float32" else int(np.iinfo(dtype).min)
+    return -np.inf if dtype in FLOATS else int(np.iinfo(dtype).min)
 
 
 def highest(dtype: str) -> float:
-    return np.inf if dtype == "float32" else int(np.iinfo(dtype).max)
+    return np.inf if dtype in FLOATS else int(np.iinfo(dtype).max)

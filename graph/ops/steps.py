@@ -48,8 +48,8 @@ class Step(Generic[Operation]):
     def describe(self) -> list[object]:
         """The step as it stands in a task's key."""
         name = self.op.function
-        if isinstance(self.op, Elementwise) and name == "cast":
-            name = f"cast_{self.op.dtype}"
+        if isinstance(self.op, Elementwise) and name in ("cast", "bitcast"):
+            name = f"{name}_{self.op.dtype}"
         return [name, *(a if isinstance(a, int) else repr(a.value) for a in self.arguments)]
 
 

@@ -13,6 +13,7 @@ from tilewright.graph.rewrites.compression import keep_compressed, kept_weights
 from tilewright.graph.rewrites.concatenation import concatenate_in_place
 from tilewright.graph.rewrites.constants import fold_constant, fold_scale
 from tilewright.graph.rewrites.duplicates import merge_duplicates
+from tilewright.graph.rewrites.float64 import lower_float64_layer
 from tilewright.graph.rewrites.fuse_dequantise import fuse_dequantise
 from tilewright.graph.rewrites.fusion import fuse_epilogues
 from tilewright.graph.rewrites.gates import fold_gate
@@ -49,6 +50,8 @@ def simplify(
     keep compressed or store once. If the weights are `shared` with other variants, none of them
     changes a large one in a way that depends on the sizes.
     """
+    if any(node.dtype == "float64" for node in graph.nodes):
+        graph = graph.rewrite(lower_float64_layer)
     if bare:
         graph = graph.rewrite(requantise_in_integers)
     if level >= 1:

@@ -151,6 +151,8 @@ def _with_fast_math(task: Task) -> Task:
 
 
 def _fast(op: AnyOp) -> AnyOp:
-    if isinstance(op, Elementwise) and fast_math.PREFIX + op.function in fast_math.FAST_MATH:
+    if not isinstance(op, Elementwise) or op.dtype != FLOAT32:
+        return op
+    if fast_math.PREFIX + op.function in fast_math.FAST_MATH:
         return replace(op, function=fast_math.PREFIX + op.function)
     return op

@@ -16,6 +16,7 @@ from tilewright.graph.tensor import Array, TensorType
 from tilewright.measure.evaluate.cpu import CpuEvaluator
 from tilewright.measure.timing.pages import allocate
 from tilewright.measure.timing.race import Contender, longest_race
+from tilewright.runtime.dtypes import is_float
 from tilewright.runtime.random_inputs import sample_array
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 200
@@ -53,7 +54,7 @@ class TimingProgram:
         if program.signature is None:
             return timing
         # Ones are valid as indices, and as a mask they let no kernel skip what a real call needs.
-        values = {name: 1 for name, x in program.inputs.items() if not x.dtype.startswith("float")}
+        values = {name: 1 for name, x in program.inputs.items() if not is_float(x.dtype)}
         values |= {name: value_of(size, lengths or {}) for name, size in program.sizes.items()}
         input_at, output_at = list(program.inputs).index, list(program.outputs).index
         state = program.signature.state

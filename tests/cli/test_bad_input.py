@@ -81,12 +81,12 @@ def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     pooled = n.MaxPool(x, kernel_shape=[2, 2])
     n.graph.node[-1].output.append("indices")
     n.returning(y, deep, moving, pooled, "indices", n.Fused(x, domain="vendor"))
-    n.input(2, dtype="float64")
+    n.input(2, dtype="complex64")
     message = refused_model(n)
     for words in (
         *("NonZero, at 'nonzero0'", "Det, at 'det1' and 1 more", "attribute secret", "'mirror'"),
         *("3-D kernel", "shape computed at run time", "more than one output", "vendor.Fused"),
-        "input of float64",
+        "input of complex64",
     ):
         assert words in message
 

@@ -188,14 +188,6 @@ def test_what_matmul_n_bits_cannot_do_is_refused(tmp_path, settings, message):
         workload_of(n_bits(**settings), tmp_path)
 
 
-def test_an_output_of_bfloat16_is_refused(tmp_path):
-    n = Net()
-    y = n.Cast(n.input(4), to=TensorProto.BFLOAT16)
-    n.graph.output.append(helper.make_tensor_value_info(y, TensorProto.BFLOAT16, [4]))
-    with pytest.raises(InputError, match="an output of bfloat16"):
-        workload_of(n, tmp_path)
-
-
 @pytest.mark.parametrize(
     ("dtype", "has_zeros"), [("int4", True), ("uint8", False), ("uint8", True)]
 )

@@ -282,7 +282,6 @@ REFUSALS = [
     (7, lambda n: n.Pad(n.input(2, dtype="int64"), pads=[1, 1], value=math.inf), "does not fit"),
     (7, lambda n: n.Clip(n.input(2, dtype="uint8"), min=-1.0), "does not fit"),
     (17, lambda n: n.Not(np.complex64(1)), "complex64 data"),
-    (17, lambda n: n.GlobalMaxPool(np.zeros((1, 1, 0), np.float32)), "no elements"),
     (17, lambda n: n.Range(ints(0), ints(3), 0.5), "of one type"),
     (17, lambda n: n.Slice(n.input(4), ints([0, 1]), ints([3, 4]), ints([0, -1])), "twice"),
     (17, lambda n: n.Resize(n.input(2, 2), "", ONES, ints([4, 4])), "both scales and sizes"),

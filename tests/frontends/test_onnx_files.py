@@ -38,11 +38,10 @@ def test_a_stale_output_shape_gives_way_as_in_onnx_runtime(tmp_path):
     assert relu_declared_as(stale, tmp_path).shape == (2, 4)
 
 
-@pytest.mark.parametrize("shape", [(0, 4), (2, 0)])
-def test_an_input_axis_of_size_zero_is_not_open(shape, tmp_path):
+def test_a_batch_of_size_zero_is_not_open(tmp_path):
     n = Net()
-    path = n.returning(n.Relu(n.input(*shape))).save(tmp_path / "net.onnx")
-    with pytest.raises(InputError, match=r"may be empty .*--input-shapes.*'x0'"):
+    path = n.returning(n.Relu(n.input(0, 4))).save(tmp_path / "net.onnx")
+    with pytest.raises(InputError, match=r"'x0' is declared as \[0,4\].*--input-shapes"):
         load_model(path)
     assert load_model(path, "x0:[2,4]").graph.inputs["x0"].shape == (2, 4)
 

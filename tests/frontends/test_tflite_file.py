@@ -120,7 +120,7 @@ def test_sizes_come_from_the_shape_and_not_its_signature(tmp_path):
 
 def test_an_axis_of_size_zero_is_not_an_open_one(tmp_path):
     m = Lite()
-    assert "may be empty" in m.refusal(tmp_path, m.RELU(m.input(0, 5)))
+    assert "has no elements" in m.refusal(tmp_path, m.RELU(m.input(0, 5)))
 
 
 def test_tensors_of_one_name_stay_apart(tmp_path):

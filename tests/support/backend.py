@@ -45,7 +45,7 @@ class TilewrightRep(BackendRep):
         return self._run(model, {name: x for name, x in feeds.items() if name not in small})
 
     def _run(self, model, feeds):
-        shapes = {name: x.shape for name, x in feeds.items() if getattr(x, "size", 0) and x.ndim}
+        shapes = {name: x.shape for name, x in feeds.items() if getattr(x, "ndim", 0)}
         with tempfile.TemporaryDirectory() as folder:
             onnx.save(model, path := Path(folder, "model.onnx"))
             flags = {"input_shapes": shapes, **self._flags}

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,8 +58,8 @@ def well_formed() -> Iterator[None]:
 class Diagnostics:
     """Gathers all that is unsupported in a file, so that the user gets one list."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, dtypes: Collection[str] = DTYPES) -> None:
+        self._path, self._dtypes = path, dtypes  # those that the format's converters know
         self._unsupported: dict[str, list[str]] = defaultdict(list)  # what, and where
         self._misfit: ShapeError | None = None  # the first
         self._defined: list[str] = []  # the operators whose definitions are being converted
@@ -89,17 +89,9 @@ class Diagnostics:
             place = f"at the {[*self._defined, kind][0]} {noun} {name!r},{step}"
             self._misfit = self._misfit or type(error)(f"{place} {error}")
 
-    def input(self, name: str, shape: Shape, dtype: str, may_be_empty: bool = False) -> Node | None:
-        if dtype not in DTYPES:
+    def input(self, name: str, shape: Shape, dtype: str) -> Node | None:
+        if dtype not in self._dtypes:
             self.refuse(f"an input of {dtype}", name)
-            return None
-        if 0 in shape and not may_be_empty:
-            self.refuse(
-                f"an input of the shape {list(shape)}: of the tensors that are given or computed "
-                "at run time, only an input with an open axis in ONNX may be empty (--input-shapes "
-                "can set another size)",
-                name,
-            )
             return None
         try:
             return Builder(name).apply(Input(TensorType(shape, dtype)))
@@ -113,9 +105,9 @@ class Diagnostics:
         """
         graph = Graph(*({name: x for name, x in own.items() if x} for own in (inputs, outputs)))
         for value in graph.nodes:
-            if value.dtype not in DTYPES:
+            if value.dtype not in self._dtypes:
                 self.refuse(f"{value.dtype} data", value.name)
-            elif value.size == 0:
+            elif not all(x.size for x in value.inputs):
                 self.refuse("a tensor with no elements", value.name)
         if self._unsupported:
             raise InputError(self._refusal())

@@ -128,6 +128,8 @@ def fix_shapes(
                 f"The input {name!r} has the shape {show(in_file)}, so {show(shape)} has the "
                 f"wrong number of axes. Give {len(in_file)} sizes."
             )
+        if name not in sized and 0 in (in_file or ()):
+            notices.append(_declared_empty(name, shape))
         shapes[name] = tuple(1 if size is None else size for size in shape)
         if None in shape:
             notices.append(
@@ -135,3 +137,17 @@ def fix_shapes(
                 "Choose another size with --input-shapes."
             )
     return shapes, notices
+
+
+def _declared_empty(name: str, shape: Sequence[object]) -> str:
+    """The notice for an input that the file declares with a size of 0.
+
+    Some exporters write 0 for an open size. That is mostly the batch, so there it is refused.
+    """
+    doubt = (
+        f"The input {name!r} is declared as {show(shape)}, and so has no elements. "
+        "Some exporters write 0 for an open size"
+    )
+    if len(shape) > 1 and shape[0] == 0:
+        raise InputError(f"{doubt}. Give its sizes with --input-shapes, also if it is to be empty.")
+    return f"{doubt}; --input-shapes can set another."

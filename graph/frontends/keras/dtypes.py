@@ -12,6 +12,7 @@ from tilewright.graph.tensor import INTEGERS, Unsupported
 
 FLOATS = ("float16", "float32", "float64")  # from narrow to wide
 WHOLE = (*INTEGERS, "bool")
+TENSOR_TYPES = ("float32", "float16", *WHOLE)  # no float64, since every layer computes in float32
 
 
 def policy_name(layer: KerasLayer) -> str | None:
@@ -30,7 +31,7 @@ def policy_name(layer: KerasLayer) -> str | None:
 def compute_dtype(layer: KerasLayer) -> str | None:
     """The type that the layer's policy gives its results.
 
-    A library has no bfloat16, so float32, which holds all of its values, takes its place.
+    Float32, which holds all values of bfloat16, takes that type's place.
     """
     if (name := policy_name(layer)) is None:
         return None

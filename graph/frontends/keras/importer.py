@@ -14,6 +14,7 @@ from tilewright.graph.frontends.keras.converter import NO_WEIGHTS, Kind, LayerSc
 from tilewright.graph.frontends.keras.dialect import Dialect
 from tilewright.graph.frontends.keras.dtypes import (
     FLOATS,
+    TENSOR_TYPES,
     WHOLE,
     compute_dtype,
     input_dtype,
@@ -34,7 +35,7 @@ class _Stopped(Exception):
 
 
 def import_keras(file: KerasFile, input_shapes: Mapping[str, Shape]) -> Graph:
-    diagnostics, model = Diagnostics(file.path), file.model
+    diagnostics, model = Diagnostics(file.path, TENSOR_TYPES), file.model
     refused = [
         (what, layer.name)
         for layer in model.descendants()

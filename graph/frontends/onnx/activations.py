@@ -6,7 +6,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.onnx.arithmetic import primitive
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.model import Node
-from tilewright.graph.tensor import Unsupported, require
+from tilewright.graph.tensor import FLOATS, Unsupported, require
 
 SELU_ALPHA, SELU_GAMMA = 1.6732632, 1.050701
 
@@ -36,7 +36,7 @@ def clip_node(
     max: float | None = None,
 ) -> Node:
     """ONNX's Clip. A bound that is left out is the largest finite number, so no infinity stays."""
-    if x.dtype == "float32" and math.isfinite(g.largest_float):
+    if x.dtype in FLOATS and math.isfinite(g.largest_float):
         min = -g.largest_float if min is None else min
         max = g.largest_float if max is None else max
     return clip(g, x, low, high, min=min, max=max)
@@ -102,16 +102,17 @@ def dropout(
     ratio: float = 0.5,
     seed: int = 0,
 ) -> list[Node]:
-    if training and g.known(training, "training_mode").any():
-        raise Unsupported("training_mode on")
-    # The rate and the seed matter only in training. The mask of older opsets is unspecified.
+    is_training = training and g.known(training, "training_mode").any()
+    if is_training and (not rate or g.known(rate, "ratio").any()):
+        raise Unsupported("training_mode on, and a ratio other than 0")
+    # The seed matters only in training. The mask of older opsets is unspecified.
     return [x, g.expand(g.constant(True), x.shape)] if g.outputs > 1 and g.opset >= 12 else [x]
 
 
 CONVERTERS = {
     "Celu": Converter(celu),
     "Clip": Converter(clip_node),
-    "Dropout": Converter(dropout, limits="Not in training mode"),
+    "Dropout": Converter(dropout, limits="In training mode, only a ratio of 0"),
     "Elu": Converter(elu),
     "Gelu": Converter(gelu, {"approximate": ("none", "tanh")}),
     "HardSigmoid": Converter(hard_sigmoid),

@@ -4,13 +4,22 @@ import functools
 import math
 from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.frontends.onnx.declared import dtype_name
 from tilewright.graph.model import Node
-from tilewright.graph.tensor import DTYPES, Unsupported, broadcast, require
+from tilewright.graph.tensor import (
+    DTYPES,
+    FLOAT8S,
+    FLOATS,
+    NARROW_FLOATS,
+    Unsupported,
+    broadcast,
+    require,
+)
 
 MOST_MULTIPLIED = 16  # a float's exponent; beyond it, the roundings of the products add up
 PRIMITIVES = {  # by ONNX's name
@@ -45,12 +54,13 @@ def inverted(g: Builder, x: Node) -> Node:
 
 
 def is_nan(g: Builder, x: Node) -> Node:
+    x = g.cast(x, "float32") if x.dtype in NARROW_FLOATS else x
     return inverted(g, g.math("equal", x, x))
 
 
 def is_inf(g: Scope, x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> Node:
-    require(x.dtype.startswith("float"), f"it needs floats, not {x.dtype}")
-    x = g.cast(x, "float32") if x.dtype == "float16" else x  # rounded, so that overflow shows
+    x = g.cast(x, "float32") if x.dtype in NARROW_FLOATS else x  # rounded, so that overflow shows
+    require(x.dtype in FLOATS, f"it needs floats, not {x.dtype}")
     found = g.expand(g.constant(False), x.shape)
     for wanted, value in ((detect_negative, -math.inf), (detect_positive, math.inf)):
         found = g.math("or", g.math("equal", x, value), found) if wanted else found
@@ -93,7 +103,23 @@ def power(g: Scope, x: Node, exponent: Node) -> Node:
         with np.errstate(all="ignore"):
             wide = np.power(g.known(x, ""), g.known(exponent, ""), dtype=np.longdouble)
             return g.constant(wide.astype(x.dtype))
-    raise Unsupported("an integer base, and an exponent that is no constant from 1 up")
+    if exponent.dtype in FLOATS:
+        return g.cast(g.math("pow", g.cast(x, "float64"), g.cast(exponent, "float64")), x.dtype)
+    return _integer_power(g, x, exponent)
+
+
+def _integer_power(g: Scope, x: Node, exponent: Node) -> Node:
+    """x to a whole power, by a squaring for each of the exponent's bits. It wraps around.
+
+    A negative power is rounded towards zero, so only those of 1 and -1 are not 0.
+    """
+    result, square = g.number(1, x.dtype), x
+    for bit in range(int(np.iinfo(exponent.dtype).max).bit_length()):
+        is_set = g.cast(g.math("and", exponent, 1 << bit), "bool")
+        result = g.math("where", is_set, g.math("mul", result, square), result)
+        square = g.math("mul", square, square)
+    is_unit = g.math("equal", g.math("abs", x), 1)
+    return g.math("where", g.math("or", g.math("less_equal", 0, exponent), is_unit), result, 0)
 
 
 def _to_the_half(g: Scope, x: Node) -> Node:
@@ -111,24 +137,33 @@ def _multiplied(g: Scope, x: Node, exponent: int) -> Node:
 
 
 def cast(g: Scope, x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node:
-    # `saturate` and `round_mode` concern only the 8-bit floats, which are refused.
-    return _cast(g, x, dtype_name(to))
+    # `round_mode` concerns only the type float8e8m0, which is refused.
+    return converted(g, x, dtype_name(to), saturate)
 
 
 def cast_like(g: Scope, x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
-    return _cast(g, x, like.dtype)
+    return converted(g, x, like.dtype, saturate)
 
 
-def _cast(g: Scope, x: Node, dtype: str) -> Node:
-    if dtype == "bfloat16":
-        return x if x.dtype == dtype else g.math("round_to_bfloat16", g.cast(x, "float32"))
-    if dtype not in (*DTYPES, "float64"):
+def converted(g: Scope, x: Node, dtype: str, saturate: int) -> Node:
+    """A cast. With `saturate`, what is too large for an 8-bit float becomes its largest number."""
+    if dtype not in DTYPES:
         raise Unsupported(f"a cast from {x.dtype} to {dtype}")
+    if saturate and dtype in FLOAT8S:
+        limit = float(ml_dtypes.finfo(dtype).max)
+        x = g.math("min", g.math("max", g.cast(x, "float32"), -limit), limit)
     return g.cast(x, dtype)
+
+
+def bit_cast(g: Scope, x: Node, *, to: int) -> Node:
+    if not {x.dtype, dtype_name(to)} <= {*DTYPES}:
+        raise Unsupported(f"a cast from {x.dtype} to {dtype_name(to)}")
+    return g.bitcast(x, dtype_name(to))
 
 
 CONVERTERS = {
     **{name: primitive(function) for name, function in PRIMITIVES.items()},
+    "BitCast": Converter(bit_cast, takes_float16=True),
     "BitShift": Converter(
         lambda g, x, count, *, direction: g.math(f"shift_{direction.lower()}", x, count),
         {"direction": ("LEFT", "RIGHT")},
@@ -147,7 +182,7 @@ CONVERTERS = {
     "Min": _variadic("min"),
     "Mod": Converter(mod),
     "Not": Converter(inverted),
-    "Pow": Converter(power, limits="An integer base needs a constant exponent from 1 up"),
+    "Pow": Converter(power),
     "Reciprocal": Converter(lambda g, x: g.math("div", 1, x)),
     "Sign": Converter(sign),
     "Sum": _variadic("add"),

@@ -10,7 +10,7 @@ from tilewright.graph.ops.layers import Dense
 from tilewright.graph.tensor import Unsupported, broadcast, replaced, require
 
 SWAP = (0, 2, 1, 3)  # the heads and the tokens
-FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them. The softmax is in float32 for all
+FLOAT_TYPES = (1, 10, 11, 16)  # ONNX's numbers for them. The softmax is in the data's precision
 
 
 def by_head(g: Scope, x: Node, heads: int) -> Node:
@@ -38,11 +38,11 @@ def head_product(g: Scope, a: Node, b: Node) -> Node:
     return g.reshape(y, (batch, heads, tokens, y.shape[3]))
 
 
-def _bias(g: Scope, mask: Node, keys: int) -> Node:
+def _bias(g: Scope, mask: Node, keys: int, dtype: str) -> Node:
     """What a mask adds to the scores. The keys beyond its end are hidden."""
     mask = g.with_rank(mask, max(mask.rank, 4))
     if mask.dtype == "bool":
-        mask = g.math("where", mask, g.number(0, "float32"), -math.inf)
+        mask = g.math("where", mask, g.number(0, dtype), -math.inf)
     only_floats(mask)
     require(mask.rank == 4 and mask.shape[3] <= keys, f"its mask does not fit {keys} keys")
     if mask.shape[3] == 1 < keys:
@@ -99,7 +99,7 @@ def attention(
         seen.append(g.math("less_equal", ahead, 0 if is_causal else right_window_size))
     if left_window_size >= 0:
         seen.append(g.math("less_equal", -left_window_size, ahead))
-    bias = _bias(g, mask, k.shape[2]) if mask else g.number(0, "float32")
+    bias = _bias(g, mask, k.shape[2], q.dtype) if mask else g.number(0, q.dtype)
     for condition in seen:
         bias = g.math("where", condition, bias, -math.inf)
     require(broadcast(bias.shape, scaled.shape) == scaled.shape, "its mask is too large")

@@ -11,7 +11,7 @@ from tilewright.graph.builder import Builder, check_weight_bytes, is_known
 from tilewright.graph.frontends.common.diagnostics import keywords
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.model import Node, in_order
-from tilewright.graph.tensor import Array, Op, Shape, Unsupported
+from tilewright.graph.tensor import FLOATS, Array, Op, Shape, Unsupported
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Converter:
     only: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     limits: str = ""  # for the manual, beyond what `only` says
     since: int = 0  # the first opset, where users might expect an earlier one
-    takes_float16: bool = False  # if not, it gets those operands as float32
+    takes_float16: bool = False  # if not, it gets those and bfloat16 operands as float32
     passed_on: frozenset[str] = frozenset()  # attributes that it hands to another converter
     size_operands: tuple[int, ...] = ()  # the positions of those that may be sizes from the data
 
@@ -101,6 +101,12 @@ class Converter:
 
 
 def only_floats(*operands: Node) -> None:
+    for x in operands:
+        if x.dtype not in FLOATS:
+            raise Unsupported(f"{x.dtype} data")
+
+
+def only_float32(*operands: Node) -> None:
     for x in operands:
         if x.dtype != "float32":
             raise Unsupported(f"{x.dtype} data")

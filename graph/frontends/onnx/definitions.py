@@ -39,6 +39,13 @@ def defining_schema(node: onnx.NodeProto, opset: int) -> Schema | None:
     return schema if has_body(schema) else None
 
 
+def float_defaults(node: onnx.NodeProto, opset: int) -> dict[str, object]:
+    """The defaults of a node's float attributes. They are float32, which shows in a float64."""
+    attributes = defs.get_schema(node.op_type, opset).attributes
+    defaults = {key: attribute.default_value for key, attribute in attributes.items()}
+    return {key: own.f for key, own in defaults.items() if own.type == onnx.AttributeProto.FLOAT}
+
+
 def type_proto(dtype: str, sizes: Sequence[int | None]) -> onnx.TypeProto:
     """A tensor's type as ONNX writes it. None stands for a size that has a range."""
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), sizes)
@@ -86,7 +93,9 @@ def _function(
         content = b""
     if not content:
         raise ShapeError("ONNX does not define it for these operands and attributes")
-    return onnx.FunctionProto.FromString(content)
+    function = onnx.FunctionProto()
+    function.ParseFromString(content)
+    return function
 
 
 def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.graph.builder import Builder, is_known
-from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_float32
 from tilewright.graph.model import Node
 from tilewright.graph.ops.detection import NonMaxSuppression, RoiAlign
 from tilewright.graph.ops.padded import COUNT, Truncate
@@ -42,7 +42,7 @@ def selected_boxes(
     inclusive: bool = False,
 ) -> tuple[Node, Node]:
     """The padded rows that a `NonMaxSuppression` selects, and their number."""
-    only_floats(boxes, scores, *thresholds)
+    only_float32(boxes, scores, *thresholds)
     fits = scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4)
     require(fits, f"its boxes {list(boxes.shape)} do not fit its scores {list(scores.shape)}")
     require(all(x.size == 1 for x in (most, *thresholds)), "each of its limits must be one number")
@@ -76,7 +76,7 @@ def roi_align(
     spatial_scale: float = 1.0,
     coordinate_transformation_mode: str = "",
 ) -> Node:
-    only_floats(x, boxes)
+    only_float32(x, boxes)
     require(x.rank == 4, f"it needs images, not {list(x.shape)}")
     bins = (output_height, output_width)
     require(min(bins) > 0 <= sampling_ratio, "its output size or sampling ratio is too small")

@@ -1,22 +1,20 @@
-"""Operators on float16 compute in float32, and pass their results on unrounded.
-
-So do those on bfloat16. No value that is computed has that type: float32 takes its place.
-"""
+"""Operators on float16 and bfloat16 compute in float32, and pass their results on unrounded."""
 
 from collections.abc import Sequence
 
+import ml_dtypes
 import onnx
 
-from tilewright.graph.builder import Builder
+from tilewright.graph.builder import TO_BFLOAT16, Builder
 from tilewright.graph.frontends.onnx.converter import Scope
 from tilewright.graph.model import Node
+from tilewright.graph.tensor import FLOATS, HALVES
 
 
 class Float16Casts:
-    """Casts float16 operands to float32, and tracks the unrounded value of each result.
+    """Casts operands of 16 bits to float32, and tracks the unrounded value of each result.
 
-    A result gets a cast to float16, which only the model's outputs and `takes_float16` converters
-    read.
+    A result gets a cast back, which only the model's outputs and `takes_float16` converters read.
     """
 
     def __init__(self) -> None:
@@ -24,33 +22,40 @@ class Float16Casts:
 
     def widened(self, g: Builder, operands: Sequence[Node | None]) -> list[Node | None]:
         for x in filter(None, operands):
-            if x.dtype in ("float16", "bfloat16") and x not in self._unrounded:
+            if x.dtype in HALVES and x not in self._unrounded:
                 self._unrounded[x] = g.cast(x, "float32")
         return [x and self._unrounded.get(x, x) for x in operands]
 
     def narrowed(
         self, g: Scope, op_type: str, operands: Sequence[Node | None], results: Sequence[Node]
     ) -> list[Node]:
-        """Casts to float16 each result that the schema gives the type of a float16 input."""
-        halves = [at for at, x in enumerate(operands) if x and x.dtype == "float16"]
+        """Casts back each result that the schema gives the type of an input of 16 bits."""
+        halves = {at: x.dtype for at, x in enumerate(operands) if x and x.dtype in HALVES}
         if not halves:
             return list(results)
         schema = onnx.defs.get_schema(op_type, g.opset)
-        types = {_type(schema.inputs, at) for at in halves}
+        types = {_type(schema.inputs, at): dtype for at, dtype in halves.items()}
         return [
-            self._rounded(g, x) if _type(schema.outputs, at) in types else x
+            self._rounded(g, x, dtype) if (dtype := types.get(_type(schema.outputs, at))) else x
             for at, x in enumerate(results)
         ]
 
     def like_operands(self, g: Builder, operands: Sequence[Node | None], result: Node) -> Node:
-        """Casts a float result to float16 if an operand has that type. It needs no schema."""
-        halves = any(x and x.dtype == "float16" for x in operands)
-        return self._rounded(g, result) if halves and result.dtype == "float32" else result
+        """Casts a float result to the type of 16 bits that an operand has. It needs no schema."""
+        dtype = next((x.dtype for x in operands if x and x.dtype in HALVES), None)
+        return self._rounded(g, result, dtype) if dtype and result.dtype == "float32" else result
 
-    def _rounded(self, g: Builder, x: Node) -> Node:
-        half = g.cast(x, "float16")
+    def _rounded(self, g: Builder, x: Node, dtype: str) -> Node:
+        # Unlike after `cast`, a later cast from this bfloat16 finds the unrounded value.
+        half = g.apply(TO_BFLOAT16, x) if dtype == "bfloat16" else g.cast(x, dtype)
         self._unrounded[half] = x
         return half
+
+
+def largest_float(operands: Sequence[Node | None]) -> float:
+    """The largest finite number of the narrowest float type among some operands."""
+    dtypes = [x.dtype for x in operands if x and x.dtype in (*HALVES, *FLOATS)]
+    return min(float(ml_dtypes.finfo(dtype).max) for dtype in dtypes or ["float32"])
 
 
 def _type(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], position: int) -> str:

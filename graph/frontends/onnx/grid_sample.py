@@ -7,6 +7,9 @@ from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_flo
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import require
 
+TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # along each axis
+CUBIC_COEFFICIENT = -0.75
+
 
 def grid_sample(
     g: Scope,
@@ -18,12 +21,15 @@ def grid_sample(
     align_corners: int = 0,
 ) -> Node:
     only_floats(x, grid)
+    grid = g.cast(grid, x.dtype)
     sizes = x.shape[2:]
     fits = grid.rank == x.rank > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], len(sizes))
     require(fits, f"its grid {list(grid.shape)} does not fit {list(x.shape)}")
-    g.expansion.check(more_operations=1 if mode == "nearest" else len(sizes) * 2 ** len(sizes))
+    g.expansion.check(more_operations=len(sizes) * TAPS[mode] ** len(sizes))
     pixels = g.reshape(g.channels_last(x), (x.shape[0] * math.prod(sizes), x.shape[1]))
     margin = 0 if align_corners else 0.5  # from the outermost centres to the grid's -1 and 1
+
+    reach = max(TAPS[mode] // 2, 1)
 
     def taps(axis: int) -> list[tuple[Node, Node]]:
         """The coordinates to read along one axis, with their weights."""
@@ -31,9 +37,11 @@ def grid_sample(
         point = g.math("add", g.sliced(grid, {grid.rank - 1: range(column, column + 1)}), 1)
         point = g.math("sub", g.math("mul", point, (size - 1) / 2 + margin), margin)
         if padding_mode != "reflection":  # all that is further out reads the same, even infinity
-            point = g.math("min", g.math("max", point, -2), size)
+            point = g.math("min", g.math("max", point, -reach - 1), size + reach - 1)
         if mode == "nearest":
-            near = [(g.math("round", point), g.number(1, "float32"))]
+            near = [(g.math("round", point), g.number(1, x.dtype))]
+        elif TAPS[mode] == 4:
+            near = _cubic_taps(g, point)
         else:
             below = g.math("floor", point)
             share = g.math("sub", point, below)
@@ -43,7 +51,7 @@ def grid_sample(
     total = None
     for corner in itertools.product(*map(taps, range(len(sizes)))):
         index, inside = g.coordinates(grid, 0, "int32"), g.constant(True)
-        weight = g.number(1, "float32")
+        weight = g.number(1, x.dtype)
         for (at, share), size in zip(corner, sizes, strict=True):
             within = g.math("and", g.math("less_equal", 0, at), g.math("less", at, size))
             place = g.cast(g.math("where", within, at, 0), "int32")
@@ -54,6 +62,20 @@ def grid_sample(
         total = g.math("add", total, term) if total else term
     assert total
     return g.channels_first(total)
+
+
+def _cubic_taps(g: Scope, point: Node) -> list[tuple[Node, Node]]:
+    """The four pixels around a coordinate, with the weights of Keys's cubic filter."""
+    a, below, taps = CUBIC_COEFFICIENT, g.math("floor", point), []
+    share = g.math("sub", point, below)
+    for offset in (-1, 0, 1, 2):
+        distance = g.math("abs", g.math("sub", share, offset))
+        first, *rest = (a + 2, -a - 3, 0, 1) if offset in (0, 1) else (a, -5 * a, 8 * a, -4 * a)
+        weight = g.number(first, point.dtype)
+        for coefficient in rest:
+            weight = g.math("add", g.math("mul", weight, distance), coefficient)
+        taps.append((g.math("add", below, offset), weight))
+    return taps
 
 
 def _padded(g: Scope, at: Node, size: int, margin: float, mode: str) -> Node:
@@ -72,7 +94,7 @@ CONVERTERS = {
     "GridSample": Converter(
         grid_sample,
         {
-            "mode": ("nearest", "linear", "bilinear"),
+            "mode": tuple(TAPS),
             "padding_mode": ("zeros", "border", "reflection"),
         },
     )

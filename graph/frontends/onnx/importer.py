@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.errors import InputError
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import Diagnostics
-from tilewright.graph.frontends.onnx.declared import declared_dtype, declared_shape, dtype_name
+from tilewright.graph.frontends.onnx.declared import declared_dtype, dtype_name
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.qdq import with_integer_layers
 from tilewright.graph.frontends.onnx.ranged_walk import RangedWalk
@@ -42,17 +42,11 @@ def _walked(
     inputs, values = {}, {}
     for spec in file.inputs:
         name, dtype = spec.name, dtype_name(spec.type.tensor_type.elem_type)
-        # Some exporters write 0 for an open size, so a 0 that the file declares is no empty axis.
-        sizes = zip(declared_shape(spec) or (), shapes[name], strict=False)
-        may_be_empty = not any(isinstance(declared, int) for declared, own in sizes if own == 0)
-        inputs[name] = values[name] = x = diagnostics.input(name, shapes[name], dtype, may_be_empty)
+        inputs[name] = values[name] = x = diagnostics.input(name, shapes[name], dtype)
         if x and not x.size:
             values[name] = Builder(name).constant(np.empty(x.shape, dtype))
     results = walk.through(file.graph, values)
     outputs = dict(zip((spec.name for spec in file.graph.output), results, strict=True))
-    for spec in file.graph.output:
-        if declared_dtype(spec) == "bfloat16":
-            diagnostics.refuse("an output of bfloat16", spec.name)
     graph = diagnostics.graph(inputs, outputs)
     _check_output_types(file, graph)
     return graph

@@ -169,10 +169,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    if g.opset >= 29 and not a.rank == b.rank == 2:
-        raise Unsupported("operands other than matrices")
-    require(a.rank == b.rank == 2, f"it needs matrices, not {list(a.shape)} and {list(b.shape)}")
-    y = matmul(g, g.transpose(a, (1, 0)) if transA else a, g.transpose(b, (1, 0)) if transB else b)
+    fits = b.rank == 2 and (a.rank == 2 or g.opset >= 29)
+    require(fits, f"it needs matrices, not {list(a.shape)} and {list(b.shape)}")
+    if transA and a.rank > 1:
+        a = g.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    y = matmul(g, a, g.transpose(b, (1, 0)) if transB else b)
     if alpha != 1:
         y = g.math("mul", y, alpha)
     if c is None or beta == 0:
@@ -215,7 +216,7 @@ CONVERTERS = {
     "Conv": _conv(integer=False),
     "ConvInteger": _conv(integer=True),
     "ConvTranspose": Converter(conv_transpose, AUTO_PAD, LOW_RANK),
-    "Gemm": Converter(gemm, limits="Matrices of floats"),
+    "Gemm": Converter(gemm, limits="Floats"),
     "MatMul": Converter(matmul, limits="Floats"),
     "MaxPool": _pool("max"),
 }

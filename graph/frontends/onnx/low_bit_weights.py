@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.graph.builder import axis_of
 from tilewright.graph.frontends.onnx import layers
-from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_float32
 from tilewright.graph.frontends.onnx.quantisation import NIBBLES
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Constant
@@ -71,7 +71,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,  # the least accuracy that `a` may be rounded to
     weight_prepacked: int = 0,
 ) -> Node:
-    only_floats(a, scales)
+    only_float32(a, scales)
     require(b.dtype == "uint8", f"its weights are {b.dtype}, not uint8")
     require(min(K, N) > 0, f"it has K={K} and N={N}")
     require(block_size > 0 and block_size % 8 == 0, f"it has a block_size of {block_size}")
@@ -86,7 +86,7 @@ def matmul_n_bits(
     elif zeros.dtype == "uint8":
         zero_points = _packed_zeros(g, zeros, (N, blocks), bits)
     else:
-        only_floats(zeros)
+        only_float32(zeros)
         zero_points = _shaped(g, zeros, "zero points", (N, blocks))
     steps = _shaped(g, scales, "scales", (N, blocks))
     key = (b, K, N, bits, block_size, steps.tobytes(), zero_points.tobytes())
@@ -114,7 +114,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Node:
     """Picks slices of a quantised table. An index out of range picks zeros."""
-    only_floats(scales)
+    only_float32(scales)
     if data.dtype not in ("uint8", *NIBBLES):
         raise Unsupported(f"{data.dtype} data")
     require(block_size > 0, f"it has a block_size of {block_size}")

@@ -87,7 +87,7 @@ def layer_norm(
     stash_type: int = 1,
 ) -> list[Node]:
     y, *statistics = _standardised(g, x, axis_of(x, axis), epsilon)
-    return [scaled(g, y, scale, bias), *statistics]
+    return [scaled(g, y, scale, bias), *(g.cast(own, "float32") for own in statistics)]
 
 
 def rms_norm(
@@ -111,10 +111,13 @@ def group_norm(
     return scaled(g, y, *_per_channel(g, x, *weights))
 
 
-def mean_variance_norm(g: Scope, x: Node, *, axes: Shape = (0, 2, 3)) -> Node:
+def mean_variance_norm(
+    g: Scope, x: Node, *, axes: Shape = (0, 2, 3), epsilon: float = 1e-9
+) -> Node:
+    axes = axes or tuple(range(x.rank))
     _, centred = _centred(g, x, axes)
     deviation = g.math("sqrt", g.reduce("mean", g.math("mul", centred, centred), axes))
-    return g.math("div", centred, g.math("add", deviation, 1e-9))
+    return g.math("div", centred, g.math("add", deviation, epsilon))
 
 
 def lp_norm(g: Scope, x: Node, *, axis: int = -1, p: int = 2) -> Node:

@@ -7,13 +7,14 @@ import numpy as np
 
 from tilewright.graph.builder import axis_of, is_known
 from tilewright.graph.frontends.onnx import layers
-from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.onnx.arithmetic import converted
+from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_float32
 from tilewright.graph.frontends.onnx.declared import dtype_name
 from tilewright.graph.integer_layers import BYTES, QUANTISED_TYPES, integer_layer, signed, unsigned
 from tilewright.graph.model import Node
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Dense
-from tilewright.graph.tensor import Unsupported, broadcast, ceil_div, replaced, require
+from tilewright.graph.tensor import FLOAT8S, Unsupported, broadcast, ceil_div, replaced, require
 
 FLOAT = 1  # ONNX's number for the type
 NIBBLES = {"int4": "int8", "uint4": "uint8"}  # with the types that hold them here
@@ -48,13 +49,16 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: int = 1,  # concerns only the 8-bit floats, which are refused
+    saturate: int = 1,
 ) -> Node:
     dtype = zero.dtype if zero else dtype_name(output_dtype) if output_dtype else "uint8"
-    if dtype not in QUANTISED_TYPES:
+    if dtype not in (*QUANTISED_TYPES, *FLOAT8S):
         raise Unsupported(f"{dtype} data")
-    only_floats(x, scale)
+    only_float32(x, scale)
     scale, zero = (_spread(g, p, x, axis, block_size) for p in (scale, zero or g.number(0, dtype)))
+    if dtype in FLOAT8S:
+        shifted = g.math("add", g.math("div", x, scale), g.cast(zero, "float32"))
+        return converted(g, shifted, dtype, saturate)
     codes = g.quantise(g.math("div", x, scale), unsigned(g, zero))
     return signed(g, codes) if dtype == "int8" else codes
 
@@ -72,17 +76,19 @@ def dequantize(
     if x.dtype in NIBBLES:  # only constants have these types
         require(not zero or zero.dtype == x.dtype, "its zero points have another type")
         x, zero = g.cast(x, NIBBLES[x.dtype]), zero and g.cast(zero, NIBBLES[x.dtype])
-    if x.dtype not in (*QUANTISED_TYPES, "int32"):
+    if x.dtype not in (*QUANTISED_TYPES, *FLOAT8S, "int32"):
         raise Unsupported(f"{x.dtype} data")
-    only_floats(scale)
+    only_float32(scale)
     given = (scale, zero or g.number(0, x.dtype))
     scale, zero = (_spread(g, parameter, x, axis, block_size) for parameter in given)
     require(zero.dtype == x.dtype, f"it mixes the types {x.dtype} and {zero.dtype}")
+    if x.dtype in FLOAT8S:
+        return g.math("mul", g.math("sub", g.cast(x, "float32"), g.cast(zero, "float32")), scale)
     return g.apply(Elementwise("dequantise", "float32"), unsigned(g, x), unsigned(g, zero), scale)
 
 
 def dynamic_quantize(g: Scope, x: Node) -> list[Node]:
-    only_floats(x)
+    only_float32(x)
     flat = g.reshape(x, (x.size,))
     low = g.math("min", g.reduce("min", flat, [0]), 0)
     width = g.math("sub", g.math("max", g.reduce("max", flat, [0]), 0), low)

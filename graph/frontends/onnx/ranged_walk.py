@@ -46,7 +46,7 @@ class RangedWalk(Walk):
         self._axes = dict(inputs)  # by the name of a value; one with a fixed shape may be missing
 
     def tensor(self, name: str, node: Node) -> PaddedTensor:
-        if name in self._axes and node.size:
+        if name in self._axes:
             return PaddedTensor(node, self._axes[name])
         return PaddedTensor.fixed(node)
 

@@ -22,11 +22,11 @@ def _parts(g: Scope, x: Node, direction: int, count: int) -> list[Node]:
     return [g.transpose(part, tuple(reversed(range(part.rank)))) for part in cut]
 
 
-def _sized(g: Scope, x: Node | None, *shape: int) -> Node:
+def _sized(g: Scope, x: Node | None, *shape: int, dtype: str = "float32") -> Node:
     """Checks an operand's shape, and returns it. One that is left out becomes zeros."""
     if x is None:
         g.check_size(shape)
-        return g.constant(np.zeros(shape, np.float32))
+        return g.constant(np.zeros(shape, dtype))
     require(x.shape == shape, f"it has an operand of {list(x.shape)} in place of {list(shape)}")
     return x
 
@@ -64,9 +64,12 @@ def _layer(cell: Cell) -> Converter:
         x, ways, units = swapped(x), len(DIRECTIONS[direction]), hidden_size or r.shape[2]
         (steps, batch, features), width = x.shape, cell.gates * units
         w, r = _sized(g, w, ways, width, features), _sized(g, r, ways, width, units)
-        bias = _sized(g, bias, ways, 2 * width)
+        bias = _sized(g, bias, ways, 2 * width, dtype=x.dtype)
         peepholes = peepholes and _sized(g, peepholes, ways, 3 * units)
-        firsts = [_sized(g, s and swapped(s), ways, batch, units) for s in (h, c)[: cell.states]]
+        firsts = [
+            _sized(g, s and swapped(s), ways, batch, units, dtype=x.dtype)
+            for s in (h, c)[: cell.states]
+        ]
         lengths = lengths and _checked(g, g.reshape(_sized(g, lengths, batch), (batch, 1)), steps)
         names = _activations(activations, cell.activations, ways)
         functions = [functools.partial(FUNCTIONS[name], g) for name in names]

@@ -10,7 +10,7 @@ from tilewright.graph.frontends.onnx.arithmetic import is_nan
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import lowest
-from tilewright.graph.tensor import Shape, replaced, require
+from tilewright.graph.tensor import FLOATS, Shape, replaced, require
 
 Reducer = Callable[[Builder, Node, Shape], Node]  # the axes stay, with size one
 
@@ -33,7 +33,7 @@ def _plain(function: str, first: str | None = None, last: str | None = None) -> 
 def log_sum_exp(g: Builder, x: Node, axes: Shape) -> Node:
     only_floats(x)
     # Taking the largest out avoids overflow, unless that is infinite itself.
-    limit = float(np.finfo(np.float32).max)
+    limit = float(np.finfo(x.dtype).max)
     top = g.math("min", g.math("max", g.reduce("max", x, axes), -limit), limit)
     total = g.reduce("sum", g.math("exp", g.math("sub", x, top)), axes)
     return g.math("add", g.math("log", total), top)
@@ -70,7 +70,7 @@ def _global_pool(function: str) -> Converter:
 def _extremes(g: Scope, function: str, x: Node, axis: int) -> Node:
     """Marks the max or the min. As in NumPy, a NaN beats any number."""
     found = g.math("equal", x, g.reduce(function, x, [axis]))
-    return g.math("or", found, is_nan(g, x)) if x.dtype == "float32" else found
+    return g.math("or", found, is_nan(g, x)) if x.dtype in FLOATS else found
 
 
 def position_of(

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx
 
 from tilewright.errors import InputError
@@ -11,10 +10,15 @@ from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.frontends.common.diagnostics import AGAIN, Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
-from tilewright.graph.frontends.onnx.definitions import defining_schema, definition_of, type_proto
+from tilewright.graph.frontends.onnx.definitions import (
+    defining_schema,
+    definition_of,
+    float_defaults,
+    type_proto,
+)
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx.file import OnnxFile
-from tilewright.graph.frontends.onnx.float16 import Float16Casts
+from tilewright.graph.frontends.onnx.float16 import Float16Casts, largest_float
 from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, subgraphs
 from tilewright.graph.frontends.onnx.microsoft import DOMAIN_HINTS, is_own_operator
 from tilewright.graph.frontends.ranges.size_table import matches
@@ -125,23 +129,23 @@ class Walk:
         standard = node.domain in DEFAULT_DOMAINS and not is_own_operator(node, self._file.opset)
         if standard:
             self._check(node, name)
-        if any(x and x.size == 0 and x.value is None for x in operands):
-            raise Unsupported("a tensor with no elements")
         for x in filter(None, operands):
             if x.dtype.startswith(("object", "complex")):
                 raise Unsupported(f"{x.dtype} data")
         converter, g = CONVERTERS[_full_name(node)], self._scope(node, name, operands)
         attributes = {a.name: self._file.attribute(a) for a in node.attribute}
+        if standard and any(x and x.dtype == "float64" for x in operands):
+            attributes = float_defaults(node, self._file.opset) | attributes
         with well_formed():
             given = (
                 operands if converter.takes_float16 else self._float16_casts.widened(g, operands)
             )
             results = self._results(node, converter, g, given, attributes)
-            if not standard:
+            if not standard or _has_type_of_scale(node):
                 return [self._float16_casts.like_operands(g, operands, y) for y in results]
         if not converter.takes_float16:
             results = self._float16_casts.narrowed(g, node.op_type, operands, results)
-        return [x if x.size else g.constant(np.empty(x.shape, x.dtype)) for x in results]
+        return results
 
     def _results(
         self,
@@ -159,12 +163,11 @@ class Walk:
 
     def _scope(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Scope:
         self._expansion.check()
-        halves = any(x and x.dtype == "float16" for x in operands)
         return Scope(
             name,
             self._file.opset,
             len(node.output),
-            largest_float=float(np.finfo(np.float16 if halves else np.float32).max),
+            largest_float=largest_float(operands),
             expansion=self._expansion,
             decoded=self._file.decoded,
             updates_state=any(
@@ -207,6 +210,12 @@ def _cut_if_known(g: Scope, truncated: Node) -> Node:
 
 def _full_name(node: onnx.NodeProto) -> str:
     return node.op_type if node.domain in DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def _has_type_of_scale(node: onnx.NodeProto) -> bool:
+    """Whether a node's result has its scale's type, which from opset 23 the schema does not say."""
+    is_typed = any(a.name == "output_dtype" and a.i for a in node.attribute)
+    return node.op_type == "DequantizeLinear" and not is_typed
 
 
 def _needed(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], set[str]]:

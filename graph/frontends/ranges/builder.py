@@ -77,7 +77,7 @@ class PaddedBuilder:
         else:
             node = g.sliced(x.node, {position: range(wanted.capacity)})
         if isinstance(wanted.size, Size):
-            node = g.apply(Truncate(position), node, self.sizes.count(size))
+            node = g.apply(Truncate(position), node, self.sizes.count(size)) if node.size else node
         return PaddedTensor(node, x.axes_with(position, axis_of_digits(wanted)))
 
     def counted(self, x: PaddedTensor, position: int, count: Node) -> PaddedTensor:

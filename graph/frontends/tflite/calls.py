@@ -29,6 +29,7 @@ RESULT_TYPES = ("out_type", "output_type")
 # These say what the operands show anyway, or concern only 16-bit models.
 REDUNDANT = {"depth_multiplier", "values_count", "num", "num_splits", "pot_scale_int16"}
 REDUNDANT |= {"quantized_bias_type", "in_data_type", "out_data_type"}
+TAKE_ANY_FLOAT = ("CAST", "RESHAPE")  # the others know only float32 and float16
 
 Operands = Sequence[Value | None]
 
@@ -41,7 +42,7 @@ def convert_call(
     g = OnnxOpBuilder(results[0].name, outputs=len(results), expansion=expansion, identity=identity)
     operator = OPERATORS[call.operator]
     _check_options(call, operator, results[0])
-    _check_operands(operator, operands)
+    _check_operands(call.operator, operator, operands)
     options = {name: call.options[name] for name in operator.options & call.options.keys()}
     activation = NONE if ACTIVATION in options else _activation(call, results[0])
     # Operators on float16 compute in float32, and round their results.
@@ -77,10 +78,12 @@ def check_understood(call: OperatorCall, understood: Collection[str]) -> None:
             raise Unsupported(f"{name}={setting!r}" if name.isidentifier() else name)
 
 
-def _check_operands(operator: Operator, operands: Operands) -> None:
+def _check_operands(name: str, operator: Operator, operands: Operands) -> None:
     dtypes = {x.dtype for x in operands if isinstance(x, Node)}
     if unscaled := dtypes.intersection(operator.needs_scale):
         raise Unsupported(f"{min(unscaled)} data that has no scale")
+    if (others := dtypes & {"float64", "bfloat16"}) and name not in TAKE_ANY_FLOAT:
+        raise Unsupported(f"{min(others)} data")
     if dtypes >= {"float16", "float32"}:
         raise Unsupported("operands of both float16 and float32")
 

@@ -9,9 +9,13 @@ from onnx.backend.test.loader import load_node_model_tests
 from support.backend import TilewrightBackend, as_array
 from support.paths import FIXTURES
 from tilewright.errors import InputError
+from tilewright.graph.compare import as_computed, is_float
 from tilewright.graph.frontends.onnx.random import CONVERTERS as RANDOM
 
 PASSING = FIXTURES / "snapshot/onnx-node-tests.txt"
+# The error allowed besides a test's own, as a share of the largest value. The expected values of 16
+# bits were rounded after each operation, and ours once, so they get two steps.
+SHARES = {"float64": 1e-14, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 
 def outcome(case, **flags):
@@ -25,11 +29,11 @@ def outcome(case, **flags):
                 return "wrong", f"{got.dtype}{got.shape} in place of {want.dtype}{want.shape}"
             if any(node.op_type in RANDOM for node in case.model.graph.node):
                 return "drawn", "it expects one generator's numbers, so only the types are checked"
-            if want.dtype.kind != "f":
+            if not is_float(want):
                 right = np.array_equal(got, want)
             else:
-                # The expected values of float16 were rounded after each operation, and ours once.
-                share = 2e-3 if want.dtype == np.float16 else 1e-5
+                share = SHARES.get(want.dtype.name, 0)
+                got, want = as_computed(got), as_computed(want)
                 floor = share * float(np.abs(want[np.isfinite(want)]).max(initial=0))
                 right = np.allclose(got, want, case.rtol, max(case.atol, floor), equal_nan=True)
             if not right:
