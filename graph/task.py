@@ -181,6 +181,8 @@ class Task:
 
         op = self.op.unwrapped if isinstance(self.op, Layer) else self.op
         words = [getattr(op, "function", op.name), crossed(self.operands[0].shape) or "1"]
+        if isinstance(op, Convolution) and len(op.window) == 3:
+            words[0] = op.name.replace("2d", "3d")
         if isinstance(op, Convolution | Pool):
             words.append("k" + crossed([axis.kernel for axis in op.window]))
             for field in ("stride", "dilation"):

@@ -3,8 +3,10 @@
 Each target has its own loops around that.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from tilewright.codegen import ir
 from tilewright.codegen.elementwise import primitives
@@ -99,33 +101,29 @@ def reduced(
     return total.get()
 
 
-def as_images(source: View, output: Output, op: Pool) -> tuple[View, Output]:
-    """Views both tensors as [batch, y, x, channel], also if they are 1-D."""
-    axes = (1, len(op.window) - 1, 1, 1)
-    return source.grouped(*axes), output.grouped(*axes)
-
-
 def pooled(image: View, op: Pool, index: Sequence[Index], lanes: int) -> Value:
     """Emits the loops over one pooling window, and returns its maximum or mean."""
-    b, (n, y, x, channel) = image.builder, index
+    b, (n, *position, channel) = image.builder, index
     combine, start = reducer(op.function, image.dtype)
-    down, across = (WindowAxis(), *op.window)[-2:]
 
-    def window(slide: WindowAxis, position: Index, size: int) -> tuple[Index, ...]:
+    def window(slide: WindowAxis, at: Index, size: int) -> tuple[Index, ...]:
         """The first coordinate, the range of taps in the image, and the number that count."""
-        first = position * slide.stride - slide.before
+        first = at * slide.stride - slide.before
         low, high = taps_inside(first, slide.kernel, slide.dilation, size)
         padded = taps_inside(first, slide.kernel, slide.dilation, size + slide.after)[1]
         return first, low, high, padded if op.count_padding else high - low
 
-    top, first_y, end_y, rows = window(down, y, image.shape[1])
-    left, first_x, end_x, columns = window(across, x, image.shape[2])
+    windows = list(map(window, op.window, position, image.shape[1:-1]))
     total = b.variable(ir.constant(start, ir.Type(image.dtype, lanes)))
-    with b.loop(first_y, end_y) as ty, b.loop(first_x, end_x) as tx:
-        at = (n, top + ty * down.dilation, left + tx * across.dilation, channel)
-        total.set(combine(total.get(), image.load(at, lanes)))
+    with ExitStack() as loops:
+        pixel = [
+            first + loops.enter_context(b.loop(low, high)) * slide.dilation
+            for slide, (first, low, high, _) in zip(op.window, windows, strict=True)
+        ]
+        total.set(combine(total.get(), image.load((n, *pixel, channel), lanes)))
     if op.function == "mean":
-        return total.get() / ir.cast(ir.as_value(rows * columns), image.dtype)
+        count = functools.reduce(operator.mul, (counted for *_, counted in windows))
+        return total.get() / ir.cast(ir.as_value(count), image.dtype)
     return total.get()
 
 

@@ -1,21 +1,25 @@
-"""One description of ordinary and transposed convolutions, 1-D and 2-D.
+"""One description of ordinary and transposed convolutions, 1-D to 3-D.
 
 Along each axis, the outputs fall into interleaved phases, and each phase is an ordinary
 convolution with some of the kernel's taps. An ordinary convolution has one phase. So a transposed
 one needs no inserted zeros, and both use the same templates.
 """
 
+import functools
+import itertools
 import math
+import operator
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewright.codegen import ir
 from tilewright.codegen.ir import Condition, Index
-from tilewright.graph.ops.layers import Conv, Convolution, Layer, WindowAxis
+from tilewright.graph.ops.layers import MOST_WINDOW_AXES, Conv, Convolution, Layer, WindowAxis
 from tilewright.graph.task import Task
-from tilewright.graph.tensor import Array, ceil_div
+from tilewright.graph.tensor import Array, Shape, ceil_div
 from tilewright.search_space.matrices import Product
 
 
@@ -27,6 +31,7 @@ class Sweep:
     """
 
     size: int  # of the input
+    kernel: int
     outputs: int
     stride: int
     step: int
@@ -36,9 +41,8 @@ class Sweep:
     @staticmethod
     def ordinary(slide: WindowAxis, size: int) -> "Sweep":
         taps = (tuple(range(slide.kernel)),)
-        return Sweep(
-            size, slide.positions(size), slide.stride, slide.dilation, (-slide.before,), taps
-        )
+        outputs, starts = slide.positions(size), (-slide.before,)
+        return Sweep(size, slide.kernel, outputs, slide.stride, slide.dilation, starts, taps)
 
     @staticmethod
     def transposed(slide: WindowAxis, size: int) -> "Sweep":
@@ -54,7 +58,7 @@ class Sweep:
             for phase, own in enumerate(taps)
         )
         step = slide.dilation // math.gcd(stride, slide.dilation)
-        return Sweep(size, outputs, 1, step, starts, taps)
+        return Sweep(size, slide.kernel, outputs, 1, step, starts, taps)
 
     @property
     def phases(self) -> int:
@@ -108,12 +112,17 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The sizes of a convolution, and its phases along both axes."""
+    """The sizes of a convolution, and its phases along three axes.
+
+    An image is a stack of planes along z. One of fewer axes has size 1 along the first ones, where
+    every coordinate is the number 0 and so leaves no code.
+    """
 
     op: Convolution
     batch: int
     inputs: int  # channels of one group
     outputs: int
+    z: Sweep
     y: Sweep
     x: Sweep
 
@@ -123,8 +132,37 @@ class Geometry:
         op, (batch, *size, channels) = task.op.unwrapped, task.operands[0].shape
         assert isinstance(op, Convolution)
         sweep = Sweep.ordinary if isinstance(op, Conv) else Sweep.transposed
-        y, x = [Sweep.ordinary(WindowAxis(), 1), *map(sweep, op.window, size)][-2:]
-        return Geometry(op, batch, channels // op.groups, task.result.shape[-1] // op.groups, y, x)
+        absent = [Sweep.ordinary(WindowAxis(), 1)] * (MOST_WINDOW_AXES - len(size))
+        inputs, outputs = channels // op.groups, task.result.shape[-1] // op.groups
+        return Geometry(op, batch, inputs, outputs, *absent, *map(sweep, op.window, size))
+
+    @property
+    def sweeps(self) -> tuple[Sweep, Sweep, Sweep]:
+        return self.z, self.y, self.x
+
+    @property
+    def phases(self) -> Shape:
+        return tuple(sweep.phases for sweep in self.sweeps)
+
+    @property
+    def positions(self) -> Shape:
+        return tuple(sweep.positions for sweep in self.sweeps)
+
+    @property
+    def most_taps(self) -> Shape:
+        return tuple(sweep.most_taps for sweep in self.sweeps)
+
+    @property
+    def padded_size(self) -> Shape:
+        return tuple(sweep.padded_size for sweep in self.sweeps)
+
+    @property
+    def padded(self) -> bool:
+        return any(sweep.padded for sweep in self.sweeps)
+
+    @property
+    def pointwise(self) -> bool:
+        return all(sweep.pointwise for sweep in self.sweeps)
 
     @property
     def groups(self) -> int:
@@ -136,28 +174,41 @@ class Geometry:
 
     @property
     def product(self) -> Product:
-        y, x = self.y, self.x
-        batch, rows = y.phases * x.phases * self.groups, self.batch * y.positions * x.positions
-        return Product(batch, rows, self.outputs, self.inputs, y.most_taps * x.most_taps)
+        batch, rows = math.prod(self.phases) * self.groups, self.batch * math.prod(self.positions)
+        return Product(batch, rows, self.outputs, self.inputs, math.prod(self.most_taps))
 
     @property
     def image_axes(self) -> tuple[int, ...]:
-        """The argument for `View.grouped` that gives [batch, y, x, channel], also in 1-D."""
+        """The argument for `View.grouped` that gives [batch, z, y, x, channel], in any rank."""
+        rank = len(self.op.window)
+        return (1, *[0] * (MOST_WINDOW_AXES - rank), *[1] * rank, 1)
+
+    @property
+    def plane_axes(self) -> tuple[int, ...]:
+        """The argument for `View.grouped` that gives [batch, y, x, channel], in 1-D and 2-D."""
         return (1, len(self.op.window) - 1, 1, 1)
 
+    def output_at(self, position: Sequence[Index], phase: Sequence[Index]) -> list[Index]:
+        """The coordinates of the output that has a position within a phase."""
+        return [at * n + own for at, n, own in zip(position, self.phases, phase, strict=True)]
+
     def by_phase(self, weights: Array) -> Array:
-        """The weights as [phase y, phase x, group, tap y, tap x, in, out], filled up with zeros."""
+        """The weights as [*phases, group, *taps, in, out], filled up with zeros."""
         kernel = self.op.by_group(weights)
-        kernel = kernel.reshape(-1, *kernel.shape[-4:])
+        kernel = np.moveaxis(kernel[(None,) * (MOST_WINDOW_AXES - len(self.op.window))], -3, 0)
         if isinstance(self.op, Conv):
-            return kernel.transpose(2, 0, 1, 3, 4)[None, None]
-        shape = (self.groups, self.y.most_taps, self.x.most_taps, self.inputs, self.outputs)
-        result = np.zeros((self.y.phases, self.x.phases, *shape), weights.dtype)
-        for py, rows in enumerate(self.y.taps):
-            for px, columns in enumerate(self.x.taps):
-                own = kernel[np.ix_(rows, columns)].transpose(2, 0, 1, 3, 4)
-                result[py, px, :, : len(rows), : len(columns)] = own
+            return kernel[None, None, None]
+        shape = (*self.phases, self.groups, *self.most_taps, self.inputs, self.outputs)
+        result = np.zeros(shape, weights.dtype)
+        for phase in itertools.product(*map(range, self.phases)):
+            taps = [sweep.taps[own] for sweep, own in zip(self.sweeps, phase, strict=True)]
+            result[*phase, :, *(slice(len(own)) for own in taps)] = kernel[:, *np.ix_(*taps)]
         return result
+
+
+def all_of(conditions: Iterable[Condition]) -> Condition:
+    """The conjunction of some conditions. That of none is True."""
+    return functools.reduce(operator.and_, conditions, True)
 
 
 def taps_inside(first: Index, taps: Index, step: int, size: int) -> tuple[Index, Index]:

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Scope
 from tilewright.graph.model import Node
-from tilewright.graph.ops.layers import Window, WindowAxis
+from tilewright.graph.ops.layers import MOST_WINDOW_AXES, Window, WindowAxis
 from tilewright.graph.tensor import Shape, Unsupported, require
 
 
@@ -61,7 +61,7 @@ class OnnxOpBuilder(Scope):
 
 def unpadded_window(x: Node, kernel: Shape, strides: Shape, dilations: Shape = ()) -> Window:
     """Checks a kernel, its strides and dilations, and returns their window without padding."""
-    if len(kernel) > 2:
+    if len(kernel) > MOST_WINDOW_AXES:
         raise Unsupported(f"a {len(kernel)}-D kernel")
     fits = x.rank == len(kernel) + 2 > 2
     require(fits, f"a {len(kernel)}-D kernel does not fit the input {list(x.shape)}")

@@ -20,6 +20,8 @@ FIELDS: Mapping[str, Mapping[str, str | None]] = {
     "dense": {"m": None, "k": None, "n": None, "batch": "1", "tail": ""},
     "conv2d": _CONV,
     "conv2d_transpose": {**_CONV, "output_padding": "0"},
+    "conv3d": {"d": None, **_CONV},
+    "conv3d_transpose": {"d": None, **_CONV, "output_padding": "0"},
 }
 TAILS = ("bias", "residual", "relu", "relu6")
 
@@ -61,7 +63,8 @@ def _graph(name: str, fields: Mapping[str, str]) -> Graph:
     def sizes(key: str, count: int, least: int = 1) -> Shape:
         parts = fields.get(key, "0").split("x")
         valid = len(parts) in (1, count) and all(p.isdecimal() and int(p) >= least for p in parts)
-        require(valid, f"{key} must be a whole number from {least} up" + " or AxB" * (count - 1))
+        each = f" or {'x'.join('ABC'[:count])}" * (count > 1)
+        require(valid, f"{key} must be a whole number from {least} up" + each)
         return tuple(map(int, parts)) * (count // len(parts))
 
     def variable(key: str, *shape: int) -> Node:
@@ -77,16 +80,16 @@ def _graph(name: str, fields: Mapping[str, str]) -> Graph:
         batch = () if batch == (1,) else batch
         y = g.apply(Dense(), variable("x", *batch, m, k), weights(*batch, k, n))
     else:
-        keys = ("batch", "h", "w", "cin", "cout", "groups")
-        (n,), (h,), (w,), (cin,), (cout,), (groups,) = (sizes(key, 1) for key in keys)
+        keys = ("batch", "cin", "cout", "groups")
+        (n,), (cin,), (cout,), (groups,) = (sizes(key, 1) for key in keys)
         require(cin % groups == cout % groups == 0, "groups must divide cin and cout")
-        kernel, before = sizes("kernel", 2), sizes("pad", 2, 0)
-        after = [p - extra for p, extra in zip(before, sizes("output_padding", 2, 0), strict=True)]
-        window = tuple(
-            map(WindowAxis, kernel, sizes("stride", 2), sizes("dilation", 2), before, after)
-        )
-        x = variable("x", n, h, w, cin)
-        if name == "conv2d":
+        rank = len(size := [sizes(key, 1)[0] for key in "dhw" if key in fields])
+        kernel, stride, dilation = (sizes(key, rank) for key in ("kernel", "stride", "dilation"))
+        before, extras = sizes("pad", rank, 0), sizes("output_padding", rank, 0)
+        after = [pad - extra for pad, extra in zip(before, extras, strict=True)]
+        window = tuple(map(WindowAxis, kernel, stride, dilation, before, after))
+        x = variable("x", n, *size, cin)
+        if not name.endswith("transpose"):
             y = g.apply(Conv(window, groups), x, weights(cout, cin // groups, *kernel))
         else:
             y = g.apply(ConvTranspose(window, groups), x, weights(cin, cout // groups, *kernel))

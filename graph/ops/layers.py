@@ -51,6 +51,7 @@ class WindowAxis:
 
 
 Window = tuple[WindowAxis, ...]
+MOST_WINDOW_AXES = 3
 _PER_AXIS = ("stride", "dilation", "before", "after")  # the fields of a window in a key
 
 
@@ -150,7 +151,7 @@ class Convolution(Layer):
 class Conv(Convolution):
     """An ordinary convolution. Weights are [out, in / groups, *kernel]."""
 
-    name = "conv2d"
+    name = "conv2d"  # in any rank
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, w = operands

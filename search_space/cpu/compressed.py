@@ -135,18 +135,14 @@ def locate_tap(b: KernelBuilder, g: Geometry, batch: Index, tap: Index) -> tuple
 
     The stored taps are in the kernel's order. A tap that a phase lacks gives the first.
     """
-    py, px, group = ir.unravel(batch, g.y.phases, g.x.phases, g.groups)
+    *phase, group = ir.unravel(batch, *g.phases, g.groups)
     if isinstance(g.op, Conv):
         return group, tap * g.inputs
-    places = zip((g.y, g.x), (py, px), ir.unravel(tap, g.y.most_taps, g.x.most_taps), strict=True)
-    y, x = (
-        b.look_up(
-            [t for own in sweep.taps for t in (*own, *[0] * (sweep.most_taps - len(own)))],
-            phase * sweep.most_taps + at,
-        )
-        for sweep, phase, at in places
-    )
-    return group, (y * g.op.window[-1].kernel + x) * g.inputs
+    stored: Index = 0
+    for sweep, own, at in zip(g.sweeps, phase, ir.unravel(tap, *g.most_taps), strict=True):
+        table = [t for taps in sweep.taps for t in (*taps, *[0] * (sweep.most_taps - len(taps)))]
+        stored = stored * sweep.kernel + b.look_up(table, own * sweep.most_taps + at)
+    return group, stored * g.inputs
 
 
 class DecodesFirst(CompressedLayerTemplate):

@@ -38,7 +38,7 @@ class DecodingPlan(Plan):
     @cached_property
     def transform_cycles(self) -> float:
         g = self.geometry
-        filters = g.groups * g.inputs * ceil_div(g.outputs, self.target.lanes)
+        filters = g.groups * self.depth * ceil_div(g.outputs, self.target.lanes)
         decoding = self.y.taps * self.x.taps * self.weights.decoding_cycles
         own = self.row_blocks * filters * (self.points * POINT_CYCLES + decoding)
         return super().transform_cycles + own
@@ -63,8 +63,9 @@ class _DecodedFilters(View):
     geometry: Geometry
 
     def load(self, index: Sequence[Index], lanes: int = 1, along: int = -1, step: int = 1) -> Value:
-        (_, _, group, vector, ty, tx, channel, _), g = index, self.geometry
-        row, column = (ty * g.x.most_taps + tx) * g.inputs + channel, vector * lanes
+        (*_, group, vector, tz, ty, tx, channel, _), g = index, self.geometry
+        tap = (tz * g.y.most_taps + ty) * g.x.most_taps + tx
+        row, column = tap * g.inputs + channel, vector * lanes
         count = _panel_columns(self.weights, column)
         return next(self.weights.rows(self.builder, group, row, 1, column, count))
 
@@ -103,19 +104,20 @@ class DecodedWeights(TransformedWeights):
         b, plan, weights, lanes = self.b, self.plan, self.plan.weights, self.plan.target.lanes
         width, across = plan.columns.size, plan.x.taps
         vectors = ir.smaller(ceil_div(weights.shape[2], lanes) - first // lanes, width // lanes)
-        step = weights.rows_per_step(weights.rows_per_element, plan.depth)
-        for channel, count in b.spans(plan.depth, step):
-            with b.loop(vectors) as vector:
-                column = first + vector * lanes
+        inputs, in_plane = plan.plane_depth, plan.y.taps * across
+        step = weights.rows_per_step(weights.rows_per_element, inputs)
+        for channel, count in b.spans(inputs, step):
+            with b.loop(plan.geometry.z.most_taps) as tz, b.loop(vectors) as vector:
+                column, row = first + vector * lanes, tz * in_plane * inputs + channel
                 columns = _panel_columns(weights, column)
                 by_tap = [
-                    weights.rows(b, group, channel + tap * plan.depth, step, column, columns)
-                    for tap in range(plan.y.taps * across)
+                    weights.rows(b, group, row + tap * inputs, step, column, columns)
+                    for tap in range(in_plane)
                 ]
                 for offset in range(count):
                     taps = [next(rows) for rows in by_tap]
                     kernel = [taps[x::across] for x in range(across)]
                     results = both_ways(weight_transform, plan.y, plan.x, kernel)
-                    line = scratch + (channel + offset) * width + vector * lanes
-                    for point, value in enumerate(value for row in results for value in row):
+                    line = scratch + (tz * inputs + channel + offset) * width + vector * lanes
+                    for point, value in enumerate(value for own in results for value in own):
                         b.store(line + point * stride, value)

@@ -2,7 +2,7 @@
 
 for each band of output rows and block of channels, in parallel:
     for each tile of pixels across, and each tile of channels:
-        for each input row under the tile:              a loop, or unrolled: `unroll`
+        for each plane, and input row, under the tile:  a loop, or rows unrolled: `unroll`
             for each input pixel of that row, which is loaded once:
                 sums[rows, pixels] += pixel * weight, for each window that has it
 """
@@ -102,7 +102,7 @@ class Depthwise(LayerTemplate):
             "channel_blocks": 1,
             "split": "rows",
         }
-        if g.batch * g.y.outputs < self.target.threads:
+        if g.batch * g.z.outputs * g.y.outputs < self.target.threads:
             config["channel_blocks"] = at_most(
                 knobs["channel_blocks"], self._channels(config).count
             )
@@ -125,36 +125,37 @@ class Depthwise(LayerTemplate):
             copy = View.scratch(b, image.dtype, image.shape)
             copy_tensor(b, image, Output(copy).bounded_like(output, [0]), self.lanes)
             image = copy
-        kernel = View.dense(b, weights, (g.y.most_taps, g.x.most_taps, g.groups))
+        kernel = View.dense(b, weights, (*g.most_taps, g.groups))
 
         bands = Tiling(g.y.outputs, config["rows"])
 
-        def tile(
-            n: Index, y: Index, rows: int, x: Index, pixels: int, c: Index, count: int
-        ) -> None:
-            lanes = widths(count, self.lanes)
+        def tile(first: Sequence[Index], rows: int, pixels: int, count: int) -> None:
+            (n, z, y, x, c), lanes = first, widths(count, self.lanes)
             sums = [RegisterTile(b, self.sum_dtype, pixels, lanes) for _ in range(rows)]
-            top, left = y * g.y.stride + g.y.starts[0], x * g.x.stride + g.x.starts[0]
-            for input_row, readers in self._down(b, config, top, sums):
-                self._multiply_row(image, kernel, (n, input_row, left, c), readers)
+            front, top, left = (
+                at * sweep.stride + sweep.starts[0]
+                for at, sweep in zip((z, y, x), g.sweeps, strict=True)
+            )
+            with b.loop(*taps_inside(front, g.z.most_taps, g.z.step, g.z.size)) as tz:
+                for input_row, readers in self._down(b, config, top, sums):
+                    corner = (n, front + tz * g.z.step, input_row, left, c)
+                    self._multiply_row(image, kernel, tz, corner, readers)
             for row, own in enumerate(sums):
                 if not self._may_skip_padding:
-                    self._multiply_padding(kernel, own, top + row * g.y.stride, left, c)
+                    self._multiply_padding(kernel, own, (front, top + row * g.y.stride, left, c))
                 for offset, values in own.results(count):
-                    output.store_rows((n, y + row, x, c + offset), values, across=2)
+                    output.store_rows((n, z, y + row, x, c + offset), values, across=3)
 
-        by_rows, lines = (
-            config["split"] == "rows",
-            (output.axis(0), output.axis(1).tiles(bands.size)),
-        )
+        by_rows = config["split"] == "rows"
+        lines = (output.axis(0), output.axis(1), output.axis(2).tiles(bands.size))
         axes = (*lines, blocks) if by_rows else (blocks, *lines)
         with parallel_over(b, axes, self.parallel(config)) as point:
-            n, band, block = point if by_rows else (*point[1:], point[0])
+            n, z, band, block = point if by_rows else (*point[1:], point[0])
             for y, rows in bands.cases(b, band):
-                for x, pixels in self._across(b, config["pixels"], output.axis(2)):
+                for x, pixels in self._across(b, config["pixels"], output.axis(3)):
                     with b.loop(*share(channels.count, blocks, block)) as channel_tile:
                         for c, count in channels.cases(b, channel_tile):
-                            tile(n, y, rows, x, pixels, c, count)
+                            tile((n, z, y, x, c), rows, pixels, count)
 
     def _down(
         self, b: KernelBuilder, config: Config, top: Index, sums: Sequence[RegisterTile]
@@ -175,10 +176,10 @@ class Depthwise(LayerTemplate):
                 yield top + dy, readers[dy]
 
     def _multiply_row(
-        self, image: View, kernel: View, corner: Sequence[Index], readers: Readers
+        self, image: View, kernel: View, tz: Index, corner: Sequence[Index], readers: Readers
     ) -> None:
         """Accumulates a row of the image from `corner` on. Only the weights stay in registers."""
-        x, (n, y, left, c), first = self.geometry.x, corner, readers[0][0]
+        x, (*row, left, c), first = self.geometry.x, corner, readers[0][0]
         places = itertools.product(range(len(first.sums)), range(x.most_taps))
         uses = sorted((pixel * x.stride + tx * x.step, pixel, tx) for pixel, tx in places)
         for v, width in enumerate(first.lanes):
@@ -186,21 +187,20 @@ class Depthwise(LayerTemplate):
             for dx, own in itertools.groupby(uses, key=lambda use: use[0]):
                 if isinstance(left, int) and not 0 <= left + dx < x.size:
                     continue
-                value = image.load((n, y, left + dx, at), width)
+                value = image.load((*row, left + dx, at), width)
                 for (_, pixel, tx), (sums, ty) in itertools.product(own, readers):
                     if (ty, tx) not in weights:
-                        weights[ty, tx] = kernel.load((ty, tx, at), width)
+                        weights[ty, tx] = kernel.load((tz, ty, tx, at), width)
                     sums.add(pixel, v, value, weights[ty, tx])
 
-    def _multiply_padding(
-        self, kernel: View, sums: RegisterTile, top: Index, left: Index, c: Index
-    ) -> None:
+    def _multiply_padding(self, kernel: View, sums: RegisterTile, corner: Sequence[Index]) -> None:
         """Adds zero times each weight that lies over the padding, which may give NaN."""
-        b, g = kernel.builder, self.geometry
-        with b.loop(g.y.most_taps) as ty, b.loop(g.x.most_taps) as tx:
-            row_inside = ir.within(top + ty * g.y.step, g.y.size)
+        b, g, (front, top, left, c) = kernel.builder, self.geometry, corner
+        with b.loop(g.z.most_taps) as tz, b.loop(g.y.most_taps) as ty, b.loop(g.x.most_taps) as tx:
+            row_inside = ir.within(front + tz * g.z.step, g.z.size)
+            row_inside &= ir.within(top + ty * g.y.step, g.y.size)
             for v, width in enumerate(sums.lanes):
-                weight = kernel.load((ty, tx, c + v * self.lanes), width)
+                weight = kernel.load((tz, ty, tx, c + v * self.lanes), width)
                 for pixel in range(len(sums.sums)):
                     column = left + pixel * g.x.stride + tx * g.x.step
                     inside = row_inside & ir.within(column, g.x.size)
@@ -214,7 +214,7 @@ class Depthwise(LayerTemplate):
         """
         g, weights = self.geometry, self.task.operands[1]
         finite = self.sum_dtype != "float32" or (weights.constant and not g.op.plain)
-        return finite or not (g.y.padded or g.x.padded)
+        return finite or not g.padded
 
     def _channels(self, config: Config) -> Tiling:
         return Tiling(self.geometry.groups, config["vectors"] * self.lanes)
@@ -241,10 +241,10 @@ class Depthwise(LayerTemplate):
         bands = ceil_div(g.y.outputs, rows)
         return {
             **tile_features(self.target, rows * pixels, config["vectors"]),
-            **self.balance(config, g.batch * bands * config["channel_blocks"]),
+            **self.balance(config, g.batch * g.z.outputs * bands * config["channel_blocks"]),
             "tile_fill": filled(g.x.outputs, pixels)
             * filled(g.groups, self._channels(config).size),
             "loads_per_fma": g.x.stride / g.x.most_taps + 2 / pixels,
-            "taps": g.y.most_taps * g.x.most_taps,
+            "taps": g.product.taps,
             "columns_per_data_pass": g.groups / config["channel_blocks"],
         }

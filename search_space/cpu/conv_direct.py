@@ -1,10 +1,12 @@
 """Any convolution, as a product of pixels by output channels. No patches are copied out."""
 
+import math
+from collections.abc import Sequence
 from functools import cached_property
 
 from tilewright.codegen import ir
 from tilewright.codegen.extents import PaddedAxis
-from tilewright.codegen.ir import Condition, Index, Value
+from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Convolution
@@ -12,7 +14,7 @@ from tilewright.graph.tensor import Array
 from tilewright.search_space.cpu.gemm import Tile
 from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.padding import framed
-from tilewright.search_space.geometry import Geometry
+from tilewright.search_space.geometry import Geometry, Sweep, all_of
 from tilewright.search_space.matrices import Product
 from tilewright.search_space.template import Config, Knobs
 
@@ -40,7 +42,7 @@ class Direct(GemmTemplate):
 
         The copy is padded and channels-last.
         """
-        padded = self.geometry.y.padded or self.geometry.x.padded
+        padded = self.geometry.padded
         if self.task.operands[0].layout:
             return ("copy",) if padded else ("in_place", "copy")
         return ("in_place", "copy") if padded else ("in_place",)
@@ -65,71 +67,73 @@ class Direct(GemmTemplate):
 
         matrices = blocking.packed(b, weights, (self.product.batch,))
         for tile in blocking.tiles(b, matrices, threads, self._product_axes(output)):
-            py, px, group = ir.unravel(tile.place.batch, g.y.phases, g.x.phases, g.groups)
+            *phase, group = ir.unravel(tile.place.batch, *g.phases, g.groups)
             pixels = self._pixels(tile)
-            self._multiply(tile, image, pixels, py, px, group * depth + tile.first_channel)
+            self._multiply(tile, image, pixels, phase, group * depth + tile.first_channel)
             for column, sums in tile.results():
                 channel = group * g.outputs + column
-                if g.y.phases == g.x.phases == 1:
-                    tile.place.own_rows.store(output.grouped(0, 3, 1), 0, channel, sums)
+                if math.prod(g.phases) == 1:
+                    tile.place.own_rows.store(output.grouped(0, 4, 1), 0, channel, sums)
                     continue
-                places = [
-                    (n, y * g.y.phases + py, x * g.x.phases + px, channel) for n, y, x in pixels
-                ]
-                if not (g.y.ragged or g.x.ragged):
+                places = [(n, *g.output_at(position, phase), channel) for n, *position in pixels]
+                if not any(sweep.ragged for sweep in g.sweeps):
                     output.store_each(places, sums)
                     continue
                 for place, value in zip(places, sums, strict=True):
-                    with b.when(g.y.has_output(place[1]) & g.x.has_output(place[2])):
+                    with b.when(all_of(map(Sweep.has_output, g.sweeps, place[1:-1]))):
                         output.store(place, value)
 
     def _product_axes(self, output: Output) -> list[PaddedAxis]:
         """The product's batch, rows and columns. With phases, only whole images are left out."""
         g, p = self.geometry, self.product
-        rows = output.grouped(3, 1).axis(0)
-        if g.y.phases > 1 or g.x.phases > 1:
+        rows = output.grouped(4, 1).axis(0)
+        if math.prod(g.phases) > 1:
             rows = PaddedAxis.of(output.axis(0), p.rows // g.batch)
         return [PaddedAxis.of(p.batch), rows, PaddedAxis.of(p.columns)]
 
     def _pixels(self, tile: Tile) -> list[list[Index]]:
         g = self.geometry
-        return [ir.unravel(row, g.batch, g.y.positions, g.x.positions) for row in tile.rows]
+        return [ir.unravel(row, g.batch, *g.positions) for row in tile.rows]
 
     def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
         if config["source"] == "in_place":
             return image
         g, threads = self.geometry, self.parallel(config)
-        return framed(b, g, image, batch, (g.y.padded_size, g.x.padded_size), self.lanes, threads)
+        return framed(b, g, image, batch, g.padded_size, self.lanes, threads)
 
     def _multiply(
-        self, tile: Tile, image: View, pixels: list[list[Index]], py: Index, px: Index, c: Index
+        self, tile: Tile, image: View, pixels: list[list[Index]], phase: Sequence[Index], c: Index
     ) -> None:
         b, g, framed = tile.b, self.geometry, tile.config["source"] == "copy"
-        if g.y.pointwise and g.x.pointwise:
-            flat = image.grouped(3, 1)
-            tile.multiply([flat.address(row, c) for row in tile.rows], image.step(3))
+        if g.pointwise:
+            flat = image.grouped(4, 1)
+            tile.multiply([flat.address(row, c) for row in tile.rows], image.step(4))
             return
-        top = b.look_up(g.y.starts, py) + g.y.before * framed
-        left = b.look_up(g.x.starts, px) + g.x.before * framed
-        corners = [(n, top + y * g.y.stride, left + x * g.x.stride) for n, y, x in pixels]
-        test_y, test_x = g.y.padded and not framed, g.x.padded and not framed
-        # Where a row of the window is contiguous in memory, one loop covers all of its taps.
-        contiguous = image.step(2) * g.x.step == image.step(3) * tile.blocking.depth
-        run = (
-            g.x.most_taps
-            if contiguous and not test_x and min(g.x.tap_counts) == g.x.most_taps
-            else 1
+        pz, py, px = phase
+        front, top, left = (
+            b.look_up(sweep.starts, own) + sweep.before * framed
+            for sweep, own in zip(g.sweeps, phase, strict=True)
         )
+        corners = [
+            (n, front + z * g.z.stride, top + y * g.y.stride, left + x * g.x.stride)
+            for n, z, y, x in pixels
+        ]
+        tested = [] if framed else [at for at, sweep in enumerate(g.sweeps) if sweep.padded]
+        # Where a row of the window is contiguous in memory, one loop covers all of its taps.
+        contiguous = image.step(3) * g.x.step == image.step(4) * tile.blocking.depth
+        is_whole = (framed or not g.x.padded) and min(g.x.tap_counts) == g.x.most_taps
+        run = g.x.most_taps if contiguous and is_whole else 1
         zeros = b.zeros(image.dtype, tile.blocking.depth * run)
 
         with (
+            b.loop(b.look_up(g.z.tap_counts, pz)) as tz,
             b.loop(b.look_up(g.y.tap_counts, py)) as ty,
             b.loop(b.look_up(g.x.tap_counts, px) // run) as tx,
         ):
-            dy, dx, rows = ty * g.y.step, tx * g.x.step, []
-            for n, y, x in corners:
-                inside: Condition = ir.within(y + dy, g.y.size) if test_y else True
-                inside &= ir.within(x + dx, g.x.size) if test_x else True
-                address = image.address(n, y, x, c) + (image.offset(1, dy) + image.offset(2, dx))
+            shift, rows = (tz * g.z.step, ty * g.y.step, tx * g.x.step), []
+            for n, *corner in corners:
+                inside = all_of(ir.within(corner[at] + shift[at], g.sweeps[at].size) for at in tested)
+                address = image.address(n, *corner, c) + sum(map(image.offset, (1, 2, 3), shift))
                 rows.append(ir.select(inside, address, zeros))
-            tile.multiply(rows, image.step(3), ty * g.x.most_taps + tx, run)
+            tap = (tz * g.y.most_taps + ty) * g.x.most_taps + tx
+            tile.multiply(rows, image.step(4), tap, run)

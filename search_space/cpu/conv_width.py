@@ -73,37 +73,39 @@ class AlongWidth(LayerTemplate):
         g, threads = self.geometry, self.parallel(config)
         image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
         line = ceil_div(g.x.padded_size, g.x.stride) + self.lanes  # a last vector may hang over
-        frame = View.scratch(
-            b, image.dtype, (g.batch, g.y.padded_size, image.shape[3], g.x.stride, line)
-        )
-        frame = frame.transposed((0, 1, 4, 3, 2)).grouped(1, 1, 2, 1)
+        lines = (g.batch, g.z.padded_size, g.y.padded_size, image.shape[-1])
+        frame = View.scratch(b, image.dtype, (*lines, g.x.stride, line))
+        frame = frame.transposed((0, 1, 2, 5, 4, 3)).grouped(1, 1, 1, 2, 1)
         copy_padded(b, g, image, frame, output.axis(0), self.lanes, threads)
-        taps = (g.y.most_taps, g.x.most_taps, g.inputs, g.outputs)
-        kernel = View.dense(b, weights, (g.y.phases, g.x.phases, g.groups, *taps))
+        kernel = View.dense(b, weights, (*g.phases, g.groups, *g.most_taps, g.inputs, g.outputs))
 
         def tile(x: Index, count: int, first: Index, channels: int) -> None:
-            position, py = ir.unravel(y, g.y.positions, g.y.phases)
-            top = b.look_up(g.y.starts, py) + g.y.before + position * g.y.stride
+            plane, pz = ir.unravel(z, g.z.positions, g.z.phases)
+            row, py = ir.unravel(y, g.y.positions, g.y.phases)
+            front = b.look_up(g.z.starts, pz) + g.z.before + plane * g.z.stride
+            top = b.look_up(g.y.starts, py) + g.y.before + row * g.y.stride
             left = b.look_up(g.x.starts, px) + g.x.before
             sums = RegisterTile(
                 b, self.sum_dtype, channels, [self.lanes] * ceil_div(count, self.lanes)
             )
             with (
+                b.loop(b.look_up(g.z.tap_counts, pz)) as tz,
                 b.loop(b.look_up(g.y.tap_counts, py)) as ty,
                 b.loop(b.look_up(g.x.tap_counts, px)) as tx,
             ):
+                pixel = (n, front + tz * g.z.step, top + ty * g.y.step, left + tx * g.x.step)
                 for start, steps in b.spans(g.inputs, config["unroll"]):
                     for c in (start + step for step in range(steps)):
-                        at = (n, top + ty * g.y.step, left + tx * g.x.step, group * g.inputs + c)
-                        scalars = kernel.address(py, px, group, ty, tx, c, first)
-                        sums.step([scalars + i for i in range(channels)], frame.address(*at) + x)
-            for offset, values in sums.results(count):
-                index = (n, y, (x + offset) * g.x.phases + px, group * g.outputs + first)
-                output.store_rows(index, values, across=3, along=2, step=g.x.phases)
+                        scalars = kernel.address(pz, py, px, group, tz, ty, tx, c, first)
+                        values = frame.address(*pixel, group * g.inputs + c) + x
+                        sums.step([scalars + i for i in range(channels)], values)
+            for offset, results in sums.results(count):
+                index = (n, z, y, (x + offset) * g.x.phases + px, group * g.outputs + first)
+                output.store_rows(index, results, across=4, along=3, step=g.x.phases)
 
-        x_tiles = output.axis(2).tiles(config["vectors"] * self.lanes * g.x.phases)
-        axes: list[int | PaddedAxis] = [*output.axes[:2], g.groups, x_tiles, g.x.phases]
-        with parallel_over(b, axes, threads) as (n, y, group, x_tile, px):
+        x_tiles = output.axis(3).tiles(config["vectors"] * self.lanes * g.x.phases)
+        axes: list[int | PaddedAxis] = [*output.axes[:3], g.groups, x_tiles, g.x.phases]
+        with parallel_over(b, axes, threads) as (n, z, y, group, x_tile, px):
             # The later phases may be one output short.
             for whole in b.branches(g.x.has_output((g.x.positions - 1) * g.x.phases + px)):
                 across = Tiling(g.x.positions - (not whole), config["vectors"] * self.lanes)
@@ -115,7 +117,7 @@ class AlongWidth(LayerTemplate):
     def _items(self, config: Config) -> tuple[int, ...]:
         g = self.geometry
         tiles = ceil_div(g.x.positions, config["vectors"] * self.lanes)
-        return g.batch, g.y.outputs, g.groups, tiles, g.x.phases
+        return g.batch, g.z.outputs, g.y.outputs, g.groups, tiles, g.x.phases
 
     def features(self, config: Config) -> dict[str, float]:
         g, channels, vectors = self.geometry, config["channels"], config["vectors"]
@@ -123,5 +125,5 @@ class AlongWidth(LayerTemplate):
             **tile_features(self.target, channels, vectors),
             **self.balance(config, math.prod(self._items(config))),
             "tile_fill": filled(g.outputs, channels) * filled(g.x.positions, vectors * self.lanes),
-            "steps": g.y.most_taps * g.x.most_taps * g.inputs,
+            "steps": g.product.taps * g.inputs,
         }

@@ -4,6 +4,8 @@ Tiles of the image are transformed, multiplied by transformed weights, and trans
 also serves the phases of a transposed convolution, and a strided one once its stride is folded
 into the channels. The price is larger weights and a little more rounding, which
 `winograd_guard` keeps small for every window.
+
+In 3-D a tile still lies in one plane. The planes under its windows count as further channels.
 """
 
 import itertools
@@ -181,9 +183,10 @@ class Winograd(LayerTemplate):
                     s.padded_size,
                     s.before + max(s.starts) + (n * f.outputs + f.taps - 1) * s.stride,
                 )
-                for s, f, n in zip((g.y, g.x), (plan.y, plan.x), plan.grid[1:], strict=True)
+                for s, f, n in zip((g.y, g.x), (plan.y, plan.x), plan.grid[2:], strict=True)
             )
-            image = framed(b, g, image, output.axis(0), (height, width), self.lanes, threads)
+            size = (g.z.padded_size, height, width)
+            image = framed(b, g, image, output.axis(0), size, self.lanes, threads)
         emit_winograd(b, plan, image, self.transformed(b, plan, weights), output, threads)
 
     def transformed(self, b: KernelBuilder, plan: Plan, weights: Value) -> TransformedWeights:

@@ -178,10 +178,12 @@ class IntegerConv(PackedInt8, Direct):
     ) -> None:
         if self._signed:
             g = self.geometry
-            shape = (1, 1, g.y.phases, 1, g.x.phases, output.shape[-1])
-            spread = (g.batch, g.y.positions, g.y.phases, g.x.positions, *shape[-2:])
+            # Each axis of the image is taken as two: the position, and the phase.
+            shape = (1, *(n for phases in g.phases for n in (1, phases)), output.shape[-1])
+            spread = (g.batch, *(n for s in g.sweeps for n in (s.positions, s.phases)), shape[-1])
             amounts = self._compensation(b, config, weights, shape).broadcast(spread)
-            axes = (1, 2, 2, 1) if len(output.shape) == 4 else (1, 4, 1)
+            later = [2] * (len(g.op.window) - 1)
+            axes = (1, 2 * len(g.sweeps) - sum(later), *later, 1)
             output = output.after_adding(amounts.grouped(*axes))
         super().emit_layer(b, config, data, weights, output)
 
@@ -192,7 +194,7 @@ class IntegerConv(PackedInt8, Direct):
         Sums of bytes can be so short that computing each pixel's address is costly.
         """
         g = self.geometry
-        heights = () if (g.y.pointwise and g.x.pointwise) or self.task.extents else LINE_HEIGHTS
+        heights = () if g.pointwise or self.task.extents else LINE_HEIGHTS
         return [height for height in heights if g.x.positions % height == 0]
 
     def knobs(self) -> Knobs:
@@ -213,14 +215,14 @@ class IntegerConv(PackedInt8, Direct):
         pixels = super()._pixels(tile)
         if tile.config["rows"] not in self._within_lines:
             return pixels
-        n, y, x = pixels[0]
-        return [[n, y, x + step] for step in range(len(pixels))]
+        *line, x = pixels[0]
+        return [[*line, x + step] for step in range(len(pixels))]
 
     def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
         if config["source"] == "in_place":
             return image.as_words()
         g = self.geometry
-        shape = (g.batch, g.y.padded_size, g.x.padded_size, image.shape[3])
+        shape = (g.batch, *g.padded_size, image.shape[-1])
         frame, words = self._scratch(b, shape, g.groups)
         copy_padded(b, g, image, frame, batch, self.lanes * self.terms, self.parallel(config))
         return words

@@ -20,7 +20,7 @@ def framed(
     threads: int,
 ) -> View:
     """A channels-last copy of the image, with its padding."""
-    frame = View.scratch(b, image.dtype, (g.batch, *size, image.shape[3]))
+    frame = View.scratch(b, image.dtype, (g.batch, *size, image.shape[-1]))
     copy_padded(b, g, image, frame, batch, lanes, threads)
     return frame
 
@@ -35,20 +35,20 @@ def copy_padded(
     threads: int,
 ) -> None:
     """Emits a stage that copies an image into a zero-padded buffer with contiguous rows."""
-    _, height, _, channels = frame.shape
-    whole = 1 + sum((size - 1) * stride for axis in frame.axes[2:] for size, stride in axis)
+    _, planes, height, _, channels = frame.shape
+    whole = 1 + sum((size - 1) * stride for axis in frame.axes[3:] for size, stride in axis)
     output = Output.converting(frame, image.dtype)
-    with parallel_over(b, (batch, height), threads) as (n, row):
-        y = row - g.y.before
-        for inside in b.branches(ir.within(y, g.y.size)):
+    with parallel_over(b, (batch, planes, height), threads) as (n, plane, row):
+        z, y = plane - g.z.before, row - g.y.before
+        for inside in b.branches(ir.within(z, g.z.size) & ir.within(y, g.y.size)):
             margins = [(0, whole)]
-            if inside and frame.stride(2) == channels:  # whole pixels, so only the two ends
+            if inside and frame.stride(3) == channels:  # whole pixels, so only the two ends
                 end = (g.x.before + g.x.size) * channels
                 margins = [(0, g.x.before * channels), (end, whole - end)]
             for first, length in margins:
                 for start, count in b.spans(length, lanes):
                     zeros = ir.constant(0, ir.Type(frame.dtype, count))
-                    b.store(frame.address(n, row, 0, 0) + first + start, zeros)
+                    b.store(frame.address(n, plane, row, 0, 0) + first + start, zeros)
             if inside:
-                corner = (n, row, g.x.before, 0)
-                copy_plane(b, image, (n, y, 0, 0), output, corner, image.shape[2:], lanes)
+                corner = (n, plane, row, g.x.before, 0)
+                copy_plane(b, image, (n, z, y, 0, 0), output, corner, image.shape[3:], lanes)

@@ -10,7 +10,7 @@ from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.basic import Reduce
 from tilewright.graph.ops.layers import Pool
 from tilewright.search_space.cpu.tiling import sweep
-from tilewright.search_space.elements import as_images, as_terms, finished, pooled, reduced, reducer
+from tilewright.search_space.elements import as_terms, finished, pooled, reduced, reducer
 
 CHAINS = 4  # vectors reduced side by side, since each addition waits for the one before
 
@@ -40,11 +40,10 @@ def emit_reduce(b: KernelBuilder, source: View, output: Output, lanes: int, op: 
         output.store((row, column, 0), finished(op, value, terms), along=1)
 
 
-def emit_pool(b: KernelBuilder, source: View, output: Output, lanes: int, op: Pool) -> None:
-    image, output = as_images(source, output, op)
+def emit_pool(b: KernelBuilder, image: View, output: Output, lanes: int, op: Pool) -> None:
     *pixels, channels = output.shape
     cost = math.prod(slide.kernel for slide in op.window)
-    rows = output.grouped(3, 1).axis(0)
+    rows = output.grouped(len(pixels), 1).axis(0)
     for pixel, channel, count in sweep(b, rows, channels, lanes * CHAINS, cost):
         index = (*ir.unravel(pixel, *pixels), channel)
         output.store(index, pooled(image, op, index, count))

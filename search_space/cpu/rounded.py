@@ -208,16 +208,15 @@ class RoundedConv(RoundedGemm, Direct):
     def _steps(self) -> tuple[int, ...]:
         """The distances between the pixels that are read. A strided 1x1 filter skips some."""
         g = self.geometry
-        return (1, *(s.stride if s.most_taps == 1 and not s.padded else 1 for s in (g.y, g.x)), 1)
+        return (1, *(s.stride if s.most_taps == 1 and not s.padded else 1 for s in g.sweeps), 1)
 
     @property
     def _rounded_rows(self) -> int:
-        return super()._rounded_rows // (self._steps[1] * self._steps[2])
+        return super()._rounded_rows // math.prod(self._steps)
 
     @property
     def _reads_rows_once(self) -> bool:
-        g = self.geometry
-        return self.product.batch == self.product.taps == 1 and not (g.y.padded or g.x.padded)
+        return self.product.batch == self.product.taps == 1 and not self.geometry.padded
 
     def emit_layer(
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
@@ -226,20 +225,20 @@ class RoundedConv(RoundedGemm, Direct):
             super().emit_layer(b, config, data, weights, output)
             return
         g, matrix = self.geometry, self.blocking(config).packed(b, weights, (1,))
-        size = (g.batch, g.y.positions, g.x.positions, g.inputs)
-        starts = (0, g.y.starts[0], g.x.starts[0], 0)
+        size = (g.batch, *g.positions, g.inputs)
+        starts = (0, *(sweep.starts[0] for sweep in g.sweeps), 0)
         pixels = data.grouped(*g.image_axes).sliced(starts, self._steps, size)
-        rows = output.grouped(*g.image_axes).grouped(0, 3, 1)
-        self._emit_by_blocks(b, config, pixels.grouped(0, 3, 1), matrix, rows)
+        rows = output.grouped(*g.image_axes).grouped(0, 4, 1)
+        self._emit_by_blocks(b, config, pixels.grouped(0, 4, 1), matrix, rows)
 
     def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
-        shape = (*image.shape[:3], self.geometry.groups * self.product.depth)
+        shape = (*image.shape[:-1], self.geometry.groups * self.product.depth)
         words = View.scratch(b, "int32", shape)
         read = (
-            view.sliced((0,) * 4, self._steps, tuple(map(ceil_div, view.shape, self._steps)))
+            view.sliced((0,) * 5, self._steps, tuple(map(ceil_div, view.shape, self._steps)))
             for view in (image, words)
         )
-        pixels, rounded = (view.grouped(3, 1) for view in read)
+        pixels, rounded = (view.grouped(4, 1) for view in read)
         used = PaddedAxis.of(batch, pixels.shape[0] // batch.size)
         self._round_rows(b, config, pixels, rounded, used)
         return words

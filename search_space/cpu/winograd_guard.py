@@ -43,14 +43,14 @@ class GuardTables:
     """
 
     enabled: Value
-    gains: View  # [group, depth]
-    direct: View  # [phase y, phase x, group, vector, tap y, tap x, input, lane]
+    gains: View  # [group, depth of one plane]
+    direct: View  # [*phases, group, vector, *taps, input, lane]
 
     @staticmethod
     def shapes(g: Geometry, lanes: int) -> list[Shape]:
-        panels = (g.y.phases, g.x.phases, g.groups, ceil_div(g.outputs, lanes))
+        panels = (*g.phases, g.groups, ceil_div(g.outputs, lanes))
         gains = (g.groups, g.y.stride * g.x.stride * g.inputs)
-        return [(1,), gains, (*panels, g.y.most_taps, g.x.most_taps, g.inputs, lanes)]
+        return [(1,), gains, (*panels, *g.most_taps, g.inputs, lanes)]
 
     @staticmethod
     def size(g: Geometry, lanes: int) -> int:
@@ -61,8 +61,8 @@ class GuardTables:
     def pack(g: Geometry, lanes: int, weights: Array) -> Array:
         kernel = g.by_phase(weights)
         gains = np.tile(channel_gains(kernel), g.y.stride * g.x.stride)
-        padded = np.pad(kernel, [(0, 0)] * 6 + [(0, -g.outputs % lanes)])
-        direct = np.moveaxis(padded.reshape(*kernel.shape[:-1], -1, lanes), 6, 3)
+        padded = np.pad(kernel, [(0, 0)] * (kernel.ndim - 1) + [(0, -g.outputs % lanes)])
+        direct = np.moveaxis(padded.reshape(*kernel.shape[:-1], -1, lanes), -2, len(g.phases) + 1)
         tables = [np.ones(1), gains, direct]
         return np.concatenate([np.pad(t.ravel(), (0, -t.size % LINE)) for t in tables], dtype="f4")
 
@@ -79,7 +79,7 @@ class GuardTables:
 
 def channel_gains(kernel: Array) -> Array:
     """The guard's gains [group, input], for weights as `Geometry.by_phase` gives them."""
-    squares = np.square(kernel, dtype=np.float64).sum(axis=(0, 1, 3, 4))  # [group, in, out]
+    squares = np.square(kernel, dtype=np.float64).sum(axis=(0, 1, 2, 4, 5, 6))  # [group, in, out]
     totals = squares.sum(axis=1, keepdims=True)
     return np.asarray((squares / np.where(totals > 0, totals, 1)).mean(axis=2))
 
@@ -124,6 +124,7 @@ class TileEnergy:
     """Sums the energy of a tile, and that of a few small boxes in it, the anchors.
 
     Every window contains an anchor. So if each anchor has enough energy, no window needs a check.
+    In 3-D the tile and its anchors reach through all the planes that its windows have.
     """
 
     def __init__(self, b: KernelBuilder, plan: Plan, channels: int) -> None:
@@ -165,60 +166,65 @@ class DirectOutput:
     plan: Plan
     tables: GuardTables
     image: View
-    phase_and_group: tuple[Index, Index, Index]  # phase y, phase x, group
-    position: tuple[Index, Index, Index]  # image, y, x, counted within the phase
+    phase_and_group: tuple[Index, ...]  # the phase along z, y and x, and the group
+    position: tuple[Index, ...]  # image, z, y, x, counted within the phase
 
     def replace_if_weak(self, output: Output, needed: Value, vectors: tuple[Index, Index]) -> None:
         """Recomputes and stores a range of channel vectors, if the window lacks `needed` energy."""
         b, g, lanes = self.b, self.plan.geometry, self.plan.target.lanes
-        (py, px, group), (n, y, x) = self.phase_and_group, self.position
-        y, x = y * g.y.phases + py, x * g.x.phases + px
-        with b.when(ir.compare("less", y, g.y.outputs) & ir.compare("less", x, g.x.outputs)):
+        (*phase, group), (n, *position) = self.phase_and_group, self.position
+        z, y, x = g.output_at(position, phase)
+        in_plane = ir.compare("less", y, g.y.outputs) & ir.compare("less", x, g.x.outputs)
+        with b.when(g.z.has_output(z) & in_plane):
             energy, magnitude = self._measure_window()
             with unless(b, energy > needed), b.loop(*vectors) as vector:
                 # Empty windows are the usual case here: the holes of a mask, or a black border.
                 total = self._multiply(vector, skip=ir.compare("equal", magnitude, 0))
                 for channel, count in Tiling(g.outputs, lanes).cases(b, vector):
-                    output.store((n, y, x, group * g.outputs + channel), ir.pick(total, 0, count))
+                    place = (n, z, y, x, group * g.outputs + channel)
+                    output.store(place, ir.pick(total, 0, count))
 
     def _measure_window(self) -> tuple[Value, Value]:
         """The window's energy, and the sum of its magnitudes, which cannot underflow to zero."""
         b, inputs, lanes = self.b, self.plan.geometry.inputs, self.plan.target.lanes
         energy, magnitude = _Sum(b, inputs, lanes), _Sum(b, inputs, lanes)
-        with self._each_tap() as (_, _, pixel):
+        with self._each_tap() as (_, pixel):
             for channel, count in b.spans(inputs, lanes):
                 x = b.load(pixel + channel, count)
-                energy.add(x * x, self.tables.gains.load((self.phase_and_group[2], channel), count))
+                energy.add(x * x, self.tables.gains.load((self.phase_and_group[-1], channel), count))
                 magnitude.add(ir.unary("abs", x), 1)
         return energy.total(), magnitude.total()
 
     def _multiply(self, vector: Index, skip: Value) -> Value:
         b, lanes = self.b, self.plan.target.lanes
         sums = [b.variable(ir.constant(0, ir.Type("float32", lanes))) for _ in range(CHAINS)]
-        with unless(b, skip), self._each_tap() as (ty, tx, pixel):
+        with unless(b, skip), self._each_tap() as (tap, pixel):
             for first, count in b.spans(self.plan.geometry.inputs, CHAINS):
                 for offset, total in enumerate(sums[:count]):
                     channel = first + offset
                     line = self.tables.direct.load(
-                        (*self.phase_and_group, vector, ty, tx, channel, 0), lanes
+                        (*self.phase_and_group, vector, *tap, channel, 0), lanes
                     )
                     total.set(ir.fma(b.load(pixel + channel), line, total.get()))
         return functools.reduce(Value.__add__, [total.get() for total in sums])
 
     @contextmanager
-    def _each_tap(self) -> Iterator[tuple[Index, Index, Value]]:
+    def _each_tap(self) -> Iterator[tuple[Sequence[Index], Value]]:
         """Loops over the taps that lie in the image. Yields each, with its pixel's address."""
-        b, g, (py, px, group), (n, y, x) = (
-            self.b,
-            self.plan.geometry,
-            self.phase_and_group,
-            self.position,
+        b, g = self.b, self.plan.geometry
+        (*phase, group), (n, *position) = self.phase_and_group, self.position
+        corner = [
+            b.look_up(sweep.starts, own) + at * sweep.stride
+            for sweep, own, at in zip(g.sweeps, phase, position, strict=True)
+        ]
+        planes, down, across = (
+            taps_inside(first, b.look_up(sweep.tap_counts, own), sweep.step, sweep.size)
+            for sweep, own, first in zip(g.sweeps, phase, corner, strict=True)
         )
-        top = b.look_up(g.y.starts, py) + y * g.y.stride
-        left = b.look_up(g.x.starts, px) + x * g.x.stride
-        down = taps_inside(top, b.look_up(g.y.tap_counts, py), 1, g.y.size)
-        across = taps_inside(left, b.look_up(g.x.tap_counts, px), 1, g.x.size)
-        if self.plan.framed:
-            top, left = top + g.y.before, left + g.x.before
-        with b.loop(*down) as ty, b.loop(*across) as tx:
-            yield ty, tx, self.image.address(n, top + ty, left + tx, group * g.inputs)
+        front, top, left = (
+            first + sweep.before * self.plan.framed
+            for sweep, first in zip(g.sweeps, corner, strict=True)
+        )
+        with b.loop(*planes) as tz, b.loop(*down) as ty, b.loop(*across) as tx:
+            pixel = (n, front + tz * g.z.step, top + ty, left + tx, group * g.inputs)
+            yield (tz, ty, tx), self.image.address(*pixel)

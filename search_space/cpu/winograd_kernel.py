@@ -75,12 +75,12 @@ def emit_winograd(
     used = _UsedTiles.of(plan, output)
     blocks = PaddedAxis.of(Digit(plan.row_blocks, used.row_blocks if used.axis.is_padded else None))
     axes: list[int | PaddedAxis] = [plan.column_parts, blocks, *plan.batch]
-    with parallel_over(b, axes, threads) as (part, row_block, py, px, group):
+    with parallel_over(b, axes, threads) as (part, row_block, pz, py, px, group):
         row_tiles = block_range(used.row_tiles(), used.row_blocks(), row_block)
         own_chunks = share(plan.chunks, plan.column_parts, part)
         first, end = map(plan.rows.start, row_tiles)
         end = ir.smaller(end, used.axis.valid().count) if used.axis.is_padded else end
-        block = _TileBlock(b, plan, tables, used.axis, py, px, group, first, end)
+        block = _TileBlock(b, plan, tables, used.axis, pz, py, px, group, first, end)
         with block.each_tile(spread, energies, *unrounded) as (inside, tile, views):
             inside.transform_input(image, tile, *views)
         with b.loop(*own_chunks) as chunk:
@@ -108,9 +108,10 @@ class _UsedTiles:
 
     @staticmethod
     def of(plan: Plan, output: Output) -> "_UsedTiles":
-        g, (images, height, width, _) = plan.geometry, output.axes
+        g, (images, planes, height, width, _) = plan.geometry, output.axes
         down, across = plan.y.outputs * g.y.phases, plan.x.outputs * g.x.phases
-        return _UsedTiles(plan, PaddedAxis.of(images, height.tiles(down), width.tiles(across)))
+        tiles = (planes.tiles(g.z.phases), height.tiles(down), width.tiles(across))
+        return _UsedTiles(plan, PaddedAxis.of(images, *tiles))
 
     def row_tiles(self) -> Index:
         """The number of register tiles that hold them."""
@@ -140,11 +141,16 @@ class _TileBlock:
     plan: Plan
     tables: GuardTables
     grid: PaddedAxis  # all tiles
+    pz: Index
     py: Index
     px: Index
     group: Index
     first: Index  # its position among the tiles that are no padding
     end: Index
+
+    @property
+    def phase_and_group(self) -> tuple[Index, ...]:
+        return self.pz, self.py, self.px, self.group
 
     @contextmanager
     def each_tile(self, *passed: View | Index) -> Iterator[tuple["_TileBlock", Index, list[Any]]]:
@@ -154,7 +160,7 @@ class _TileBlock:
 
         Yields the block, the tile and `passed`, as the routine sees them.
         """
-        own = (self.py, self.px, self.group, ir.as_value(self.first), ir.as_value(self.end))
+        own = (*self.phase_and_group, ir.as_value(self.first), ir.as_value(self.end))
         values = [x.pointer if isinstance(x, View) else x for x in passed]
         with self.b.routine(*own, *values) as inside:
             block = _TileBlock(self.b, self.plan, self.tables, self.grid, *inside[: len(own)])
@@ -170,11 +176,14 @@ class _TileBlock:
     ) -> None:
         floats = unrounded or spread
         b, plan, g, framed = self.b, self.plan, self.plan.geometry, self.plan.framed
-        n, ty, tx = self._coordinates(tile)
+        n, plane, ty, tx = self._coordinates(tile)
         # In a padded copy, the pixels that a stride folds together are adjacent, like more
         # channels.
         folded = g.x.stride if framed and g.groups == 1 else 1
-        zeros, energy = b.zeros("float32", g.inputs), TileEnergy(b, plan, folded * g.inputs)
+        channels = folded * g.inputs
+        zeros, energy = b.zeros("float32", channels), TileEnergy(b, plan, channels)
+        front = b.look_up(g.z.starts, self.pz) + g.z.before * framed + plane * g.z.stride
+        own_taps = b.look_up(g.z.tap_counts, self.pz)
 
         def places(
             sweep: Sweep, f: Filtering, phase: Index, at: Index, fold: Index
@@ -183,21 +192,29 @@ class _TileBlock:
             found = [start + (at * f.outputs + i) * sweep.stride for i in range(f.products)]
             return [(place, framed or ir.within(place, sweep.size)) for place in found]
 
-        with b.loop(g.y.stride) as fy, b.loop(g.x.stride // folded) as fx:
+        with (
+            b.loop(g.z.most_taps) as tz,
+            b.loop(g.y.stride) as fy,
+            b.loop(g.x.stride // folded) as fx,
+        ):
+            z = front + tz * g.z.step
+            # A plane for which this phase has no tap is not in the window, and is not read.
+            has_plane = min(g.z.tap_counts) == g.z.most_taps or ir.within(tz, own_taps)
+            has_plane &= framed or not g.z.padded or ir.within(z, g.z.size)
             rows = [
-                (image.address(n, y, 0, self.group * g.inputs), inside)
+                (image.address(n, z, y, 0, self.group * g.inputs), has_plane & inside)
                 for y, inside in places(g.y, plan.y, self.py, ty, fy)
             ]
             across = [
-                (image.offset(2, x), inside) for x, inside in places(g.x, plan.x, self.px, tx, fx)
+                (image.offset(3, x), inside) for x, inside in places(g.x, plan.x, self.px, tx, fx)
             ]
             columns = [
                 [ir.select(y_inside & x_inside, row + x, zeros) for row, y_inside in rows]
                 for x, x_inside in across
             ]
             depth = (fy * g.x.stride + fx) * g.inputs
-            target = floats.address(tile - self.first, 0, depth)
-            for channel, lanes in b.spans(folded * g.inputs, plan.target.lanes):
+            target = floats.address(tile - self.first, 0, tz * plan.plane_depth + depth)
+            for channel, lanes in b.spans(channels, plan.target.lanes):
                 data = [[b.load(pixel + channel, lanes) for pixel in column] for column in columns]
                 energy.add(data, self.tables.gains.load((self.group, depth + channel), lanes))
                 results, at = both_ways(input_transform, plan.y, plan.x, data), target + channel
@@ -227,8 +244,7 @@ class _TileBlock:
             if plan.columns.count % plan.chunk
             else plan.chunk
         )
-        batch = (self.py, self.px, self.group)
-        for point, j, i, panel in weights.panels(batch, chunk, tiles, row_tiles):
+        for point, j, i, panel in weights.panels(self.phase_and_group, chunk, tiles, row_tiles):
             for row, count in plan.rows.cases(b, i):
                 rows = [row - self.first + r for r in range(count)]
                 for _, columns in plan.columns.cases(b, before + j):
@@ -245,7 +261,8 @@ class _TileBlock:
         self, output: Output, tile: Index, products: View, start: Index, count: int
     ) -> None:
         b, plan, g = self.b, self.plan, self.plan.geometry
-        n, ty, tx = self._coordinates(tile)
+        n, plane, ty, tx = self._coordinates(tile)
+        z = plane * g.z.phases + self.pz
         top = ty * plan.y.outputs * g.y.phases + self.py
         left = tx * plan.x.outputs * g.x.phases + self.px
         points = [range(x, plan.points, plan.x.products) for x in range(plan.x.products)]
@@ -255,18 +272,18 @@ class _TileBlock:
             at = self.group * g.outputs + start + channel
             for i, row in enumerate(both_ways(output_transform, plan.y, plan.x, data)):
                 y = top + i * g.y.phases
-                with b.when(_exists(g.y, plan.y, y, i)):
-                    self._store_row(output, (n, y, left, at), row)
+                with b.when(g.z.has_output(z) & _exists(g.y, plan.y, y, i)):
+                    self._store_row(output, (n, z, y, left, at), row)
 
     def replace_weak_outputs(
         self, image: View, output: Output, tile: Index, energies: View, first: Index, end: Index
     ) -> None:
         """Checks each window of a tile that has a weak anchor. `first` and `end` count vectors."""
-        b, plan, which = self.b, self.plan, (self.py, self.px, self.group)
-        n, ty, tx = self._coordinates(tile)
+        b, plan, which = self.b, self.plan, self.phase_and_group
+        n, plane, ty, tx = self._coordinates(tile)
         needed, weakest = (energies.load((tile - self.first, at)) for at in (0, 1))
         with unless(b, weakest > needed), b.loop(plan.y.outputs) as i, b.loop(plan.x.outputs) as j:
-            position = (n, ty * plan.y.outputs + i, tx * plan.x.outputs + j)
+            position = (n, plane, ty * plan.y.outputs + i, tx * plan.x.outputs + j)
             direct = DirectOutput(b, plan, self.tables, image, which, position)
             direct.replace_if_weak(output, needed, (first, end))
 
@@ -275,15 +292,15 @@ class _TileBlock:
 
     def _store_row(self, output: Output, index: tuple[Index, ...], row: list[Value]) -> None:
         """Stores one row of a tile's outputs, leaving out any beyond the image's edge."""
-        b, sweep, (n, y, left, at) = self.b, self.plan.geometry.x, index
+        b, sweep, (*line, left, at) = self.b, self.plan.geometry.x, index
         inside = [_exists(sweep, self.plan.x, left + j * sweep.phases, j) for j in range(len(row))]
         for whole in b.branches(inside[-1]):
             if whole:
-                output.store_rows(index, row, 2, row_step=sweep.phases)
+                output.store_rows(index, row, 3, row_step=sweep.phases)
                 continue
             for j, value in enumerate(row[: sweep.positions % len(row) or len(row) - 1]):
                 with b.when(inside[j]):
-                    output.store((n, y, left + j * sweep.phases, at), value)
+                    output.store((*line, left + j * sweep.phases, at), value)
 
 
 def _exists(sweep: Sweep, f: Filtering, coordinate: Index, place: int) -> Condition:

@@ -61,9 +61,14 @@ class Plan:
         return self.y.products * self.x.products
 
     @cached_property
-    def depth(self) -> int:
+    def plane_depth(self) -> int:
+        """The channels that one plane of the image gives a tile, with the strides folded in."""
         g = self.geometry
         return g.y.stride * g.x.stride * g.inputs
+
+    @cached_property
+    def depth(self) -> int:
+        return self.geometry.z.most_taps * self.plane_depth
 
     @property
     def steps(self) -> int:
@@ -73,14 +78,15 @@ class Plan:
     @property
     def batch(self) -> Shape:
         """The shape of the batch of separate convolutions: one for each phase and group."""
-        return self.geometry.y.phases, self.geometry.x.phases, self.geometry.groups
+        return *self.geometry.phases, self.geometry.groups
 
     @cached_property
     def grid(self) -> Shape:
-        """The tiles as (images, down, across). They are the rows of each point's product."""
+        """The tiles as (images, planes, down, across). They are the rows of each point's product."""
         g = self.geometry
         return (
             g.batch,
+            g.z.positions,
             ceil_div(g.y.positions, self.y.outputs),
             ceil_div(g.x.positions, self.x.outputs),
         )
@@ -144,28 +150,16 @@ class Plan:
 
     def pack(self, weights: Array) -> Array:
         g, (sy, sx) = self.geometry, (self.geometry.y.stride, self.geometry.x.stride)
-        kernel = g.by_phase(weights).reshape(-1, g.y.most_taps, g.x.most_taps, g.inputs, g.outputs)
-        wanted = (
-            self.y.taps * sy,
-            self.x.taps * sx,
-            g.inputs,
-            self.chunks * self.chunk * self.columns.size,
-        )
+        kernel = g.by_phase(weights).reshape(-1, *g.most_taps, g.inputs, g.outputs)
+        columns = (self.chunks, self.chunk, self.columns.size)
+        wanted = (g.z.most_taps, self.y.taps * sy, self.x.taps * sx, g.inputs, math.prod(columns))
         kernel = np.pad(
             kernel, [(0, 0), *((0, a - b) for a, b in zip(wanted, kernel.shape[1:], strict=True))]
         )
-        kernel = kernel.reshape(
-            -1,
-            self.y.taps,
-            sy,
-            self.x.taps,
-            sx,
-            g.inputs,
-            self.chunks,
-            self.chunk,
-            self.columns.size,
-        )
-        taps = kernel.transpose(0, 6, 1, 3, 7, 2, 4, 5, 8).reshape(
+        folded = (g.z.most_taps, self.y.taps, sy, self.x.taps, sx, g.inputs)
+        kernel = kernel.reshape(-1, *folded, *columns)
+        # As [matrix, chunk, tap y, tap x, column tile, tap z, fold y, fold x, input, column].
+        taps = kernel.transpose(0, 7, 2, 4, 8, 1, 3, 5, 6, 9).reshape(
             -1, self.y.taps * self.x.taps, self.chunk * self.depth * self.columns.size
         )
         matrix = np.kron(self.y.kernel_matrix(), self.x.kernel_matrix()).astype(np.float32)
@@ -178,9 +172,10 @@ class Plan:
 
     @cached_property
     def transform_cycles(self) -> float:
-        vectors = [ceil_div(n, self.target.lanes) for n in (self.depth, self.geometry.outputs)]
+        g, lanes = self.geometry, self.target.lanes
+        read, written = g.z.most_taps * ceil_div(self.plane_depth, lanes), ceil_div(g.outputs, lanes)
         tiles = math.prod(self.batch) * self.rows.extent
-        cycles = (vectors[0] * self.column_parts + vectors[1]) * TRANSFORM_CYCLES
+        cycles = (read * self.column_parts + written) * TRANSFORM_CYCLES
         if max(self.y.products, self.x.products) > MOST_PRODUCTS:
             cycles *= LARGE_TILE_FACTOR
         if self.rounding:

@@ -59,7 +59,7 @@ class GpuDepthwise(GpuTemplate):
     ) -> None:
         g = self.geometry
         pixels, lanes, unroll = config["pixels"], config["vector"], config["unroll"]
-        image, output = data.grouped(*g.image_axes), output.grouped(*g.image_axes)
+        image, output = data.grouped(*g.plane_axes), output.grouped(*g.plane_axes)
         kernel = View.dense(b, weights, (g.y.most_taps, g.x.most_taps, g.groups))
 
         with each(b, self._box(config), lanes, config["block"]) as (n, y, tile, c):

@@ -19,7 +19,7 @@ from tilewright.graph.tensor import ceil_div
 from tilewright.search_space.cuda.guards import inside, masked
 from tilewright.search_space.cuda.reducing import emit_reduce, emit_rowwise
 from tilewright.search_space.cuda.threads import each, widest
-from tilewright.search_space.elements import as_images, as_lines, as_planes, picked, pooled
+from tilewright.search_space.elements import as_lines, as_planes, picked, pooled
 from tilewright.search_space.template import Config, GenericTemplate
 
 TILE_ROWS = 8  # rows of a transposed square that a block moves at a time
@@ -161,7 +161,7 @@ class GpuPool(_GpuGeneric):
     def emit(
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
-        image, output = as_images(inputs[0], output, self.op)
+        (image,) = inputs
         with each(b, output.shape, lanes := widest(*output.views, image)) as index:
             output.store(index, pooled(image, self.op, index, lanes))
 

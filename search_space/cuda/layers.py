@@ -105,7 +105,7 @@ class ConvLayer(GemmLayer):
 
     def matrices(self, data: View, weights: View, output: Output) -> Matrices:
         g, p, b = self.geometry, self.product, data.builder
-        output = output.grouped(*g.image_axes)
+        output = output.grouped(*g.plane_axes)
 
         def store(batch: Index, row: Index, column: Index, value: Value) -> None:
             py, px, group = ir.unravel(batch, g.y.phases, g.x.phases, g.groups)
@@ -121,6 +121,6 @@ class ConvLayer(GemmLayer):
             with b.when(present):
                 output.store((n, y, x, channel + column), value)
 
-        patches = Im2col(g, data.grouped(*g.image_axes))
+        patches = Im2col(g, data.grouped(*g.plane_axes))
         lanes = math.gcd(widest(*output.views), p.columns)
         return Matrices(patches, Matrix(weights.transposed((0, 2, 1))), store, lanes)

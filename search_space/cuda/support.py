@@ -15,6 +15,8 @@ def unsupported(task: Task) -> str | None:
     if isinstance(task.op, Begin):
         return "a branch, or a loop that is too long to unroll or whose count is not fixed"
     window = task.op.window if isinstance(task.op, Convolution | Pool) else ()
+    if isinstance(task.op, Convolution) and len(window) > 2:
+        return "a 3-D convolution"
     sizes = [size for s in window for size in (s.reach, s.stride, s.dilation, s.before, s.after)]
     if any(abs(size) > FARTHEST for size in sizes):
         return f"a window, stride or padding of more than {FARTHEST:,}"

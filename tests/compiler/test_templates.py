@@ -36,6 +36,11 @@ from tilewright.search_space.space import Space
 COMPRESSED = [template for template in CPU_TEMPLATES if Compressed in template.operators]
 ATTENTION = [template for template in CPU_TEMPLATES if Attention in template.operators]
 PLAIN = [template for template in CPU_TEMPLATES if template not in COMPRESSED + ATTENTION]
+FOR_VOLUMES = [
+    template
+    for template in CPU_TEMPLATES
+    if template.name.startswith("conv.") and template.name != "conv.winograd_rounded"
+]
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda isa: f"{isa.lanes}_lanes")
@@ -63,6 +68,13 @@ def test_drawn_schedules_on_compressed_weights_match_the_reference(bench, templa
     check_draws(bench, template, range(DRAWS // 10))
 
 
+@pytest.mark.parametrize("seed", range(DRAWS // 10))
+@pytest.mark.parametrize("template", FOR_VOLUMES, ids=lambda template: template.name)
+@pytest.mark.quick_sample(7)
+def test_drawn_3d_convolutions_match_the_reference(bench, template, seed):
+    check_draws(bench, template, [seed], volume=True)
+
+
 @pytest.mark.parametrize("seed", range(DRAWS // 4))
 @pytest.mark.parametrize("padded", [False, True], ids=["fixed", "padded"])
 @pytest.mark.parametrize("template", ATTENTION, ids=lambda template: template.name)
@@ -72,11 +84,11 @@ def test_drawn_attention_matches_the_reference(bench, template, padded, seed):
     check_draws(bench, template, [seed], padded)
 
 
-def check_draws(bench, template, seeds, padded=False):
+def check_draws(bench, template, seeds, padded=False, volume=False):
     target, runner = bench
     for draw in seeds:
         rng = random.Random(f"{template.name} {target.lanes} {draw}")
-        space = draw_space(rng, target, template, padded)
+        space = draw_space(rng, target, template, padded, volume)
         assert space.restore(template.name, dict(space.fallback.config)) == space.fallback
         schedules = [space.fallback, space.sample(rng), space.sample(rng)]
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):

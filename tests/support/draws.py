@@ -76,7 +76,7 @@ def draw_encoded(rng, reader, shape, rounds_data=False):
     return Builder("drawn").apply(Constant(encoded.decoded, encoded))
 
 
-def draw_task(rng, target, compressed=False, winograd=False, rounds_data=False):
+def draw_task(rng, target, compressed=False, winograd=False, rounds_data=False, volume=False):
     g, outputs = Builder("drawn"), {}
     dtype = (
         "float32"
@@ -119,6 +119,7 @@ def draw_task(rng, target, compressed=False, winograd=False, rounds_data=False):
         op = Dense()
     else:
         rank, groups, least = rng.choice([1, 2, 2, 2]), rng.choice([1, 1, 1, 2, 3]), 0
+        rank = 3 if volume else rank
         if rng.random() < 0.25:
             groups, cin, cout = cin + 1, 1, rng.choice([1, 1, 1, 2])
         if kind is ConvTranspose:
@@ -137,6 +138,8 @@ def draw_task(rng, target, compressed=False, winograd=False, rounds_data=False):
                 WindowAxis(kernel, 1, 1, rng.randint(0, kernel // 2), rng.randint(0, kernel - 1)),
             ) * rank
         size = [rng.choice([1, rng.randint(2, 9), rng.randint(5, 40)]) for _ in range(rank)]
+        if volume:  # small enough for the reference
+            size = [min(n, rng.randint(1, most)) for n, most in zip(size, (6, 9, 24), strict=True)]
         data = tensor((rng.choice([1, 1, 2]), *size, groups * cin), order=some_order(rank + 2))
         channels = (groups * cout, cin) if kind is Conv else (groups * cin, cout)
         weights = tensor((*channels, *(slide.kernel for slide in window)), weight_dtype, constant)
@@ -218,7 +221,7 @@ def draw_attention(rng, target, few_queries=False, padded=False):
     return replace(task, op=replace(task.op, products=products if rng.random() < 0.4 else None))
 
 
-def draw_space(rng, target, template, padded=False):
+def draw_space(rng, target, template, padded=False, volume=False):
     if Attention in template.operators:
         task = draw_attention(rng, target, template.name == "attention.dot", padded)
         return Space(task, target, BUILT_IN.replacing_tunable(template))
@@ -230,6 +233,7 @@ def draw_space(rng, target, template, padded=False):
                 Compressed in template.operators,
                 template.name == "conv.winograd_rounded",
                 template.name == "dense.codes",
+                volume,
             )
         except ShapeError:
             continue

@@ -8,17 +8,17 @@ from dataclasses import replace
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.frontends.onnx.pool_indices import positions_of_maxima
 from tilewright.graph.model import Node
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Pool, Window, WindowAxis
+from tilewright.graph.ops.layers import MOST_WINDOW_AXES, Conv, ConvTranspose, Dense, Pool, Window, WindowAxis
 from tilewright.graph.tensor import Shape, Unsupported, require
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
-LOW_RANK = "1-D and 2-D"
+LOW_RANK = "1-D to 3-D"
 
 
 def _window(x: Node, kernel: Shape, strides: Shape, dilations: Shape, pads: Shape) -> Window:
     count = len(kernel)
     require(x.rank == count + 2 > 2, f"a {count}-D kernel does not fit the input {list(x.shape)}")
-    if count > 2:
+    if count > MOST_WINDOW_AXES:
         raise Unsupported(f"a {count}-D kernel")
     strides, dilations = strides or (1,) * count, dilations or (1,) * count
     pads = pads or (0,) * 2 * count
