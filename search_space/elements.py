@@ -102,7 +102,7 @@ def reduced(
 
 
 def pooled(image: View, op: Pool, index: Sequence[Index], lanes: int) -> Value:
-    """Emits the loops over one pooling window, and returns its maximum or mean."""
+    """Emits the loops over one pooling window, and returns its maximum, mean or sum."""
     b, (n, *position, channel) = image.builder, index
     combine, start = reducer(op.function, image.dtype)
 

@@ -202,7 +202,8 @@ class Geometry:
         result = np.zeros(shape, weights.dtype)
         for phase in itertools.product(*map(range, self.phases)):
             taps = [sweep.taps[own] for sweep, own in zip(self.sweeps, phase, strict=True)]
-            result[*phase, :, *(slice(len(own)) for own in taps)] = kernel[:, *np.ix_(*taps)]
+            planes, rows, columns = map(len, taps)
+            result[phase][:, :planes, :rows, :columns] = kernel[np.ix_(range(self.groups), *taps)]
         return result
 
 

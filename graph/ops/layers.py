@@ -239,9 +239,9 @@ PLAIN_LAYERS: Mapping[str, type[Layer]] = {x.name: x for x in (Conv, ConvTranspo
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """The maximum or the mean of each window."""
+    """The maximum, the mean or the sum of each window."""
 
-    function: str  # "max" or "mean"
+    function: str  # "max", "mean" or "sum"
     window: Window
     ceil_mode: bool = False
     count_padding: bool = False
@@ -277,8 +277,10 @@ class Pool(Op):
         if self.function == "max":
             least = lowest(x.dtype.name)
             return np.asarray(np.maximum.reduce(gather(x, least, least)))
-        counts = sum(gather(np.ones_like(x[..., :1]), self.count_padding, 0))
-        return np.asarray(sum(gather(x.astype(np.float64), 0, 0)) / counts).astype(x.dtype)
+        totals = np.asarray(sum(gather(x.astype(np.float64), 0, 0)))
+        if self.function == "mean":
+            totals /= sum(gather(np.ones_like(x[..., :1]), self.count_padding, 0))
+        return totals.astype(x.dtype)
 
 
 def lowest(dtype: str) -> float:

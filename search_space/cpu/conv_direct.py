@@ -132,7 +132,9 @@ class Direct(GemmTemplate):
         ):
             shift, rows = (tz * g.z.step, ty * g.y.step, tx * g.x.step), []
             for n, *corner in corners:
-                inside = all_of(ir.within(corner[at] + shift[at], g.sweeps[at].size) for at in tested)
+                inside = all_of(
+                    ir.within(corner[at] + shift[at], g.sweeps[at].size) for at in tested
+                )
                 address = image.address(n, *corner, c) + sum(map(image.offset, (1, 2, 3), shift))
                 rows.append(ir.select(inside, address, zeros))
             tap = (tz * g.y.most_taps + ty) * g.x.most_taps + tx

@@ -191,7 +191,9 @@ class DirectOutput:
         with self._each_tap() as (_, pixel):
             for channel, count in b.spans(inputs, lanes):
                 x = b.load(pixel + channel, count)
-                energy.add(x * x, self.tables.gains.load((self.phase_and_group[-1], channel), count))
+                energy.add(
+                    x * x, self.tables.gains.load((self.phase_and_group[-1], channel), count)
+                )
                 magnitude.add(ir.unary("abs", x), 1)
         return energy.total(), magnitude.total()
 

@@ -82,7 +82,7 @@ class Plan:
 
     @cached_property
     def grid(self) -> Shape:
-        """The tiles as (images, planes, down, across). They are the rows of each point's product."""
+        """The tiles as (images, planes, down, across): the rows of each point's product."""
         g = self.geometry
         return (
             g.batch,
@@ -173,7 +173,10 @@ class Plan:
     @cached_property
     def transform_cycles(self) -> float:
         g, lanes = self.geometry, self.target.lanes
-        read, written = g.z.most_taps * ceil_div(self.plane_depth, lanes), ceil_div(g.outputs, lanes)
+        read, written = (
+            g.z.most_taps * ceil_div(self.plane_depth, lanes),
+            ceil_div(g.outputs, lanes),
+        )
         tiles = math.prod(self.batch) * self.rows.extent
         cycles = (read * self.column_parts + written) * TRANSFORM_CYCLES
         if max(self.y.products, self.x.products) > MOST_PRODUCTS:

@@ -76,7 +76,7 @@ def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     x = n.input(1, 2, 4, 4)
     y = n.Relu(n.Det(n.Det(n.NonZero(x))), secret=1)
     y = n.Pad(y, np.zeros(8, np.int64), mode="mirror")
-    deep = n.Conv(n.input(1, 2, 3, 3, 3), n.weights(2, 2, 1, 1, 1))
+    deep = n.Conv(n.input(1, 2, 3, 3, 3, 3), n.weights(2, 2, 1, 1, 1, 1))
     moving = n.Reshape(x, n.input(2, dtype="int64"))
     pooled = n.MaxPool(x, kernel_shape=[2, 2])
     n.graph.node[-1].output.append("indices")
@@ -85,8 +85,8 @@ def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     message = refused_model(n)
     for words in (
         *("NonZero, at 'nonzero0'", "Det, at 'det1' and 1 more", "attribute secret", "'mirror'"),
-        *("3-D kernel", "shape computed at run time", "more than one output", "vendor.Fused"),
         "input of complex64",
+        *("4-D kernel", "shape computed at run time", "more than one output", "vendor.Fused"),
     ):
         assert words in message
 

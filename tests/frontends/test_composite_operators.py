@@ -188,9 +188,8 @@ def test_resize(how, tmp_path):
         flags = {"coordinate_transformation_mode": origin, **how}
         x = n.input(1, 2, *n.rng.integers(2, 15, 2).tolist())
         outputs.append(n.Resize(x, "", "", ints([1, 2, *n.rng.integers(1, 30, 2)]), **flags))
-        if origin != "align_corners":
-            scales = np.float32([1, 1, *n.rng.choice([0.6, 0.7, 1, 1.1, 1.5, 2, 3], 2)])
-            outputs.append(n.Resize(x, "", scales, **flags))
+        scales = np.float32([1, 1, *n.rng.choice([0.6, 0.7, 1, 1.1, 1.5, 2, 3], 2)])
+        outputs.append(n.Resize(x, "", scales, **flags))
     n.returning(*outputs).check(tmp_path, levels=[3])
 
 

@@ -10,10 +10,11 @@ import pytest
 
 from support.nets import Net
 from tilewright.graph.frontends.load import load_model
-from tilewright.graph.frontends.onnx.axis_resize import ORIGINS, ROUNDINGS, AxisResize
+from tilewright.graph.frontends.onnx.axis_resize import CROP, ORIGINS, ROUNDINGS, AxisResize
 
 HALF = Fraction(1, 2)
 PAIRS = [(old, new) for old, new in itertools.product(range(1, 65), repeat=2) if old != new]
+UNCROPPED = [mode for mode in ORIGINS if mode != CROP]
 ROUND = {
     "round_prefer_floor": lambda x: math.ceil(x - HALF),
     "round_prefer_ceil": lambda x: math.floor(x + HALF),
@@ -51,7 +52,7 @@ def peer(mode, rounding, by_sizes):
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
-@pytest.mark.parametrize("mode", ORIGINS)
+@pytest.mark.parametrize("mode", UNCROPPED)
 @pytest.mark.quick_sample(5)
 def test_sizes_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(mode, rounding):
     resize = peer(mode, rounding, by_sizes=True)
@@ -63,7 +64,7 @@ def test_sizes_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(m
 
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
-@pytest.mark.parametrize("mode", [mode for mode in ORIGINS if mode != "align_corners"])
+@pytest.mark.parametrize("mode", UNCROPPED)
 @pytest.mark.quick_sample(5)
 def test_scales_give_the_pixel_of_onnx_runtime_unless_that_is_not_the_exact_one(mode, rounding):
     resize = peer(mode, rounding, by_sizes=False)

@@ -60,7 +60,7 @@ REFUSED = {
     ),
     "reflection": (
         lambda n, x: n.Pad(x, ints(0, 0, 0, 0, 0, 1), mode="reflect", output="culprit"),
-        "change with the size",
+        "length of 1",
     ),
     "strided same padding": (
         lambda n, x: n.Conv(

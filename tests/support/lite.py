@@ -20,6 +20,7 @@ TABLES |= {
     f"{name}options": "ReducerOptions"
     for name in ("mean", "sum", "reducemax", "reducemin", "reduceprod", "reduceany", "reduceall")
 }
+TABLES["conv3dtransposeoptions"] = "Conv3DOptions"
 TABLES["l2normalizationoptions"] = "L2NormOptions"
 
 

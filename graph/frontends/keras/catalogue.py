@@ -2,6 +2,7 @@
 
 from tilewright.graph.frontends.keras import (
     activations,
+    applications,
     layers,
     merges,
     normalisations,
@@ -17,6 +18,7 @@ KINDS = {
     "Activations": activations.LAYERS,
     "Normalisations": normalisations.LAYERS,
     "Layout, and training aids": shapes.LAYERS,
+    "Of `keras.applications`": applications.LAYERS,
     "Operations between layers": operations.LAYERS,
 }
 LAYERS = {name: layer for kind in KINDS.values() for name, layer in kind.items()}

@@ -6,6 +6,7 @@ activation by its name alone. The version of Keras and a layer's settings may st
 
 from collections.abc import Iterator
 
+from tilewright.graph.frontends.keras.applications import is_namesake
 from tilewright.graph.frontends.keras.config import KerasLayer
 from tilewright.graph.frontends.keras.converter import Kind
 from tilewright.graph.frontends.keras.dialect import Dialect, Version
@@ -51,6 +52,8 @@ def signs_of_custom_layer(
     layer: KerasLayer, kind: Kind, unknown_settings: list[str], dialect: Dialect
 ) -> Iterator[str]:
     """The reasons why a layer cannot be the built-in one of its name."""
+    if is_namesake(layer):
+        yield "it is not the one in a model of keras.applications"
     if "module" in layer.entry or not layer.entry or layer.is_operation:
         return  # a module settles it, and an operation's settings are its arguments
     if not is_built_in(layer.kind, dialect):

@@ -135,14 +135,17 @@ _BY_RANK = {
     "AveragePooling{}D": _pool("mean"),
     "Conv{}D": _convolution(conv),
     "Conv{}DTranspose": _convolution(conv_transpose),
-    "DepthwiseConv{}D": _convolution(separable),
     "GlobalAveragePooling{}D": _global_pool("mean"),
     "GlobalMaxPooling{}D": _global_pool("max"),
     "MaxPooling{}D": _pool("max"),
+}
+_UP_TO_2D = {
+    "DepthwiseConv{}D": _convolution(separable),
     "SeparableConv{}D": _convolution(separable, kernels=2),
 }
 LAYERS = {
-    **{name.format(rank): kind for name, kind in _BY_RANK.items() for rank in (1, 2)},
+    **{name.format(rank): kind for name, kind in _BY_RANK.items() for rank in (1, 2, 3)},
+    **{name.format(rank): kind for name, kind in _UP_TO_2D.items() for rank in (1, 2)},
     "Dense": Kind(
         dense,
         counted(1, "use_bias"),

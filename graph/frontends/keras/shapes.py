@@ -137,14 +137,18 @@ def _on_images(convert: Callable[..., Node]) -> Kind:
 
 _BY_RANK = {
     "Cropping": _on_images(lambda g, x, *, cropping: _bordered(g, x, cropping, -1)),
-    "UpSampling": replace(_on_images(upsample), own_dtype=_interpolates_to_float32),
     "ZeroPadding": _on_images(lambda g, x, *, padding: _bordered(g, x, padding, 1)),
 }
 LAYERS = {
     "InputLayer": Kind(lambda g, x: x, ignored=None, any_type=True),
     **{name: _training_only(settings) for name, settings in TRAINING_ONLY.items()},
     **{name: _augmentation(settings) for name, settings in AUGMENTATIONS.items()},
-    **{f"{name}{rank}D": kind for name, kind in _BY_RANK.items() for rank in (1, 2)},
+    **{f"{name}{rank}D": kind for name, kind in _BY_RANK.items() for rank in (1, 2, 3)},
+    **dict.fromkeys(
+        ("UpSampling1D", "UpSampling2D"),
+        replace(_on_images(upsample), own_dtype=_interpolates_to_float32),
+    ),
+    "UpSampling3D": _on_images(lambda g, x, *, size: upsample(g, x, size=size)),
     "Flatten": _on_images(flatten),
     "Permute": Kind(lambda g, x, *, dims: g.transpose(x, (0, *dims)), any_type=True),
     "RepeatVector": Kind(repeat, any_type=True),

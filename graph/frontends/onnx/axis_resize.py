@@ -5,9 +5,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from tilewright.graph.tensor import Array, Unsupported
+from tilewright.graph.tensor import Array
 
 HALF = np.float32(0.5)
+CROP = "tf_crop_and_resize"
 ORIGINS = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -15,6 +16,7 @@ ORIGINS = (
     "align_corners",
     "asymmetric",
     "tf_half_pixel_for_nn",
+    CROP,
 )
 ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 TIE_TOLERANCE = np.float32(1e-6)  # ONNX Runtime takes a coordinate this near to a half for a tie
@@ -32,6 +34,11 @@ class AxisResize:
     after: int
     scale: np.float32
     ratio: Fraction | None = None
+    region: tuple[float, ...] = (0, 1)  # the shares of the old axis at which a crop starts and ends
+
+    @property
+    def is_cropped(self) -> bool:
+        return self.region != (0, 1)
 
     def origins(self, mode: str) -> Array:
         """The coordinate of each new pixel among the old ones, in float32."""
@@ -48,10 +55,12 @@ class AxisResize:
                 offset = self.before * HALF * (1 - self.after / (scale * self.before))
                 return (offset + (at.astype(np.float64) + HALF) / scale - HALF).astype(np.float32)
             case "align_corners":
-                if abs(scale * self.before - self.after) > 1e-5 * self.after:
-                    # ONNX's own tests take the fraction into account, and ONNX Runtime does not.
-                    raise Unsupported("align_corners, and scales that give no whole size")
                 return at * (self.before - 1) / max(self.after - 1, 1)
+            case "tf_crop_and_resize":
+                (start, end), last = np.array(self.region, np.float32), self.before - 1
+                if self.after == 1:
+                    return np.full(1, HALF * (start + end) * last)
+                return np.asarray(start * last + at * (end - start) * last / (self.after - 1))
         return centred
 
     def nearest(self, mode: str, rounding: str) -> Array:
@@ -62,6 +71,8 @@ class AxisResize:
         arithmetic in float32 decides.
         """
         in_float32 = _rounded_floats(self.origins(mode), rounding)
+        if mode == CROP:  # its region has no exact meaning
+            return in_float32.clip(0, self.before - 1)
         stored = self.ratio or Fraction(float(self.scale))
         simple = stored.limit_denominator(LARGEST_DENOMINATOR)
         meant = simple if not self.ratio and np.float32(float(simple)) == self.scale else stored

@@ -23,6 +23,7 @@ from tilewright.graph.frontends.onnx import (
     scans,
     scatters,
     shapes,
+    signals,
     sorting,
     unique,
 )
@@ -40,6 +41,7 @@ KINDS = {
     "Masks": masks.CONVERTERS | unique.CONVERTERS,
     "Resizing": resize.CONVERTERS | grid_sample.CONVERTERS,
     "Detection": detection.CONVERTERS,
+    "Signals": signals.CONVERTERS,
     "Quantisation": quantisation.CONVERTERS | microsoft.QUANTISED,
     "Fused by ONNX Runtime": microsoft.FUSED,
     "Random numbers": random.CONVERTERS,

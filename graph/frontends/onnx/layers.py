@@ -5,10 +5,19 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from tilewright.graph.frontends.onnx import arithmetic
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.frontends.onnx.pool_indices import positions_of_maxima
 from tilewright.graph.model import Node
-from tilewright.graph.ops.layers import MOST_WINDOW_AXES, Conv, ConvTranspose, Dense, Pool, Window, WindowAxis
+from tilewright.graph.ops.layers import (
+    MOST_WINDOW_AXES,
+    Conv,
+    ConvTranspose,
+    Dense,
+    Pool,
+    Window,
+    WindowAxis,
+)
 from tilewright.graph.tensor import Shape, Unsupported, require
 
 AUTO_PAD = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
@@ -183,6 +192,17 @@ def gemm(
     return total
 
 
+def _has_disputed_divisor(op: Pool, size: Shape) -> bool:
+    """Whether a mean is of the kind for which ONNX's own test and ONNX Runtime disagree.
+
+    The test counts the taps that `ceil_mode` puts beyond the padding, and ONNX Runtime does not.
+    """
+    axes = list(zip(op.window, size, strict=True))
+    overhangs = any(s.positions(n, op.ceil_mode) > s.positions(n) for s, n in axes)
+    is_dilated = any(slide.dilation > 1 for slide in op.window)
+    return op.count_padding and overhangs and is_dilated and len(axes) == 3
+
+
 def _pool(function: str) -> Converter:
     def convert(
         g: Scope,
@@ -201,6 +221,10 @@ def _pool(function: str) -> Converter:
             only_floats(x)
         window = _auto_padded(_window(x, kernel_shape, strides, dilations, pads), x, auto_pad)
         op = Pool(function, window, bool(ceil_mode), bool(count_include_pad))
+        if _has_disputed_divisor(op, x.shape[2:]):
+            raise Unsupported(
+                "3-D dilations, count_include_pad, and a ceil_mode that adds a window"
+            )
         image = g.channels_last(x)
         results = [g.apply(op, image)]
         if g.outputs > 1:
@@ -211,12 +235,45 @@ def _pool(function: str) -> Converter:
     return Converter(convert, AUTO_PAD, LOW_RANK)
 
 
+def _norm(g: Scope, x: Node, p: int, summed: Callable[[Node], Node]) -> Node:
+    """The p-th root of what `summed` makes of the p-th powers of the magnitudes."""
+    only_floats(x)
+    require(p > 0, f"its p is {p}")
+    power = arithmetic.CONVERTERS["Pow"]
+    total = summed(power(g, g.math("abs", x), g.number(p, x.dtype)))
+    return power(g, total, g.number(1 / p, x.dtype))
+
+
+def lp_pool(
+    g: Scope,
+    x: Node,
+    *,
+    kernel_shape: Shape,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Shape = (),
+    p: int = 2,
+    pads: Shape = (),
+    strides: Shape = (),
+) -> Node:
+    window = _auto_padded(_window(x, kernel_shape, strides, dilations, pads), x, auto_pad)
+    op = Pool("sum", window, bool(ceil_mode))
+    return g.channels_first(_norm(g, g.channels_last(x), p, functools.partial(g.apply, op)))
+
+
+def global_lp_pool(g: Scope, x: Node, *, p: int = 2) -> Node:
+    require(x.rank > 2, f"it needs an image, not {list(x.shape)}")
+    return _norm(g, x, p, lambda powers: g.reduce("sum", powers, range(2, x.rank)))
+
+
 CONVERTERS = {
     "AveragePool": _pool("mean"),
     "Conv": _conv(integer=False),
     "ConvInteger": _conv(integer=True),
     "ConvTranspose": Converter(conv_transpose, AUTO_PAD, LOW_RANK),
     "Gemm": Converter(gemm, limits="Floats"),
+    "GlobalLpPool": Converter(global_lp_pool),
+    "LpPool": Converter(lp_pool, AUTO_PAD, LOW_RANK),
     "MatMul": Converter(matmul, limits="Floats"),
     "MaxPool": _pool("max"),
 }

@@ -11,12 +11,19 @@ from typing import Any
 import numpy as np
 
 from tilewright.graph.builder import axes_of, axis_of
-from tilewright.graph.frontends.onnx import activations, arithmetic
+from tilewright.graph.frontends.onnx import activations, arithmetic, signals
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.operators import apply_padded
 from tilewright.graph.frontends.ranges.slicing import progression_length, sliced_between
-from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, axis_of_size, is_padded
+from tilewright.graph.frontends.ranges.tensor import (
+    Axes,
+    PaddedDigit,
+    PaddedTensor,
+    axis_of_digits,
+    axis_of_size,
+    is_padded,
+)
 from tilewright.graph.model import Node
 from tilewright.graph.ops.layers import Dense
 from tilewright.graph.ops.padded import Truncate
@@ -147,7 +154,9 @@ def _scan(neutral: float, call: RangedCall) -> Results:
 
 def _pad(call: RangedCall) -> Results:
     """Pads by amounts that depend on the size, as to a multiple of a window."""
-    if 1 not in call.size_values or call.attributes.get("mode", "constant") != "constant":
+    if (mode := call.attributes.get("mode", "constant")) != "constant":
+        return _pad_with_itself(call, mode)
+    if 1 not in call.size_values:
         return None
     x, amounts, g = call.operand(0), call.dims(1, "pads"), call.g
     axes = g.integers(call.operand(3).node, "axes") if call.has(3) else range(x.node.rank)
@@ -158,6 +167,51 @@ def _pad(call: RangedCall) -> Results:
         before, after = (call.b.expand(scalar, (*x.dims[:at], n, *x.dims[at + 1 :])) for n in own)
         x = call.b.concat([before, x, after], at)
     return [x]
+
+
+def _pad_with_itself(call: RangedCall, mode: str) -> Results:
+    """Pads by fixed amounts with elements that are counted from the two ends of an axis."""
+    x, g, b = call.operand(0), call.g, call.b
+    if 1 in call.size_values:
+        return None
+    amounts = g.integers(call.operand(1).node, "pads") if call.has(1) else call.attributes["pads"]
+    axes = g.integers(call.operand(3).node, "axes") if call.has(3) else range(x.node.rank)
+    if len(amounts) != 2 * len(axes) or min(amounts) < 0:
+        return None
+    sides = zip(axes_of(x.node, axes), amounts[: len(axes)], amounts[len(axes) :], strict=True)
+    for at, before, after in sides:
+        g.check_constant((before + after,), "int64")
+        head, tail = {
+            "edge": (np.full(before, 0), np.full(after, -1)),
+            "reflect": (np.arange(before, 0, -1), -2 - np.arange(after)),
+            "wrap": (np.arange(-before, 0), np.arange(after)),
+        }[mode]
+        if not is_padded(x.axes[at]):  # then a margin may be wider than the axis
+            indices = np.pad(np.arange(x.node.shape[at]), (before, after), mode)  # type: ignore[call-overload]
+            head, tail = indices[:before], indices[len(indices) - after :]
+        first, last = (
+            [b.gather(x, PaddedTensor.fixed(g.constant(own, "int64")), at)] if own.size else []
+            for own in (head, tail)
+        )
+        x = b.concat([*first, x, *last], at)
+    return [x]
+
+
+def _stft(call: RangedCall) -> Results:
+    """Each frame is transformed by itself, so those of the padded signal start with the true."""
+    x = call.operand(0)
+    step, window, length = (call.operand(at) if call.has(at) else None for at in (1, 2, 3))
+    has_fixed_frames = (window or length) and not (window and window.is_padded)
+    if not (step and has_fixed_frames) or x.node.rank < 2 or any(map(is_padded, x.axes[2:])):
+        return None
+    x = call.b.without_gaps(x, 1)
+    y = call.converted(operands=[x, *call.operands[1:]])[0].node
+    given = (own.node if own else None for own in (window, length))
+    slide = signals.framing(call.g, x.node.shape[1], step.node, *given)
+    call.b.require_at_most(slide.kernel, x.dims[1])
+    call.b.sizes.layer_symbols.update(x.symbols)
+    frames = PaddedDigit((x.dims[1] - slide.kernel) // slide.stride + 1, y.shape[1])
+    return [PaddedTensor(y, (x.axes[0], axis_of_digits(frames), *map(axis_of_size, y.shape[2:])))]
 
 
 def _holding(call: RangedCall, sizes: Dims | Dim) -> Results:
@@ -252,6 +306,7 @@ RULES: Mapping[str, Callable[[RangedCall], Results]] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": lambda call: [reshaped(call, call.dims(1, "sizes"))],
+    "STFT": _stft,
     "Shape": _shape,
     "Size": lambda call: _holding(call, product(call.operand(0).dims)),
     "Slice": _slice,

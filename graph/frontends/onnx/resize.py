@@ -2,16 +2,16 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 
 from tilewright.graph.builder import axes_of
-from tilewright.graph.frontends.onnx.axis_resize import HALF, ORIGINS, ROUNDINGS, AxisResize
+from tilewright.graph.frontends.onnx.axis_resize import CROP, HALF, ORIGINS, ROUNDINGS, AxisResize
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.model import Node
-from tilewright.graph.tensor import Array, Shape, replaced, require
+from tilewright.graph.tensor import Array, Shape, Unsupported, replaced, require
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Filter:
     def taps(self, stretch: AxisResize, origins: Array) -> tuple[Array, Array]:
         """The indices and the weights, as [tap, new pixel]."""
         reach, narrowing = self.reach(stretch), self._narrowing(stretch)
+        if stretch.is_cropped:  # what lies outside is replaced afterwards
+            origins = origins.clip(0, stretch.before - 1)
         indices = np.floor(origins).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
         weights = self._weights(np.abs(indices - origins) * narrowing)
         if self.exclude_outside:
@@ -74,6 +76,27 @@ def _by_sizes(sizes: Shape, wanted: Shape, policy: str) -> list[AxisResize]:
     return [AxisResize(size, int(scale * size + HALF), scale, ratio) for size in sizes]
 
 
+def _cropping(g: Scope, stretches: list[AxisResize], roi: Node | None) -> list[AxisResize]:
+    if not (roi and roi.size):
+        return stretches
+    bounds = g.known(roi, "roi")
+    require(bounds.shape == (2 * len(stretches),), f"its roi does not fit {len(stretches)} axes")
+    require(bool(np.all(np.abs(bounds) < 2**24)), "its roi is out of range")
+    regions = map(tuple, bounds.reshape(2, -1).T.tolist())
+    cropped = [replace(x, region=region) for x, region in zip(stretches, regions, strict=True)]
+    if any(x.is_cropped and x.ratio is None for x in cropped):
+        # The specification multiplies the size by the region's, and ONNX Runtime does not.
+        raise Unsupported("a roi and scales (give sizes)")
+    return cropped
+
+
+def _extrapolated(g: Scope, y: Node, axis: int, stretch: AxisResize, value: float) -> Node:
+    """Puts a value where a crop reaches beyond the old pixels."""
+    origins = stretch.origins(CROP).reshape(replaced((1,) * y.rank, axis, -1))
+    inside = (origins >= 0) & (origins <= stretch.before - 1)
+    return y if inside.all() else g.math("where", g.constant(inside), y, value)
+
+
 def resize(
     g: Scope,
     x: Node,
@@ -101,15 +124,18 @@ def resize(
         stretches = _by_sizes(sizes, g.integers(wanted, "sizes"), keep_aspect_ratio_policy)
     else:
         stretches = _by_scales(sizes, g.known(factors, "scales") if factors else np.array(scales))
+    if coordinate_transformation_mode == CROP:
+        stretches = _cropping(g, stretches, roi)
     # As in PyTorch and ONNX Runtime, a scale that changes no size has no effect. With antialias,
     # that holds for each axis.
-    if all(stretch.after == stretch.before for stretch in stretches):
+    if all(stretch.after == stretch.before and not stretch.is_cropped for stretch in stretches):
         return x
     # The last axis is the slowest to gather along, so it goes while there is least of the others.
     for axis, stretch in sorted(zip(axes, stretches, strict=True), key=lambda pair: -pair[0]):
         require(stretch.after > 0, f"it leaves nothing of {list(x.shape)}")
         g.check_size(replaced(x.shape, axis, stretch.after))
-        if stretch.scale == 1 or (antialias and stretch.after == stretch.before):
+        keeps_size = stretch.scale == 1 or (antialias and stretch.after == stretch.before)
+        if keeps_size and not stretch.is_cropped:
             continue
         origin = "asymmetric" if old else coordinate_transformation_mode
         if mode == "nearest":
@@ -123,6 +149,9 @@ def resize(
             g.expansion.check(more_operations=taps)
             g.check_constant((taps, stretch.after), "int64")
             x = _blended(g, x, axis, *kernel.taps(stretch, stretch.origins(origin)))
+    for axis, stretch in zip(axes, stretches, strict=True):
+        if stretch.is_cropped:
+            x = _extrapolated(g, x, axis, stretch, extrapolation_value)
     return x
 
 
@@ -135,7 +164,7 @@ CONVERTERS = {
             "nearest_mode": ROUNDINGS,
             "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
         },
-        "Integers only with nearest. With align_corners, scales must give whole sizes",
+        "Integers only with nearest. A `roi` needs `sizes`",
     ),
     "Upsample": Converter(resize, {"mode": ("nearest", "linear", "bilinear")}),
 }

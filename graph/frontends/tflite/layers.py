@@ -32,7 +32,7 @@ SAME = 0  # the schema's number
 
 def _window(x: Node, kernel: Shape, padding: int, strides: Shape, dilations: Shape = ()) -> Window:
     window = unpadded_window(x, kernel, strides, dilations)
-    return same(window, x.shape[1:3]) if padding == SAME else window
+    return same(window, x.shape[1:-1]) if padding == SAME else window
 
 
 def _convolution(order: Shape) -> Callable[..., Arranged]:
@@ -66,6 +66,29 @@ def _transposed(
     w, wanted = g.transpose(w, (3, 0, 1, 2)), g.integers(shape, "output shape")[1:3]
     window = unpadded_window(x, w.shape[2:], (stride_h, stride_w))
     return ConvTranspose(transposed_window(window, x.shape[1:3], wanted, padding == SAME)), x, w
+
+
+def _convolution_3d(
+    g: OnnxOpBuilder,
+    x: Node,
+    w: Node,
+    shape: Node | None = None,  # of the result, which only the transposed one has
+    *,
+    padding: int,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+) -> Arranged:
+    w, strides = g.transpose(w, (4, 3, 0, 1, 2)), (stride_d, stride_h, stride_w)
+    dilations = (dilation_d_factor, dilation_h_factor, dilation_w_factor)
+    if shape is None:
+        return Conv(_window(x, w.shape[2:], padding, strides, dilations)), x, w
+    window, wanted = unpadded_window(x, w.shape[2:], strides, dilations), g.integers(shape, "shape")
+    window = transposed_window(window, x.shape[1:-1], wanted[1:-1], padding == SAME)
+    return ConvTranspose(window), x, w
 
 
 def _fully_connected(
@@ -190,6 +213,8 @@ OPERATORS = {
     "AVERAGE_POOL_2D": Operator(_pool("mean"), _integer_average),
     "BATCH_MATMUL": _layer(_batch_matmul, one_scale=True),
     "CONV_2D": _layer(_convolution((0, 3, 1, 2)), asymmetric=_grouped_or_by_channel),
+    "CONV_3D": _layer(_convolution_3d),
+    "CONV_3D_TRANSPOSE": _layer(_convolution_3d, shape_first=True),
     "DEPTHWISE_CONV_2D": _layer(_convolution((3, 0, 1, 2))),
     "FULLY_CONNECTED": _layer(_fully_connected, rounds_once=True),
     "MAX_POOL_2D": Operator(_pool("max"), moves=copied),

@@ -22,6 +22,7 @@ _TABLES = {
 _TABLES |= dict.fromkeys(("AVERAGEPOOL2D", "MAXPOOL2D"), "Pool2DOptions")
 _TABLES |= {name.replace("_", ""): "ReducerOptions" for name in _REDUCTIONS}
 _TABLES |= dict.fromkeys(("RANDOMSTANDARDNORMAL", "RANDOMUNIFORM"), "RandomOptions")
+_TABLES["CONV3DTRANSPOSE"] = "Conv3DOptions"
 _TABLES["L2NORMALIZATION"] = "L2NormOptions"
 
 
