@@ -86,20 +86,23 @@ def suppressed(version, most, iou, *sigma):
     corners = np.hstack([first, first + m.rng.choice([-2, 1, 2], first.shape)])
     operands = m.input(values=corners), m.input(40), most, m.input(values=iou), -0.5, *sigma
     add = getattr(m, f"NON_MAX_SUPPRESSION_V{version}")
-    return m.returning(*add(*operands, dtype="int32", count=version - 2))
+    results = add(*operands, dtype="int32", count=version - 2)
+    if sigma:
+        results[1] = m.graph.operators[0].outputs[1] = m.tensor("float32")
+    return m.returning(*results)
 
 
 @pytest.mark.parametrize(("most", "iou"), [(50, 0.5), (4, 0.25), (9, 0.0)])
 @pytest.mark.quick_sample(1)
 def test_non_max_suppression(most, iou, tmp_path):
     suppressed(4, most, iou).check(tmp_path, levels=(3,))
-    m = suppressed(5, most, iou, 0.0)
-    m.graph.tensors[m.graph.outputs[1]].type = 0  # float32
-    m.agrees(tmp_path)
+    suppressed(5, most, iou, 0.0).agrees(tmp_path)
 
 
-def test_soft_suppression_is_refused(tmp_path):
-    assert "soft_nms_sigma" in suppressed(5, 3, 0.5, 0.5).refusal(tmp_path)
+@pytest.mark.parametrize(("most", "iou", "sigma"), [(50, 0.6, 0.5), (5, 1.0, 0.001)])
+@pytest.mark.quick_sample(1)
+def test_soft_suppression_lowers_the_scores_of_overlapping_boxes(most, iou, sigma, tmp_path):
+    suppressed(5, most, iou, sigma).check(tmp_path, levels=(3,))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint8"])

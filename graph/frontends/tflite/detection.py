@@ -4,15 +4,17 @@ import math
 
 import numpy as np
 
-from tilewright.graph.frontends.onnx.converter import only_floats
+from tilewright.graph.builder import is_known
+from tilewright.graph.frontends.onnx.converter import only_float32
 from tilewright.graph.frontends.onnx.detection import selected_boxes
 from tilewright.graph.frontends.onnx.sorting import top_k
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.frontends.tflite.operator import Operator
 from tilewright.graph.frontends.tflite.options import POST_PROCESS
 from tilewright.graph.frontends.tflite.quantisation import QuantisedTensor, Value
+from tilewright.graph.frontends.tflite.soft_suppression import soft_suppression
 from tilewright.graph.model import Node
-from tilewright.graph.tensor import Unsupported, require
+from tilewright.graph.tensor import require
 
 
 def post_process(
@@ -34,7 +36,7 @@ def post_process(
     offsets, scores, anchors = (
         x.decoded(g) if isinstance(x, QuantisedTensor) else x for x in operands
     )
-    only_floats(offsets, scores, anchors)
+    only_float32(offsets, scores, anchors)
     fits = offsets.rank == scores.rank == 3 and offsets.shape[2] >= 4
     fits = fits and offsets.shape[:2] == scores.shape[:2] == (1, anchors.shape[0])
     require(fits and anchors.shape[1:] == (4,), "it needs one image's boxes, scores and anchors")
@@ -121,19 +123,21 @@ def non_max_suppression(
     sigma: Node | None = None,
 ) -> list[Node]:
     """Version 4, or with a `sigma` version 5, which also gives the scores."""
-    if sigma and g.known(sigma, "soft_nms_sigma").item():
-        raise Unsupported("a soft_nms_sigma other than 0")
-    require((boxes.rank, scores.rank) == (2, 1), "it needs one list of boxes, with their scores")
+    fits = scores.rank == 1 and boxes.shape == (scores.size, 4)
+    require(fits, "it needs one list of boxes, with their scores")
     (room,), thresholds = g.integers(most, "max_output_size"), [iou_threshold, score_threshold]
     require(room > 0, f"its max_output_size is {room}")
-    rows, count = selected_boxes(
-        g, g.with_rank(boxes, 3), g.with_rank(scores, 3), most, thresholds, inclusive=True
-    )
-    places = g.indexed(_first(g, rows, count), [..., 2])
-    lists = [g.cast(places, "int32")]
-    if sigma:
-        lists.append(_first(g, g.gather(scores, places, 0), count))
-    return [*(_extended(g, x, room, axis=0) for x in lists), g.cast(g.reshape(count, ()), "int32")]
+    if sigma and not (is_known(sigma) and g.known(sigma, "sigma").item() == 0):
+        steps = min(room, scores.size)
+        places, values, count = soft_suppression(g, boxes, scores, steps, [*thresholds, sigma])
+    else:
+        listed = g.with_rank(boxes, 3), g.with_rank(scores, 3)
+        rows, count = selected_boxes(g, *listed, most, thresholds, inclusive=True)
+        places = g.indexed(_first(g, rows, count), [..., 2])
+        values = g.gather(scores, places, 0)
+    lists = [g.cast(places, "int32"), values] if sigma else [g.cast(places, "int32")]
+    lists = [_extended(g, _first(g, x, count), room, axis=0) for x in lists]
+    return [*lists, g.cast(g.reshape(count, ()), "int32")]
 
 
 def _first(g: OnnxOpBuilder, x: Node, count: Node, rest: float = 0) -> Node:
@@ -148,8 +152,6 @@ def _extended(g: OnnxOpBuilder, x: Node, length: int, axis: int) -> Node:
 
 OPERATORS = {
     "NON_MAX_SUPPRESSION_V4": Operator(non_max_suppression, limits="Floats. Not on a GPU"),
-    "NON_MAX_SUPPRESSION_V5": Operator(
-        non_max_suppression, limits="Floats, and a `soft_nms_sigma` of 0. Not on a GPU"
-    ),
+    "NON_MAX_SUPPRESSION_V5": Operator(non_max_suppression, limits="Floats. Not on a GPU"),
     POST_PROCESS: Operator(post_process, from_quantised=post_process, limits="Not on a GPU"),
 }
