@@ -77,7 +77,9 @@ class _IndexedTemplate(GenericTemplate):
                     yield from self._each_element(inputs, item)
                 else:
                     row, part = ir.unravel(item, rows.size, parts)
-                    yield from self._each_run(inputs, row, part * (length // parts), length // parts)
+                    yield from self._each_run(
+                        inputs, row, part * (length // parts), length // parts
+                    )
 
     def _parts(self, rows: int, length: int) -> int:
         """How many threads share each run, where there are too few rows to keep all busy."""
@@ -85,7 +87,9 @@ class _IndexedTemplate(GenericTemplate):
         wanted = 1 if rest else ceil_div(self.target.threads, rows)
         return max(count for count in range(1, wanted + 1) if pieces % count == 0)
 
-    def _each_run(self, inputs: Sequence[View], row: Index, start: Index, length: int) -> Iterator[_Write]:
+    def _each_run(
+        self, inputs: Sequence[View], row: Index, start: Index, length: int
+    ) -> Iterator[_Write]:
         data, indices, _, *flags = inputs
         b = data.builder
         with b.loop(indices.shape[0]) as at, b.when(flags[0].load([at]) if flags else True):

@@ -78,9 +78,8 @@ def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     y = n.Pad(y, np.zeros(8, np.int64), mode="mirror")
     deep = n.Conv(n.input(1, 2, 3, 3, 3, 3), n.weights(2, 2, 1, 1, 1, 1))
     moving = n.Reshape(x, n.input(2, dtype="int64"))
-    pooled = n.MaxPool(x, kernel_shape=[2, 2])
-    n.graph.node[-1].output.append("indices")
-    n.returning(y, deep, moving, pooled, "indices", n.Fused(x, domain="vendor"))
+    normalised = n.BatchNormalization(x, *[n.weights(2)] * 4, count=3)
+    n.returning(y, deep, moving, *normalised, n.Fused(x, domain="vendor"))
     n.input(2, dtype="complex64")
     message = refused_model(n)
     for words in (

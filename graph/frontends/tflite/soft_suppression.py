@@ -38,7 +38,9 @@ def soft_suppression(
     is_out = g.math("or", is_out, g.math("less_equal", overlap, iou))
     decayed = g.math("where", is_out, -math.inf, decayed)
     lists = [block.collect(x, block.index, steps) for x in (place, g.gather(left, place, 0))]
-    _, lists = block.close([g.math("where", g.math("less", least, decayed), decayed, -math.inf)], lists)
+    _, lists = block.close(
+        [g.math("where", g.math("less", least, decayed), decayed, -math.inf)], lists
+    )
 
     places, values = (g.reshape(x, (steps,)) for x in lists)
     return places, values, g.reduce("sum", g.cast(g.math("less", -math.inf, values), "int64"), [0])
