@@ -56,6 +56,7 @@ class Backend:
     draws_random_numbers: ClassVar[bool] = True
     has_jumps: ClassVar[bool] = True  # if not, loops of a known count are unrolled
     has_float64: ClassVar[bool] = True
+    activates_data: ClassVar[bool] = True  # whether a convolution can apply a LeakyReLU first
     verify_remedy: ClassVar[str] = "Leave it out, or compile on such a machine."
 
     @staticmethod
@@ -149,6 +150,7 @@ class GpuBackend(Backend):
     decodes_weights = False
     draws_random_numbers = False
     has_float64 = False
+    activates_data = False
     takes_signatures = False
     keeps_state = False
 
@@ -172,6 +174,7 @@ class MicrocontrollerBackend(Backend):
     decodes_weights = False
     draws_random_numbers = False
     has_float64 = False
+    activates_data = False
     takes_signatures = False
     verify_remedy = "Leave it out."
 

@@ -6,6 +6,7 @@ from tilewright.graph.model import Block, Graph, Node, apply, unreshaped
 from tilewright.graph.ops.basic import Concat, Reshape
 from tilewright.graph.ops.control import Advance, Captured, Carried, End, Final
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.padded import Mask
 from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.rewrites.in_place import first_update
 
@@ -130,6 +131,7 @@ def _homes(graph: Graph) -> dict[Node, Home]:
     """The owner of each value's memory, and the offset into it.
 
     A reshape is another view of its operand, and a part of a concatenation may lie in the result.
+    A mask may fill the padding of its operand where that lies.
     """
     homes = {node: (node, 0) for node in graph.nodes}
     for node in reversed(graph.nodes):
@@ -141,4 +143,7 @@ def _homes(graph: Graph) -> dict[Node, Home]:
                 if in_place:
                     homes[x] = owner, offset
                 offset += x.shape[node.op.axis] * step
+    for node in graph.nodes:
+        if isinstance(node.op, Mask) and node.op.in_place:
+            homes[node] = homes[viewed(node.inputs[0])]
     return {node: homes[viewed(node)] for node in graph.nodes}

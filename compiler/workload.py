@@ -18,6 +18,8 @@ from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.attention import Attention
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
 from tilewright.graph.rewrites.extents import with_extents
+from tilewright.graph.rewrites.halos import shorten_masks
+from tilewright.graph.rewrites.leaky_inputs import fuse_leaky_inputs
 from tilewright.graph.rewrites.number_formats import Formatter
 from tilewright.graph.rewrites.random_state import with_random_state
 from tilewright.graph.rewrites.regions import Region, apply_alternatives
@@ -140,6 +142,8 @@ class Workload:
             return self.in_float32.graph.with_nodes(self.formatted_nodes)
         graph = apply_alternatives(self.unfused, self.regions, self.alternatives)
         backend, alignment = self.backend, self.backend.target.alignment
+        if self.level == MAX_LEVEL and backend.activates_data:
+            graph = fuse_leaky_inputs(graph)
         fused = fuse(
             graph,
             self.level,
@@ -147,7 +151,9 @@ class Workload:
             backend.avoids_floats,
             backend.decodes_weights,
             self.model.shares_weights,
+            self.model.invariant_layers,
         )
+        fused = shorten_masks(fused, self.model.signature)
         return with_extents(with_random_state(fused), self.model.signature)
 
     @cached_property

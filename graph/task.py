@@ -192,6 +192,8 @@ class Task:
             words.append(f"g{op.groups}")
         if isinstance(op, Convolution) and op.plain:
             words.append("plain")
+        if isinstance(op, Convolution) and op.leak is not None:
+            words.append("leaky")
         if isinstance(op, Layer):
             words += ["->", str(self.result.shape[-1])]
         if isinstance(op, Layer) and self.operands[0].dtype != "float32":

@@ -165,6 +165,11 @@ class Geometry:
         return all(sweep.pointwise for sweep in self.sweeps)
 
     @property
+    def is_line(self) -> bool:
+        """Whether the convolution is 1-D."""
+        return len(self.op.window) == 1
+
+    @property
     def groups(self) -> int:
         return self.op.groups
 

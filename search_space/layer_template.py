@@ -7,9 +7,11 @@ from typing import ClassVar
 from tilewright.codegen.ir import Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.layers import Conv, ConvTranspose, Dense, Layer
+from tilewright.graph.ops.layers import Conv, Convolution, ConvTranspose, Dense, Layer
 from tilewright.graph.tensor import Array, Op
+from tilewright.search_space.cpu.activation import activated_copy
 from tilewright.search_space.cpu.tiling import memory_cycles
+from tilewright.search_space.geometry import Geometry
 from tilewright.search_space.template import Config, Template
 
 WEIGHTS = 1  # the position of that operand
@@ -20,6 +22,7 @@ class LayerTemplate(Template):
     """A template whose two operands are data, read as it is stored, and weights, which it packs."""
 
     operators: ClassVar[tuple[type[Op], ...]] = (Conv, ConvTranspose, Dense)
+    activates_data: ClassVar[bool] = False  # whether it applies a convolution's `leak` itself
 
     @abstractmethod
     def pack_weights(self, config: Config, weights: Array) -> Array:
@@ -51,7 +54,14 @@ class LayerTemplate(Template):
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
         data, weights = inputs
-        self.emit_layer(b, config, data, weights.pointer, output)
+        self.emit_layer(b, config, self.prepared(b, data, output), weights.pointer, output)
+
+    def prepared(self, b: KernelBuilder, data: View, output: Output) -> View:
+        """The data for `emit_layer`: an activated copy, if the task has a leak that it ignores."""
+        op = self.unwrapped_op
+        if self.activates_data or not isinstance(op, Convolution) or op.leak is None:
+            return data
+        return activated_copy(b, Geometry.of(self.task), data, output, self.lanes)
 
     @property
     def unwrapped_op(self) -> Layer:

@@ -30,6 +30,7 @@ from tilewright.graph.frontends.state import (
 )
 from tilewright.graph.frontends.variants import variants_of
 from tilewright.graph.model import Graph
+from tilewright.graph.ops.layers import Layer
 from tilewright.graph.signature import LSTM_PREFIX, Signature
 from tilewright.graph.tensor import Shape, ShapeError
 
@@ -49,6 +50,7 @@ class LoadedModel:
     notices: tuple[str, ...] = ()
     signature: Signature | None = None  # None if the library takes one size, and has no state
     shares_weights: bool = False  # with other variants, so that all must pack them alike
+    invariant_layers: frozenset[str] = frozenset()  # by name; they are alike in all variants
     options: ImportOptions = DEFAULT_OPTIONS
 
 
@@ -135,6 +137,7 @@ def _variants(
     models = _imported_sets(file, distinct, any(own_sets))
     first = models[0].signature
     is_plain = len(models) == 1 and not (state or first.symbols or first.data_nodes)
+    invariant = _invariant_layers(models) if len(models) > 1 else frozenset()
     return tuple(
         LoadedModel(
             file.path.name,
@@ -143,10 +146,18 @@ def _variants(
             notices=tuple(dict.fromkeys(notices)) if model is models[0] else (),
             signature=None if is_plain else model.signature,
             shares_weights=len(models) > 1,
+            invariant_layers=invariant,
             options=file.options,
         )
         for model in models
     )
+
+
+def _invariant_layers(models: Sequence[PaddedModel]) -> frozenset[str]:
+    """The names of the layers with one task in all variants, as behind a size from the data."""
+    layers = [{(x.name, x.task) for x in m.graph.nodes if isinstance(x.op, Layer)} for m in models]
+    everywhere, anywhere = set.intersection(*layers), set.union(*layers)
+    return frozenset({name for name, _ in everywhere} - {name for name, _ in anywhere - everywhere})
 
 
 def _imported_sets(

@@ -96,14 +96,18 @@ class Layer(Op):
         """The convolution or the matrix product itself, whatever number format is wrapped on it."""
         return self
 
+    def activated(self, data: Array) -> Array:
+        """The data as the layer multiplies it."""
+        return data if self.unwrapped is self else self.unwrapped.activated(data)
+
     @abstractmethod
     def exact(self, data: Array, weights: Array) -> Array:
-        """The result in float64, which also holds every sum of 8-bit products exactly."""
+        """The result for activated data in float64, which holds every sum of 8-bit products."""
 
     def evaluate(self, *operands: Array) -> Array:
         data, weights = operands
         with np.errstate(all="ignore"):
-            result = self.exact(data.astype(np.float64), weights.astype(np.float64))
+            result = self.exact(self.activated(data).astype(np.float64), weights.astype(np.float64))
             return result.astype(_sum_dtype(data.dtype.name, weights.dtype.name))
 
 
@@ -114,11 +118,14 @@ class Convolution(Layer):
     window: Window
     groups: int = 1
     plain: bool = False  # each tap must be multiplied as it is: no transforms, and none skipped
+    leak: float | None = None  # the slope of a LeakyReLU that the data passes through first
 
     def attributes(self) -> dict[str, object]:
         found: dict[str, object] = {} if self.groups == 1 else {"groups": self.groups}
         if self.plain:
             found["plain"] = True
+        if self.leak is not None:
+            found["leak"] = self.leak
         for field in _PER_AXIS:
             values = [getattr(axis, field) for axis in self.window]
             if set(values) != {getattr(WindowAxis(), field)}:
@@ -131,7 +138,13 @@ class Convolution(Layer):
             WindowAxis(kernel, **{x: int(fields[x][axis]) for x in _PER_AXIS if x in fields})
             for axis, kernel in enumerate(operands[1].shape[2:])
         )
-        return cls(window, int(fields.get("groups", 1)), "plain" in fields)
+        leak = float(fields["leak"]) if "leak" in fields else None
+        return cls(window, int(fields.get("groups", 1)), "plain" in fields, leak)
+
+    def activated(self, data: Array) -> Array:
+        if self.leak is None:
+            return data
+        return np.where(data < 0, data * np.float32(self.leak), data)
 
     def _result(self, x: TensorType, w: TensorType, cin: int, cout: int, size: Shape) -> TensorType:
         require(w.shape[0] % self.groups == 0, f"its weights {w} do not form {self.groups} groups")

@@ -12,6 +12,9 @@ from tilewright.graph.sizes import Size, symbols_of, value_of
 from tilewright.graph.tensor import Array, Op, TensorType, replaced
 
 COUNT = TensorType((1,), "int64")  # the type of a run-time size
+# The outputs past the last true one that a kernel's tile may compute. Stale data under those would
+# do no harm, but it could change how Winograd rounds their neighbours from call to call.
+OVERHANG = 12
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,18 @@ class Mask(Op):
     """Keeps the first `count` elements along an axis, and replaces the others by a value.
 
     Its operands are the tensor and the count. It precedes whatever mixes elements along that axis.
+    With a `halo`, only that many elements must be replaced, and the rest remain padding.
     """
 
     axis: int
     value: float
+    halo: int | None = None
+    in_place: bool = False  # its result has its operand's memory, so it writes only the halo
+
+    def attributes(self) -> dict[str, object]:
+        if self.halo is None:
+            return {"attributes": {"axis": self.axis, "value": self.value}}
+        return super().attributes()
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(operands[0].shape, operands[0].dtype)

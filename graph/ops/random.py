@@ -30,9 +30,7 @@ class RandomState(Input):
 
 def threefry(counter: Array, key: Array) -> Array:
     """64 random bits for each uint64 counter and key. The low half of each is its first word."""
-    x, y, *keys = (
-        (words >> half).astype(np.uint32) for words in (counter, key) for half in (0, 32)
-    )
+    (x, y), keys = _halves(counter), _halves(key)
     keys.append(keys[0] ^ keys[1] ^ KEY_PARITY)
     x, y = x + keys[0], y + keys[1]
     for group, rotations in enumerate(ROTATIONS, start=1):
@@ -41,3 +39,7 @@ def threefry(counter: Array, key: Array) -> Array:
             y = (y << bits | y >> (32 - bits)) ^ x
         x, y = x + keys[group % 3], y + keys[(group + 1) % 3] + group
     return np.asarray(y.astype(np.uint64) << 32 | x)
+
+
+def _halves(words: Array) -> list[Array]:
+    return [words.astype(np.uint32), (words >> 32).astype(np.uint32)]

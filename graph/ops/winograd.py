@@ -27,6 +27,7 @@ POINTS = {
     8: (0.0, 1.0, -1.0, 0.5, -0.5, 2.0, -2.0),
 }
 MOST_PRODUCTS = 6  # without an error budget, since more would round more than float32 should
+MOST_LINE_PRODUCTS = 8  # in 1-D, where no second transform multiplies the error of the first
 
 
 @dataclass(frozen=True)

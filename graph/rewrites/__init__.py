@@ -1,6 +1,7 @@
 """The rewrites that each optimisation level switches on."""
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
@@ -92,12 +93,14 @@ def fuse(
     bare: bool,
     compressed: bool = False,
     shared: bool = False,
+    invariant: Container[str] = (),
 ) -> Graph:
     """Applies the rewrites that join operators into kernels.
 
     Every tensor will start at a multiple of `alignment` bytes. For `bare` metal, the results of
     quantised layers stay narrow. With `compressed`, the target's kernels can decode weights. Those
-    that are `shared` with other variants will be packed alike in all.
+    that are `shared` with other variants will be packed alike in all. The `invariant` layers are
+    the same in all.
     """
     if level >= MAX_LEVEL:
         graph = graph.rewrite(fuse_dequantise) if bare else graph
@@ -109,5 +112,5 @@ def fuse(
         graph = read_in_place(merge_duplicates(graph).rewrite(store_in_place))
         graph = concatenate_in_place(graph, alignment)
     if shared:
-        graph = graph.rewrite(share_with_variants)
+        graph = graph.rewrite(partial(share_with_variants, invariant))
     return keep_compressed(graph) if compressed else graph

@@ -54,6 +54,18 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
             if x.shape == reader.shape and graph.uses[x] == 1
         ]
 
+    def siblings(reader: Node, members: Sequence[Node]) -> list[Node]:
+        """The other operands that are functions of the head's own, as in a LeakyReLU."""
+        head = members[0]
+        return [
+            x
+            for x in dict.fromkeys(reader.inputs)
+            if isinstance(head.op, Elementwise) and isinstance(x.op, Elementwise)
+            if x in free and x not in members and x.op != DECODER and x.op.function not in FROM_LIBM
+            if x.shape == reader.shape == head.shape and graph.uses[x] == 1
+            if all(own in head.inputs or own.value is not None for own in x.inputs)
+        ]
+
     def grow(head: Node) -> list[Node]:
         members, closed = [head], 1
         while len(members) <= MAX_EPILOGUE:
@@ -69,7 +81,7 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
                 break
             if integers and isinstance(head.op, Layer) and _decodes(reader, members[-1]):
                 break
-            members += [*decoding(reader, members), reader]
+            members += [*decoding(reader, members), *siblings(reader, members), reader]
             if not _can_address(members):
                 break
             if graph.shows_only_last(members):

@@ -5,7 +5,7 @@ The kernels are those of one graph, or those of one layer in all variants of a m
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -45,9 +45,16 @@ def is_worth_sharing(node: Node) -> bool:
     return node.inputs[1].size >= LEAST_SHARED and not is_narrow
 
 
-def share_with_variants(node: Node, sole: Callable[[Node], bool]) -> Node:
-    """Marks a layer's weights as shared, so that they pack to the same bytes in every variant."""
-    if not is_worth_sharing(node):
+def share_with_variants(
+    invariant: Container[str], node: Node, sole: Callable[[Node], bool]
+) -> Node:
+    """Marks a layer's weights as shared, so that they pack to the same bytes in every variant.
+
+    The `invariant` layers have one task in all variants, so one schedule packs them alike anyway.
+    Winograd is faster with weights that it has packed itself, so those that it may run stay free.
+    """
+    has_taps = isinstance(node.op, Convolution) and math.prod(node.inputs[1].shape[2:]) > 1
+    if not is_worth_sharing(node) or (has_taps and node.name in invariant):
         return node
     data, weights = node.task.operands
     return replace(node, task=replace(node.task, operands=(data, replace(weights, shared=True))))

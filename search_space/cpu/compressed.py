@@ -101,7 +101,8 @@ class CompressedLayerTemplate(ReadsCompressed, LayerTemplate):
     def emit(
         self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
     ) -> None:
-        self.emit_layer(b, config, inputs[0], self._weights_to_read(b, config, inputs), output)
+        data = self.prepared(b, inputs[0], output)
+        self.emit_layer(b, config, data, self._weights_to_read(b, config, inputs), output)
 
     def estimated_cycles(self) -> float:
         share = USUAL_SHARE * min(1, self.estimated_efficiency())

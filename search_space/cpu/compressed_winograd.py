@@ -4,6 +4,7 @@ Stored, they would take several times the file's size. So each block of tiles tr
 of one column tile into scratch, and multiplies by them there.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -102,22 +103,25 @@ class DecodedWeights(TransformedWeights):
     def _transform(self, stride: int, scratch: Value, group: Index, first: Index) -> None:
         """Transforms the filters of the column tile at `first`, into panels `stride` apart."""
         b, plan, weights, lanes = self.b, self.plan, self.plan.weights, self.plan.target.lanes
-        width, across = plan.columns.size, plan.x.taps
+        g, width, across = plan.geometry, plan.columns.size, plan.x.taps
         vectors = ir.smaller(ceil_div(weights.shape[2], lanes) - first // lanes, width // lanes)
         inputs, in_plane = plan.plane_depth, plan.y.taps * across
         step = weights.rows_per_step(weights.rows_per_element, inputs)
         for channel, count in b.spans(inputs, step):
-            with b.loop(plan.geometry.z.most_taps) as tz, b.loop(vectors) as vector:
+            with b.loop(g.z.most_taps) as tz, b.loop(vectors) as vector:
                 column, row = first + vector * lanes, tz * in_plane * inputs + channel
                 columns = _panel_columns(weights, column)
                 by_tap = [
                     weights.rows(b, group, row + tap * inputs, step, column, columns)
-                    for tap in range(in_plane)
+                    for tap in range(g.y.most_taps * g.x.most_taps)
                 ]
-                for offset in range(count):
-                    taps = [next(rows) for rows in by_tap]
+                zero = ir.constant(0, ir.Type("float32", lanes))  # fills up the last segment
+                for offset, segment in itertools.product(range(count), range(plan.segments)):
+                    taps = [next(rows) for rows in by_tap[segment * in_plane :][:in_plane]]
+                    taps += [zero] * (in_plane - len(taps))
                     kernel = [taps[x::across] for x in range(across)]
                     results = both_ways(weight_transform, plan.y, plan.x, kernel)
-                    line = scratch + (tz * inputs + channel + offset) * width + vector * lanes
+                    depth = (tz + segment) * inputs + channel + offset
+                    line = scratch + depth * width + vector * lanes
                     for point, value in enumerate(value for own in results for value in own):
                         b.store(line + point * stride, value)

@@ -62,8 +62,8 @@ class Direct(GemmTemplate):
         self, b: KernelBuilder, config: Config, data: View, weights: Value, output: Output
     ) -> None:
         g, blocking, threads = self.geometry, self.blocking(config), self.parallel(config)
-        image = self._source(b, config, data.grouped(*g.image_axes), output.axis(0))
         output, depth = output.grouped(*g.image_axes), self.product.depth
+        image = self._source(b, config, data.grouped(*g.image_axes), output)
 
         matrices = blocking.packed(b, weights, (self.product.batch,))
         for tile in blocking.tiles(b, matrices, threads, self._product_axes(output)):
@@ -84,22 +84,23 @@ class Direct(GemmTemplate):
                         output.store(place, value)
 
     def _product_axes(self, output: Output) -> list[PaddedAxis]:
-        """The product's batch, rows and columns. With phases, only whole images are left out."""
+        """The product's batch, rows and columns. With phases, the rows are one phase's."""
         g, p = self.geometry, self.product
         rows = output.grouped(4, 1).axis(0)
         if math.prod(g.phases) > 1:
-            rows = PaddedAxis.of(output.axis(0), p.rows // g.batch)
+            sides = (output.axis(at).tiles(phases) for at, phases in enumerate(g.phases, 1))
+            rows = PaddedAxis.of(output.axis(0), *sides)
         return [PaddedAxis.of(p.batch), rows, PaddedAxis.of(p.columns)]
 
     def _pixels(self, tile: Tile) -> list[list[Index]]:
         g = self.geometry
         return [ir.unravel(row, g.batch, *g.positions) for row in tile.rows]
 
-    def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
+    def _source(self, b: KernelBuilder, config: Config, image: View, output: Output) -> View:
         if config["source"] == "in_place":
             return image
         g, threads = self.geometry, self.parallel(config)
-        return framed(b, g, image, batch, g.padded_size, self.lanes, threads)
+        return framed(b, g, image, output, g.padded_size, self.lanes, threads)
 
     def _multiply(
         self, tile: Tile, image: View, pixels: list[list[Index]], phase: Sequence[Index], c: Index

@@ -76,7 +76,7 @@ class AlongWidth(LayerTemplate):
         lines = (g.batch, g.z.padded_size, g.y.padded_size, image.shape[-1])
         frame = View.scratch(b, image.dtype, (*lines, g.x.stride, line))
         frame = frame.transposed((0, 1, 2, 5, 4, 3)).grouped(1, 1, 1, 2, 1)
-        copy_padded(b, g, image, frame, output.axis(0), self.lanes, threads)
+        copy_padded(b, g, image, frame, output, self.lanes, threads)
         kernel = View.dense(b, weights, (*g.phases, g.groups, *g.most_taps, g.inputs, g.outputs))
 
         def tile(x: Index, count: int, first: Index, channels: int) -> None:

@@ -6,6 +6,7 @@ into the channels. The price is larger weights and a little more rounding, which
 `winograd_guard` keeps small for every window.
 
 In 3-D a tile still lies in one plane. The planes under its windows count as further channels.
+In 1-D so do the segments of a long filter, and a dilated filter has interleaved tiles.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from tilewright.codegen.targets.target import Target
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.layers import Convolution
 from tilewright.graph.ops.rounded import Rounded
-from tilewright.graph.ops.winograd import MOST_PRODUCTS
+from tilewright.graph.ops.winograd import MOST_LINE_PRODUCTS, MOST_PRODUCTS
 from tilewright.graph.tensor import Array, ceil_div
 from tilewright.search_space.cpu.microkernel import PREFETCHES
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
@@ -36,7 +37,7 @@ from tilewright.search_space.cpu.tiling import (
 )
 from tilewright.search_space.cpu.winograd_guard import GuardTables
 from tilewright.search_space.cpu.winograd_kernel import TransformedWeights, emit_winograd
-from tilewright.search_space.cpu.winograd_plan import Plan, folded_taps
+from tilewright.search_space.cpu.winograd_plan import Plan, segment_taps
 from tilewright.search_space.geometry import Geometry, Sweep
 from tilewright.search_space.layer_template import LayerTemplate
 from tilewright.search_space.template import (
@@ -57,6 +58,7 @@ class Winograd(LayerTemplate):
     """The CPU template for Winograd convolution with constant float weights."""
 
     name = "conv.winograd"
+    activates_data = True
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -71,8 +73,9 @@ class Winograd(LayerTemplate):
         return self.target
 
     def tile_sizes(self, sweep: Sweep) -> tuple[int, ...]:
-        taps = folded_taps(sweep)
-        return up_to(min(sweep.positions, MOST_PRODUCTS - taps + 1) if taps > 1 else 1)
+        taps = segment_taps(self.geometry, sweep)
+        most = MOST_LINE_PRODUCTS if self.geometry.is_line else MOST_PRODUCTS
+        return up_to(min(ceil_div(sweep.positions, sweep.step), most - taps + 1) if taps > 1 else 1)
 
     def applies(self) -> bool:
         op, weights = self.unwrapped_op, self.task.operands[1]
@@ -81,7 +84,10 @@ class Winograd(LayerTemplate):
         g = self.geometry
         sizes = [max(self.tile_sizes(sweep), default=0) for sweep in (g.y, g.x)]
         wide = min(g.inputs * g.y.stride * g.x.stride, g.outputs) >= LEAST_CHANNELS
-        fits = g.y.step == g.x.step == 1 and min(sizes) >= 1 and max(sizes) >= 2
+        interleaves = g.is_line and g.x.stride == g.x.phases == 1
+        fits = (
+            g.y.step == 1 and (g.x.step == 1 or interleaves) and min(sizes) >= 1 and max(sizes) >= 2
+        )
         return weights.constant and self.sum_dtype == "float32" and wide and fits
 
     def estimated_efficiency(self) -> float:
@@ -181,12 +187,16 @@ class Winograd(LayerTemplate):
             height, width = (
                 max(
                     s.padded_size,
-                    s.before + max(s.starts) + (n * f.outputs + f.taps - 1) * s.stride,
+                    s.before
+                    + max(s.starts)
+                    + (n * f.outputs + (segments * f.taps - 1) * s.step) * s.stride,
                 )
-                for s, f, n in zip((g.y, g.x), (plan.y, plan.x), plan.grid[2:], strict=True)
+                for s, f, n, segments in zip(
+                    (g.y, g.x), (plan.y, plan.x), plan.grid[2:], (1, plan.segments), strict=True
+                )
             )
             size = (g.z.padded_size, height, width)
-            image = framed(b, g, image, output.axis(0), size, self.lanes, threads)
+            image = framed(b, g, image, output, size, self.lanes, threads)
         emit_winograd(b, plan, image, self.transformed(b, plan, weights), output, threads)
 
     def transformed(self, b: KernelBuilder, plan: Plan, weights: Value) -> TransformedWeights:

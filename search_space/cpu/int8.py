@@ -12,7 +12,6 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.extents import PaddedAxis
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.targets.isa import X86
@@ -218,13 +217,13 @@ class IntegerConv(PackedInt8, Direct):
         *line, x = pixels[0]
         return [[*line, x + step] for step in range(len(pixels))]
 
-    def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
+    def _source(self, b: KernelBuilder, config: Config, image: View, output: Output) -> View:
         if config["source"] == "in_place":
             return image.as_words()
         g = self.geometry
         shape = (g.batch, *g.padded_size, image.shape[-1])
         frame, words = self._scratch(b, shape, g.groups)
-        copy_padded(b, g, image, frame, batch, self.lanes * self.terms, self.parallel(config))
+        copy_padded(b, g, image, frame, output, self.lanes * self.terms, self.parallel(config))
         return words
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tilewright.codegen import ir
-from tilewright.codegen.extents import load_count
+from tilewright.codegen.extents import Digit, PaddedAxis, load_count
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
@@ -27,6 +27,9 @@ class CpuMask(GenericTemplate):
         split = (self.op.axis, 1, len(output.shape) - self.op.axis - 1)
         source, output, count = inputs[0].grouped(*split), output.grouped(*split), inputs[1].pointer
         outer, length, inner = output.shape
+        if self.op.halo is not None:
+            self._emit_with_halo(source, output, count, self.op.halo)
+            return
         if inner == 1:
             for row, first, lanes in sweep(b, output.axis(0), output.axis(1), self.lanes):
                 left = ir.cast(ir.as_value(load_count(b, count, length) - first), "int32")
@@ -41,6 +44,24 @@ class CpuMask(GenericTemplate):
                 fill = ir.constant(self.op.value, ir.Type(source.dtype, lanes))
                 value = source.load((plane, position, column), lanes) if is_true else fill
                 output.store((plane, position, column), value)
+
+    def _emit_with_halo(self, source: View, output: Output, count: Value, halo: int) -> None:
+        """Writes the positions up to the halo's end. In place, it starts at the halo."""
+        b, (outer, length, _) = source.builder, output.shape
+
+        def first() -> Index:
+            return ir.select(needs_copy(source, output), 0, load_count(b, count, length))
+
+        def written() -> Index:
+            return ir.smaller(load_count(b, count, length) + halo, length) - first()
+
+        rows = PaddedAxis.of(output.axis(0), Digit(length, written))
+        for row, column, lanes in sweep(b, rows, output.axis(2), self.lanes):
+            plane, offset = ir.unravel(row, outer, length)
+            at = (plane, first() + offset, column)
+            for is_true in b.branches(at[1] < load_count(b, count, length)):
+                fill = ir.constant(self.op.value, ir.Type(source.dtype, lanes))
+                output.store(at, source.load(at, lanes) if is_true else fill)
 
 
 class CpuAppend(GenericTemplate):

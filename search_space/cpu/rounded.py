@@ -24,6 +24,7 @@ from tilewright.search_space.cpu.gemm_template import GemmTemplate
 from tilewright.search_space.cpu.microkernel import AHEAD, LINE
 from tilewright.search_space.cpu.narrow_products import NarrowProducts
 from tilewright.search_space.cpu.packed_matrix import PackedMatrix
+from tilewright.search_space.cpu.padding import read_columns
 from tilewright.search_space.cpu.rounded_operands import Rounder, packed_columns
 from tilewright.search_space.cpu.tiling import (
     FLOAT,
@@ -231,7 +232,7 @@ class RoundedConv(RoundedGemm, Direct):
         rows = output.grouped(*g.image_axes).grouped(0, 4, 1)
         self._emit_by_blocks(b, config, pixels.grouped(0, 4, 1), matrix, rows)
 
-    def _source(self, b: KernelBuilder, config: Config, image: View, batch: PaddedAxis) -> View:
+    def _source(self, b: KernelBuilder, config: Config, image: View, output: Output) -> View:
         shape = (*image.shape[:-1], self.geometry.groups * self.product.depth)
         words = View.scratch(b, "int32", shape)
         read = (
@@ -239,7 +240,10 @@ class RoundedConv(RoundedGemm, Direct):
             for view in (image, words)
         )
         pixels, rounded = (view.grouped(4, 1) for view in read)
+        g, batch = self.geometry, output.axis(0)
         used = PaddedAxis.of(batch, pixels.shape[0] // batch.size)
+        if g.is_line and used.size == g.batch * g.x.size:
+            used = PaddedAxis.of(batch, read_columns(g, output))
         self._round_rows(b, config, pixels, rounded, used)
         return words
 

@@ -15,11 +15,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.codegen import ir
-from tilewright.codegen.elementwise.primitives import across_lanes
+from tilewright.codegen.elementwise.primitives import across_lanes, lane_sums
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder, Variable
 from tilewright.codegen.view import Output, View
+from tilewright.graph.ops.winograd import Filtering
 from tilewright.graph.tensor import Array, Shape, ceil_div
+from tilewright.search_space.cpu.activation import activated
 from tilewright.search_space.cpu.microkernel import LINE
 from tilewright.search_space.cpu.tiling import Tiling, widths
 from tilewright.search_space.cpu.winograd_plan import Plan
@@ -105,19 +107,28 @@ class _Sum:
         totals = [across_lanes(Value.__add__, part.get()) for part in self._parts.values()]
         return functools.reduce(Value.__add__, totals)
 
+    @staticmethod
+    def totals(sums: Sequence["_Sum"]) -> list[Value]:
+        """The totals of several sums over the same channels, which share their shuffles."""
+        by_width = (
+            lane_sums([own._parts[width].get() for own in sums]) for width in sums[0]._parts
+        )
+        return [functools.reduce(Value.__add__, parts) for parts in zip(*by_width, strict=True)]
+
 
 def _squares(values: Sequence[Value]) -> Value:
     first, *rest = values
     return functools.reduce(lambda total, x: ir.fma(x, x, total), rest, first * first)
 
 
-def _anchors(sweep: Sweep, outputs: int) -> list[range]:
+def _anchors(sweep: Sweep, f: Filtering, segments: int = 1) -> list[range]:
     """Disjoint ranges of a tile's pixels along one axis. Every window contains one of them."""
     # With a stride folded into the channels, a window may hold only a part of its last pixel.
-    held = min(sweep.tap_counts) // sweep.stride
+    # The last of several segments may likewise be short.
+    held = min(sweep.tap_counts) // sweep.stride - (segments - 1) * f.taps
     if held < 2:
-        return [range(first, first + held) for first in range(outputs)]
-    return [range(first + 1, first + min(held, 3)) for first in range(0, outputs, 2)]
+        return [range(first, first + held) for first in range(f.outputs)]
+    return [range(first + 1, first + min(held, 3)) for first in range(0, f.outputs, 2)]
 
 
 class TileEnergy:
@@ -128,8 +139,8 @@ class TileEnergy:
     """
 
     def __init__(self, b: KernelBuilder, plan: Plan, channels: int) -> None:
-        g = plan.geometry
-        boxes = itertools.product(_anchors(g.x, plan.x.outputs), _anchors(g.y, plan.y.outputs))
+        g, self._is_line = plan.geometry, plan.geometry.is_line
+        boxes = itertools.product(_anchors(g.x, plan.x, plan.segments), _anchors(g.y, plan.y))
         self._anchors = [list(itertools.product(*box)) for box in boxes]
         pixels = itertools.product(range(plan.x.products), range(plan.y.products))
         self._rest = [pixel for pixel in pixels if not any(pixel in own for own in self._anchors)]
@@ -146,7 +157,7 @@ class TileEnergy:
 
         The first is NaN or infinite if any value of the tile is, and then nothing exceeds it.
         """
-        *anchors, rest = (total.total() for total in self._sums)
+        *anchors, rest = _Sum.totals(self._sums) if self._is_line else map(_Sum.total, self._sums)
         needed = ir.fma(functools.reduce(Value.__add__, anchors, rest), LEAST_SHARE, LEAST_ENERGY)
         return needed, functools.reduce(lambda a, b: ir.select(a < b, a, b), anchors)
 
@@ -190,7 +201,7 @@ class DirectOutput:
         energy, magnitude = _Sum(b, inputs, lanes), _Sum(b, inputs, lanes)
         with self._each_tap() as (_, pixel):
             for channel, count in b.spans(inputs, lanes):
-                x = b.load(pixel + channel, count)
+                x = activated(self.plan.geometry, b.load(pixel + channel, count))
                 energy.add(
                     x * x, self.tables.gains.load((self.phase_and_group[-1], channel), count)
                 )
@@ -207,7 +218,8 @@ class DirectOutput:
                     line = self.tables.direct.load(
                         (*self.phase_and_group, vector, *tap, channel, 0), lanes
                     )
-                    total.set(ir.fma(b.load(pixel + channel), line, total.get()))
+                    x = activated(self.plan.geometry, b.load(pixel + channel))
+                    total.set(ir.fma(x, line, total.get()))
         return functools.reduce(Value.__add__, [total.get() for total in sums])
 
     @contextmanager
@@ -228,5 +240,5 @@ class DirectOutput:
             for sweep, first in zip(g.sweeps, corner, strict=True)
         )
         with b.loop(*planes) as tz, b.loop(*down) as ty, b.loop(*across) as tx:
-            pixel = (n, front + tz * g.z.step, top + ty, left + tx, group * g.inputs)
+            pixel = (n, front + tz * g.z.step, top + ty, left + tx * g.x.step, group * g.inputs)
             yield (tz, ty, tx), self.image.address(*pixel)

@@ -13,6 +13,7 @@ from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.winograd import Filtering
 from tilewright.graph.tensor import ceil_div
+from tilewright.search_space.cpu.activation import activated
 from tilewright.search_space.cpu.microkernel import Panel
 from tilewright.search_space.cpu.rounded_operands import Rounder
 from tilewright.search_space.cpu.row_tiles import block_count, block_range
@@ -109,9 +110,9 @@ class _UsedTiles:
     @staticmethod
     def of(plan: Plan, output: Output) -> "_UsedTiles":
         g, (images, planes, height, width, _) = plan.geometry, output.axes
-        down, across = plan.y.outputs * g.y.phases, plan.x.outputs * g.x.phases
+        down, across = plan.y.outputs * g.y.phases, plan.x.outputs * g.x.phases * g.x.step
         tiles = (planes.tiles(g.z.phases), height.tiles(down), width.tiles(across))
-        return _UsedTiles(plan, PaddedAxis.of(images, *tiles))
+        return _UsedTiles(plan, PaddedAxis.of(images, *tiles, g.x.step))
 
     def row_tiles(self) -> Index:
         """The number of register tiles that hold them."""
@@ -186,14 +187,15 @@ class _TileBlock:
         own_taps = b.look_up(g.z.tap_counts, self.pz)
 
         def places(
-            sweep: Sweep, f: Filtering, phase: Index, at: Index, fold: Index
+            sweep: Sweep, f: Filtering, phase: Index, first: Index, fold: Index
         ) -> list[tuple[Index, Condition]]:
             start = b.look_up(sweep.starts, phase) + sweep.before * framed + fold
-            found = [start + (at * f.outputs + i) * sweep.stride for i in range(f.products)]
+            found = [start + (first + i * sweep.step) * sweep.stride for i in range(f.products)]
             return [(place, framed or ir.within(place, sweep.size)) for place in found]
 
         with (
             b.loop(g.z.most_taps) as tz,
+            b.loop(plan.segments) as segment,
             b.loop(g.y.stride) as fy,
             b.loop(g.x.stride // folded) as fx,
         ):
@@ -203,19 +205,23 @@ class _TileBlock:
             has_plane &= framed or not g.z.padded or ir.within(z, g.z.size)
             rows = [
                 (image.address(n, z, y, 0, self.group * g.inputs), has_plane & inside)
-                for y, inside in places(g.y, plan.y, self.py, ty, fy)
+                for y, inside in places(g.y, plan.y, self.py, ty * plan.y.outputs, fy)
             ]
+            left = plan.first_position(tx) + segment * (plan.x.taps * g.x.step)
             across = [
-                (image.offset(3, x), inside) for x, inside in places(g.x, plan.x, self.px, tx, fx)
+                (image.offset(3, x), inside) for x, inside in places(g.x, plan.x, self.px, left, fx)
             ]
             columns = [
                 [ir.select(y_inside & x_inside, row + x, zeros) for row, y_inside in rows]
                 for x, x_inside in across
             ]
             depth = (fy * g.x.stride + fx) * g.inputs
-            target = floats.address(tile - self.first, 0, tz * plan.plane_depth + depth)
+            target = floats.address(tile - self.first, 0, (tz + segment) * plan.plane_depth + depth)
             for channel, lanes in b.spans(channels, plan.target.lanes):
-                data = [[b.load(pixel + channel, lanes) for pixel in column] for column in columns]
+                data = [
+                    [activated(g, b.load(pixel + channel, lanes)) for pixel in column]
+                    for column in columns
+                ]
                 energy.add(data, self.tables.gains.load((self.group, depth + channel), lanes))
                 results, at = both_ways(input_transform, plan.y, plan.x, data), target + channel
                 for point, value in enumerate(value for row in results for value in row):
@@ -264,7 +270,7 @@ class _TileBlock:
         n, plane, ty, tx = self._coordinates(tile)
         z = plane * g.z.phases + self.pz
         top = ty * plan.y.outputs * g.y.phases + self.py
-        left = tx * plan.x.outputs * g.x.phases + self.px
+        left = plan.first_position(tx) * g.x.phases + self.px
         points = [range(x, plan.points, plan.x.products) for x in range(plan.x.products)]
         for channel, lanes in b.spans(count, plan.target.lanes):
             source = products.address(tile - self.first, 0, channel)
@@ -283,7 +289,8 @@ class _TileBlock:
         n, plane, ty, tx = self._coordinates(tile)
         needed, weakest = (energies.load((tile - self.first, at)) for at in (0, 1))
         with unless(b, weakest > needed), b.loop(plan.y.outputs) as i, b.loop(plan.x.outputs) as j:
-            position = (n, plane, ty * plan.y.outputs + i, tx * plan.x.outputs + j)
+            x = plan.first_position(tx) + j * plan.geometry.x.step
+            position = (n, plane, ty * plan.y.outputs + i, x)
             direct = DirectOutput(b, plan, self.tables, image, which, position)
             direct.replace_if_weak(output, needed, (first, end))
 
@@ -293,18 +300,20 @@ class _TileBlock:
     def _store_row(self, output: Output, index: tuple[Index, ...], row: list[Value]) -> None:
         """Stores one row of a tile's outputs, leaving out any beyond the image's edge."""
         b, sweep, (*line, left, at) = self.b, self.plan.geometry.x, index
-        inside = [_exists(sweep, self.plan.x, left + j * sweep.phases, j) for j in range(len(row))]
+        apart = sweep.phases * sweep.step
+        last = sweep.positions % len(row) if sweep.step == 1 else 0  # the outputs of the last tile
+        inside = [_exists(sweep, self.plan.x, left + j * apart, j) for j in range(len(row))]
         for whole in b.branches(inside[-1]):
             if whole:
-                output.store_rows(index, row, 3, row_step=sweep.phases)
+                output.store_rows(index, row, 3, row_step=apart)
                 continue
-            for j, value in enumerate(row[: sweep.positions % len(row) or len(row) - 1]):
+            for j, value in enumerate(row[: last or len(row) - 1]):
                 with b.when(inside[j]):
-                    output.store((*line, left + j * sweep.phases, at), value)
+                    output.store((*line, left + j * apart, at), value)
 
 
 def _exists(sweep: Sweep, f: Filtering, coordinate: Index, place: int) -> Condition:
     """Whether a tile's output lies in the image. For most places in a tile, it always does."""
-    last_tile = (ceil_div(sweep.positions, f.outputs) - 1) * f.outputs
-    always = (last_tile + place + 1) * sweep.phases <= sweep.outputs
+    last_tile = (ceil_div(sweep.positions, f.outputs * sweep.step) - 1) * f.outputs
+    always = (last_tile + place + 1) * sweep.step * sweep.phases <= sweep.outputs
     return always or coordinate < sweep.outputs

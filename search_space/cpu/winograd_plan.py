@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tilewright.codegen.ir import Index
 from tilewright.codegen.targets.target import Target
 from tilewright.graph.ops.rounding import Rounding
 from tilewright.graph.ops.winograd import MOST_PRODUCTS, Filtering
@@ -19,11 +20,24 @@ from tilewright.search_space.template import Config
 
 TRANSFORM_CYCLES = 3.5  # for each vector that goes into the products, or comes out of them
 LARGE_TILE_FACTOR = 2  # for the longer transforms of the tiles that only an error budget allows
+LONGEST_SEGMENT = 5  # taps; a longer filter would leave a tile too few outputs
+LINE_TILE_CYCLES = 30  # for the addresses and the guard of a 1-D tile, which has few points
 
 
 def folded_taps(sweep: Sweep) -> int:
     """The taps of the shorter, stride-one filter left by folding the stride into the channels."""
     return ceil_div(sweep.most_taps, sweep.stride)
+
+
+def segment_count(g: Geometry) -> int:
+    """The pieces that a long 1-D filter is cut into. Their inputs count as further channels."""
+    is_plain_line = g.is_line and g.x.stride == g.x.phases == 1
+    return ceil_div(g.x.most_taps, LONGEST_SEGMENT) if is_plain_line else 1
+
+
+def segment_taps(g: Geometry, sweep: Sweep) -> int:
+    """The taps of the filter that is transformed along one axis."""
+    return ceil_div(folded_taps(sweep), segment_count(g))
 
 
 def pitch(count: int) -> int:
@@ -49,7 +63,21 @@ class Plan:
 
     @cached_property
     def x(self) -> Filtering:
-        return Filtering(self.config["tile_width"], folded_taps(self.geometry.x))
+        return Filtering(self.config["tile_width"], segment_taps(self.geometry, self.geometry.x))
+
+    @cached_property
+    def segments(self) -> int:
+        return segment_count(self.geometry)
+
+    def first_position(self, tile: Index) -> Index:
+        """The position along x of a tile's first output. The others follow a dilation apart.
+
+        With a dilation, as many neighbouring tiles as that are interleaved.
+        """
+        step = self.geometry.x.step
+        if step == 1:
+            return tile * self.x.outputs
+        return tile // step * (self.x.outputs * step) + tile % step
 
     @property
     def framed(self) -> bool:
@@ -68,7 +96,7 @@ class Plan:
 
     @cached_property
     def depth(self) -> int:
-        return self.geometry.z.most_taps * self.plane_depth
+        return self.geometry.z.most_taps * self.segments * self.plane_depth
 
     @property
     def steps(self) -> int:
@@ -88,7 +116,7 @@ class Plan:
             g.batch,
             g.z.positions,
             ceil_div(g.y.positions, self.y.outputs),
-            ceil_div(g.x.positions, self.x.outputs),
+            ceil_div(g.x.positions, self.x.outputs * g.x.step) * g.x.step,
         )
 
     @cached_property
@@ -152,11 +180,13 @@ class Plan:
         g, (sy, sx) = self.geometry, (self.geometry.y.stride, self.geometry.x.stride)
         kernel = g.by_phase(weights).reshape(-1, *g.most_taps, g.inputs, g.outputs)
         columns = (self.chunks, self.chunk, self.columns.size)
-        wanted = (g.z.most_taps, self.y.taps * sy, self.x.taps * sx, g.inputs, math.prod(columns))
+        across = self.segments * self.x.taps * sx
+        wanted = (g.z.most_taps, self.y.taps * sy, across, g.inputs, math.prod(columns))
         kernel = np.pad(
             kernel, [(0, 0), *((0, a - b) for a, b in zip(wanted, kernel.shape[1:], strict=True))]
         )
-        folded = (g.z.most_taps, self.y.taps, sy, self.x.taps, sx, g.inputs)
+        # Only a line has segments, so they can take the place of the planes.
+        folded = (g.z.most_taps * self.segments, self.y.taps, sy, self.x.taps, sx, g.inputs)
         kernel = kernel.reshape(-1, *folded, *columns)
         # As [matrix, chunk, tap y, tap x, column tile, tap z, fold y, fold x, input, column].
         taps = kernel.transpose(0, 7, 2, 4, 8, 1, 3, 5, 6, 9).reshape(
@@ -173,13 +203,13 @@ class Plan:
     @cached_property
     def transform_cycles(self) -> float:
         g, lanes = self.geometry, self.target.lanes
-        read, written = (
-            g.z.most_taps * ceil_div(self.plane_depth, lanes),
-            ceil_div(g.outputs, lanes),
-        )
+        read = g.z.most_taps * self.segments * ceil_div(self.plane_depth, lanes)
+        written = ceil_div(g.outputs, lanes)
         tiles = math.prod(self.batch) * self.rows.extent
         cycles = (read * self.column_parts + written) * TRANSFORM_CYCLES
-        if max(self.y.products, self.x.products) > MOST_PRODUCTS:
+        if g.is_line:
+            cycles += self.column_parts * LINE_TILE_CYCLES / self.points
+        elif max(self.y.products, self.x.products) > MOST_PRODUCTS:
             cycles *= LARGE_TILE_FACTOR
         if self.rounding:
             cycles += self.column_parts * NarrowProducts(self.rounding, self.target).row_cycles()

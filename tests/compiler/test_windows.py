@@ -25,6 +25,8 @@ LAYERS = {
     "strided": ("Conv", (1, 32, 60, 60), (64, 32, 3, 3), {"pads": [1] * 4, "strides": [2, 2]}),
     "stem": ("Conv", (1, 3, 96, 96), (64, 3, 7, 7), {"pads": [3] * 4, "strides": [2, 2]}),
     "causal": ("Conv", (1, 96, 200), (96, 96, 3), {"pads": [2, 0]}),
+    "five taps": ("Conv", (1, 32, 400), (32, 32, 5), {"pads": [2, 2]}),
+    "dilated segments": ("Conv", (1, 32, 400), (32, 32, 7), {"dilations": [2]}),
     "grouped": ("Conv", (1, 70, 24, 24), (66, 35, 3, 3), {"group": 2}),
     "transposed": ("ConvTranspose", (1, 64, 20, 20), (64, 64, 4, 4), {"strides": [2, 2]}),
     "uneven phases": ("ConvTranspose", (1, 96, 20, 20), (96, 64, 5, 5), {"strides": [2, 2]}),

@@ -1,4 +1,4 @@
-"""Random numbers have their distributions, and follow from the seed, the call and the node alone."""
+"""Random numbers have their distributions, and follow from the seed, the call and the node."""
 
 import math
 

@@ -56,8 +56,8 @@ def uniform(g: Scope, shape: Shape, dtype: str, low: float, high: float, seed: o
     # The two bounds are weighed, since the distance between them could overflow.
     rest = g.math("sub", 1, fraction)
     y = g.math("add", g.math("mul", rest, low), g.math("mul", fraction, high))
-    bounds = np.array([high, low], _result_type(dtype))
-    last = min(float(np.nextafter(*bounds)), float(np.nextafter(*np.float32(bounds))))
+    types = ("float32", _result_type(dtype))
+    last = min(float(np.nextafter(*np.array([high, low], own))) for own in types)
     return g.cast(g.math("min", g.math("max", y, low), last), dtype)  # rounding must not give high
 
 

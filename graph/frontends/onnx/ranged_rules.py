@@ -164,6 +164,9 @@ def _pad(call: RangedCall) -> Results:
     scalar = PaddedTensor.fixed(g.reshape(fill, ()))
     sides = zip(axes_of(x.node, axes), amounts[: len(axes)], amounts[len(axes) :], strict=True)
     for at, *own in sides:
+        if min(bounds(amount)[0] for amount in own) < 0:
+            x = call.b.padded_or_cropped(x, at, own[0], own[1], scalar.node)
+            continue
         before, after = (call.b.expand(scalar, (*x.dims[:at], n, *x.dims[at + 1 :])) for n in own)
         x = call.b.concat([before, x, after], at)
     return [x]

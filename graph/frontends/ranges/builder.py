@@ -193,6 +193,21 @@ class PaddedBuilder:
             node = self._picked(x.node, position, g.math("add", first, offsets))
         return PaddedTensor(node, x.axes_with(position, axis_of_digits(digit)))
 
+    def padded_or_cropped(
+        self, x: PaddedTensor, position: int, before: Dim, after: Dim, fill: Node
+    ) -> PaddedTensor:
+        """Pads one axis by amounts that may be negative at some sizes, and then crop it."""
+        x, g = self.without_gaps(x, position), self.g
+        self.require_at_most(0, length := x.dims[position] + before + after)
+        axis = axis_of_size(length)
+        places = g.constant(np.arange(capacity_of(axis)), "int64")
+        index = g.math("sub", places, self.number(before))
+        is_before_end = g.math("less", index, self.number(x.dims[position]))
+        inside = g.math("and", g.math("less_equal", 0, index), is_before_end)
+        inside = g.reshape(inside, replaced((1,) * x.node.rank, position, inside.size))
+        node = g.math("where", inside, self._picked(x.node, position, index), fill)
+        return PaddedTensor(node, x.axes_with(position, axis))
+
     def concat(self, parts: Sequence[PaddedTensor], position: int) -> PaddedTensor:
         parts = [x for x in parts if x.node.size] or parts
         ranks = {x.node.rank for x in parts}
