@@ -43,6 +43,14 @@ class ValidIndices:
             index, position = index + digit * math.prod(sizes[at + 1 :]), rest
         return index + position * math.prod(sizes[1:])
 
+    def position_of(self, index: Index) -> Index:
+        """The position of a valid index among the valid ones: the inverse of `at`."""
+        position: Index = 0
+        digits = ir.unravel(index, *(size for size, _ in self.digits))
+        for digit, (_, count) in zip(digits, self.digits, strict=True):
+            position = position * count + digit
+        return position
+
 
 @dataclass(frozen=True)
 class Digit:

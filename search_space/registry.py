@@ -26,7 +26,7 @@ from tilewright.search_space.cpu.faults import CpuChecked
 from tilewright.search_space.cpu.global_pool import GlobalPool
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
 from tilewright.search_space.cpu.nonzero import CpuNonZero
-from tilewright.search_space.cpu.padded import CpuAppend, CpuComputedSize, CpuMask, CpuTruncate
+from tilewright.search_space.cpu.padded import CpuAppend, CpuComputedSize, CpuMask, CpuRegroup, CpuTruncate
 from tilewright.search_space.cpu.roi_align import CpuRoiAlign
 from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
 from tilewright.search_space.cpu.scatter import CpuOverwritten, CpuScatter
@@ -108,7 +108,7 @@ BUILT_IN = Registry(
         *(cortex_m.SmallDirect, cortex_m.SmallDepthwise, cortex_m.SmallIntegerConv),
         *(cortex_m.SmallDense, cortex_m.SmallDot, cortex_m.SmallIntegerDense),
         *(GpuTiledConv, SplitConv, GpuDepthwise, GpuTiledDense, SplitDense),
-        GlobalPool,
+        *(GlobalPool, CpuRegroup),
         *(CpuBegin, CpuAdvance, CpuCollect),
         *(CpuComputedSize, CpuTruncate, CpuNonZero),
         *(CpuArgSort, GpuArgSort, CpuSuppression, CpuRoiAlign),

@@ -3,13 +3,14 @@
 Padding has any content, NaN included. These operators keep it from reaching a true result.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.sizes import Size, symbols_of, value_of
-from tilewright.graph.tensor import Array, Op, TensorType, replaced
+from tilewright.graph.tensor import Array, Op, Shape, TensorType, replaced
 
 COUNT = TensorType((1,), "int64")  # the type of a run-time size
 # The outputs past the last true one that a kernel's tile may compute. Stale data under those would
@@ -97,6 +98,32 @@ class Append(Op):
         joined = np.concatenate([np.moveaxis(x, self.axis, 0)[: n.item()] for x, n in pairs])
         result = np.zeros(replaced(first.shape, self.axis, self.capacity), first.dtype)
         np.moveaxis(result, self.axis, 0)[: len(joined)] = joined
+        return result
+
+
+@dataclass(frozen=True)
+class Regroup(Op):
+    """Moves the true elements of the last axis from one set of padded digits into another.
+
+    Each set is given by its capacities, slowest first. The operands are the tensor, and then the
+    true size of every digit. The elements keep their order, as in a reshape.
+    """
+
+    old: Shape
+    new: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType((*operands[0].shape[:-1], math.prod(self.new)), operands[0].dtype)
+
+    def evaluate(self, *operands: Array) -> Array:
+        x, *counts = operands
+        corner, count = [slice(max(n.item(), 0)) for n in counts], len(self.old)
+        sources, targets = (
+            np.arange(math.prod(digits)).reshape(digits)[tuple(true)].ravel()
+            for digits, true in ((self.old, corner[:count]), (self.new, corner[count:]))
+        )
+        result = np.zeros((*x.shape[:-1], math.prod(self.new)), x.dtype)
+        result[..., targets[: len(sources)]] = x[..., sources[: len(targets)]]
         return result
 
 

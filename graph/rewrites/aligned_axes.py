@@ -7,7 +7,7 @@ from tilewright.graph.ops.basic import Concat, Copy, Gather, Pad, Reduce, Slice
 from tilewright.graph.ops.control import Captured, Collect
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Layer, Pool, WindowAxis
-from tilewright.graph.ops.padded import Append, Mask, Truncate
+from tilewright.graph.ops.padded import Append, Mask, Regroup, Truncate
 from tilewright.graph.ops.prologue import Prologue
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.ops.scatter import Scatter
@@ -47,7 +47,7 @@ def _mixed_axes(task: Task, position: int) -> Sequence[int] | None:
             return [axis for axis in range(last + 1) if before[axis] or after[axis]]
         case Slice(starts, steps), _:
             return [axis for axis in range(last + 1) if starts[axis] or steps[axis] != 1]
-        case Dense() | Attention(), 0:
+        case Dense() | Attention() | Regroup(), 0:
             return (last,)
         case Dense(), 1:
             return (last - 1,)

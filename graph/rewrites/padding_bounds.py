@@ -18,7 +18,7 @@ from tilewright.graph.ops.basic import Gather, Pad, Reshape, Slice, Transpose
 from tilewright.graph.ops.control import Collect, Final
 from tilewright.graph.ops.detection import RoiAlign
 from tilewright.graph.ops.layers import Convolution, ConvTranspose, Layer, Pool
-from tilewright.graph.ops.padded import Append, Mask, Truncate
+from tilewright.graph.ops.padded import Append, Mask, Regroup, Truncate
 from tilewright.graph.rewrites.aligned_axes import aligned_axes
 from tilewright.graph.rewrites.bounds import (
     Bound,
@@ -73,6 +73,10 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
             first, second = map(count_in, node.inputs[2:4])
             if first is not None and second is not None:
                 yield on_axis(shape, axis, first + second)
+        case Regroup(old, new):
+            for at, count in enumerate(map(count_in, node.inputs[1 + len(old) :][: len(new)])):
+                if count is not None:
+                    yield on_axis(new, at, count)
         case Gather(axis):
             inner = math.prod(shape[axis + 1 :])
             for bound in _picked_bounds(node, axis, padding):

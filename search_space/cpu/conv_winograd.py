@@ -143,6 +143,8 @@ class Winograd(LayerTemplate):
         few = tiles < 24 * threads
         if weight_bytes > 2 * self.target.machine.l2 and tiles <= ONE_BLOCK:
             few, block = True, 2 * tiles
+        if g.is_line and self.task.extents and weight_bytes > self.target.machine.l2:
+            few, block = True, ONE_BLOCK  # the true length may be a small part of the padded one
         parts = ceil_div(threads, math.prod(sized.batch)) if few else 1
         return {
             **sized.config,

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from tilewright.codegen import ir
-from tilewright.codegen.extents import Digit, PaddedAxis, load_count
+from tilewright.codegen.extents import Digit, PaddedAxis, load_count, quotient
 from tilewright.codegen.ir import Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
 from tilewright.codegen.view import Output, View
-from tilewright.graph.ops.padded import Append, ComputedSize, Mask, Truncate
+from tilewright.graph.ops.padded import Append, ComputedSize, Mask, Regroup, Truncate
 from tilewright.graph.sizes import Atom, Dim, Quotient, Symbol, symbols_of
 from tilewright.search_space.cpu.copying import copy_tensor, needs_copy
 from tilewright.search_space.cpu.tiling import sweep
@@ -99,12 +100,57 @@ class CpuAppend(GenericTemplate):
                     at = block * inner + column
                     output.store((row, offset + at), source.load((row, at), lanes))
             return
-        length = count * inner
-        with b.loop(length // self.lanes) as vector:
-            at = vector * self.lanes
-            output.store((row, offset + at), source.load((row, at), self.lanes))
-        with b.loop(length // self.lanes * self.lanes, length) as at:
-            output.store((row, offset + at), source.load((row, at)))
+        _copy_run(source, output, row, (0, offset), count * inner, self.lanes)
+
+
+class CpuRegroup(GenericTemplate):
+    """Fills each run of the new last digit from the runs of the old one that it overlaps."""
+
+    name, operators = "generic.regroup", (Regroup,)
+    op: Regroup
+
+    def emit(
+        self, b: KernelBuilder, config: Config, inputs: Sequence[View], output: Output
+    ) -> None:
+        split = (len(output.shape) - 1, 1)
+        source, output = inputs[0].grouped(*split), output.grouped(*split)
+        digits = [
+            Digit(capacity, partial(load_count, b, count.pointer, capacity))
+            for capacity, count in zip((*self.op.old, *self.op.new), inputs[1:], strict=True)
+        ]
+        (*old_runs, old), (*new_runs, new) = digits[: len(self.op.old)], digits[len(self.op.old) :]
+        runs = PaddedAxis.of(output.axis(0), *new_runs)
+        for index, _, _ in sweep(b, runs, 1, 1, cost=new.size):
+            row, run = ir.unravel(index, output.shape[0], runs.size // output.shape[0])
+            stored = PaddedAxis.of(*old_runs).valid()
+            old_length, new_length = (PaddedAxis.of(digit).end() for digit in (old, new))
+            # These two count among the true elements of the row.
+            start = PaddedAxis.of(*new_runs).valid().position_of(run) * new_length
+            end = ir.smaller(start + new_length, stored.count * old_length)
+            first, last = (
+                quotient(at, old_length, source.shape[1] + output.shape[1])
+                for at in (start, ir.larger(end - 1, 0))
+            )
+            with b.when(start < end), b.loop(first, last + 1) as part:
+                low = ir.larger(start, part * old_length)
+                high = ir.smaller(end, (part + 1) * old_length)
+                places = (
+                    stored.at(part) * old.size + (low - part * old_length),
+                    run * new.size + (low - start),
+                )
+                _copy_run(source, output, row, places, high - low, self.lanes)
+
+
+def _copy_run(
+    source: View, output: Output, row: Index, starts: tuple[Index, Index], length: Index, lanes: int
+) -> None:
+    """Copies exactly `length` elements of a row, from the first of `starts` to the second."""
+    b, (origin, target) = source.builder, starts
+    with b.loop(length // lanes) as vector:
+        at = vector * lanes
+        output.store((row, target + at), source.load((row, origin + at), lanes))
+    with b.loop(length // lanes * lanes, length) as at:
+        output.store((row, target + at), source.load((row, origin + at)))
 
 
 class CpuTruncate(GenericTemplate):

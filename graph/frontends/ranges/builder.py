@@ -22,7 +22,7 @@ from tilewright.graph.frontends.ranges.tensor import (
 )
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Gather
-from tilewright.graph.ops.padded import Append, Mask, Truncate
+from tilewright.graph.ops.padded import Append, Mask, Regroup, Truncate
 from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.signature import SizeCondition
 from tilewright.graph.sizes import (
@@ -91,7 +91,12 @@ class PaddedBuilder:
         if old == axis:
             return x
         self.require_equal(size_of(old), size_of(axis))
-        if max(len(old), len(axis)) > 1:
+        has_gaps = max(len(old), len(axis)) > 1
+        if has_gaps and old and axis and position == x.node.rank - 1:
+            # A gather would move one element at a time here, and compute an index for each.
+            op = Regroup(*(tuple(digit.capacity for digit in own) for own in (old, axis)))
+            node = g.apply(op, x.node, *(self.sizes.count(d.size) for d in (*old, *axis)))
+        elif has_gaps:
             coordinates = np.indices([digit.capacity for digit in axis]).reshape(-1, capacity)
             index = g.constant(0, "int64")
             for digit, own in zip(axis, coordinates, strict=True):
