@@ -21,12 +21,14 @@ from tilewright.graph.frontends.ranges.tensor import NeedsPadding, PaddedTensor,
 from tilewright.graph.frontends.state import state_capacities
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.layers import Convolution, Pool
 from tilewright.graph.signature import Signature
 from tilewright.graph.sizes import Lengths, Size, Symbol, symbols_of
 from tilewright.graph.tensor import ShapeError, TensorType
 
 ROW_LIMITS = (1, 8, 32, 256, 2048)  # of variants, where only the rows of dense layers vary
 WINDOW_LEVELS = 5  # of variants, where convolutions vary. Each has twice the pixels of the last.
+LINE_SHARES = (1 / 16, 1 / 4, 1)  # the same for 1-D convolutions, which skip nearly all padding
 MOST_LISTED = 16  # combinations of sizes that each get a variant, if they cannot be padded
 
 
@@ -152,8 +154,11 @@ def _narrower_ranges(inputs: RangedInputs, widest: PaddedModel) -> list[dict[Sym
     inner = [s for s in symbols if s not in batches] or symbols
     outer = [s for s in symbols if s not in inner]
     has_windows = bool(widest.window_symbols.intersection(inner))
+    windows = [x.op.window for x in widest.graph.nodes if isinstance(x.op, Convolution | Pool)]
+    has_images = has_windows and max(map(len, windows), default=0) > 1
     if has_windows:
-        shares = (2 ** (-level / len(inner)) for level in reversed(range(WINDOW_LEVELS)))
+        of_images = [2 ** (-level / len(inner)) for level in reversed(range(WINDOW_LEVELS))]
+        shares = of_images if has_images else LINE_SHARES
         levels = [{s: max(math.ceil(s.high * share), s.low) for s in inner} for share in shares]
     else:
         levels = [
@@ -161,12 +166,12 @@ def _narrower_ranges(inputs: RangedInputs, widest: PaddedModel) -> list[dict[Sym
             for limit in (*ROW_LIMITS, max((s.high for s in inner), default=0))
             if all(s.low <= limit for s in inner)
         ]
-    # One sample is the usual call. Larger batches get levels too where windows vary, since the
-    # mask before a window fills the whole padded axis.
+    # One sample is the usual call. Larger batches get levels too where images vary, since the
+    # mask before their windows fills the whole padded axis.
     single = [{**level, **dict.fromkeys(outer, 1)} for level in levels]
     if any(s.low != 1 for s in outer):
         single = []
-    found = [*single, *(levels if has_windows or not single else [])]
+    found = [*single, *(levels if has_images or not single else [])]
     narrowed = ({s: high for s, high in own.items() if high < s.high} for own in found)
     # An axis that is empty or has one element would be taken for a broadcast one.
     usable = (own for own in narrowed if own and all(s.low or n > 1 for s, n in own.items()))

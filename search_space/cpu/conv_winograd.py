@@ -74,7 +74,8 @@ class Winograd(LayerTemplate):
 
     def tile_sizes(self, sweep: Sweep) -> tuple[int, ...]:
         taps = segment_taps(self.geometry, sweep)
-        most = MOST_LINE_PRODUCTS if self.geometry.is_line else MOST_PRODUCTS
+        is_long = self.geometry.is_line and taps > 3  # a shorter filter gains too little from more
+        most = MOST_LINE_PRODUCTS if is_long else MOST_PRODUCTS
         return up_to(min(ceil_div(sweep.positions, sweep.step), most - taps + 1) if taps > 1 else 1)
 
     def applies(self) -> bool:
