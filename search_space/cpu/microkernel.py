@@ -33,6 +33,8 @@ class Panel:
     # If the next panel's weights lie elsewhere: their address, and their size in floats.
     following: tuple[Value, int] | None = None
     spacing: int = 0  # between the vectors of a line, if they do not lie side by side
+    # Other memory to prefetch meanwhile: where each stream starts, and its floats for each line.
+    streams: Sequence[tuple[Value, int]] = ()
 
     def multiply(
         self,
@@ -61,6 +63,9 @@ class Panel:
             for start, unrolled in b.spans(length, config["unroll"]):
                 for stream, offset in itertools.product(streams, range(0, unrolled * pace, line)):
                     b.prefetch(fetched + start * pace + (stream + offset))
+                for address, floats in self.streams:
+                    for offset in range(0, unrolled * floats, LINE):
+                        b.prefetch(address + (begin + start) * floats + offset)
                 steps = [start + step for step in range(unrolled)]
                 if b.by_lane and row_step == 1:
                     for ks in (steps[at : at + LANES] for at in range(0, unrolled, LANES)):
