@@ -26,7 +26,13 @@ from tilewright.search_space.cpu.faults import CpuChecked
 from tilewright.search_space.cpu.global_pool import GlobalPool
 from tilewright.search_space.cpu.int8 import IntegerConv, IntegerDense
 from tilewright.search_space.cpu.nonzero import CpuNonZero
-from tilewright.search_space.cpu.padded import CpuAppend, CpuComputedSize, CpuMask, CpuRegroup, CpuTruncate
+from tilewright.search_space.cpu.padded import (
+    CpuAppend,
+    CpuComputedSize,
+    CpuMask,
+    CpuRegroup,
+    CpuTruncate,
+)
 from tilewright.search_space.cpu.roi_align import CpuRoiAlign
 from tilewright.search_space.cpu.rounded import RoundedConv, RoundedDense
 from tilewright.search_space.cpu.scatter import CpuOverwritten, CpuScatter

@@ -274,7 +274,9 @@ class _TileBlock:
         )
         for point, j, i, panel in weights.panels(self.phase_and_group, chunk, tiles, row_tiles):
             if following:
-                turn = ((chunk * plan.points + point) * plan.chunk + j) * plan.turns + (i - row_tiles[0])
+                turn = ((chunk * plan.points + point) * plan.chunk + j) * plan.turns + (
+                    i - row_tiles[0]
+                )
                 lines = plan.chunks * plan.points * plan.chunk * plan.turns * plan.steps
                 paces = ((start, ceil_div(size, lines)) for start, size in following)
                 streams = [(start + turn * (pace * plan.steps), pace) for start, pace in paces]

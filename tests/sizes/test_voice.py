@@ -25,7 +25,9 @@ def sentence(length, noise=0):
 def test_one_library_speaks_sentences_of_any_length(tmp_path):
     n = small_voice()
     flags = {"input_shapes": "ids:[1,4..16]", "size_bound": BOUND, "verify": True}
-    library = tilewright.compile(n.save(tmp_path / "net.onnx"), tmp_path / "net.so", **flags).library
+    library = tilewright.compile(
+        n.save(tmp_path / "net.onnx"), tmp_path / "net.so", **flags
+    ).library
     with tilewright.load(library) as model:
         for length in (16, 4, 5, 6, 9, 15):
             expected = onnxruntime_outputs(n.proto().SerializeToString(), sentence(length))
@@ -52,9 +54,17 @@ def test_every_kernel_on_frames_stops_at_their_true_number(tmp_path):
 @pytest.mark.parametrize("gaps", ["old", "new", "both"])
 def test_regrouping_keeps_the_order_of_the_true_elements(gaps):
     p, rows, length = PaddedGraph(), ranged("rows", 0, 3), ranged("length", 0, 19)
-    apart, swapped, flat = ((rows, length), (3, 19)), ((length, rows), (19, 3)), ((rows * length,), (57,))
+    apart, swapped, flat = (
+        ((rows, length), (3, 19)),
+        ((length, rows), (19, 3)),
+        ((rows * length,), (57,)),
+    )
     x = p.g.reshape(p.input(2, rows, length), (2, 57))
-    for old, new in {"old": [(apart, flat)], "both": [(apart, swapped)], "new": [(apart, flat), (flat, swapped)]}[gaps]:
+    for old, new in {
+        "old": [(apart, flat)],
+        "both": [(apart, swapped)],
+        "new": [(apart, flat), (flat, swapped)],
+    }[gaps]:
         x = p.g.apply(Regroup(old[1], new[1]), x, *map(p.count, (*old[0], *new[0])))
     p.output(p.g.reshape(p.g.math("neg", x), (2, *new[1])), 2, *new[0])
     p.check()
