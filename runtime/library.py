@@ -108,7 +108,7 @@ class Context:
     def run(self, inputs: bytes, outputs: bytes) -> None:
         """Runs on two packed lists of pointers."""
         library = self._library
-        if library.manifest.sizes:
+        if library.manifest.sizes_vary:
             given, found = self._inputs.pointers, self._outputs.pointers
             status = library.run_shaped(self._handle, inputs, given, outputs, found)
         else:
@@ -118,7 +118,8 @@ class Context:
 
     def profile(self, inputs: bytes, outputs: bytes, seconds: int, sizes: int) -> None:
         """Runs, and writes each stage's time and the variant's sizes at these addresses."""
-        library, shapes = self._library, self._inputs.pointers
+        library = self._library
+        shapes = self._inputs.pointers if library.manifest.sizes_vary else None
         if library.manifest.sizes:
             status = library.profile_shaped(self._handle, inputs, shapes, outputs, seconds, sizes)
         else:

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -169,6 +170,14 @@ class Manifest:
     kernels: tuple[KernelInfo, ...]
     accuracy: Accuracy | None = None
     sizes: SizeInfo | None = None
+
+    @cached_property
+    def sizes_vary(self) -> bool:
+        """Whether a call must pass or receive shapes. State alone does not make it so."""
+        if self.sizes is None:
+            return False
+        has_range = any(x.min_shape != x.shape for x in (*self.inputs, *self.outputs))
+        return has_range or bool(self.sizes.size_bounds)
 
     def to_json(self) -> bytes:
         def known(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:

@@ -149,7 +149,7 @@ class Model:
             if not isinstance(inputs, (dict, Mapping)) or inputs.keys() != self._names:
                 raise InputError(_naming_problem(inputs, self.inputs, self.state))
             arrays, results = [], {}
-            if self._manifest.sizes:  # the library checks the lengths, alone and together
+            if self._manifest.sizes_vary:  # the library checks the lengths, alone and together
                 lengths: list[int] = []
                 for info, dtype in self._input_types:
                     arrays.append(array := _checked_but_for_lengths(inputs[info.name], info, dtype))

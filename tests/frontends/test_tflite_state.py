@@ -44,6 +44,20 @@ def test_a_variable_that_is_assigned_before_it_is_read_needs_no_first_value(tmp_
     assert "gives no first value ('other')" in m.refusal(tmp_path, m.read("other"))
 
 
+def test_a_model_with_variables_is_tuned_and_run(cli, tmp_path):
+    path, log = streaming("int8").save(tmp_path / "m.tflite"), tmp_path / "log.db"
+    tilewright.tune(path, log, trials=4)
+    library = tilewright.compile(path, tmp_path / "m.so", tuning_log=log, strict=True).library
+    assert "conv2d" in cli("run", library, "--profile").out
+
+
+def test_the_batch_of_a_model_with_state_stays(tmp_path):
+    path = lstm("float", batch=1).save(tmp_path / "m.tflite")
+    name = next(iter(load_variants(path)[0].graph.inputs))
+    with pytest.raises(tilewright.InputError, match="keeps 'lstm/t0' from call to call"):
+        load_variants(path, {name: [3, 5, 6]}, state="lstm")
+
+
 def test_a_variable_must_keep_its_shape(tmp_path):
     m = streaming()
     m.assign("frames", m.input(3))

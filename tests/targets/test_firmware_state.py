@@ -8,6 +8,7 @@ import pytest
 import tilewright
 from support import arm
 from support.lite import invoked
+from support.lite_loops import recurrent, with_variables
 from support.nets import Net, assert_same
 from support.stateful_lite import lstm, published, streaming
 
@@ -44,6 +45,16 @@ def test_an_integer_lstm_uses_no_floats(features, tmp_path):
     assert not re.findall(r"\bv\w+\.f32|__aeabi_[fd]\w+", code)
 
 
+@pytest.mark.parametrize("count", [None, 4])
+def test_a_loop_over_steps(count, tmp_path):
+    arm.check(recurrent(dtype="int8", count=count), tmp_path, M4)
+
+
+def test_variables_in_a_branch_and_a_loop(tmp_path):
+    m = with_variables()
+    check_stream(m.save(tmp_path / "m.tflite"), m.stream(8), tmp_path)
+
+
 def test_a_call_that_fails_leaves_the_state(tmp_path):
     n = Net()
     total = n.Add(n.input(3, name="sum"), n.input(3, name="x"), output="next")
@@ -70,7 +81,7 @@ def test_two_states_can_change_places(tmp_path):
 @pytest.mark.parametrize(
     ("name", "state", "flash", "ram"),
     [
-        ("tflite_streaming_wake_word", None, 60_000, 8_000),
+        ("tflite_streaming_wake_word", None, 42_000, 6_000),
         ("tflite_lstm_int8", "lstm", 24_000, 9_000),
     ],
 )
