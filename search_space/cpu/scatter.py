@@ -9,6 +9,7 @@ from tilewright.codegen.elementwise.primitives import FUNCTIONS
 from tilewright.codegen.extents import Digit, PaddedAxis
 from tilewright.codegen.ir import Condition, Index, Value
 from tilewright.codegen.ir.builder import KernelBuilder
+from tilewright.codegen.targets.target import TargetKind
 from tilewright.codegen.view import Output, View
 from tilewright.graph.ops.faults import Fault
 from tilewright.graph.ops.scatter import IndexedUpdates, Overwritten, Scatter
@@ -96,8 +97,9 @@ class _IndexedTemplate(GenericTemplate):
             place: list[Value] = []
             is_inside: Condition = True
             for column, axis in enumerate(self.op.axes):
-                place.append(from_start(indices.load((at, column)), data.shape[axis]))
-                is_inside &= ir.within(place[-1], data.shape[axis])
+                index = from_start(indices.load((at, column)), data.shape[axis])
+                is_inside &= ir.within(index, data.shape[axis])
+                place.append(b.as_index(index))
             for offset, lanes in b.spans(length, self.lanes):
                 first = start + offset
                 yield _Write((row, at, first), (row, *place, first), lanes, is_inside)
@@ -111,7 +113,7 @@ class _IndexedTemplate(GenericTemplate):
             with b.when(flags[0].load(update) if flags else True):
                 index = from_start(indices.load(update), data.shape[axis])
                 is_inside = ir.within(index, data.shape[axis])
-                yield _Write(update, (*before, index, *after), 1, is_inside)
+                yield _Write(update, (*before, b.as_index(index), *after), 1, is_inside)
 
 
 class CpuScatter(_IndexedTemplate):
@@ -121,6 +123,7 @@ class CpuScatter(_IndexedTemplate):
     """
 
     name, operators = "generic.scatter", (Scatter,)
+    target_kinds = (TargetKind.CPU, TargetKind.MICROCONTROLLER)
     op: Scatter
 
     def emit(
@@ -143,7 +146,9 @@ class CpuScatter(_IndexedTemplate):
 
     def _copy(self, b: KernelBuilder, source: View, output: Output) -> None:
         is_needed = needs_copy(source, output)
-        once = Digit(1, None if is_needed is True else lambda: ir.select(is_needed, 1, 0))
+        once = Digit(
+            1, None if is_needed is True else lambda: b.as_index(ir.select(is_needed, 1, 0))
+        )
         (source,), output = as_lines([source], output)
         rows = PaddedAxis.of(once, output.axis(0))
         for row, column, lanes in sweep(b, rows, output.axis(1), self.lanes):

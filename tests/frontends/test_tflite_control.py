@@ -6,7 +6,17 @@ from ai_edge_litert import schema_py_generated as schema
 
 import tilewright
 from support.lite import Lite, invoked
-from support.lite_loops import FIRST_TOTAL, STEPS, function, joined, like, recurrent, repeated, updated, with_variables
+from support.lite_loops import (
+    FIRST_TOTAL,
+    STEPS,
+    function,
+    joined,
+    like,
+    recurrent,
+    repeated,
+    updated,
+    with_variables,
+)
 from support.nets import assert_same
 from support.paths import REPOSITORY
 from tilewright.graph.frontends.load import load_model

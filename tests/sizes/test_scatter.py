@@ -99,9 +99,7 @@ def test_an_index_on_an_axis_with_a_range_is_checked_against_its_true_size(tmp_p
             model.run(feeds | {"at": ints([3], [0])})
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_90", "cortex-m4"])
-def test_other_targets_refuse_it_by_name(target, tmp_path):
+def test_a_gpu_refuses_it_by_name(tmp_path):
     path = static_cache(transposed).save(tmp_path / "net.onnx")
-    output = tmp_path / ("net.a" if target.startswith("cortex") else "net.so")
     with pytest.raises(tilewright.InputError, match="scatter"):
-        tilewright.compile(path, output, target=target, input_shapes="at:[2]")
+        tilewright.compile(path, tmp_path / "net.so", target="cuda:sm_90", input_shapes="at:[2]")

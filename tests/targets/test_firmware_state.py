@@ -67,6 +67,28 @@ def test_a_call_that_fails_leaves_the_state(tmp_path):
     assert [y.item() for (y,) in outputs[::2]] == [3, 6]
 
 
+def test_a_scatter_into_the_state_is_taken_back_if_the_call_fails(tmp_path):
+    n = Net()
+    at, read = n.input(1, 1, dtype="int64", name="at"), n.input(1, dtype="int64", name="read")
+    cache = n.ScatterND(n.input(3, name="cache"), at, n.input(1, name="x"), output="next")
+    path = n.returning(cache, n.Gather(cache, read)).save(tmp_path / "m.onnx")
+    tilewright.compile(path, tmp_path / "model.a", target=M4, state="cache=next")
+    calls = [
+        {"at": np.int64([[at]]), "read": np.int64([read]), "x": np.float32([x])}
+        for at, read, x in [(1, 1, 7), (1, 3, 8), (3, 1, 9), (0, 1, 4)]
+    ]
+    statuses, outputs = zip(*arm.as_stream(tmp_path, calls, [np.float32([0])]), strict=True)
+    assert statuses == (0, BAD_INDEX, BAD_INDEX, 0)
+    assert [y.item() for (y,) in outputs[::3]] == [7, 7]
+
+
+def test_a_scatter_of_single_elements_that_adds(tmp_path):
+    n = Net()
+    at = n.input(values=[[0, -1, 0], [2, 1, 1]], dtype="int64")
+    y = n.ScatterElements(n.input(2, 4), at, n.input(2, 3), axis=1, reduction="add")
+    arm.check(n.returning(y), tmp_path, M4)
+
+
 def test_two_states_can_change_places(tmp_path):
     n = Net()
     a, b, x = (n.input(2, name=name) for name in "abx")

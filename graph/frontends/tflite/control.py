@@ -14,11 +14,11 @@ from tilewright.graph.frontends.tflite.quantisation import (
     with_node,
 )
 from tilewright.graph.frontends.tflite.variables import assigned_by
-from tilewright.graph.frontends.tflite.walk import Handle, StatefulOperator, Walk
+from tilewright.graph.frontends.tflite.walk import Handle, StatefulOperator, SubgraphWalk
 from tilewright.graph.model import Node
 
 
-def _if(walk: Walk, call: OperatorCall) -> list[Value]:
+def _if(walk: SubgraphWalk, call: OperatorCall) -> list[Value]:
     g, condition = walk.builder(walk.name_of(call, "IF")), node_of(walk.data(call.inputs[0]))
     arguments = [walk.value(at) for at in call.inputs[1:]]
     results = [walk.subgraph.tensors[at] for at in call.outputs]
@@ -47,7 +47,7 @@ def _if(walk: Walk, call: OperatorCall) -> list[Value]:
     return [QuantisedTensor(y, grid) if grid else y for y, grid in pairs]
 
 
-def _composite(walk: Walk, call: OperatorCall) -> list[Value]:
+def _composite(walk: SubgraphWalk, call: OperatorCall) -> list[Value]:
     """An operator that the file defines by a subgraph, which is inlined."""
     g, subgraph = walk.builder(walk.name_of(call)), walk.context.file.subgraphs[call.subgraphs[0]]
     inner = walk.entered(subgraph, [walk.value(at) for at in call.inputs], walk.variables)

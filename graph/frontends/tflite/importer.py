@@ -11,7 +11,12 @@ from tilewright.graph.frontends.tflite import control, lstm, variables, while_lo
 from tilewright.graph.frontends.tflite.file import TfliteFile
 from tilewright.graph.frontends.tflite.quantisation import Value, node_of, stored
 from tilewright.graph.frontends.tflite.variables import KeptVariables, assignments
-from tilewright.graph.frontends.tflite.walk import ImportContext, OperandRefused, Walk, taken_in
+from tilewright.graph.frontends.tflite.walk import (
+    ImportContext,
+    OperandRefused,
+    SubgraphWalk,
+    taken_in,
+)
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.tensor import Shape, ShapeError
 
@@ -42,7 +47,7 @@ class TfliteImporter:
         }
         state = self.state.inputs(diagnostics, input_shapes)
         context = ImportContext(file, _WALKED_OPERATORS, diagnostics)
-        walk = Walk(context, file.main, {**self._initial, **self.state.at_start(state)})
+        walk = SubgraphWalk(context, file.main, {**self._initial, **self.state.at_start(state)})
         for name, at in file.inputs.items():
             walk.values[at] = None
             with diagnostics.converting("an input", name, "named"):
@@ -82,7 +87,7 @@ def _initial_values(file: TfliteFile) -> dict[str, Value]:
     context = ImportContext(file, _WALKED_OPERATORS, diagnostics)
     for call in file.calls:
         if call.operator == "CALL_ONCE":
-            Walk(context, file.subgraphs[call.subgraphs[0]], values).run()
+            SubgraphWalk(context, file.subgraphs[call.subgraphs[0]], values).run()
     if file.options.keeps_lstm_state:
         for name, tensor in lstm.variable_tensors(file.main).items():
             with diagnostics.converting("the state of an LSTM", tensor.name, "named"):

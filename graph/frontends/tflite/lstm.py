@@ -23,7 +23,7 @@ from tilewright.graph.frontends.tflite.quantisation import (
     node_of,
     stored,
 )
-from tilewright.graph.frontends.tflite.walk import StatefulOperator, Walk, constant_of
+from tilewright.graph.frontends.tflite.walk import StatefulOperator, SubgraphWalk, constant_of
 from tilewright.graph.integer_layers import unsigned
 from tilewright.graph.model import Node
 from tilewright.graph.signature import LSTM_PREFIX
@@ -56,7 +56,7 @@ def first_state(tensor: Tensor) -> Node:
     return unsigned(Builder(tensor.name), constant_of(tensor))
 
 
-def _lstm(walk: Walk, call: OperatorCall) -> list[Value]:
+def _lstm(walk: SubgraphWalk, call: OperatorCall) -> list[Value]:
     check_understood(call, OPTIONS)
     is_main = walk.subgraph.calls is walk.context.file.calls
     if walk.in_loop or (walk.context.file.options.keeps_lstm_state and not is_main):
@@ -91,14 +91,14 @@ def _lstm(walk: Walk, call: OperatorCall) -> list[Value]:
     return [QuantisedTensor(y, grid) if grid else y]
 
 
-def _operand(walk: Walk, at: int) -> LstmOperand:
+def _operand(walk: SubgraphWalk, at: int) -> LstmOperand:
     tensor = walk.subgraph.tensors[at]
     if at in walk.values:
         return LstmOperand(stored(walk.builder(tensor.name), walk.data(at)), tensor)
     return LstmOperand(constant_of(tensor), tensor)  # which may be int16 with a scale
 
 
-def _cell(walk: Walk, call: OperatorCall, weights: LstmWeights) -> FloatCell | IntegerCell:
+def _cell(walk: SubgraphWalk, call: OperatorCall, weights: LstmWeights) -> FloatCell | IntegerCell:
     g, options = walk.builder(walk.name_of(call)), call.options
     tensors, clips = walk.subgraph.tensors, (options["cell_clip"], options["proj_clip"])
     x, h, c = (tensors[at] for at in (call.inputs[0], *call.inputs[STATES]))
@@ -109,7 +109,7 @@ def _cell(walk: Walk, call: OperatorCall, weights: LstmWeights) -> FloatCell | I
     return IntegerCell(g, weights, x, h, c, tensors[call.outputs[0]], intermediates, *clips)
 
 
-def _state(walk: Walk, at: int, name: str | None, shape: tuple[int, int]) -> Node:
+def _state(walk: SubgraphWalk, at: int, name: str | None, shape: tuple[int, int]) -> Node:
     """The output or the cell before the first step."""
     tensor = walk.subgraph.tensors[at]
     g = walk.builder(tensor.name)

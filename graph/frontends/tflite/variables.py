@@ -11,7 +11,7 @@ from tilewright.graph.frontends.common.diagnostics import Diagnostics
 from tilewright.graph.frontends.tflite.calls import declared
 from tilewright.graph.frontends.tflite.file import OperatorCall, TfliteFile
 from tilewright.graph.frontends.tflite.quantisation import Value, in_form_of, node_of, with_node
-from tilewright.graph.frontends.tflite.walk import Handle, StatefulOperator, Walk
+from tilewright.graph.frontends.tflite.walk import Handle, StatefulOperator, SubgraphWalk
 from tilewright.graph.model import Node
 from tilewright.graph.signature import VARIABLE_PREFIX
 from tilewright.graph.tensor import Array, Shape, Unsupported, require
@@ -28,14 +28,14 @@ def _variable_of(call: OperatorCall) -> str:
     return VARIABLE_PREFIX + (f"{container}::{name}" if container else name)
 
 
-def _named_by(walk: Walk, at: int) -> str:
+def _named_by(walk: SubgraphWalk, at: int) -> str:
     handle = walk.value(at)
     require(isinstance(handle, Handle), "its first operand is no variable")
     assert isinstance(handle, Handle)
     return handle.variable
 
 
-def _read(walk: Walk, call: OperatorCall) -> list[Value]:
+def _read(walk: SubgraphWalk, call: OperatorCall) -> list[Value]:
     name, result = _named_by(walk, call.inputs[0]), walk.subgraph.tensors[call.outputs[0]]
     if name not in walk.variables:
         shown = name.removeprefix(VARIABLE_PREFIX)
@@ -43,12 +43,12 @@ def _read(walk: Walk, call: OperatorCall) -> list[Value]:
     return [declared(walk.builder(result.name), walk.variables[name], result)]
 
 
-def _assign(walk: Walk, call: OperatorCall) -> list[Value]:
+def _assign(walk: SubgraphWalk, call: OperatorCall) -> list[Value]:
     walk.variables[_named_by(walk, call.inputs[0])] = walk.data(call.inputs[1])
     return []
 
 
-def _call_once(walk: Walk, call: OperatorCall) -> list[Value]:
+def _call_once(walk: SubgraphWalk, call: OperatorCall) -> list[Value]:
     """Does nothing, since its subgraph has given the variables their values before the walk."""
     calls = walk.context.file.calls
     if call not in calls or any(map(_may_use_variables, calls[: calls.index(call)])):
@@ -60,7 +60,7 @@ def _may_use_variables(call: OperatorCall) -> bool:
     return call.operator != "CALL_ONCE" and bool(call.subgraphs or "VARIABLE" in call.operator)
 
 
-def assigned_by(walk: Walk, call: OperatorCall) -> list[str]:
+def assigned_by(walk: SubgraphWalk, call: OperatorCall) -> list[str]:
     """The variables with a value so far that the subgraphs of a call may assign."""
     handles = {at: x.variable for at, x in walk.values.items() if isinstance(x, Handle)}
     found = set(assignments(walk.context.file, [call], handles))

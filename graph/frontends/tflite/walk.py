@@ -38,7 +38,7 @@ class Handle:
 class StatefulOperator:
     """An operator that changes variables or runs subgraphs, and so is converted with the walk."""
 
-    convert: Callable[["Walk", OperatorCall], Sequence[Value | Handle]]
+    convert: Callable[["SubgraphWalk", OperatorCall], Sequence[Value | Handle]]
     limits: str = ""  # for the manual
 
 
@@ -57,7 +57,7 @@ class ImportContext:
 
 
 @dataclass(frozen=True)
-class Walk:
+class SubgraphWalk:
     """One run of a subgraph: the values of its tensors and of the model's variables so far."""
 
     context: ImportContext
@@ -68,7 +68,7 @@ class Walk:
 
     def entered(
         self, subgraph: Subgraph, arguments: Sequence[Value | Handle], variables: dict[str, Value]
-    ) -> "Walk":
+    ) -> "SubgraphWalk":
         """The walk of a subgraph that one of this one's calls runs."""
         counts = len(arguments), len(subgraph.inputs)
         require(counts[0] == counts[1], "it passes {} values to a subgraph of {}".format(*counts))

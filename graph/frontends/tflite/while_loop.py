@@ -19,7 +19,12 @@ from tilewright.graph.frontends.tflite.loop_patterns import UPDATE_ROW, BodyPatt
 from tilewright.graph.frontends.tflite.quantisation import Value, in_form_of, node_of, with_node
 from tilewright.graph.frontends.tflite.trip_count import LoopCounter, trip_count
 from tilewright.graph.frontends.tflite.variables import assigned_by
-from tilewright.graph.frontends.tflite.walk import Handle, OperandRefused, StatefulOperator, Walk
+from tilewright.graph.frontends.tflite.walk import (
+    Handle,
+    OperandRefused,
+    StatefulOperator,
+    SubgraphWalk,
+)
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.control import ENDLESS
@@ -32,7 +37,7 @@ Arguments = Sequence[Value | Handle]
 class _While:
     """The conversion of one call. Its values are known by their positions among its operands."""
 
-    def __init__(self, walk: Walk, call: OperatorCall) -> None:
+    def __init__(self, walk: SubgraphWalk, call: OperatorCall) -> None:
         subgraphs, self._walk = walk.context.file.subgraphs, walk
         self._g, self._assigned = walk.builder(walk.name_of(call, "WHILE")), assigned_by(walk, call)
         self._condition = subgraphs[call.options["cond_subgraph_index"]]
@@ -108,7 +113,9 @@ class _While:
         after = {at: with_node(self._changing[at], x) for at, x in nodes.items()}
         return [after.get(at, x) for at, x in enumerate(self._firsts)]
 
-    def _holds(self, walk: Walk, arguments: Arguments, variables: Mapping[str, Value]) -> Node:
+    def _holds(
+        self, walk: SubgraphWalk, arguments: Arguments, variables: Mapping[str, Value]
+    ) -> Node:
         """The loop's condition for these values."""
         inner = replace(walk, in_loop=True).entered(self._condition, arguments, dict(variables))
         inner.run()
@@ -169,7 +176,7 @@ class _While:
         require(x.shape == (1, *rest), f"it puts a row of {list(x.shape)} into {[count, *rest]}")
         return block.collect(self._g.reshape(x, tuple(rest)), block.index, count)
 
-    def _step_rows(self, block: BlockBuilder, inner: Walk) -> dict[int, Value]:
+    def _step_rows(self, block: BlockBuilder, inner: SubgraphWalk) -> dict[int, Value]:
         """The body's tensors that are one step's row of a sequence from outside, or its product."""
         g, tensors, sequences = self._g, self._body.tensors, dict[int, Value]()
         fixed = {
@@ -207,13 +214,13 @@ def _folded(g: OnnxOpBuilder, x: Value | Handle) -> Value | Handle:
     return g.constant(g.known(x, "a bound")) if isinstance(x, Node) and is_number else x
 
 
-def _while(walk: Walk, call: OperatorCall) -> list[Value | Handle]:
+def _while(walk: SubgraphWalk, call: OperatorCall) -> list[Value | Handle]:
     g, tensors = walk.builder(walk.name_of(call, "WHILE")), walk.subgraph.tensors
     pairs = zip(_While(walk, call).results(), call.outputs, strict=True)
     return [y if isinstance(y, Handle) else declared(g, y, tensors[at]) for y, at in pairs]
 
 
-def _update_row(walk: Walk, call: OperatorCall) -> list[Value]:
+def _update_row(walk: SubgraphWalk, call: OperatorCall) -> list[Value]:
     g, (x, row, index) = walk.builder(walk.name_of(call)), map(walk.data, call.inputs)
     y = update_row(g, node_of(x), node_of(in_form_of(g, row, x)), node_of(index))
     return [declared(g, with_node(x, y), walk.subgraph.tensors[call.outputs[0]])]
