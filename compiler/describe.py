@@ -100,7 +100,7 @@ def _kernel_info(
     bounds = [
         (sizes.index(size), padded)
         for x, padded in _work_bounds(step)
-        if isinstance(size := count_in(x), Size)
+        if isinstance(size := count_in(x), Size) and size in sizes
     ]
     fixed = sum(n for n, x in zip(moved, task.inputs, strict=False) if x.constant and bounds)
     if isinstance(task.op, Gather | Slice):  # they read no more than they give

@@ -16,6 +16,7 @@ from tilewright.errors import InputError
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.attention import Attention
+from tilewright.graph.ops.padded import ComputedSize
 from tilewright.graph.rewrites import MAX_LEVEL, find_regions, fuse, simplify
 from tilewright.graph.rewrites.extents import with_extents
 from tilewright.graph.rewrites.halos import shorten_masks
@@ -76,9 +77,8 @@ class Workload:
             if level == MAX_LEVEL and backend.is_tunable
             else ()
         )
-        workload = Workload(
-            model, backend, registry, level, unfused, regions, lengths=lengths or {}
-        )
+        lengths = {**_lengths_in_blocks(graph), **(lengths or {})}
+        workload = Workload(model, backend, registry, level, unfused, regions, lengths=lengths)
         backend.check(model.graph, workload.graph)
         backend.check_templates(workload.graph, registry)
         return workload
@@ -264,6 +264,13 @@ class Workload:
         """The names of the layers in all regions with the same key."""
         nodes = (node for r in self.regions if r.id == region.id for node in r.results)
         return tuple(dict.fromkeys(node.name for node in nodes))
+
+
+def _lengths_in_blocks(graph: Graph) -> Lengths:
+    """A length to time at for each size of the data that arises in a block. No signature has it."""
+    sizes = (x.op for x in graph.nodes if graph.blocks_around(x))
+    symbols = (op.size.symbol for op in sizes if isinstance(op, ComputedSize))
+    return {symbol.name: (symbol.low + symbol.high + 1) // 2 for symbol in symbols if symbol}
 
 
 def _ranges(dims: Dims) -> list[int | str]:

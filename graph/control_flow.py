@@ -6,6 +6,8 @@ that it reads directly is computed once, before the block and whether or not tha
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.model import Node, unreshaped
 from tilewright.graph.ops.control import ENDLESS, Begin, Captured, Carried, Collect, End, Final
@@ -22,15 +24,30 @@ class BlockBuilder:
         self.g = g
         self.count = self._one(g.constant(count, COUNT.dtype) if isinstance(count, int) else count)
         self.index = g.apply(Begin(), self.count, self._one(condition))  # int64[1]
+        # Values that must be computed even if nothing reads them. `close` leaves their finals here.
+        self.checks: list[Node] = []
         self._carried: list[Node] = []
         self._captured: dict[Node, Node] = {}
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether a condition that is computed at run time decides if it runs."""
+        return self.index.inputs[1].value is None
+
+    @property
+    def repeats(self) -> bool:
+        return self.count.value is None or self.count.value.item() > 1
+
+    def bind(self, x: Node) -> Node:
+        """Any value as one that lies in the block, so that whatever reads it does too."""
+        return self.g.apply(Captured(), x, self.index)
 
     def capture(self, x: Node) -> Node:
         """A value from outside as the body reads it. Constants and sizes stay what they are."""
         if x not in self._captured:
             is_size = isinstance(unreshaped(x).op, SizeInput | ComputedSize)
             is_fixed = is_size or not x.size or is_known(x)
-            self._captured[x] = x if is_fixed else self.g.apply(Captured(), x, self.index)
+            self._captured[x] = x if is_fixed else self.bind(x)
         return self._captured[x]
 
     def carry(self, first: Node) -> Node:
@@ -47,6 +64,8 @@ class BlockBuilder:
 
     def row(self, x: Node, position: Node, axis: int = 0) -> Node:
         """The part of a tensor from outside at a position on an axis, without that axis."""
+        if not x.shape[axis]:  # so the block does not run
+            return self.g.constant(np.zeros(replaced(x.shape, axis), x.dtype))
         row = self.g.gather(self.capture(x), position, axis)
         return self.g.reshape(row, replaced(x.shape, axis))
 
@@ -64,12 +83,17 @@ class BlockBuilder:
         A run fails if the block would start more than `limit` iterations.
         """
         require(len(nexts) == len(self._carried), "its body carries other values than it is given")
-        pairs = [x for pair in zip(self._carried, nexts, strict=True) for x in pair]
-        inner = [x for x in dict.fromkeys(results) if x.size and not is_known(x)]
-        operands = (self.index, self._one(condition), *pairs, *inner)
-        end = self.g.apply(End(len(nexts), limit), *operands)
-        finals = {x: self.g.apply(Final(), x, end) for x in (*self._carried, *inner)}
-        return [finals[x] for x in self._carried], [finals.get(x, x) for x in results]
+        pairs = list(zip(self._carried, nexts, strict=True))
+        for x, y in pairs:
+            same = (x.shape, x.dtype) == (y.shape, y.dtype)
+            require(same, f"an iteration turns a carried value of {x.operand} into {y.operand}")
+        kept = [x for pair in pairs for x in pair if x.size]
+        inner = [x for x in dict.fromkeys((*results, *self.checks)) if x.size and not is_known(x)]
+        operands = (self.index, self._one(condition), *kept, *inner)
+        end = self.g.apply(End(len(kept) // 2, limit), *operands)
+        finals = {x: self.g.apply(Final(), x, end) for x in (*kept[::2], *inner)}
+        self.checks[:] = [finals[x] for x in self.checks]
+        return [finals.get(x, x) for x in self._carried], [finals.get(x, x) for x in results]
 
     def _one(self, x: Node | None) -> Node:
         """A count or a condition, as a constant if it is known. One that is left out is true."""

@@ -226,8 +226,9 @@ class Graph:
 
     @property
     def computed_sizes(self) -> list[Size]:
-        """The distinct sizes that its nodes compute from the data."""
-        return list({x.op.size: None for x in self.nodes if isinstance(x.op, ComputedSize)})
+        """The distinct sizes that its nodes compute from the data, but for those inside blocks."""
+        outside = (x for x in self.nodes if not self.blocks_around(x))
+        return list({x.op.size: None for x in outside if isinstance(x.op, ComputedSize)})
 
     @cached_property
     def uses(self) -> Counter[Node]:

@@ -14,7 +14,6 @@ HEAD = """\
 
 `make operators` generates this page from the code. [Models](../guide/models.md#operators) has the
 rules that hold for all of them."""
-CONTROL = "| Control | `If` | Its condition must be known when compiling |"
 
 
 def onnx_limits(converter: Converter) -> str:
@@ -40,7 +39,7 @@ def table(title, kinds, limits=lambda converter: converter.limits) -> list[str]:
 def page() -> str:
     functions = ", ".join(f"`{name}`" for name in activations.FUNCTIONS)
     lite_kinds = {**tflite.KINDS, "Variables and control flow": STATEFUL_OPERATORS}
-    lines = [HEAD, *table("ONNX", onnx.KINDS, onnx_limits), CONTROL, *table("TFLite", lite_kinds)]
+    lines = [HEAD, *table("ONNX", onnx.KINDS, onnx_limits), *table("TFLite", lite_kinds)]
     lines += [*table("Keras", keras.KINDS), f"| Activation functions | {functions} |  |"]
     return "\n".join([*lines, ""])
 

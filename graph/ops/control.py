@@ -91,11 +91,8 @@ class End(Control):
     limit: int = ENDLESS  # of the iterations; a run that needs more fails
 
     def infer(self, *operands: TensorType) -> TensorType:
-        _, condition, *rest = operands
+        condition = operands[1]
         require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
-        for old, new in zip(rest[: 2 * self.carried : 2], rest[1::2], strict=False):
-            same = (old.shape, old.dtype) == (new.shape, new.dtype)
-            require(same, f"an iteration turns a carried value of {old} into {new}")
         return COUNT
 
 

@@ -93,6 +93,8 @@ def _skipped(graph: Graph, signature: Signature) -> dict[Node, list[Bound]]:
 def _unread_bounds(node: Node, position: int, skipped: Sequence[Bound]) -> Iterator[Bound]:
     """The bounds on one of a node's inputs beyond which only `skipped` results depend on it."""
     task, shape = node.task, node.task.inputs[position].shape
+    if isinstance(task.op, Control):  # a count may exist on only one side of a block's edge
+        return
     result = Strided.whole(task.result.shape)
     match task.op, position:
         case Transpose(order), 0:

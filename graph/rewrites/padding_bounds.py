@@ -32,7 +32,7 @@ from tilewright.graph.rewrites.bounds import (
     with_only_axes,
 )
 from tilewright.graph.signature import Signature
-from tilewright.graph.sizes import Size
+from tilewright.graph.sizes import Size, depends_on_data
 from tilewright.graph.strided import Strided
 from tilewright.graph.task import Task
 
@@ -68,7 +68,7 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
         case Collect(axis) if isinstance(count := count_in(node.inputs[2]), Size):
             yield on_axis(shape, axis, count)
         case Final() if isinstance(node.inputs[0].op, Collect):
-            yield from padding[node.inputs[0]]
+            yield from (x for x in padding[node.inputs[0]] if not depends_on_data(x.count))
         case Append(axis):
             first, second = map(count_in, node.inputs[2:4])
             if first is not None and second is not None:

@@ -153,7 +153,7 @@ class ModelSelector:
         for node in self.workload.graph.nodes:
             if node.task in work:
                 bounds = node.inputs[len(node.inputs) - len(node.task.extents) :]
-                work[node.task] += math.prod(
+                work[node.task] += self.workload.graph.runs(node) * math.prod(
                     value_of(x.op.size, self.workload.lengths) / (TYPICAL_SHARE * extent.size)
                     for x, extent in zip(bounds, node.task.extents, strict=True)
                     if isinstance(x.op, SizeInput | ComputedSize)

@@ -1,5 +1,6 @@
 """Error reporting, size limits and small helpers that the importers of all formats share."""
 
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -88,6 +89,23 @@ class Diagnostics:
             step = f" in the {kind} of its definition," if self._defined else ""
             place = f"at the {[*self._defined, kind][0]} {noun} {name!r},{step}"
             self._misfit = self._misfit or type(error)(f"{place} {error}")
+
+    def fork(self) -> "Diagnostics":
+        """New diagnostics at the same place in the file, whose problems count once adopted."""
+        forked = copy.copy(self)
+        forked._unsupported, forked._misfit = defaultdict(list), None
+        return forked
+
+    def adopt(self, forked: "Diagnostics") -> None:
+        for what, places in forked._unsupported.items():
+            self._unsupported[what] += places
+        self._misfit = self._misfit or forked._misfit
+
+    @property
+    def only_misfit(self) -> ShapeError | None:
+        """The first problem, if it is one of shapes that do not fit and nothing is unsupported."""
+        is_plain = type(self._misfit) is ShapeError  # not a limit, a range or a missing bound
+        return self._misfit if is_plain and not self._unsupported else None
 
     def input(self, name: str, shape: Shape, dtype: str) -> Node | None:
         if dtype not in self._dtypes:

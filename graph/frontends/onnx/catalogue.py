@@ -4,6 +4,7 @@ from tilewright.graph.frontends.onnx import (
     activations,
     arithmetic,
     attention,
+    branches,
     col2im,
     constants,
     detection,
@@ -11,6 +12,7 @@ from tilewright.graph.frontends.onnx import (
     grid_sample,
     indexing,
     layers,
+    loops,
     masks,
     microsoft,
     normalisations,
@@ -22,6 +24,7 @@ from tilewright.graph.frontends.onnx import (
     resize,
     scans,
     scatters,
+    sequences,
     shapes,
     signals,
     sorting,
@@ -45,6 +48,8 @@ KINDS = {
     "Quantisation": quantisation.CONVERTERS | microsoft.QUANTISED,
     "Fused by ONNX Runtime": microsoft.FUSED,
     "Random numbers": random.CONVERTERS,
+    "Control flow": branches.CONVERTERS | loops.CONVERTERS,
+    "Sequences and optionals": sequences.CONVERTERS,
     "Constants": constants.CONVERTERS,
 }
 CONVERTERS = {name: converter for kind in KINDS.values() for name, converter in kind.items()}

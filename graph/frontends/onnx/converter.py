@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -71,13 +72,15 @@ class Converter:
     refused, so none can be dropped by mistake. `only` limits an attribute to some values.
     """
 
-    convert: Callable[..., Node | Sequence[Node]]
+    convert: Callable[..., Any]
     only: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     limits: str = ""  # for the manual, beyond what `only` says
     since: int = 0  # the first opset, where users might expect an earlier one
     takes_float16: bool = False  # if not, it gets those and bfloat16 operands as float32
     passed_on: frozenset[str] = frozenset()  # attributes that it hands to another converter
     size_operands: tuple[int, ...] = ()  # the positions of those that may be sizes from the data
+    # It has subgraphs or sequences. So it takes a `StructureCall`, and works on padded tensors.
+    is_structural: bool = False
 
     @cached_property
     def attributes(self) -> set[str]:

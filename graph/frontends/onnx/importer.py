@@ -12,6 +12,7 @@ from tilewright.graph.frontends.onnx.declared import declared_dtype, dtype_name
 from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.qdq import with_integer_layers
 from tilewright.graph.frontends.onnx.ranged_walk import RangedWalk
+from tilewright.graph.frontends.onnx.structure import Container
 from tilewright.graph.frontends.onnx.walk import Walk
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
 from tilewright.graph.frontends.ranges.tensor import capacity_of
@@ -47,6 +48,10 @@ def _walked(
             values[name] = Builder(name).constant(np.empty(x.shape, dtype))
     results = walk.through(file.graph, values)
     outputs = dict(zip((spec.name for spec in file.graph.output), results, strict=True))
+    for name, y in outputs.items():
+        if y and isinstance(y.op, Container):
+            diagnostics.refuse("a sequence or an optional as an output", name)
+            outputs[name] = None
     graph = diagnostics.graph(inputs, outputs)
     _check_output_types(file, graph)
     return graph

@@ -2,13 +2,15 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.frontends.onnx.declared import dtype_name
 from tilewright.graph.frontends.onnx.reductions import position_of
-from tilewright.graph.model import Node
+from tilewright.graph.model import Graph, Node, in_order
 from tilewright.graph.ops.random import RANDOM_STATE, RandomState
 from tilewright.graph.tensor import DTYPES, Shape, Unsupported, require
 
@@ -34,6 +36,25 @@ def random_bits(g: Scope, shape: Shape, seed: object) -> Node:
         coordinates = np.arange(size).reshape(-1, *[1] * (len(shape) - axis - 1))
         index = g.math("add", g.math("mul", index, size), g.constant(coordinates, "int64"))
     return g.math("threefry", g.cast(index, "uint64"), g.reshape(key, ()))
+
+
+def varying_by_iteration(
+    results: Sequence[Node | None], operands: Sequence[Node | None], indices: Sequence[Node]
+) -> list[Node | None]:
+    """A node's results, in which its random numbers also depend on the indices of some loops."""
+    graph = Graph({}, {str(at): y for at, y in enumerate(results) if y})
+    earlier = set(in_order(filter(None, operands)))
+
+    def keyed(node: Node) -> Node:
+        if isinstance(node.op, RandomState) and node not in earlier:
+            g = Builder(node.name)
+            node = g.apply(node.op)
+            for index in indices:
+                node = g.math("threefry", g.cast(index, "uint64"), node)
+        return node
+
+    outputs = graph.with_nodes(list(map(keyed, graph.nodes))).outputs
+    return [outputs.get(str(at)) for at in range(len(results))]
 
 
 def _fraction(g: Scope, bits: Node, word: int = 0) -> Node:

@@ -22,15 +22,19 @@ from tilewright.graph.frontends.onnx.mask_rules import MASK_RULES, with_equal_li
 from tilewright.graph.frontends.onnx.ranged_attention import prepared
 from tilewright.graph.frontends.onnx.ranged_rules import RULES, RangedCall
 from tilewright.graph.frontends.onnx.selection_rules import SELECTION_RULES
-from tilewright.graph.frontends.onnx.walk import Nodes, Walk
+from tilewright.graph.frontends.onnx.walk import Nodes, Values, Walk
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.generalise import Trace, generalised
-from tilewright.graph.frontends.ranges.size_table import SizeTable
 from tilewright.graph.frontends.ranges.size_values import SIZE_TYPES
-from tilewright.graph.frontends.ranges.tensor import Axes, PaddedTensor, RangeRefused
-from tilewright.graph.model import Node, in_order
+from tilewright.graph.frontends.ranges.tensor import (
+    Axes,
+    PaddedTensor,
+    RangeRefused,
+    size_inputs_of,
+)
+from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Input
-from tilewright.graph.ops.padded import SizeInput, Truncate
+from tilewright.graph.ops.padded import Truncate
 from tilewright.graph.sizes import Lengths, symbols_of, value_of
 from tilewright.graph.tensor import Array, TensorType, Unsupported
 
@@ -38,33 +42,19 @@ from tilewright.graph.tensor import Array, TensorType, Unsupported
 class RangedWalk(Walk):
     """A walk that also follows the true shape of each value, and the arithmetic on sizes."""
 
+    follows_sizes = True
+
     def __init__(
         self, file: OnnxFile, diagnostics: Diagnostics, inputs: Mapping[str, Axes]
     ) -> None:
         super().__init__(file, diagnostics)
-        self.sizes = SizeTable(file.options)
-        self._axes = dict(inputs)  # by the name of a value; one with a fixed shape may be missing
+        self._axes.update(inputs)
 
-    def tensor(self, name: str, node: Node) -> PaddedTensor:
-        if name in self._axes:
-            return PaddedTensor(node, self._axes[name])
-        return PaddedTensor.fixed(node)
-
-    def _through_branch(
-        self, node: onnx.NodeProto, branch: onnx.GraphProto, values: Mapping[str, Node | None]
+    def _convert_structure(
+        self, node: onnx.NodeProto, name: str, operands: Nodes, values: Values
     ) -> Nodes:
-        results = super()._through_branch(node, branch, values)
-        for name, spec, y in zip(node.output, branch.output, results, strict=True):
-            if y:
-                self._axes[name] = self.tensor(spec.name, y).axes
-        return results
-
-    def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
         with _blaming_sizes(operands):
-            return super()._branch(node, name, operands)
-
-    def _fixed_sizes(self, name: str, x: Node) -> Sequence[int | None]:
-        return [size if isinstance(size, int) else None for size in self.tensor(name, x).dims]
+            return super()._convert_structure(node, name, operands, values)
 
     def _results(
         self,
@@ -109,9 +99,7 @@ def _blaming_sizes(operands: Nodes) -> Iterator[None]:
         yield
     except Unsupported as error:
         for x in filter(None, operands):
-            sources = [y.op for y in in_order([x]) if isinstance(y.op, Input)]
-            sizes = [op.size for op in sources if isinstance(op, SizeInput)]
-            if sizes and len(sizes) == len(sources):
+            if sizes := size_inputs_of(x):
                 raise RangeRefused.of(symbols_of(*sizes), f"it would have {error}") from None
         raise
 

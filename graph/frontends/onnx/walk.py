@@ -1,12 +1,15 @@
 """Converts the nodes of an ONNX graph in order, and gathers all that is unsupported."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import onnx
 
 from tilewright.errors import InputError
-from tilewright.graph.builder import Builder, is_known
+from tilewright.graph.builder import is_known
+from tilewright.graph.control_flow import BlockBuilder
 from tilewright.graph.frontends.common.diagnostics import AGAIN, Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.catalogue import CONVERTERS
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
@@ -21,11 +24,19 @@ from tilewright.graph.frontends.onnx.file import OnnxFile
 from tilewright.graph.frontends.onnx.float16 import Float16Casts, largest_float
 from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, subgraphs
 from tilewright.graph.frontends.onnx.microsoft import DOMAIN_HINTS, is_own_operator
-from tilewright.graph.frontends.ranges.size_table import matches
-from tilewright.graph.frontends.ranges.tensor import NeedsPadding
+from tilewright.graph.frontends.onnx.random import varying_by_iteration
+from tilewright.graph.frontends.onnx.structure import (
+    Container,
+    StructureCall,
+    SubgraphFailed,
+    Tensors,
+)
+from tilewright.graph.frontends.ranges.builder import PaddedBuilder
+from tilewright.graph.frontends.ranges.size_table import SizeTable, matches
+from tilewright.graph.frontends.ranges.tensor import Axes, NeedsPadding, PaddedTensor
 from tilewright.graph.model import Node
 from tilewright.graph.ops.padded import Truncate
-from tilewright.graph.tensor import ShapeError, Unsupported, require
+from tilewright.graph.tensor import Unsupported, require
 
 Values = Mapping[str, Node | None]  # None stands for one that comes from something unsupported
 Nodes = Sequence[Node | None]
@@ -34,10 +45,19 @@ Nodes = Sequence[Node | None]
 class Walk:
     """Converts the nodes of one file, and reports what is unsupported to `Diagnostics`."""
 
+    follows_sizes = False  # if not, it raises NeedsPadding at a size that depends on the data
+
     def __init__(self, file: OnnxFile, diagnostics: Diagnostics) -> None:
         self._file, self._diagnostics = file, diagnostics
         self._float16_casts = Float16Casts()
         self._expansion = Expansion()
+        self.sizes = SizeTable(file.options)
+        self._axes: dict[str, Axes] = {}  # by a value's name; one with a fixed shape may be missing
+
+    def tensor(self, name: str, node: Node) -> PaddedTensor:
+        if name in self._axes:
+            return PaddedTensor(node, self._axes[name])
+        return PaddedTensor.fixed(node)
 
     def through(self, graph: onnx.GraphProto, outer: Values) -> Nodes:
         """Converts a graph that can read the `outer` values, and returns its outputs."""
@@ -55,12 +75,14 @@ class Walk:
         problems = list(self._problems(node))
         operands = [self._look_up(values, x) if x else None for x in node.input]
         if not problems and all(x or not n for x, n in zip(operands, node.input, strict=True)):
-            with self._diagnostics.converting(node.op_type, name):
-                if node.op_type == "If":
-                    return self._through_branch(node, self._branch(node, name, operands), values)
+            with self._diagnostics.converting(node.op_type, name), self._reporting_subgraphs():
                 if _full_name(node) not in CONVERTERS:
                     return self._through_definition(node, name, operands, values)
-                return self._convert(node, name, operands)
+                if CONVERTERS[_full_name(node)].is_structural:
+                    return self._convert_structure(node, name, operands, values)
+                if node.op_type == "Identity" and _containers(operands):
+                    return operands
+                return self._for_each_iteration(self._convert(node, name, operands), operands)
         for problem in problems:
             self._diagnostics.refuse(problem, name)
         return []
@@ -80,28 +102,65 @@ class Walk:
         elif schema := defining_schema(node, self._file.opset):
             unknown = (a.name for a in node.attribute if a.name not in schema.attributes)
             yield from (f"{node.op_type} with the attribute {name}" for name in unknown)
-        elif _full_name(node) != "If":
+        else:
             yield f"the operator {_full_name(node)}{DOMAIN_HINTS.get(node.domain, '')}"
 
-    def _branch(self, node: onnx.NodeProto, name: str, operands: Nodes) -> onnx.GraphProto:
-        """The branch that an If takes. Its condition must be known when compiling.
+    @contextmanager
+    def _reporting_subgraphs(self) -> Iterator[None]:
+        try:
+            yield
+        except SubgraphFailed as failed:
+            for problems in failed.problems:
+                self._diagnostics.adopt(problems)
 
-        Exporters write an If that asks about shapes, which are mostly known here.
-        """
-        branches = {attribute.name: attribute.g for attribute in node.attribute}
-        condition = operands[0] if len(operands) == 1 else None
-        if not condition or branches.keys() != {"then_branch", "else_branch"}:
-            raise ShapeError("it needs one condition and two branches")
-        require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
-        taken = Builder(name).known(condition, "a condition").item()
-        branch: onnx.GraphProto = branches["then_branch" if taken else "else_branch"]
-        require(len(branch.output) == len(node.output), "its branch has other outputs than it has")
-        return branch
-
-    def _through_branch(
-        self, node: onnx.NodeProto, branch: onnx.GraphProto, values: Values
+    def _convert_structure(
+        self, node: onnx.NodeProto, name: str, operands: Nodes, values: Values
     ) -> Nodes:
-        return self.through(branch, values)
+        if not any(subgraphs(node)):  # the checker does not know what those read from outside
+            self._check(node, name)
+        g = self._scope(node, name, operands)
+        run = partial(self._through_subgraph, values)
+        call = StructureCall(g, PaddedBuilder(g, self.sizes), self._file.options.loop_limit, run)
+        tensors = [x and self.tensor(own, x) for own, x in zip(node.input, operands, strict=True)]
+        attributes = {a.name: self._file.attribute(a) for a in node.attribute}
+        with well_formed():
+            made = CONVERTERS[_full_name(node)].convert(call, *tensors, **attributes)
+        if self.sizes.data_nodes and not self.follows_sizes:
+            raise NeedsPadding(name)
+        return self._named(node, [made] if isinstance(made, PaddedTensor) else made)
+
+    def _through_subgraph(
+        self, outer: Values, graph: onnx.GraphProto, arguments: Tensors, block: BlockBuilder | None
+    ) -> list[PaddedTensor]:
+        """Converts a subgraph. It keeps its problems apart, since its node may have another way."""
+        values = {name: outer[name] for name in _needed(graph)[1] if name in outer}
+        for name, x in values.items():
+            if block and x and self.sizes.values_of(x) is None:  # sizes stay visible as such
+                values[name] = block.capture(x)
+        given = dict(zip((spec.name for spec in graph.input), arguments, strict=False))
+        diagnostics, axes = self._diagnostics, self._axes
+        self._diagnostics = problems = diagnostics.fork()
+        self._axes = {name: axes[name] for name in values if name in axes}
+        self._axes |= {name: x.axes for name, x in given.items()}
+        try:
+            results = self.through(graph, values | {name: x.node for name, x in given.items()})
+            named = zip(graph.output, results, strict=True)
+            tensors = [self.tensor(spec.name, y) for spec, y in named if y]
+        finally:
+            self._diagnostics, self._axes = diagnostics, axes
+        if len(tensors) < len(results):
+            raise SubgraphFailed(problems)
+        diagnostics.adopt(problems)
+        return tensors
+
+    def _named(self, node: onnx.NodeProto, results: Tensors) -> Nodes:
+        self._axes.update(zip(node.output, (y.axes for y in results), strict=False))
+        return [y.node for y in results]
+
+    def _for_each_iteration(self, results: Nodes, operands: Nodes) -> Nodes:
+        """A node's results, with other random numbers in each iteration of the loops around it."""
+        indices = [block.index for block in self.sizes.blocks if block.repeats]
+        return varying_by_iteration(results, operands, indices) if indices else results
 
     def _through_definition(
         self, node: onnx.NodeProto, name: str, operands: Nodes, values: Values
@@ -109,6 +168,7 @@ class Walk:
         """Converts the function body that ONNX's schema gives for a node's operator."""
         if node.domain in DEFAULT_DOMAINS:
             self._check(node, name)
+        require(not _containers(operands), "it takes a sequence or an optional for a tensor")
         types = [
             type_proto(x.dtype, self._fixed_sizes(own, x)) if x else onnx.TypeProto()
             for own, x in zip(node.input, operands, strict=True)
@@ -117,18 +177,19 @@ class Walk:
         self._file = replace(file, opset=definition.opset)
         try:
             with self._diagnostics.in_definition_of(node.op_type):
-                return self._through_branch(node, definition.graph, values)
+                return self._named(node, self._through_subgraph(values, definition.graph, (), None))
         finally:
             self._file = file
 
     def _fixed_sizes(self, name: str, x: Node) -> Sequence[int | None]:
         """The shape of the value with this name, with None for a size that varies."""
-        return x.shape
+        return [size if isinstance(size, int) else None for size in self.tensor(name, x).dims]
 
     def _convert(self, node: onnx.NodeProto, name: str, operands: Nodes) -> Nodes:
         standard = node.domain in DEFAULT_DOMAINS and not is_own_operator(node, self._file.opset)
         if standard:
             self._check(node, name)
+        require(not _containers(operands), "it takes a sequence or an optional for a tensor")
         for x in filter(None, operands):
             if x.dtype.startswith(("object", "complex")):
                 raise Unsupported(f"{x.dtype} data")
@@ -206,6 +267,10 @@ def _cut_if_known(g: Scope, truncated: Node) -> Node:
     if not is_known(count):
         raise NeedsPadding(g.name)
     return g.sliced(x, {truncated.op.axis: range(g.known(count, "count").item())})
+
+
+def _containers(operands: Nodes) -> bool:
+    return any(x and isinstance(x.op, Container) for x in operands)
 
 
 def _full_name(node: onnx.NodeProto) -> str:

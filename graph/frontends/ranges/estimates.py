@@ -10,6 +10,7 @@ import numpy as np
 from tilewright.graph.frontends.ranges.intervals import Intervals
 from tilewright.graph.frontends.ranges.size_values import MOST_SIZES, SizeValues
 from tilewright.graph.model import Node, in_order
+from tilewright.graph.ops.control import Control
 from tilewright.graph.sizes import Dim, Size, Symbol, symbols_of
 from tilewright.graph.tensor import INTEGERS, Array
 
@@ -52,7 +53,7 @@ class Estimates(SizeValues):
         return self._numbers[last]
 
     def _form(self, node: Node) -> Hashable:
-        if node.inputs:
+        if node.inputs and not isinstance(node.op, Control):
             return node.task.key, *(self._numbers[x] for x in node.inputs)
         if node.value is not None and node.size <= MOST_SIZES:
             return node.dtype, node.shape, node.value.tobytes()

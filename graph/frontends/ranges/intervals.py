@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Concat, Gather, Pad, Reduce, Reshape, Slice, Transpose
+from tilewright.graph.ops.control import Begin, Captured
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.faults import Checked
 from tilewright.graph.ops.padded import Append, ComputedSize, Mask, SizeInput, Truncate
@@ -43,6 +44,10 @@ class Intervals:
                 return bounds(size)
             case Reshape() | Transpose() | Slice() | Gather() | Checked() | Truncate():
                 return operand(0)
+            case Captured():
+                return operand(0)
+            case Begin():
+                return 0, max(operand(0)[1] - 1, 0)
             case Mask(value=value) | Pad(value=value):
                 return _union(operand(0), (value, value))
             case Append():

@@ -1,9 +1,12 @@
 """The run-time sizes of one import: their nodes, and their conditions."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from tilewright.graph.builder import Builder, count_node, is_known
+from tilewright.graph.control_flow import BlockBuilder
 from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.ranges.estimates import Estimates, has_unknowns
 from tilewright.graph.frontends.ranges.size_values import SizeValues
@@ -43,6 +46,8 @@ class SizeTable:
         self._conditions: dict[tuple[Dim, Dim, bool], SizeCondition] = {}
         self._checks: list[Node] = []  # of the conditions that depend on the data
         self._data_symbols: list[DataSymbol] = []
+        self._named = Counter[str]()  # how many symbols each node has made
+        self.blocks: list[BlockBuilder] = []  # those that are open, the innermost last
         self._measured: dict[Dim, Dim] = {}  # by the estimate of its count
         self.values_of, self.estimates = SizeValues().of, Estimates()
         self.data_nodes: dict[str, None] = {}  # the names of those that measure or check the data
@@ -116,7 +121,31 @@ class SizeTable:
             require(g.known(holds, "condition").item(), "its sizes do not fit its operands")
         elif (known := self.estimates.of(holds)) is None or known.item() != 1:
             self.data_nodes[g.name] = None
-            self._checks.append(g.apply(Checked(Fault.SHAPE_MISMATCH), self.count(0), holds))
+            anchor = self.blocks[-1].index if self.blocks else self.count(0)
+            self._checks.append(g.apply(Checked(Fault.SHAPE_MISMATCH), anchor, holds))
+
+    def room_for(self, g: Builder, most: Node) -> int:
+        """The bound of a count that does not exist yet, and that will be at most a node's value."""
+        estimate = self.estimates.single(g.reshape(most, COUNT.shape))
+        high = min(bounds(estimate)[1], self._given_bound(g.name))
+        return max(high if high < MAX_ELEMENTS else self._default_bound(g.name), LEAST_ROOM)
+
+    @contextmanager
+    def inside(self, block: BlockBuilder) -> Iterator[None]:
+        """Keeps the sizes and the checks that arise in a block to it. It must be closed in here."""
+        checks, symbols, measured = self._checks, self._data_symbols, self._measured
+        self._checks, self._data_symbols, self._measured = block.checks, [], dict(measured)
+        self.blocks.append(block)
+        try:
+            yield
+            checks += block.checks
+        finally:
+            self.blocks.pop()
+            self._checks, self._data_symbols, self._measured = checks, symbols, measured
+
+    def arose_in_block(self, size: Dim) -> bool:
+        """Whether a size has a symbol that exists only in the innermost block."""
+        return any(symbol in self._data_symbols for symbol in symbols_of(size))
 
     def _given_bound(self, node: str) -> int:
         """The least of the user's bounds whose patterns match a node."""
@@ -132,7 +161,8 @@ class SizeTable:
         return self._options.default_size_bound
 
     def _new_symbol(self, g: Builder, count: Node, low: int, high: int) -> Size:
-        earlier = sum(symbol.node == g.name for symbol in self._data_symbols)
+        earlier = self._named[g.name]
+        self._named[g.name] += 1
         name = f"size {earlier + 1} of {g.name}" if earlier else f"size of {g.name}"
         symbol = DataSymbol(name, max(min(low, high - 1), 0), max(high, LEAST_ROOM), g.name)
         self._data_symbols.append(symbol)
@@ -158,6 +188,7 @@ class SizeTable:
 
         A library takes every size in a range, so one that rules out a length of an axis is refused.
         A condition that depends on the data is checked by the graph, and fails only that run.
+        So is one in a branch.
         """
         first, second = condition.first, condition.second
         low, high = bounds(second - first)
@@ -167,11 +198,13 @@ class SizeTable:
         symbols, need = symbols_of(first, second), f"it needs {condition.relation}"
         if not symbols:
             raise ShapeError(need)
-        if depends_on_data(first, second):
+        if depends_on_data(first, second) or any(block.is_guarded for block in self.blocks):
             if high < 0 or (condition.is_equality and low > 0):
                 raise ShapeError(need)
             g, slack = Builder(condition.node), self.count(second - first)
             self.check(g, g.math("equal" if condition.is_equality else "less_equal", 0, slack))
+            if self.blocks:  # which may not run, so other nodes cannot rely on the check
+                return
         elif len(symbols) == 1:
             lengths = range(symbols[0].low, symbols[0].high + 1)
             for length in (*lengths[:CHECKED_LENGTHS], *lengths[-CHECKED_LENGTHS:]):

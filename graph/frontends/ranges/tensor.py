@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tilewright.graph.model import Node
+from tilewright.graph.model import Node, in_order
+from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.padded import SizeInput
 from tilewright.graph.sizes import DataSymbol, Dim, Dims, Size, Symbol, bounds, product, symbols_of
 from tilewright.graph.tensor import ShapeError
 
@@ -54,6 +56,13 @@ class PaddedDigit:
 # merged axis has two digits, and gaps between the samples.
 Axis = tuple[PaddedDigit, ...]
 Axes = tuple[Axis, ...]
+
+
+def size_inputs_of(node: Node) -> list[Size]:
+    """The sizes that a value is computed from, or none if it also depends on data."""
+    sources = [x.op for x in in_order([node]) if isinstance(x.op, Input)]
+    sizes = [op.size for op in sources if isinstance(op, SizeInput)]
+    return sizes if len(sizes) == len(sources) else []
 
 
 def axis_of_digits(*digits: PaddedDigit) -> Axis:
