@@ -66,7 +66,7 @@ def _size_info(interface: Interface) -> SizeInfo:
 def _size_bounds(signatures: Sequence[Signature]) -> tuple[SizeBound, ...]:
     largest: dict[str, int] = {}
     for symbol in (symbol for signature in signatures for symbol in signature.data_symbols):
-        largest[symbol.node] = max(largest.get(symbol.node, 0), symbol.high)
+        largest[symbol.node] = max(largest.get(symbol.node, 0), symbol.bound)
     return tuple(itertools.starmap(SizeBound, largest.items()))
 
 

@@ -34,6 +34,7 @@ class DataSymbol(Symbol):
     """A count that a node computes from the data, so that it is known only during a run."""
 
     node: str
+    bound: int  # the most that a run may give it. `high` is more where an axis needs more room.
 
 
 @dataclass(frozen=True)

@@ -136,14 +136,14 @@ def count_of(n, dtype="int64"):
             99,
         ),
         (lambda n: n.ArgMax(n.input(100), keepdims=0), None, 100),
-        (count_of, 12, 12),
+        (count_of, 1, 1),
         (count_of, [12, "*=20"], 20),
     ],
 )
 def test_a_bound_comes_from_the_graph_or_the_user(limit, size_bound, bound, tmp_path):
     path = write_counter(tmp_path / "m.onnx", limit)
     model = load_model(path, options=parse_options(size_bound=size_bound))
-    assert [symbol.high for symbol in model.signature.data_symbols] == [bound]
+    assert [symbol.bound for symbol in model.signature.data_symbols] == [bound]
 
 
 def squeezing(n):

@@ -8,11 +8,11 @@ from tilewright.graph.builder import axis_of, is_known
 from tilewright.graph.frontends.onnx.ranged_rules import RangedCall, reshaped, sliced
 from tilewright.graph.frontends.ranges.estimates import has_unknowns
 from tilewright.graph.frontends.ranges.slicing import progression_count
-from tilewright.graph.frontends.ranges.tensor import PaddedTensor
+from tilewright.graph.frontends.ranges.tensor import PaddedTensor, axis_of_size
 from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.padded import SizeInput
-from tilewright.graph.sizes import Dim, bounds, product
+from tilewright.graph.sizes import Dim, bounds, depends_on_data, product
 from tilewright.graph.tensor import MAX_ELEMENTS, require
 
 
@@ -43,6 +43,17 @@ def with_measured_sizes(op_type: str, call: RangedCall) -> RangedCall:
     values = np.array(sizes, object).reshape(call.operand(position).node.shape)
     node = call.b.sizes.node_of(call.g, values, "int64")
     return call.with_operand(position, PaddedTensor.fixed(node))
+
+
+def with_full_slices(call: RangedCall) -> RangedCall:
+    """The same node, for the runs in which no slice such as x[i:i+4] is cut short. Others fail."""
+    full = call.b.sizes.full_lengths
+    for position, x in enumerate(call.operands):
+        for at, size in enumerate(x.dims if x else ()):
+            if size in full and depends_on_data(size):
+                y = call.b.rearranged(call.operand(position), at, axis_of_size(full[size]))
+                call = call.with_operand(position, y)
+    return call
 
 
 def _elements(call: RangedCall, position: int) -> list[Dim | Node]:

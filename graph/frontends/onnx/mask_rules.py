@@ -1,8 +1,8 @@
-"""The ONNX operators that pick or write by masks and lists, on operands that are padded."""
+"""The ONNX operators that make or take lists whose lengths depend on the data, when padded."""
 
 from collections.abc import Callable, Mapping
 
-from tilewright.graph.builder import axis_of
+from tilewright.graph.builder import axes_of, axis_of
 from tilewright.graph.frontends.onnx.masks import true_places
 from tilewright.graph.frontends.onnx.ranged_rules import RangedCall, Results
 from tilewright.graph.frontends.onnx.unique import distinct_slices
@@ -52,6 +52,17 @@ def _unique(call: RangedCall) -> Results:
     return [b.gather(x, firsts, axis), firsts, PaddedTensor(lists[1], (x.axes[axis],)), counts]
 
 
+def _squeeze(call: RangedCall) -> Results:
+    """Removes an axis whose size depends on the data, which must then be 1."""
+    x, given = call.operand(0), call.attributes.get("axes", ())
+    named = axes_of(x.node, call.g.integers(call.operand(1).node, "axes") if call.has(1) else given)
+    if not depends_on_data(*(x.dims[at] for at in named)):
+        return None
+    for at in named:
+        x = call.b.rearranged(x, at, ())
+    return [call.b.with_axes(x, tuple(axis for at, axis in enumerate(x.axes) if at not in named))]
+
+
 def with_equal_lists(op_type: str, call: RangedCall) -> RangedCall:
     """A scatter whose indices and updates have the same sizes, if those are equal only in a run."""
     if op_type not in ("ScatterND", "ScatterElements"):
@@ -66,5 +77,6 @@ def with_equal_lists(op_type: str, call: RangedCall) -> RangedCall:
 MASK_RULES: Mapping[str, Callable[[RangedCall], Results]] = {
     "Compress": _compress,
     "NonZero": _non_zero,
+    "Squeeze": _squeeze,
     "Unique": _unique,
 }

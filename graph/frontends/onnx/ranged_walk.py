@@ -14,6 +14,7 @@ from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.frontends.onnx.data_rules import (
     DATA_RULES,
     has_data_sizes,
+    with_full_slices,
     with_measured_sizes,
 )
 from tilewright.graph.frontends.onnx.expansion import Expansion
@@ -36,7 +37,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.padded import Truncate
 from tilewright.graph.sizes import Lengths, symbols_of, value_of
-from tilewright.graph.tensor import Array, TensorType, Unsupported
+from tilewright.graph.tensor import Array, ShapeError, TensorType, Unsupported
 
 
 class RangedWalk(Walk):
@@ -70,7 +71,12 @@ class RangedWalk(Walk):
         with _blaming_sizes(operands):
             if node.domain == microsoft.DOMAIN and (call.is_padded or call.size_values):
                 call = prepared(call, node.op_type)
-            results = _converted(node.op_type, call)
+            try:
+                results = _converted(node.op_type, call)
+            except ShapeError:
+                if (simpler := with_full_slices(call)) is call:
+                    raise
+                results = _converted(node.op_type, simpler)
         self._axes.update(zip(node.output, (y.axes for y in results), strict=False))
         return [self._simplified(g, y) if call.size_values else y.node for y in results]
 

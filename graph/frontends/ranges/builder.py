@@ -1,6 +1,7 @@
 """Moves the true elements of padded tensors, and keeps their padding out of any result."""
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ from tilewright.graph.ops.padded import Append, Mask, Regroup, Truncate
 from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.signature import SizeCondition
 from tilewright.graph.sizes import (
+    DataSymbol,
     Dim,
     Dims,
     Size,
@@ -97,17 +99,22 @@ class PaddedBuilder:
             op = Regroup(*(tuple(digit.capacity for digit in own) for own in (old, axis)))
             node = g.apply(op, x.node, *(self.sizes.count(d.size) for d in (*old, *axis)))
         elif has_gaps:
-            coordinates = np.indices([digit.capacity for digit in axis]).reshape(-1, capacity)
-            index = g.constant(0, "int64")
-            for digit, own in zip(axis, coordinates, strict=True):
-                outer = g.math("mul", index, self.number(digit.size))
-                index = g.math("add", outer, g.constant(own, "int64"))
-            node = self._picked(x.node, position, self._stored_index(old, index))
+            node = self._picked(x.node, position, self._stored_index(old, self._true_indices(axis)))
         elif capacity > capacity_of(old):
             node = g.folded(g.padded(x.node, position, 0, capacity - capacity_of(old)))
         else:
             node = g.sliced(x.node, {position: range(capacity)})
         return PaddedTensor(node, x.axes_with(position, axis))
+
+    def stretched(self, x: PaddedTensor, position: int, axis: Axis) -> PaddedTensor:
+        """The same, except that a size of 1 is broadcast in a run whose data gives that size."""
+        g, old, size = self.g, x.axes[position], x.dims[position]
+        if size == size_of(axis) or not depends_on_data(size):
+            return self.rearranged(x, position, axis)
+        is_one, is_equal = (g.math("equal", *map(self.number, (size, n))) for n in (1, size_of(axis)))
+        self.sizes.check(g, g.math("or", is_one, is_equal))
+        index = g.math("where", is_one, 0, self._stored_index(old, self._true_indices(axis)))
+        return PaddedTensor(self._picked(x.node, position, index), x.axes_with(position, axis))
 
     def without_gaps(self, x: PaddedTensor, position: int) -> PaddedTensor:
         """A tensor whose true elements along one axis all come before its padding."""
@@ -122,12 +129,9 @@ class PaddedBuilder:
         members = [(x, at) for x, at in pairs if x.axes[at] or not broadcasts]
         if not any(is_padded(x.axes[at]) for x, at in members):
             return list(tensors)
-        # A size that is known before the run is the better one to go on with.
-        largest, position = max(
-            members, key=lambda own: (not depends_on_data(own[0].dims[own[1]]), own[0].node.size)
-        )
-        axis = largest.axes[position]
-        return [self.rearranged(x, at, axis) if (x, at) in members else x for x, at in pairs]
+        largest, position = max(members, key=lambda member: _precedence(*member))
+        axis, fitted = largest.axes[position], self.stretched if broadcasts else self.rearranged
+        return [fitted(x, at, axis) if (x, at) in members else x for x, at in pairs]
 
     def broadcast(
         self, tensors: Sequence[PaddedTensor], skipped: int = 0
@@ -169,11 +173,13 @@ class PaddedBuilder:
         rank = max(x.node.rank, len(dims))
         x = self.with_axes(x, ((),) * (rank - x.node.rank) + x.axes)
         axes = []
-        for axis, size in zip(x.axes, (1,) * (rank - len(dims)) + dims, strict=True):
-            if axis and size != 1:
-                self.require_equal(size_of(axis), size)
+        for at, size in enumerate((1,) * (rank - len(dims)) + dims):
             self.require_at_most(0, size)
-            axes.append(axis or axis_of_size(size))
+            if size not in (1, x.dims[at]) and depends_on_data(x.dims[at]):
+                x = self.stretched(x, at, axis_of_size(size))
+            elif x.axes[at] and size != 1:
+                self.require_equal(x.dims[at], size)
+            axes.append(x.axes[at] or axis_of_size(size))
         return PaddedTensor(self.g.expand(x.node, tuple(map(capacity_of, axes))), tuple(axes))
 
     def sliced(
@@ -281,6 +287,16 @@ class PaddedBuilder:
         inside = g.math("and", g.math("less_equal", 0, index), g.math("less", index, size))
         return g.math("where", inside, self._stored_index(axis, index), capacity_of(axis))
 
+    def _true_indices(self, axis: Axis) -> Node:
+        """The index of the true element at each position along an axis."""
+        g, capacities = self.g, [digit.capacity for digit in axis]
+        coordinates = np.indices(capacities).reshape(-1, capacity_of(axis))
+        index = g.constant(0, "int64")
+        for digit, own in zip(axis, coordinates, strict=True):
+            outer = g.math("mul", index, self.number(digit.size))
+            index = g.math("add", outer, g.constant(own, "int64"))
+        return index
+
     def _stored_index(self, axis: Axis, index: Node) -> Node:
         """The position along an axis of the true element with this index."""
         if len(axis) < 2:
@@ -295,6 +311,15 @@ class PaddedBuilder:
         g = self.g
         clamped = g.math("min", g.math("max", index, 0), x.shape[position] - 1)
         return g.gather(x, clamped, position)
+
+
+def _precedence(x: PaddedTensor, position: int) -> tuple[float, ...]:
+    """Orders the tensors that are aligned on an axis. The others take the digits of the highest.
+
+    A size that is known before the run comes first, and then the one that is least likely to be 1.
+    """
+    counts = [own.bound for own in symbols_of(x.dims[position]) if isinstance(own, DataSymbol)]
+    return max(counts, default=math.inf), x.node.size
 
 
 def _regrouped(digits: Axis, dims: Dims) -> Axes | None:

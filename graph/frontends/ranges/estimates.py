@@ -53,7 +53,7 @@ class Estimates(SizeValues):
         return self._numbers[last]
 
     def _form(self, node: Node) -> Hashable:
-        if node.inputs and not isinstance(node.op, Control):
+        if node.inputs and not isinstance(node.op, Control):  # whose value its operands do not fix
             return node.task.key, *(self._numbers[x] for x in node.inputs)
         if node.value is not None and node.size <= MOST_SIZES:
             return node.dtype, node.shape, node.value.tobytes()

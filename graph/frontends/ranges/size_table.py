@@ -51,6 +51,8 @@ class SizeTable:
         self._measured: dict[Dim, Dim] = {}  # by the estimate of its count
         self.values_of, self.estimates = SizeValues().of, Estimates()
         self.data_nodes: dict[str, None] = {}  # the names of those that measure or check the data
+        # The length that a slice such as x[i:i+4] has unless it meets an end, by its true size.
+        self.full_lengths: dict[Dim, Dim] = {}
         # The symbols on which the work of a layer with weights depends, and those of its windows.
         self.layer_symbols: set[Symbol] = set()
         self.window_symbols: set[Symbol] = set()
@@ -164,7 +166,7 @@ class SizeTable:
         earlier = self._named[g.name]
         self._named[g.name] += 1
         name = f"size {earlier + 1} of {g.name}" if earlier else f"size of {g.name}"
-        symbol = DataSymbol(name, max(min(low, high - 1), 0), max(high, LEAST_ROOM), g.name)
+        symbol = DataSymbol(name, max(min(low, high - 1), 0), max(high, LEAST_ROOM), g.name, high)
         self._data_symbols.append(symbol)
         size = Size.of(symbol)
         assert isinstance(size, Size)

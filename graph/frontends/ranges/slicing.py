@@ -2,6 +2,7 @@
 
 from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
+from tilewright.graph.frontends.ranges.estimates import has_unknowns
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor
 from tilewright.graph.model import Node
 from tilewright.graph.sizes import Dim, bounds, depends_on_data, larger, smaller
@@ -30,8 +31,11 @@ def sliced_between(
     first, stop = _clamped(b, start, size, 0, least), _clamped(b, end, size, least, least)
     if isinstance(first, Node) or isinstance(stop, Node):
         count = progression_count(b.g, _as_node(b, first), _as_node(b, stop), step)
-        longest = min(bounds(size)[1], _longest(b, *((start, end) if step > 0 else (end, start))))
+        ends = [b.sizes.estimates.single(n) if isinstance(n, Node) else n for n in (start, end)]
+        longest = min(bounds(size)[1], _longest(*ends[:: 1 if step > 0 else -1]))
         length = b.sizes.measured(b.g, count, most=ceil_div(longest, abs(step)))
+        if not has_unknowns(full := progression_length(ends[0], ends[1], step)) and full != 0:
+            b.sizes.full_lengths[length] = full
     else:
         length = progression_length(first, stop, step)
     return b.sliced(x, position, first, step, length)
@@ -54,9 +58,8 @@ def _clamped(b: PaddedBuilder, index: Dim | Node, size: Dim, low: int, beyond: i
     return g.math("min", g.math("max", given, low), b.number(size + beyond))
 
 
-def _longest(b: PaddedBuilder, lower: Dim | Node, upper: Dim | Node) -> int:
+def _longest(low: Dim, high: Dim) -> int:
     """The most elements between two bounds, on an axis of any length. For x[i:i+4] it is 4."""
-    low, high = (b.sizes.estimates.single(x) if isinstance(x, Node) else x for x in (lower, upper))
     least, most = bounds(high - low)
     may_span_the_axis = least < 0 and bounds(low)[1] >= 0 > bounds(high)[0]  # as x[1:-1] does
     return 2**63 if may_span_the_axis else max(most, 1)

@@ -189,6 +189,20 @@ def window_of_a_table(n):
 
 
 @case
+def slices_of_a_fixed_length(n):
+    """What follows them needs that length, or broadcasts it."""
+    x, i = n.input(10, 1, 3), integer(n, "i", 1)
+    one, four = (n.Slice(x, i, n.Add(i, ints(length))) for length in (1, 4))
+    outputs = (
+        *(n.Squeeze(one, ints(0)), n.Mul(one, x), n.Mul(four, one), n.Expand(one, ints(5, 2, 3))),
+        n.Gemm(n.weights(2, 4), n.Squeeze(four, ints(1))),
+        n.Resize(four, "", np.float32([1.5, 1, 1]), mode="linear"),
+        n.Conv(n.Transpose(four, perm=[1, 2, 0]), n.weights(2, 3, 3)),
+    )
+    return Case(n.returning(*outputs), {"i": [0, 3, 6, -7]})
+
+
+@case
 def filled_and_repeated(n):
     x, count = n.input(1, 3), integer(n, "count", 1)
     shape = n.Concat(count, ints(3), axis=0)
