@@ -74,18 +74,18 @@ def test_a_file_that_is_no_model(content, words, refused_model, tmp_path):
 def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     n = Net()
     x = n.input(1, 2, 4, 4)
-    y = n.Relu(n.Det(n.Det(n.NonZero(x))), secret=1)
+    y = n.Relu(n.Det(n.Det(n.Unknown(x))), secret=1)
     y = n.Pad(y, np.zeros(8, np.int64), mode="mirror")
     deep = n.Conv(n.input(1, 2, 3, 3, 3, 3), n.weights(2, 2, 1, 1, 1, 1))
-    moving = n.Reshape(x, n.input(2, dtype="int64"))
+    moving = n.Unsqueeze(x, n.input(2, dtype="int64"))
     normalised = n.BatchNormalization(x, *[n.weights(2)] * 4, count=3)
     n.returning(y, deep, moving, *normalised, n.Fused(x, domain="vendor"))
     n.input(2, dtype="complex64")
     message = refused_model(n)
     for words in (
-        *("NonZero, at 'nonzero0'", "Det, at 'det1' and 1 more", "attribute secret", "'mirror'"),
+        *("Unknown, at 'unknown0'", "Det, at 'det1' and 1 more", "attribute secret", "'mirror'"),
         "input of complex64",
-        *("4-D kernel", "shape computed at run time", "more than one output", "vendor.Fused"),
+        *("4-D kernel", "axes computed at run time", "more than one output", "vendor.Fused"),
     ):
         assert words in message
 

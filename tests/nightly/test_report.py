@@ -230,7 +230,7 @@ def test_a_fallback_that_met_no_rival_is_not_called_tuned(tmp_path, cli):
 
 def test_a_reason_of_several_lines_is_shown_as_lines(tmp_path, cli, visit):
     n = Net()
-    n.returning(n.Det(n.NonZero(n.input(3, 3)))).save(tmp_path / "a.onnx")
+    n.returning(n.Det(n.ImageDecoder(n.input(3, 3)))).save(tmp_path / "a.onnx")
     out = cli("nightly", write_job(tmp_path, {"path": "a.onnx"})).out
     for text in (out, visit(tmp_path / "artifacts/summary.html").inner_text("body")):
-        assert "\\n" not in text and re.search(r"\n *- .*NonZero", text)
+        assert "\\n" not in text and re.search(r"\n *- .*ImageDecoder", text)

@@ -111,7 +111,9 @@ class PaddedBuilder:
         g, old, size = self.g, x.axes[position], x.dims[position]
         if size == size_of(axis) or not depends_on_data(size):
             return self.rearranged(x, position, axis)
-        is_one, is_equal = (g.math("equal", *map(self.number, (size, n))) for n in (1, size_of(axis)))
+        is_one, is_equal = (
+            g.math("equal", *map(self.number, (size, n))) for n in (1, size_of(axis))
+        )
         self.sizes.check(g, g.math("or", is_one, is_equal))
         index = g.math("where", is_one, 0, self._stored_index(old, self._true_indices(axis)))
         return PaddedTensor(self._picked(x.node, position, index), x.axes_with(position, axis))

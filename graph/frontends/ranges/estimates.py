@@ -8,8 +8,9 @@ from collections.abc import Hashable
 import numpy as np
 
 from tilewright.graph.frontends.ranges.intervals import Intervals
-from tilewright.graph.frontends.ranges.size_values import MOST_SIZES, SizeValues
+from tilewright.graph.frontends.ranges.size_values import MOST_SIZES, SIZE_TYPES, SizeValues
 from tilewright.graph.model import Node, in_order
+from tilewright.graph.ops.basic import Reshape, Slice
 from tilewright.graph.ops.control import Control
 from tilewright.graph.sizes import Dim, Size, Symbol, symbols_of
 from tilewright.graph.tensor import INTEGERS, Array
@@ -53,6 +54,10 @@ class Estimates(SizeValues):
         return self._numbers[last]
 
     def _form(self, node: Node) -> Hashable:
+        # The same element is often picked from different lists, such as two shapes.
+        is_pick = isinstance(node.op, Slice | Reshape) and node.dtype in SIZE_TYPES
+        if is_pick and self.of(node.inputs[0]) is not None:
+            return node.dtype, node.shape, *np.asarray(self.of(node)).flat
         if node.inputs and not isinstance(node.op, Control):  # whose value its operands do not fix
             return node.task.key, *(self._numbers[x] for x in node.inputs)
         if node.value is not None and node.size <= MOST_SIZES:
