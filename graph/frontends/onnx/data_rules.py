@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.graph.builder import axis_of, is_known
 from tilewright.graph.frontends.onnx.ranged_rules import RangedCall, reshaped, sliced
 from tilewright.graph.frontends.ranges.estimates import has_unknowns
-from tilewright.graph.frontends.ranges.slicing import progression_count
+from tilewright.graph.frontends.ranges.slicing import LONGEST_STRIDE, progression_count
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor, axis_of_size
 from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.basic import Input
@@ -141,7 +141,7 @@ def _range_count(call: RangedCall, start: Node, stop: Node, step: Node) -> Node:
         count = g.math("max", g.math("ceil", g.math("div", distance, step)), 0)
         return g.math("min", count, 2 * MAX_ELEMENTS)  # so that it fits an integer
     forwards = g.math("where", g.math("less", step, 0), g.math("neg", distance), distance)
-    stride = g.math("max", g.math("abs", step), 1)
+    stride = g.math("min", g.math("max", g.math("abs", step), 1), LONGEST_STRIDE)
     return g.math(
         "max", g.math("div", g.math("add", forwards, g.math("sub", stride, 1)), stride), 0
     )

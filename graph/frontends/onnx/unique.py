@@ -19,6 +19,9 @@ def unique(
     g: Scope, x: Node, *, axis: int | None = None, sorted: int = 1
 ) -> tuple[Node, Node, Node, Node]:
     x, axis = (g.reshape(x, (x.size,)), 0) if axis is None else (x, axis_of(x, axis))
+    if not x.shape[axis]:
+        none = g.constant(np.empty(0), "int64")
+        return x, none, none, none
     length = g.constant([x.shape[axis]], COUNT.dtype)
     firsts, inverse, counts, found = distinct_slices(g, x, axis, length, bool(sorted))
     return (

@@ -8,6 +8,8 @@ from tilewright.graph.model import Node
 from tilewright.graph.sizes import Dim, bounds, depends_on_data, larger, smaller
 from tilewright.graph.tensor import ceil_div
 
+LONGEST_STRIDE = 2**62  # any longer one gives the same count, and could overflow
+
 
 def progression_length(start: Dim, stop: Dim, step: int) -> Dim:
     """The length of a Python range."""
@@ -20,7 +22,8 @@ def progression_count(g: Builder, start: Node, stop: Node, step: int) -> Node:
     distance = g.math("max", g.math("sub", *((stop, start) if step > 0 else (start, stop))), 0)
     if abs(step) == 1:
         return distance
-    return g.math("div", g.math("add", distance, abs(step) - 1), abs(step))
+    stride = min(abs(step), LONGEST_STRIDE)
+    return g.math("div", g.math("add", distance, stride - 1), stride)
 
 
 def sliced_between(

@@ -175,6 +175,7 @@ def ranges_of_numbers(n):
 def slices(n):
     x, i, j = n.input(3, 10), integer(n, "i", 1), integer(n, "j", 1)
     cuts = [(ints(0), j, 1), (i, ints(END), 1), (i, j, 2), (j, i, -1), (i, n.Add(i, ints(4)), 1)]
+    cuts.append((i, j, END))
     outputs = [n.Slice(x, a, b, ints(1), ints(step)) for a, b, step in cuts]
     integers = {"i": [0, 3, 8, -2, -6, 12, -30], "j": [10, 4, 0, -1, 99, -11]}
     return Case(n.returning(*outputs), integers)
