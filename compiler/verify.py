@@ -89,7 +89,9 @@ def verify_library(library: Path, verification: Verification) -> None:
             "Try without the log or with a lower -O, and report this."
         )
     runs = list(chain(*references))
-    if empty := [name for name in runs[0].outputs if not any(x.outputs[name].size for x in runs)]:
+    outputs = verification.variants[-1].graph.outputs
+    fillable = [name for name in runs[0].outputs if outputs[name].size]
+    if empty := [name for name in fillable if not any(x.outputs[name].size for x in runs)]:
         notices.warning(
             f"The output {empty[0]!r} was empty on every input that was tried, so only its shape "
             "is verified. Give inputs that fill it with --samples."

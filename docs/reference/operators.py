@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 
+from onnx import defs
+
 from tilewright.graph.frontends.keras import activations
 from tilewright.graph.frontends.keras import catalogue as keras
 from tilewright.graph.frontends.onnx import catalogue as onnx
 from tilewright.graph.frontends.onnx.converter import Converter
+from tilewright.graph.frontends.onnx.definitions import has_body
 from tilewright.graph.frontends.tflite import catalogue as tflite
 from tilewright.graph.frontends.tflite.importer import STATEFUL_OPERATORS
 
@@ -25,6 +28,15 @@ def onnx_limits(converter: Converter) -> str:
     return ". ".join(filter(None, [since, converter.limits, *choices]))
 
 
+def defined_by_onnx() -> dict[str, Converter]:
+    """Stand-ins for the converters of the operators that are imported through a function body."""
+    listed = {name for kind in onnx.KINDS.values() for name in kind}
+    schemas = filter(has_body, defs.get_all_schemas())
+    names = {f"{schema.domain}.{schema.name}".removeprefix(".") for schema in schemas}
+    limits = "Those of the operators in its function"
+    return dict.fromkeys(names - listed, Converter(lambda: (), limits=limits))
+
+
 def table(title, kinds, limits=lambda converter: converter.limits) -> list[str]:
     lines = ["", f"## {title}", "", "| kind | operators | limits |", "|---|---|---|"]
     for kind, converters in kinds.items():
@@ -39,7 +51,8 @@ def table(title, kinds, limits=lambda converter: converter.limits) -> list[str]:
 def page() -> str:
     functions = ", ".join(f"`{name}`" for name in activations.FUNCTIONS)
     lite_kinds = {**tflite.KINDS, "Variables and control flow": STATEFUL_OPERATORS}
-    lines = [HEAD, *table("ONNX", onnx.KINDS, onnx_limits), *table("TFLite", lite_kinds)]
+    onnx_kinds = {**onnx.KINDS, "Defined by ONNX as functions": defined_by_onnx()}
+    lines = [HEAD, *table("ONNX", onnx_kinds, onnx_limits), *table("TFLite", lite_kinds)]
     lines += [*table("Keras", keras.KINDS), f"| Activation functions | {functions} |  |"]
     return "\n".join([*lines, ""])
 

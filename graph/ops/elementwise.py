@@ -112,6 +112,11 @@ class Elementwise(Op):
     function: str
     dtype: str  # of the result
 
+    @property
+    def calls_libm(self) -> bool:
+        is_wide = self.dtype == "float64"
+        return self.function in ((*FLOAT64_FROM_LIBM, "sigmoid") if is_wide else FROM_LIBM)
+
     def infer(self, *operands: TensorType) -> TensorType:
         dtypes = [operand.dtype for operand in operands]
         if self.function == "where":

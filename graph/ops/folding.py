@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.graph.ops.basic import Concat, Constant, Gather, Reshape, Slice, Transpose
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.encoded import Encoded, moved
-from tilewright.graph.tensor import Array, Op, Shape
+from tilewright.graph.tensor import FLOAT8S, Array, Op, Shape
 
 ONE, ZERO = np.ones((), np.float32), np.zeros((), np.float32)
 
@@ -64,6 +64,8 @@ def _after_arithmetic(function: str, operands: Sequence[Constant], shape: Shape)
     is_byte = first.value.dtype in (np.int8, np.uint8)
     if function == "cast" and first.value.dtype.name in ("float16", "bfloat16"):
         return first.encoded or Encoded.of_floats(first.value)
+    if function == "cast" and first.value.dtype.name in FLOAT8S:  # no kernel decodes these
+        return Encoded.of_floats(first.value.astype(np.float32).astype(np.float16))
     if function == "cast" and is_byte:
         return Encoded.of_integers(first.value, ZERO, ONE)
     if function == "dequantise" and is_byte:

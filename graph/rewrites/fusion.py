@@ -8,7 +8,7 @@ from tilewright.graph.integer_layers import BYTES
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Reshape, Transpose
 from tilewright.graph.ops.control import Control
-from tilewright.graph.ops.elementwise import COMPARISONS, FROM_LIBM, Elementwise
+from tilewright.graph.ops.elementwise import COMPARISONS, Elementwise
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.ops.rowwise import Rowwise
 from tilewright.graph.ops.scatter import Scatter
@@ -77,7 +77,7 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
                 continue
             if not isinstance(reader.op, Elementwise) or reader.shape != members[-1].shape:
                 break
-            if reader.op.function in FROM_LIBM:  # a call would empty the registers of a tile
+            if reader.op.calls_libm:  # a call would empty the registers of a tile
                 break
             if integers and isinstance(head.op, Layer) and _decodes(reader, members[-1]):
                 break

@@ -12,7 +12,7 @@ import tilewright
 from support import in_process
 from support.cases.ranges import ints
 from support.lite import Lite
-from support.nets import Net
+from support.nets import Net, assert_same
 from tilewright.cli.main import main
 from tilewright.compiler.verify import Verification
 from tilewright.errors import InputError
@@ -189,3 +189,22 @@ def test_integer_powers_wrap_and_round_towards_zero(tmp_path):
     base, exponent = (n.input(dtype="int64", values=own) for own in zip(*pairs, strict=True))
     path = n.returning(n.Pow(base, exponent)).save(tmp_path / "net.onnx")
     assert in_process.outputs(path, n.feeds)[0].tolist() == [3**39, -32, 1, 0, 0, 1, -1, 1]
+
+
+def test_a_table_of_doubles_may_have_the_length_of_a_range(tmp_path):
+    n = Net()
+    x = n.input("t", 2)
+    length = n.Cast(n.Gather(n.Shape(x), np.int64(0)), to=TensorProto.DOUBLE)
+    places = n.Unsqueeze(n.Range(np.float64(0), length, np.float64(1)), ints(1))
+    angles = n.Mul(places, np.array([1e7 + 0.1, 0.01]))  # too large for a sine in float32
+    n.returning(n.Mul(x, n.Cast(n.Sin(angles), to=TensorProto.FLOAT)))
+    n.feeds[x] = n.weights(3, 2)
+    assert_same(n.compiled(tmp_path, input_shapes="x0:[1..4,2]"), n.expected())
+
+
+def test_float8_weights_with_one_scale_take_two_bytes(tmp_path):
+    n = Net(opset=21)
+    codes = (100 * n.weights(512, 512)).astype("float8_e4m3fn")
+    n.returning(n.MatMul(n.input(2, 512), n.DequantizeLinear(codes, 0.03)))
+    assert_same(n.compiled(tmp_path), n.expected())
+    assert (tmp_path / "net.so").stat().st_size < 3 * 512 * 512

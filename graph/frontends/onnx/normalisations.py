@@ -152,9 +152,10 @@ def _log_softmax(g: Scope, x: Node, axis: int) -> Node:
     Added to it they would vanish, and a probability near 1 would have the logarithm 0.
     """
     lowered = g.math("sub", x, g.reduce("max", x, [axis]))
-    is_largest = g.cast(g.math("equal", lowered, 0), x.dtype)
-    small = g.reduce("sum", g.math("sub", g.math("exp", lowered), is_largest), [axis])
-    ties = g.math("sub", g.reduce("sum", is_largest, [axis]), 1)
+    is_largest = g.math("equal", lowered, 0)
+    small = g.reduce("sum", g.math("where", is_largest, 0, g.math("exp", lowered)), [axis])
+    ones = g.math("where", is_largest, g.number(1, x.dtype), 0)  # faster than a cast
+    ties = g.math("sub", g.reduce("sum", ones, [axis]), 1)
     return g.math("sub", lowered, g.math("log1p", g.math("add", small, ties)))
 
 

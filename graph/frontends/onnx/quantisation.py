@@ -83,7 +83,9 @@ def dequantize(
     scale, zero = (_spread(g, parameter, x, axis, block_size) for parameter in given)
     require(zero.dtype == x.dtype, f"it mixes the types {x.dtype} and {zero.dtype}")
     if x.dtype in FLOAT8S:
-        return g.math("mul", g.math("sub", g.cast(x, "float32"), g.cast(zero, "float32")), scale)
+        x, zero = g.cast(x, "float32"), g.cast(zero, "float32")
+        is_centred = zero.value is not None and not zero.value.any()  # weights then stay compact
+        return g.math("mul", x if is_centred else g.math("sub", x, zero), scale)
     return g.apply(Elementwise("dequantise", "float32"), unsigned(g, x), unsigned(g, zero), scale)
 
 
@@ -169,11 +171,13 @@ def linear_matmul(g: Scope, *operands: Node) -> Node:
 
 CONVERTERS = {
     "DequantizeLinear": Converter(
-        dequantize, {"output_dtype": (0, FLOAT)}, "8, 16 and 32 bits; constants of 4"
+        dequantize, {"output_dtype": (0, FLOAT)}, "8, 16 and 32 bits, or float8; constants of 4"
     ),
     "DynamicQuantizeLinear": Converter(dynamic_quantize),
     "MatMulInteger": Converter(matmul_integer),
     "QLinearConv": layers.CONVERTERS["Conv"].wrapped(linear_conv),
     "QLinearMatMul": Converter(linear_matmul),
-    "QuantizeLinear": Converter(quantize, {"precision": (0, FLOAT)}, "Floats, to 8 and 16 bits"),
+    "QuantizeLinear": Converter(
+        quantize, {"precision": (0, FLOAT)}, "Floats, to integers of 8 and 16 bits, or to float8"
+    ),
 }

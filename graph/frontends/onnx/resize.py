@@ -132,7 +132,7 @@ def resize(
         return x
     # The last axis is the slowest to gather along, so it goes while there is least of the others.
     for axis, stretch in sorted(zip(axes, stretches, strict=True), key=lambda pair: -pair[0]):
-        require(stretch.after > 0, f"it leaves nothing of {list(x.shape)}")
+        require(stretch.after > 0 or not stretch.before, f"it leaves nothing of {list(x.shape)}")
         g.check_size(replaced(x.shape, axis, stretch.after))
         keeps_size = stretch.scale == 1 or (antialias and stretch.after == stretch.before)
         if keeps_size and not stretch.is_cropped:

@@ -11,7 +11,7 @@ from tilewright.graph.ops.basic import Concat, Gather, Reduce, Reshape, Slice, T
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.padded import ComputedSize, SizeInput
 from tilewright.graph.sizes import Dim, Size, bounds, exact_quotient, larger, smaller
-from tilewright.graph.tensor import Array
+from tilewright.graph.tensor import FLOATS, Array
 
 MOST_SIZES = 64  # in a tensor whose values are followed
 SIZE_TYPES = ("int32", "int64", "bool")
@@ -52,9 +52,9 @@ class SizeValues:
             raise _Undecided
         if isinstance(op, SizeInput | ComputedSize):
             return [op.size]
-        if node.value is not None and node.dtype in (*SIZE_TYPES, "float32"):
+        if node.value is not None and node.dtype in (*SIZE_TYPES, *FLOATS):
             return _ELEMENTWISE["whole"](node.value.astype(object))
-        is_cast = op == Elementwise("cast", "float32")  # as for the bounds of a Range of floats
+        is_cast = op in (Elementwise("cast", own) for own in FLOATS)  # as for a Range of floats
         is_move = isinstance(op, Reshape | Transpose | Slice | Concat)
         if not node.inputs or not (node.dtype in SIZE_TYPES or is_cast or is_move):
             raise _Undecided
