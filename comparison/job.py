@@ -157,7 +157,8 @@ class _Comparison:
             if not self._expected and not (binding and binding.resized):
                 raise InputError(
                     f"{self._job.library} was not compiled from {self._job.model}, as "
-                    f"{engine.name} reads it: {error}. {REMEDY}"
+                    f"{engine.name} reads it: {error}. {REMEDY} A library that was cut with "
+                    "--start-at or --stop-at needs a file that is cut at the same tensors."
                 ) from None
             self.rows.append(replace(failed, reason=f"does not match the library: {error}"))
             return False

@@ -27,6 +27,8 @@ MAX_WEIGHT_BYTES = 1900 * 2**20  # a library's code must reach its data with 32-
 class ShapeError(Exception):
     """The operands do not fit the operator. The importer adds the node's name."""
 
+    place = ""  # that name, once it is added
+
 
 class Unsupported(Exception):
     """A valid use of an operator that Tilewright cannot compile."""

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from tilewright.errors import InputError
 from tilewright.files import read_start
+from tilewright.graph.frontends.common.dataflow import Dataflow
 from tilewright.graph.frontends.common.diagnostics import check_file_bytes
 from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import OpenShape
+from tilewright.graph.frontends.onnx.cut import cut_onnx, dataflow_of, inferred_shapes
 from tilewright.graph.frontends.onnx.file import read_onnx
 from tilewright.graph.frontends.onnx.importer import import_onnx, import_padded_onnx
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
@@ -29,15 +31,21 @@ class ModelFile:
     content_hash: str
     input_shapes: Mapping[str, OpenShape | None]
     graph: Callable[[Mapping[str, Shape]], Graph]  # for inputs of these shapes
+    dataflow: Callable[[], Dataflow]
     # For ranges on open axes, if the format's importer can follow its arithmetic on sizes.
     padded_graph: Callable[[RangedInputs], PaddedModel] | None = None
     options: ImportOptions = DEFAULT_OPTIONS
     # The inputs that stand for the file's own variables, each with the output that it is tied to.
     state: Mapping[str, str] = field(default_factory=dict)
+    # The inputs of the whole file, of which a cut may have dropped some.
+    uncut_inputs: Mapping[str, OpenShape | None] = field(default_factory=dict)
+    # The shapes of some outputs, if the format can infer them without converting any node.
+    inferred_shapes: Callable[[Mapping[str, Shape]], dict[str, Shape]] | None = None
+    notices: tuple[str, ...] = ()
 
 
 def read_model(path: Path, options: ImportOptions = DEFAULT_OPTIONS) -> ModelFile:
-    """Reads an ONNX, TFLite or Keras file.
+    """Reads an ONNX, TFLite or Keras file, and cuts it where the options say.
 
     The libraries for TFLite and Keras are slow to import, so they are imported only for such a
     file.
@@ -50,31 +58,64 @@ def read_model(path: Path, options: ImportOptions = DEFAULT_OPTIONS) -> ModelFil
     start = read_start(path, "model", "Give the path of an ONNX, TFLite or Keras file.")
     check_file_bytes(path, path.stat().st_size)
     if start[4:8] == TFLITE:
-        from tilewright.graph.frontends.tflite.file import read_tflite
-        from tilewright.graph.frontends.tflite.importer import TfliteImporter
-
-        lite = replace(read_tflite(path), options=options)
-        importer = TfliteImporter(lite)
-        return ModelFile(
-            path,
-            lite.content_hash,
-            {**lite.input_shapes, **importer.state.shapes},
-            importer.graph,
-            options=options,
-            state=importer.state.ties,
-        )
+        return _tflite_model(path, options)
     if start.startswith((HDF5, ZIP)):
-        from tilewright.graph.frontends.keras.file import read_keras
-        from tilewright.graph.frontends.keras.importer import import_keras
+        return _keras_model(path, options, zipped=start.startswith(ZIP))
+    return _onnx_model(path, options)
 
-        keras = read_keras(path, zipped=start.startswith(ZIP))
-        return ModelFile(
-            path,
-            keras.content_hash,
-            keras.input_shapes,
-            partial(import_keras, keras),
-            options=options,
-        )
-    onnx = replace(read_onnx(path), options=options)
-    importers = partial(import_onnx, onnx), partial(import_padded_onnx, onnx)
-    return ModelFile(path, onnx.content_hash, onnx.input_shapes, *importers, options)
+
+def _onnx_model(path: Path, options: ImportOptions) -> ModelFile:
+    whole = replace(read_onnx(path), options=options)
+    file, notices = cut_onnx(whole) if options.cuts else (whole, [])
+    return ModelFile(
+        path,
+        file.content_hash,
+        file.input_shapes,
+        partial(import_onnx, file),
+        partial(dataflow_of, file),
+        partial(import_padded_onnx, file),
+        options,
+        uncut_inputs=whole.input_shapes,
+        inferred_shapes=partial(inferred_shapes, file),
+        notices=tuple(notices),
+    )
+
+
+def _tflite_model(path: Path, options: ImportOptions) -> ModelFile:
+    from tilewright.graph.frontends.tflite import cut
+    from tilewright.graph.frontends.tflite.file import read_tflite
+    from tilewright.graph.frontends.tflite.importer import TfliteImporter
+
+    whole = replace(read_tflite(path), options=options)
+    file = cut.cut_tflite(whole) if options.cuts else whole
+    importer = TfliteImporter(file)
+    # A file need not give the shapes of the tensors that it computes, and then gives no axes.
+    shapes = {x: own if x in whole.inputs else own or None for x, own in file.input_shapes.items()}
+    return ModelFile(
+        path,
+        file.content_hash,
+        {**shapes, **importer.state.shapes},
+        importer.graph,
+        partial(cut.dataflow_of, file),
+        options=options,
+        state=importer.state.ties,
+        uncut_inputs=whole.input_shapes,
+    )
+
+
+def _keras_model(path: Path, options: ImportOptions, zipped: bool) -> ModelFile:
+    from tilewright.graph.frontends.keras import cut
+    from tilewright.graph.frontends.keras.file import read_keras
+    from tilewright.graph.frontends.keras.importer import import_keras
+
+    whole = replace(read_keras(path, zipped), options=options)
+    file = cut.cut_keras(whole) if options.cuts else whole
+    return ModelFile(
+        path,
+        file.content_hash,
+        file.input_shapes,
+        partial(import_keras, file),
+        partial(cut.dataflow_of, file),
+        options=options,
+        uncut_inputs=whole.input_shapes,
+    )

@@ -2,26 +2,30 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tilewright.errors import InputError, suggestion
 from tilewright.graph.builder import TooLarge
 from tilewright.graph.frontends.batch.change import BatchRefused, graph_for
+from tilewright.graph.frontends.common.diagnostics import Refused
 from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import (
     InputShapes,
     Shapes,
     Sizes,
     StateTies,
-    fix_shapes,
     parse_shape_sets,
     show,
 )
+from tilewright.graph.frontends.cut_advice import Imported, cut_advice
 from tilewright.graph.frontends.formats import ModelFile, read_model
 from tilewright.graph.frontends.ranges.interface import PaddedModel, RangedInputs
 from tilewright.graph.frontends.ranges.size_table import NoBound, matches
 from tilewright.graph.frontends.ranges.tensor import DataSizeRefused, NeedsPadding, RangeRefused
+from tilewright.graph.frontends.start_shapes import input_dims
 from tilewright.graph.frontends.state import (
     check_patterns,
     keeps_lstm_state,
@@ -52,6 +56,10 @@ class LoadedModel:
     shares_weights: bool = False  # with other variants, so that all must pack them alike
     invariant_layers: frozenset[str] = frozenset()  # by name; they are alike in all variants
     options: ImportOptions = DEFAULT_OPTIONS
+
+
+class _BoundNeeded(Refused):
+    """A refusal whose remedy is `--size-bound`. It gets no advice, but a cut must avoid it."""
 
 
 def load_model(
@@ -91,15 +99,49 @@ def load_models(
         )
     names = [name for file in files for name in file.input_shapes]
     for name in itertools.chain(*sets):
-        if name not in names:
+        if name not in names and not any(name in file.uncut_inputs for file in files):
             raise InputError(
                 f"There is no input {name!r}.{suggestion(name, names)} "
                 f"The inputs are: {', '.join(map(repr, names)) or 'none'}."
             )
     check_patterns(ties, [name for name in names if name not in kept])
-    models = [_variants(file, sets, _state_of(file, ties)) for file in files]
+    models = [_variants_or_advice(file, sets, ties) for file in files]
     _check_size_bounds(options, itertools.chain(*models))
     return models
+
+
+def _variants_or_advice(
+    file: ModelFile, sets: Sequence[Mapping[str, Sizes]], ties: Sequence[tuple[str, str]]
+) -> tuple[LoadedModel, ...]:
+    """The variants of a file, or a refusal that says where to cut it."""
+    try:
+        return _variants(file, sets, _state_of(file, ties))
+    except _BoundNeeded:
+        raise
+    except Refused as error:
+        importer = partial(_imported_part, file.path, sets, ties)
+        advice = cut_advice(file.dataflow(), file.options, error.places, importer)
+        raise InputError("\n".join([str(error), *advice])) from None
+
+
+def _imported_part(
+    path: Path,
+    sets: Sequence[Mapping[str, Sizes]],
+    ties: Sequence[tuple[str, str]],
+    options: ImportOptions,
+) -> Imported:
+    """A part of a model with the user's other flags, less those whose subjects it does not have."""
+    file, without = read_model(path, options), []
+    state = _state_of(file, ties)
+    has_ties = all(tied_outputs([tie], file.input_shapes) for tie in ties)
+    outputs = {*file.dataflow().outputs, *file.state.values()}
+    if ties and not (has_ties and outputs.issuperset(state.values())):
+        state, without = dict(file.state), ["--state"]
+    models = _variants(file, sets, state)
+    with suppress(InputError):
+        _check_size_bounds(options, models)
+        return Imported(models[-1].graph, without)
+    return Imported(models[-1].graph, [*without, "each --size-bound for a node outside it"])
 
 
 def _state_of(file: ModelFile, ties: Sequence[tuple[str, str]]) -> dict[str, str]:
@@ -125,11 +167,12 @@ def _check_size_bounds(options: ImportOptions, models: Iterable[LoadedModel]) ->
 def _variants(
     file: ModelFile, sets: Sequence[Mapping[str, Sizes]], state: Mapping[str, str]
 ) -> tuple[LoadedModel, ...]:
-    own_sets = [given for given in sets if given.keys() & file.input_shapes.keys()] or [{}]
+    names = {*file.input_shapes, *file.uncut_inputs}
+    own_sets = [given for given in sets if given.keys() & names] or [{}]
     distinct: list[RangedInputs] = []
-    notices: list[str] = []
+    notices = list(file.notices)
     for given in own_sets:
-        dims, own_notices = fix_shapes(file.input_shapes, given)
+        dims, own_notices = input_dims(file, given)
         if (inputs := RangedInputs(dims, state)) not in distinct:
             distinct.append(inputs)
         notices += own_notices
@@ -196,11 +239,12 @@ def _imported(file: ModelFile, inputs: RangedInputs, overridden: bool) -> list[P
             "that you need or with that axis open."
         ) from None
     except NoBound as error:
-        raise InputError(f"{path}: {error}.") from None
+        raise _BoundNeeded(f"{path}: {error}.", [error.place]) from None
     except DataSizeRefused as error:
-        raise InputError(
+        raise Refused(
             f"{path}: {error}. Cut the model before that node with --stop-at, or export it with a "
-            "fixed size there."
+            "fixed size there.",
+            [error.place],
         ) from None
     except RangeRefused as error:
         raise InputError(

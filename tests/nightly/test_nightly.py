@@ -155,6 +155,13 @@ def test_a_library_that_cannot_be_raced_here_is_not_replaced(folder, cli):
     assert "changed its threads" in cli("nightly", write_job(job.parent, A | {"threads": 2})).out
 
 
+def test_an_option_of_the_import_publishes_again_unless_it_is_the_default(folder, cli):
+    for limit, outcome in ((None, "published"), (100_000, "unchanged"), (7, "published")):
+        done = cli("nightly", write_job(folder, A | ({"loop_limit": limit} if limit else {})))
+        assert outcomes(folder) == {"a.so": outcome}
+    assert "where the model is cut, or its bounds" in done.out
+
+
 def test_a_new_prefix_is_not_blamed_on_the_job_file(folder, cli):
     cli("nightly", job := write_job(folder, A))
     manifest = folder / "artifacts/current/manifest.json"

@@ -27,6 +27,14 @@ AGAIN = "Download or export the model again."
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
+class Refused(InputError):
+    """A model has what cannot be compiled, at the nodes, inputs or outputs named `places`."""
+
+    def __init__(self, message: str, places: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.places = places
+
+
 def check_file_bytes(path: Path, count: int) -> None:
     if count > MAX_WEIGHT_BYTES:
         raise InputError(
@@ -88,7 +96,9 @@ class Diagnostics:
         except ShapeError as error:
             step = f" in the {kind} of its definition," if self._defined else ""
             place = f"at the {[*self._defined, kind][0]} {noun} {name!r},{step}"
-            self._misfit = self._misfit or type(error)(f"{place} {error}")
+            if not self._misfit:
+                self._misfit = type(error)(f"{place} {error}")
+                self._misfit.place = name
 
     def fork(self) -> "Diagnostics":
         """New diagnostics at the same place in the file, whose problems count once adopted."""
@@ -128,7 +138,7 @@ class Diagnostics:
             elif not all(x.size for x in value.inputs):
                 self.refuse("a tensor with no elements", value.name)
         if self._unsupported:
-            raise InputError(self._refusal())
+            raise Refused(self._refusal(), {x for own in self._unsupported.values() for x in own})
         if self._misfit:
             raise self._misfit
         if not all(isinstance(name, str) and "\0" not in name for name in (*inputs, *outputs)):

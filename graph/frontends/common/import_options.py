@@ -29,6 +29,10 @@ class ImportOptions:
     state_inputs: tuple[str, ...] = field(default=(), compare=False)
 
     @property
+    def cuts(self) -> bool:
+        return bool(self.start_at or self.stop_at)
+
+    @property
     def changed(self) -> dict[str, Any]:
         """The options that differ from their defaults, as JSON would hold them."""
         values = {own.name: getattr(self, own.name) for own in fields(self) if own.compare}

@@ -20,6 +20,21 @@ _ENTRY = re.compile(r"[\s,]*(.+?)\s*:\s*\[([^\[\]]*)\][\s,]*", re.DOTALL)
 _RANGE = re.compile(r"(\d+)\s*\.\.\s*(\d+)")
 
 
+class MissingSizes(InputError):
+    """Neither the file nor the user gives all the sizes of the input `name`."""
+
+    name = ""
+
+    @staticmethod
+    def of(name: str, sizes: str) -> "MissingSizes":
+        error = MissingSizes(
+            f"The input {name!r} has axes of open size. "
+            f'Fill them in: --input-shapes "{name}:{sizes}".'
+        )
+        error.name = name
+        return error
+
+
 def parse_shapes(given: str | Shapes | None) -> dict[str, Sizes]:
     if given is None or isinstance(given, Mapping):
         return {name: _shape(name, sizes) for name, sizes in (given or {}).items()}
@@ -118,11 +133,7 @@ def fix_shapes(
         bound = tuple(named.get(n) if isinstance(n, str) else n for n in in_file or ())
         shape = sized.get(name, None if in_file is None else bound)
         if shape is None or None in shape[1:]:
-            sizes = "[...]" if shape is None else show(shape)
-            raise InputError(
-                f"The input {name!r} has axes of open size. "
-                f'Fill them in: --input-shapes "{name}:{sizes}".'
-            )
+            raise MissingSizes.of(name, "[...]" if shape is None else show(shape))
         if in_file is not None and len(shape) != len(in_file):
             raise InputError(
                 f"The input {name!r} has the shape {show(in_file)}, so {show(shape)} has the "

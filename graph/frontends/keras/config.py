@@ -51,6 +51,7 @@ class KerasLayer:
     inner: tuple["KerasLayer", ...] = ()  # of a model, or a wrapper
     inputs: tuple[str, ...] = ()  # of a model
     outputs: Mapping[str, TensorRef] = field(default_factory=dict)
+    uncut: "KerasLayer | None" = None  # the model that it is a part of, if it was cut
 
     @property
     def is_operation(self) -> bool:

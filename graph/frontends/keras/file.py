@@ -20,6 +20,7 @@ from tilewright.graph.frontends.common.diagnostics import (
     check_file_bytes,
     check_node_count,
 )
+from tilewright.graph.frontends.common.import_options import DEFAULT_OPTIONS, ImportOptions
 from tilewright.graph.frontends.common.input_shapes import OpenShape
 from tilewright.graph.frontends.keras.config import (
     MODEL,
@@ -54,6 +55,7 @@ class KerasFile:
     input_shapes: Mapping[str, OpenShape | None]
     arrays: Mapping[str, Array]  # by their path in the HDF5 file
     listed: Mapping[str, list[str]] | None  # an `.h5` lists those of each outermost layer
+    options: ImportOptions = DEFAULT_OPTIONS
 
 
 class _Contents(NamedTuple):
@@ -79,7 +81,7 @@ def read_keras(path: Path, zipped: bool) -> KerasFile:
             )
         check_node_count(path, sum(len(layer.calls) for layer in model.descendants()))
         layers = {layer.name: layer for layer in model.inner}
-        shapes = {name: _shape(layers[name]) for name in model.inputs}
+        shapes = {name: input_shape_of(layers[name]) for name in model.inputs}
         dialect = dialect_of(saved.version, saved.backend, model)
     except InputError:
         raise
@@ -94,7 +96,7 @@ def read_keras(path: Path, zipped: bool) -> KerasFile:
     return KerasFile(path, content_hash, dialect, model, shapes, saved.arrays, saved.listed)
 
 
-def _shape(layer: KerasLayer) -> OpenShape | None:
+def input_shape_of(layer: KerasLayer) -> OpenShape | None:
     sizes = plain(declared_shape(layer))
     return sizes and tuple(int(size) if size and size > 0 else None for size in sizes)
 

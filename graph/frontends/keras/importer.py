@@ -78,7 +78,7 @@ class _Walk:
             (name, 0): [self._conformed(x, layers[name])]
             for name, x in zip(model.inputs, operands, strict=True)
         }
-        firsts = _first_calls(model) if self._dialect.version < (3,) else {}
+        firsts = _first_calls(model.uncut or model) if self._dialect.version < (3,) else {}
 
         def key(link: TensorRef) -> tuple[str, int]:
             return link.layer, link.call - firsts.get(link.layer, 0)

@@ -20,10 +20,11 @@ WRAPPED = {1: ["layer"], 2: ["forward_layer", "backward_layer"]}
 
 
 def weights_of(file: KerasFile) -> Mapping[KerasLayer, list[Array]]:
+    model = file.model.uncut or file.model
     if (listed := file.listed) is None:
-        found = dict(_by_place(file.model, "", file.arrays))
+        found = dict(_by_place(model, "", file.arrays))
     else:
-        outermost = ((layer, listed.get(layer.name, [])) for layer in file.model.inner)
+        outermost = ((layer, listed.get(layer.name, [])) for layer in model.inner)
         found = {own: paths for pair in outermost for own, paths in _shared_out(*pair)}
     for layer, paths in found.items():
         # A layer that two models share is saved with the first.
@@ -100,7 +101,7 @@ def _by_place(layer: KerasLayer, place: str, arrays: Mapping[str, Array]) -> Fou
         seen: Counter[str] = Counter()
         lists = [name for name in LISTS if any(p.startswith(f"{place}{name}/") for p in arrays)]
         for inner in layer.inner:
-            name = _snake_case(inner.entry.get("class_name", inner.kind))
+            name = _snake_case(str(inner.entry.get("class_name", inner.kind)))
             numbered = f"{name}_{seen[name]}" if seen[name] else name
             seen[name] += 1
             yield from _by_place(inner, f"{place}{[*lists, ''][0]}/{numbered}/", arrays)

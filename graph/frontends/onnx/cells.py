@@ -14,6 +14,8 @@ from tilewright.graph.frontends.onnx.layers import matmul
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Shape, require
 
+Product = Callable[[Scope, Node, Node], Node]  # of data and weights
+
 
 @dataclass(frozen=True)
 class Gates:
@@ -30,16 +32,17 @@ class Gates:
     peepholes: Sequence[Node] = ()
     clip: float | None = None  # of what goes into an activation
     cell_clip: float | None = None  # of an LSTM's cell
+    products: tuple[Product, Product] = (matmul, matmul)  # of the input, and of the recurrent part
 
     def given(self, x: Node) -> Node:
         """The input's share of the gates, for all steps at once, with the biases that can join."""
         g, bias = self.g, self.input_bias
         if self.bias and not self.reset_last:
             bias = g.folded(g.math("add", bias, self.bias))
-        return replace(g.math("add", matmul(g, x, self.input_weights), bias), layout="TN")
+        return replace(g.math("add", self.products[0](g, x, self.input_weights), bias), layout="TN")
 
     def total(self, given: Node, h: Node, weights: Node) -> Node:
-        return replace(self.g.math("add", matmul(self.g, h, weights), given), layout="N")
+        return replace(self.g.math("add", self.products[1](self.g, h, weights), given), layout="N")
 
     def part(self, x: Node, gate: int, count: int = 1) -> Node:
         """The columns of a gate, or of `count` neighbouring gates."""

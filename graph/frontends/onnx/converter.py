@@ -96,7 +96,9 @@ class Converter:
         made = self.convert(g, *operands, **attributes)
         return [made] if isinstance(made, Node) else made
 
-    def wrapped(self, convert: Callable[..., Node], **only: tuple[object, ...]) -> "Converter":
+    def wrapped(
+        self, convert: Callable[..., Node | Sequence[Node]], **only: tuple[object, ...]
+    ) -> "Converter":
         """A converter with another function, which takes this one's attributes and limits."""
         return replace(
             self, convert=convert, only={**self.only, **only}, passed_on=frozenset(self.attributes)

@@ -11,6 +11,7 @@ from tilewright.graph.frontends.onnx import (
     microsoft_fused,
     normalisations,
     quantisation,
+    recurrent,
     reductions,
     shapes,
 )
@@ -18,7 +19,7 @@ from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.frontends.onnx.quantisation import (
     bias_of,
     dequantize,
-    dynamic_quantize,
+    dynamic_matmul,
     quantize,
     scaled_matmul,
 )
@@ -118,13 +119,6 @@ def where(g: Scope, condition: Node, *operands: Node) -> Node:
     return _like(g, g.math("where", condition, x, y), operands[0], *operands[6:])
 
 
-def dynamic_matmul(
-    g: Scope, a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
-) -> Node:
-    codes, scale, zero = dynamic_quantize(g, a)
-    return scaled_matmul(g, codes, b, scale, b_scale, zero, b_zero, bias)
-
-
 def _softmax(g: Scope, x: Node, *, opset: int, axis: int = -1) -> Node:
     scope = Scope(g.name, opset, expansion=g.expansion)
     return normalisations.CONVERTERS["Softmax"](scope, x, axis=axis)
@@ -138,6 +132,7 @@ QUANTISED = _in_domain(
     {
         **low_bit_weights.CONVERTERS,
         "DequantizeLinear": quantisation.CONVERTERS["DequantizeLinear"],
+        "DynamicQuantizeLSTM": recurrent.CONVERTERS["LSTM"].wrapped(recurrent.quantised_lstm),
         "DynamicQuantizeMatMul": Converter(dynamic_matmul),
         "MatMulIntegerToFloat": Converter(scaled_matmul),
         "NhwcMaxPool": _in_either_layout(layers.CONVERTERS["MaxPool"], usual=1),

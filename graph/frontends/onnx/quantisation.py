@@ -146,6 +146,14 @@ def scaled_matmul(
     return y
 
 
+def dynamic_matmul(
+    g: Scope, a: Node, b: Node, b_scale: Node, b_zero: Node | None = None, bias: Node | None = None
+) -> Node:
+    """A product of floats, which are quantised at run time, with quantised weights."""
+    codes, scale, zero = dynamic_quantize(g, a)
+    return scaled_matmul(g, codes, b, scale, b_scale, zero, b_zero, bias)
+
+
 def _of_each_row(g: Scope, parameter: Node) -> Node:
     """Reshapes a parameter of a product's left matrix so that a vector has a value per row."""
     return g.reshape(parameter, (parameter.size, 1)) if parameter.rank == 1 else parameter

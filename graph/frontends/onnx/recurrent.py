@@ -1,12 +1,15 @@
 """ONNX's RNN, GRU and LSTM, each direction as a loop over time."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from tilewright.graph.frontends.onnx.activations import CONVERTERS as FUNCTIONS
-from tilewright.graph.frontends.onnx.cells import GRU, LSTM, RNN, Cell, Gates, over_time
+from tilewright.graph.frontends.onnx.cells import GRU, LSTM, RNN, Cell, Gates, Product, over_time
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
+from tilewright.graph.frontends.onnx.layers import matmul
+from tilewright.graph.frontends.onnx.quantisation import dynamic_matmul
 from tilewright.graph.model import Node
 from tilewright.graph.tensor import Unsupported, require
 
@@ -37,7 +40,9 @@ def _checked(g: Scope, lengths: Node, steps: int) -> Node:
     return g.gather(valid, g.math("where", g.math("less", lengths, 0), valid.size, lengths), 0)
 
 
-def _layer(cell: Cell) -> Converter:
+def _layer(cell: Cell, products: Sequence[tuple[Product, Product]] = ()) -> Converter:
+    """The converter of a layer. `products` replace those of floats, with a pair for each way."""
+
     def convert(
         g: Scope,
         x: Node,
@@ -57,7 +62,7 @@ def _layer(cell: Cell) -> Converter:
         layout: int = 0,
         linear_before_reset: int = 0,
     ) -> list[Node]:
-        only_floats(x, w, r)
+        only_floats(x, *() if products else (w, r))
         require(x.rank == w.rank == r.rank == 3, "its input and its weights need three axes")
         require(clip is None or clip > 0, f"its clip is {clip}")
         swapped = functools.partial(g.transpose, order=(1, 0, 2) if layout else (0, 1, 2))
@@ -87,6 +92,7 @@ def _layer(cell: Cell) -> Converter:
                 reset_last=bool(linear_before_reset),
                 peepholes=_parts(g, peepholes, way, 3) if peepholes else [],
                 clip=clip,
+                products=products[way] if products else (matmul, matmul),
             )
             states = [g.gather(first, g.constant(way, "int64"), 0) for first in firsts]
             y, *lasts = over_time(cell, gates, x, states, backwards, lengths)
@@ -108,6 +114,29 @@ def _activations(given: tuple[bytes, ...], usual: tuple[str, ...], ways: int) ->
         if name.lower() not in known:
             raise Unsupported(f"the activation {name}")
     return [known[name.lower()] for name in names]
+
+
+def quantised_lstm(
+    g: Scope, x: Node, w: Node, r: Node, *others: Node, **attributes: object
+) -> Sequence[Node]:
+    """ONNX Runtime's LSTM with 8-bit weights, which are transposed and have their scales last.
+
+    It quantises the inputs of all steps together, and the hidden state anew in each step.
+    """
+    *usual, w_scale, w_zero, r_scale, r_zero = others
+    require(len(usual) == 5, "it lacks the scales or the zero points of its weights")
+    if lengths := usual[1]:  # the steps that no sequence reaches have no part in the scale
+        longest = g.reduce("max", lengths, [0])
+        x = g.math("where", g.math("less", g.coordinates(x, 0, lengths.dtype), longest), x, 0)
+
+    def product(way: int, *grid: Node) -> Product:
+        scale, zero = (g.gather(own, g.constant(way, "int64"), 0) for own in grid)
+        return lambda scope, data, codes: dynamic_matmul(scope, data, codes, scale, zero)
+
+    ways = range(w.shape[0])
+    products = [(product(way, w_scale, w_zero), product(way, r_scale, r_zero)) for way in ways]
+    weights = [g.transpose(own, (0, 2, 1)) for own in (w, r)]
+    return _layer(LSTM, products).results(g, [x, *weights, *usual], attributes)
 
 
 CONVERTERS = {"GRU": _layer(GRU), "LSTM": _layer(LSTM), "RNN": _layer(RNN)}

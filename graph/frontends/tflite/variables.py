@@ -19,7 +19,7 @@ from tilewright.graph.tensor import Array, Shape, Unsupported, require
 STARTED = f"{VARIABLE_PREFIX}(started)"
 
 
-def _variable_of(call: OperatorCall) -> str:
+def variable_of(call: OperatorCall) -> str:
     """The name of the variable that a VAR_HANDLE refers to, in any subgraph."""
     container, name = (
         (call.options[field] or b"").decode(errors="backslashreplace")
@@ -78,7 +78,7 @@ def assignments(
     for call in calls:
         passed = call.inputs[call.operator == "IF" :]  # its first operand is the condition
         if call.operator == "VAR_HANDLE":
-            known |= dict.fromkeys(call.outputs, _variable_of(call))
+            known |= dict.fromkeys(call.outputs, variable_of(call))
         elif call.operator == "ASSIGN_VARIABLE":
             yield from (known[at] for at in call.inputs[:1] if at in known)
         elif call.operator != "CALL_ONCE":
@@ -165,5 +165,5 @@ OPERATORS = {
     "ASSIGN_VARIABLE": StatefulOperator(_assign),
     "CALL_ONCE": StatefulOperator(_call_once),
     "READ_VARIABLE": StatefulOperator(_read),
-    "VAR_HANDLE": StatefulOperator(lambda walk, call: [Handle(_variable_of(call))]),
+    "VAR_HANDLE": StatefulOperator(lambda walk, call: [Handle(variable_of(call))]),
 }

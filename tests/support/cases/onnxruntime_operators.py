@@ -180,6 +180,21 @@ def quantised_product(dynamic, by_column=False, zero=True, bias=True):
     return n.returning(own(n, "MatMulIntegerToFloat", x, w, x_scale, scale, x_zero, *last))
 
 
+def quantised_lstm(direction="forward", by_column=False, dtype="int8", lengths=None, batch=1):
+    n, ways, units = Net(), 1 + (direction == "bidirectional"), 8
+    operands = [
+        n.input(5, batch, 6),
+        *(codes(n, ways, k, 4 * units, dtype=dtype) for k in (6, units)),
+    ]
+    operands += [n.weights(ways, 8 * units), lengths and integers(n, lengths)]
+    operands += [n.input(ways, batch, units), n.input(ways, batch, units), None]
+    for _ in range(2):
+        scale = np.float32(n.rng.uniform(0.004, 0.01, (ways, 4 * units)[: 1 + by_column]))
+        operands += [scale, np.full(scale.shape, 121 * (dtype == "uint8"), dtype)]
+    settings = {"direction": direction, "hidden_size": units, "count": 3}
+    return n.returning(*own(n, "DynamicQuantizeLSTM", *operands, **settings))
+
+
 def _grid(scale, zero):
     return np.float32(scale), np.uint8(zero)
 
@@ -371,6 +386,9 @@ OTHERS = {
     "DynamicQuantizeMatMul": partial(quantised_product, True, by_column=True),
     "DynamicQuantizeMatMul, bare": partial(quantised_product, True, zero=False, bias=False),
     "MatMulIntegerToFloat": partial(quantised_product, False, by_column=True),
+    "DynamicQuantizeLSTM": partial(quantised_lstm, "bidirectional", by_column=True),
+    "DynamicQuantizeLSTM, unsigned": partial(quantised_lstm, "reverse", dtype="uint8", batch=3),
+    "DynamicQuantizeLSTM, short": partial(quantised_lstm, "bidirectional", lengths=[3]),
     "QLinearWhere": quantised_where,
     "quantised and channels-last": channels_last,
 }
