@@ -61,7 +61,7 @@ def _groups(graph: Graph, integers: bool) -> dict[Node, list[Node]]:
             x
             for x in dict.fromkeys(reader.inputs)
             if isinstance(head.op, Elementwise) and isinstance(x.op, Elementwise)
-            if x in free and x not in members and x.op != DECODER and x.op.function not in FROM_LIBM
+            if x in free and x not in members and x.op != DECODER and not x.op.calls_libm
             if x.shape == reader.shape == head.shape and graph.uses[x] == 1
             if all(own in head.inputs or own.value is not None for own in x.inputs)
         ]
