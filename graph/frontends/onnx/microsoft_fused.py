@@ -217,7 +217,7 @@ def quantised_embed_layer_norm(
     return [y, _mask_index(g, ids, operands[5])]
 
 
-_ANY_ACTIVATION = ("", *ACTIVATIONS)
+_ANY_ACTIVATION = tuple(ACTIVATIONS)
 CONVERTERS = {
     "BiasGelu": _gelu("none"),
     "EmbedLayerNormalization": Converter(embed_layer_norm),
