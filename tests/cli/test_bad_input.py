@@ -85,7 +85,7 @@ def test_all_that_is_unsupported_is_listed_at_once(refused_model):
     for words in (
         *("Unknown, at 'unknown0'", "Det, at 'det1' and 1 more", "attribute secret", "'mirror'"),
         "input of complex64",
-        *("4-D kernel", "axes computed at run time", "more than one output", "vendor.Fused"),
+        *("4-D kernel", "axes computed at run time", "outputs of training", "vendor.Fused"),
     ):
         assert words in message
 
