@@ -5,6 +5,7 @@ import pytest
 
 import tilewright
 from support import in_process
+from support.lite import Lite
 from support.nets import Net, assert_same, onnxruntime_outputs
 from tilewright.errors import InputError
 from tilewright.graph.frontends.load import load_model
@@ -126,3 +127,22 @@ def test_what_has_no_transform_is_refused(build, words, tmp_path):
     n = Net()
     with pytest.raises(InputError, match=words):
         load_model(n.returning(build(n)).save(tmp_path / "net.onnx"))
+
+
+def tflite_spectrum(n, x, lengths):
+    z = n.RFFT2D(x, lengths, dtype="complex64")
+    return n.RESHAPE(z, [-1, lengths[1] // 2 + 1])
+
+
+@pytest.mark.parametrize(("height", "lengths"), [(1, [1, 64]), (5, [4, 32]), (5, [8, 1024])])
+@pytest.mark.parametrize("scale", [1, 1e30, 1e-30, 0])
+def test_tflite_spectra_match_litert(height, lengths, scale, tmp_path):
+    n = Lite()
+    z = tflite_spectrum(n, n.input(values=scale * n.rng.normal(size=(2, height, 50))), lengths)
+    n.agrees(tmp_path, *(part(z, dtype="float32") for part in (n.COMPLEX_ABS, n.REAL, n.IMAG)))
+
+
+@pytest.mark.parametrize("use", [lambda n, z: z, lambda n, z: n.CAST(z, dtype="float32")])
+def test_any_other_use_of_a_tflite_spectrum_is_refused(use, tmp_path):
+    n = Lite()
+    assert "complex64" in n.refusal(tmp_path, use(n, tflite_spectrum(n, n.input(1, 8), [1, 8])))

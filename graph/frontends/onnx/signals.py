@@ -141,7 +141,7 @@ def mel_weight_matrix(
     corners = (length + 1) * 700 * np.expm1(mels) // rate
     left, peak, right, at = corners[:-2], corners[1:-1], corners[2:], np.arange(bins)[:, None]
     width = np.maximum(np.where(at < peak, peak - left, right - peak), 1)
-    weights = g.constant(np.maximum(1 - np.abs(at - peak) / width, 0), "float32")
+    weights = g.constant(np.maximum(1 - np.abs(at - peak) / width, 0))
     return arithmetic.cast(g, weights, to=output_datatype)
 
 

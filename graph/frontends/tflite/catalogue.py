@@ -10,6 +10,7 @@ from tilewright.graph.frontends.tflite import (
     resize,
     scatters,
     shapes,
+    spectra,
 )
 
 KINDS = {
@@ -19,6 +20,7 @@ KINDS = {
     "Reductions and normalisations": reductions.OPERATORS,
     "Layout and indexing": shapes.OPERATORS | scatters.OPERATORS,
     "Resizing": resize.OPERATORS,
+    "Signals": spectra.OPERATORS,
     "Detection": detection.OPERATORS,
     "Random numbers": random.OPERATORS,
 }

@@ -10,6 +10,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.frontends.common.diagnostics import Diagnostics, well_formed
 from tilewright.graph.frontends.onnx.expansion import Expansion
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
+from tilewright.graph.frontends.tflite import spectra
 from tilewright.graph.frontends.tflite.calls import convert_call, declared
 from tilewright.graph.frontends.tflite.catalogue import OPERATORS
 from tilewright.graph.frontends.tflite.file import (
@@ -106,9 +107,11 @@ class SubgraphWalk:
         return value
 
     def data(self, at: int) -> Value:
-        """The value of a tensor that holds numbers."""
+        """The value of a tensor that holds real numbers."""
         if isinstance(value := self.value(at), Handle):
             raise Unsupported("resource data")
+        if self.subgraph.tensors[at].dtype == spectra.COMPLEX:
+            raise Unsupported(f"{spectra.COMPLEX} data")
         return value
 
     def _converted(self, call: OperatorCall) -> Sequence[Value | Handle]:
@@ -118,8 +121,11 @@ class SubgraphWalk:
             require(counts[0] == counts[1], "it gives {} results, not {}".format(*counts))
             return made
         self._read_all(call.inputs)
+        if spectra.is_on_spectra(call, tensors := self.subgraph.tensors):
+            values = [self.value(at) for at in call.inputs if at != ABSENT]
+            return [spectra.convert(self.builder(self.name_of(call)), call, values, tensors)]
         operands = [None if at == ABSENT else self.data(at) for at in call.inputs]
-        results = [self.subgraph.tensors[at] for at in call.outputs]
+        results = [tensors[at] for at in call.outputs]
         return convert_call(call, operands, results, self.context.expansion)
 
     def _read_all(self, tensors: Iterable[int]) -> None:
