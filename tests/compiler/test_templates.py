@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from support.draws import DRAWS, draw_space, each_range_of_seeds, only_task
-from support.spaces import CPU_TEMPLATES, MACHINE, context_of
+from support.spaces import CPU_TEMPLATES, FOR_VOLUMES, MACHINE, context_of
 from tilewright.codegen.llvm.emit import assembly, object_file
 from tilewright.codegen.targets.target import INSTRUCTION_SETS, make_target
 from tilewright.graph.builder import Builder
@@ -36,11 +36,6 @@ from tilewright.search_space.space import Space
 COMPRESSED = [template for template in CPU_TEMPLATES if Compressed in template.operators]
 ATTENTION = [template for template in CPU_TEMPLATES if Attention in template.operators]
 PLAIN = [template for template in CPU_TEMPLATES if template not in COMPRESSED + ATTENTION]
-FOR_VOLUMES = [
-    template
-    for template in CPU_TEMPLATES
-    if template.name.startswith("conv.") and template.name != "conv.winograd_rounded"
-]
 
 
 @pytest.fixture(scope="module", params=INSTRUCTION_SETS, ids=lambda isa: f"{isa.lanes}_lanes")

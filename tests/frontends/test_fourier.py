@@ -146,3 +146,13 @@ def test_tflite_spectra_match_litert(height, lengths, scale, tmp_path):
 def test_any_other_use_of_a_tflite_spectrum_is_refused(use, tmp_path):
     n = Lite()
     assert "complex64" in n.refusal(tmp_path, use(n, tflite_spectrum(n, n.input(1, 8), [1, 8])))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+def test_a_long_signal_is_padded_without_a_table_of_its_size(mode, tmp_path):
+    n = Net()
+    x = n.input(2, 20_000)
+    n.returning(*(n.Pad(x, np.int64([0, a, 0, b]), mode=mode) for a, b in ((200, 9), (-5, 30))))
+    n.check(tmp_path, levels=[3])
+    nodes = load_model(tmp_path / "net.onnx").graph.nodes
+    assert max(node.size for node in nodes if node.value is not None) == 200

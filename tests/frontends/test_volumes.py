@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright
-from support import in_process
+from support import arm, in_process
 from support.lite import SAME, VALID, Lite
 from support.nets import Net, assert_same, onnxruntime_outputs
 from tilewright.codegen.targets.target import make_target
@@ -130,6 +130,35 @@ def test_quantised_convolutions_match_onnx_runtime(tmp_path):
     n = Net()
     x, w = n.input(1, 8, 4, 5, 6, dtype="uint8"), n.rng.integers(-60, 60, (20, 8, 3, 3, 3), np.int8)
     n.returning(n.ConvInteger(x, w, np.uint8(100), pads=PADS)).check(tmp_path, levels=[3])
+
+
+@pytest.mark.parametrize("target", ["cortex-a76", "cortex-m4"])
+def test_layers_on_arm(target, arm_linux, arm_board, tmp_path):
+    n = Net()
+    codes = n.rng.integers(-60, 60, (20, 8, 2, 3, 2), np.int8)
+    sums = n.ConvInteger(n.input(1, 8, 3, 4, 5, dtype="uint8"), codes, np.uint8(100), pads=PADS)
+    y = n.Conv(n.input(1, 8, 3, 8, 8), n.weights(8, 8, 3, 3, 3), pads=PADS)
+    y = n.Conv(y, n.weights(8, 1, 2, 3, 3), group=8)
+    y = n.MaxPool(y, kernel_shape=[2] * 3, strides=[2] * 3)
+    n.returning(sums, n.ConvTranspose(y, n.weights(8, 2, 3, 3, 3), strides=[2] * 3))
+    arm.check(n, tmp_path, target)
+
+
+def test_an_error_budget_holds(tmp_path):
+    n = layer(Net(), 1, 16, 3, 4, 5)
+    (samples := tmp_path / "samples").mkdir()
+    for at in range(4):
+        np.savez(samples / f"{at}.npz", x=n.rng.standard_normal((1, 16, 3, 4, 5), np.float32))
+    (result,), (exact,) = n.compiled(tmp_path, max_error=0.01, samples=samples), n.expected()
+    assert np.linalg.norm(result - exact) < 0.01 * np.linalg.norm(exact)
+
+
+def test_float16_weights_stay_compressed(tmp_path):
+    n = Net()
+    layer(n, 1, 16, 3, 8, 8, convert=lambda w: n.Cast(w.astype(np.float16), to=1))
+    (task,) = Workload.of(load_model(n.save(tmp_path / "net.onnx"))).tasks
+    assert task.title.endswith("float16 weights")
+    n.check(tmp_path, levels=[3])
 
 
 def test_an_operator_can_be_named_for_tuning():

@@ -9,7 +9,7 @@ import pytest
 
 from support.draws import DRAWS, draw_space
 from support.padded import PaddedGraph, ranged
-from support.spaces import CPU_TEMPLATES, task_of
+from support.spaces import CPU_TEMPLATES, FOR_VOLUMES, task_of
 from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Built
 from tilewright.graph.ops.layers import Dense
@@ -49,9 +49,19 @@ def with_drawn_extents(rng, task):
     "seeds", [range(1), pytest.param(range(1, DRAWS // 4), marks=pytest.mark.slow)], ids=str
 )
 def test_drawn_schedules_are_right_within_their_extents(runner, template, seeds):
+    check_draws(runner, template, seeds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", FOR_VOLUMES, ids=lambda template: template.name)
+def test_drawn_3d_convolutions_are_right_within_their_extents(runner, template):
+    check_draws(runner, template, range(DRAWS // 10), volume=True)
+
+
+def check_draws(runner, template, seeds, volume=False):
     for seed in seeds:
         rng = random.Random(f"{template.name} {seed}")
-        drawn = draw_space(rng, TARGET, template)
+        drawn = draw_space(rng, TARGET, template, volume=volume)
         space = Space(with_drawn_extents(rng, drawn.task), TARGET, drawn.registry)
         schedules = [space.fallback, space.sample(rng)]
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):

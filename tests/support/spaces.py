@@ -10,6 +10,11 @@ from tilewright.search_space.space import Space
 from tilewright.tuner.cost_model.features import TuneContext
 
 CPU_TEMPLATES = BUILT_IN.tunable_templates(TargetKind.CPU)
+FOR_VOLUMES = [
+    template
+    for template in CPU_TEMPLATES
+    if template.name.startswith("conv.") and template.name != "conv.winograd_rounded"
+]
 GPU_TEMPLATES = BUILT_IN.tunable_templates(TargetKind.GPU)
 MACHINE = Machine("A CPU", "generic", (), l1=32 << 10, l2=512 << 10, l3=32 << 20)
 

@@ -10,6 +10,8 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Pad
 from tilewright.graph.tensor import Shape, replaced, require
 
+LONGEST_GATHERED = 1 << 14  # a longer axis, as of a signal, is padded without a table of its size
+
 
 def reshape(g: Scope, x: Node, shape: Node, *, allowzero: int = 0) -> Node:
     wanted = g.integers(shape, "shape")
@@ -90,7 +92,13 @@ def _bordered(g: Scope, x: Node, axis: int, before: int, after: int, mode: str) 
     kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
     require(kept.size > 0, f"it crops all of {list(x.shape)} away")
     indices = np.pad(kept, (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-    return g.gather(x, g.constant(indices), axis) if before or after else x
+    if not (before or after):
+        return x
+    if kept.size <= LONGEST_GATHERED:
+        return g.gather(x, g.constant(indices), axis)
+    head, _, tail = np.split(indices, [max(before, 0), max(before, 0) + kept.size])
+    first, last = ([g.gather(x, g.constant(own), axis)] if own.size else [] for own in (head, tail))
+    return g.concat([*first, g.sliced(x, {axis: range(kept[0], kept[-1] + 1)}), *last], axis)
 
 
 def expand(g: Scope, x: Node, shape: Node) -> Node:

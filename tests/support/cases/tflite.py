@@ -347,6 +347,19 @@ def shapes(m):
     yield m.ADD(x, m.RANGE(1.0, 11.0, 2.0, dtype="float32"))
 
 
+@case(FLOAT)
+def volumes(m):
+    x, w, options = m.input(2, 5, 4, 6, 3), m.weights(3, 2, 4, 3, 5), window(SAME, stride_d=2)
+    yield (y := m.CONV_3D(x, w, m.constant(5), **options))
+    yield m.CONV_3D_TRANSPOSE([2, 5, 4, 6, 3], w, y, m.constant(3), **options)
+
+
+@case(FLOAT)
+def spectra(m):
+    z = m.RFFT2D(m.input(2, 5, 20), [4, 32], dtype="complex64")
+    yield from (part(z, dtype="float32") for part in (m.COMPLEX_ABS, m.REAL, m.IMAG))
+
+
 def built(name):
     build, dtype = CASES[name]
     m = Lite(dtype)
