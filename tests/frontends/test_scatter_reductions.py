@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright
-from support import in_process
+from support import arm, in_process
 from support.cases.ranges import ints
 from support.nets import Net, assert_same, onnxruntime_outputs
 from tilewright.compiler.workload import Workload
@@ -49,6 +49,14 @@ def test_the_mean_of_integers_is_rounded_down_and_does_not_overflow(dtype, tmp_p
     )
     n.returning(n.ScatterElements(x, indices(n, 12, 30), updates, reduction="mean"))
     n.check(tmp_path, levels=(3,), onnx_reference=True)
+
+
+def test_updates_are_combined_on_a_microcontroller(tmp_path, arm_board):
+    n = Net(18)
+    x, places = n.input(3, 5, 4), indices(n, 5, 2, 9, 3)
+    n.returning(n.ScatterElements(x, places, n.input(2, 9, 3), axis=1, reduction="max"))
+    n.returning(n.ScatterND(x, indices(n, 3, 8, 2), n.input(8, 4), reduction="add"))
+    arm.check(n, tmp_path, "cortex-m4")
 
 
 def message_passing(nodes="n", edges="e"):

@@ -90,7 +90,7 @@ def roi_align(
 
 CONVERTERS = {
     "NonMaxSuppression": Converter(
-        non_max_suppression, {"center_point_box": (0, 1)}, "Needs a CPU target"
+        non_max_suppression, {"center_point_box": (0, 1)}, "Not on a GPU or Cortex-M"
     ),
     "RoiAlign": Converter(
         roi_align,
@@ -98,6 +98,6 @@ CONVERTERS = {
             "mode": ("avg", "max"),
             "coordinate_transformation_mode": ("half_pixel", "output_half_pixel"),
         },
-        f"Needs a CPU target. `sampling_ratio` up to {MOST_SAMPLES}",
+        f"Float32. Not on a GPU or Cortex-M. `sampling_ratio` up to {MOST_SAMPLES}",
     ),
 }

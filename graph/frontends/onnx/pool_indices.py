@@ -77,4 +77,4 @@ def max_unpool(
     return g.reshape(g.apply(Scatter((0,)), zeros, listed, g.reshape(x, (x.size,))), shape)
 
 
-CONVERTERS = {"MaxUnpool": Converter(max_unpool, limits="Needs a CPU target")}
+CONVERTERS = {"MaxUnpool": Converter(max_unpool, limits="Not on a GPU")}

@@ -11,7 +11,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops.scatter import REDUCTIONS, Scatter
 from tilewright.graph.tensor import INTEGERS, Array, Shape, replaced, require
 
-LIMIT = "A reduction, or indices that are computed at run time, need a CPU target"
+LIMIT = "On a GPU, only constant indices without a reduction"
 CHOICES = {"reduction": ("none", *REDUCTIONS, "mean")}
 WORD = 1 << 32
 
@@ -142,7 +142,5 @@ CONVERTERS = {
     "Scatter": Converter(scatter_elements, limits=LIMIT),
     "ScatterElements": Converter(scatter_elements, CHOICES, LIMIT),
     "ScatterND": Converter(scatter_nd, CHOICES, LIMIT),
-    "TensorScatter": Converter(
-        tensor_scatter, {"mode": ("linear", "circular")}, "Needs a CPU target"
-    ),
+    "TensorScatter": Converter(tensor_scatter, {"mode": ("linear", "circular")}, "Not on a GPU"),
 }

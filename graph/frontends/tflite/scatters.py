@@ -10,7 +10,7 @@ from tilewright.graph.model import Node
 from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.tensor import require
 
-LIMIT = "Needs a CPU target"
+LIMIT = "Not on a GPU"
 
 
 def scatter_nd(g: OnnxOpBuilder, indices: Node, updates: Node, shape: Node) -> Node:
