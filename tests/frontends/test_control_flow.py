@@ -93,6 +93,13 @@ def test_a_branch_for_other_shapes_fails_only_when_it_is_taken(tmp_path, caplog)
         library(n, tmp_path, input_shapes="x:[2,4,7]")
 
 
+@pytest.mark.parametrize("build", [cases.layers_in_branches, cases.loop_with_a_condition])
+def test_a_fixed_batch_cannot_change_through_a_condition(build, tmp_path):
+    n = net_of(build, (1, 4, 6))
+    with pytest.raises(tilewright.InputError, match="cannot be followed through the branch or"):
+        in_process.outputs(n.save(tmp_path / "net.onnx"), {}, input_shapes="x:[3,4,6]")
+
+
 def test_each_iteration_draws_other_numbers(tmp_path):
     def build(n, x, k):
         return loop(n, np.int64(4), "", [], lambda i, on: [on, n.RandomUniform(shape=[8])], 1)
@@ -108,7 +115,7 @@ def grows_at_run_time(n, x, k):
 
 def list_of_unknown_length(n, x, k):
     def body(i, on, found):
-        return [on, n.SequenceInsert(found, x)]
+        return [on, n.SequenceInsert(found, x, np.int64(0))]
 
     (found,) = loop(n, k, "", [n.SequenceEmpty()], body, 1, ["sequence"])
     return [n.ConcatFromSequence(found, axis=0)]

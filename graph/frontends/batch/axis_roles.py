@@ -7,6 +7,7 @@ from typing import Literal
 
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Reduce, Reshape, Transpose
+from tilewright.graph.ops.control import Begin, Control
 from tilewright.graph.ops.layers import Convolution, Dense, Pool
 
 # An extent is any axis within one sample: steps, pixels or channels.
@@ -65,6 +66,8 @@ def _in_result(node: Node, operand: int, before: _Position) -> Iterator[_Positio
         case Gather(along) if operand == 1:
             yield replace(before, axis=along)
         case Gather(along) if along == axis and node.shape[axis] == 1:
+            return
+        case Control() if operand or isinstance(node.op, Begin):
             return
         case Reduce(axes=axes) if axis in axes:
             return

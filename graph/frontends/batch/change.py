@@ -24,6 +24,7 @@ from tilewright.graph.frontends.common.diagnostics import check_folded_bytes
 from tilewright.graph.frontends.formats import ModelFile
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Gather, Reduce, Slice
+from tilewright.graph.ops.control import Control
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.tensor import Shape, ShapeError
 
@@ -177,4 +178,6 @@ def _difference(graph: Graph, change: BatchChange) -> str:
 
 
 def _cause(mixed: SamplesMixed) -> str:
+    if isinstance(mixed.node.op, Control):
+        return f"the samples cannot be followed through the branch or loop {mixed.node.name!r}"
     return f"the node {mixed.node.name!r} does not treat each sample by itself"

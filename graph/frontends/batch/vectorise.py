@@ -10,6 +10,7 @@ from dataclasses import replace
 from tilewright.graph.frontends.onnx_op_builder import OnnxOpBuilder
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.basic import Concat, Gather, Input, Pad, Reduce, Reshape, Slice, Transpose
+from tilewright.graph.ops.control import Control
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.layers import Convolution, Dense, Pool
 from tilewright.graph.ops.random import RandomState
@@ -50,6 +51,7 @@ class _Batch:
     def add(self, node: Node) -> None:
         if not any(x in self.nodes for x in node.inputs):
             return
+        require(not isinstance(node.op, Control), "each sample would take a way of its own")
         g, shape = OnnxOpBuilder(node.name), self._merged(node.shape)
         operands = [self.nodes.get(x, x) for x in node.inputs]
         if isinstance(node.op, Reshape):

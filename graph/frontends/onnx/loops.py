@@ -1,5 +1,6 @@
 """ONNX's Loop and Scan. Each becomes a block, or is unrolled if its iterations differ in shape."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,10 @@ from tilewright.graph.control_flow import BlockBuilder
 from tilewright.graph.frontends.common.import_options import LARGEST_COUNT
 from tilewright.graph.frontends.onnx.converter import Converter
 from tilewright.graph.frontends.onnx.declared import declared_shape
-from tilewright.graph.frontends.onnx.sequences import stacked, with_new_axis
+from tilewright.graph.frontends.onnx.functions import all_nodes, subgraphs
+from tilewright.graph.frontends.onnx.sequences import items_of, stacked, with_new_axis
 from tilewright.graph.frontends.onnx.structure import (
+    Container,
     StructureCall,
     SubgraphFailed,
     Tensors,
@@ -114,10 +117,14 @@ def _loop_as_block(
     if fixed is not None and bounds(fixed)[1] > LARGEST_COUNT:  # as exporters write for no count
         fixed = None
     with call.block(count, start) as block:
-        carry = _Carry.of(call, block, firsts, _unchanged(body, 2, 1))
+        # A list that only grows at its end is collected as an output is.
+        lists = [at for at, x in enumerate(firsts) if _is_empty_sequence(x) and _appends(body, at)]
+        kept = [is_same or at in lists for at, is_same in enumerate(_unchanged(body, 2, 1))]
+        carry = _Carry.of(call, block, firsts, kept)
         arguments = [*_counters(call, body, block.index), *carry.arguments]
         goes_on, *results = call.run(body, arguments, block)
-        nexts, outputs = carry.nexts(results), results[len(firsts) :]
+        appended = [x for at in lists for x in items_of(call, results[at])]
+        nexts, outputs = carry.nexts(results), [*appended, *results[len(firsts) :]]
         rows = fixed if _is_true(call, start) and _is_true(call, goes_on.node) else None
         is_measured = rows is None and bool(outputs)
         if is_measured:
@@ -132,7 +139,8 @@ def _loop_as_block(
         done = g.math("min", finals[-1], every[0].node.shape[0])
         done = g.apply(Checked(Fault.OVER_BOUND), done, g.math("equal", done, finals[-1]))
         every = [b.counted(y, 0, done) for y in every]
-    return [*carry.lasts(finals), *every]
+    filled = dict(zip(lists, map(call.sequence_of_rows, every), strict=False))
+    return [*(filled.get(at, x) for at, x in enumerate(carry.lasts(finals))), *every[len(lists) :]]
 
 
 def _unrolled_loop(
@@ -187,6 +195,26 @@ def _unchanged(body: onnx.GraphProto, first_input: int, first_output: int) -> li
             sources[node.output[0]] = sources.get(node.input[0], node.input[0])
     pairs = zip(body.input[first_input:], body.output[first_output:], strict=False)
     return [sources.get(y.name, y.name) == x.name for x, y in pairs]
+
+
+def _is_empty_sequence(x: PaddedTensor) -> bool:
+    return isinstance(x.node.op, Container) and x.node.op.items == () and not x.node.op.rows
+
+
+def _appends(body: onnx.GraphProto, position: int) -> bool:
+    """Whether all that a loop's body does with a carried sequence is to append one tensor."""
+    name, last = body.input[2 + position].name, body.output[1 + position].name
+    nodes = list(all_nodes(body.node))
+    graphs = [body, *(inner for node in nodes for inner in subgraphs(node))]
+    given = Counter(spec.name for graph in graphs for spec in graph.output)
+    steps = []
+    while len(readers := [x for x in nodes if name in x.input]) == 1 and not given[name]:
+        if (reader := readers[0]) not in body.node or any(reader.input[2:]) or reader in steps:
+            return False
+        steps.append(reader)
+        name = reader.output[0]
+    changes = [node.op_type for node in steps if node.op_type != "Identity"]
+    return name == last and given[name] == 1 and not readers and changes == ["SequenceInsert"]
 
 
 def _collected(
@@ -257,7 +285,7 @@ def _ways(count: int, axes: Shape, directions: Shape) -> list[tuple[int, bool]]:
 CONVERTERS = {
     "Loop": Converter(
         loop,
-        limits=f"If a carried shape or sequence changes, a known count of up to {MOST_UNROLLED:,}",
+        limits=f"If a carried value changes its shape, a known count of up to {MOST_UNROLLED:,}",
         is_structural=True,
     ),
     "Scan": Converter(scan, limits="States keep their shapes", since=9, is_structural=True),

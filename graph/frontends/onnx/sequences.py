@@ -1,4 +1,4 @@
-"""ONNX's sequences and optionals. Their lengths are known, so only their tensors are left."""
+"""ONNX's sequences and optionals. They disappear on import, and only their tensors are left."""
 
 import itertools
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from tilewright.graph.builder import axis_of, is_known
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
 from tilewright.graph.frontends.onnx.structure import Container, StructureCall, Tensors
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
-from tilewright.graph.frontends.ranges.tensor import PaddedTensor
+from tilewright.graph.frontends.ranges.tensor import PaddedTensor, axis_of_digits
 from tilewright.graph.model import Node
+from tilewright.graph.sizes import Dim, depends_on_data
 from tilewright.graph.tensor import MAX_NODES, ShapeError, Unsupported, replaced, require
 
 
@@ -26,11 +27,33 @@ def stacked(b: PaddedBuilder, items: Tensors, axis: int) -> PaddedTensor:
     return b.concat([with_new_axis(b, x, axis) for x in items], axis)
 
 
-def _items(sequence: PaddedTensor) -> Tensors:
-    op = sequence.node.op
+def _rows(sequence: PaddedTensor) -> PaddedTensor | None:
+    return sequence.node.op.rows if isinstance(sequence.node.op, Container) else None
+
+
+def items_of(call: StructureCall, sequence: PaddedTensor) -> Tensors:
+    b, op = call.b, sequence.node.op
     if not isinstance(op, Container) or op.items is None:
         raise ShapeError("its operand is no sequence")
-    return op.items
+    if op.rows is None:
+        return op.items
+    length = _known_length(b, op.rows.dims[0])
+    return [without_axis(b, b.sliced(op.rows, 0, at, 1, 1), 0) for at in range(length)]
+
+
+def _known_length(b: PaddedBuilder, length: Dim) -> int:
+    if depends_on_data(length):
+        raise Unsupported("a sequence whose length is computed at run time")
+    if not isinstance(length, int):
+        raise b.refusal((length,), "the length of its sequence depends on the size")
+    if length > MAX_NODES:
+        raise Unsupported(f"a sequence of more than {MAX_NODES:,} tensors")
+    return length
+
+
+def _axis_moved(b: PaddedBuilder, x: PaddedTensor, source: int, destination: int) -> PaddedTensor:
+    order = [axis for axis in range(x.node.rank) if axis != source]
+    return b.transpose(x, (*order[:destination], source, *order[destination:]))
 
 
 def _sequence(call: StructureCall, *items: PaddedTensor) -> PaddedTensor:
@@ -51,21 +74,27 @@ def _empty(call: StructureCall, *, dtype: int = 1) -> PaddedTensor:
 
 
 def _length(call: StructureCall, sequence: PaddedTensor) -> PaddedTensor:
-    return PaddedTensor.fixed(call.g.constant(len(_items(sequence)), "int64"))
+    rows = _rows(sequence)
+    return PaddedTensor.fixed(
+        call.b.number(rows.dims[0] if rows else len(items_of(call, sequence)))
+    )
 
 
 def _at(call: StructureCall, sequence: PaddedTensor, position: PaddedTensor) -> PaddedTensor:
-    b, items = call.b, _items(sequence)
-    if is_known(position.node) or len({x.dims for x in items}) != 1:
-        return items[_position(call, position, len(items), len(items) - 1)]
+    b, rows = call.b, _rows(sequence)
+    if rows is None:
+        items = items_of(call, sequence)
+        if is_known(position.node) or len({x.dims for x in items}) != 1:
+            return items[_position(call, position, len(items), len(items) - 1)]
+        rows = stacked(b, items, 0)
     index = PaddedTensor.fixed(b.g.reshape(position.node, (1,)))
-    return without_axis(b, b.gather(stacked(b, items, 0), index, 0), 0)
+    return without_axis(b, b.gather(rows, index, 0), 0)
 
 
 def _insert(
     call: StructureCall, sequence: PaddedTensor, x: PaddedTensor, where: PaddedTensor | None = None
 ) -> PaddedTensor:
-    items = _items(sequence)
+    items = items_of(call, sequence)
     at = _position(call, where, len(items), len(items)) if where else len(items)
     return _sequence(call, *items[:at], x, *items[at:])
 
@@ -73,7 +102,7 @@ def _insert(
 def _erase(
     call: StructureCall, sequence: PaddedTensor, where: PaddedTensor | None = None
 ) -> PaddedTensor:
-    items = _items(sequence)
+    items = items_of(call, sequence)
     require(bool(items), "its sequence is empty")
     at = _position(call, where, len(items), len(items) - 1) if where else len(items) - 1
     return _sequence(call, *items[:at], *items[at + 1 :])
@@ -90,31 +119,43 @@ def _split(
     b, axis = call.b, axis_of(x.node, axis)
     size, lengths = x.dims[axis], call.g.integers(split.node, "lengths") if split else (1,)
     if not (split and split.node.rank):  # one length for all parts but the last
-        if not isinstance(size, int):
-            raise b.refusal((size,), "the length of its sequence depends on the size")
-        require(lengths[0] > 0, f"its parts have the length {lengths[0]}")
-        if size > MAX_NODES * lengths[0]:
-            raise Unsupported(f"more than {MAX_NODES:,} parts")
-        lengths = tuple(min(lengths[0], size - start) for start in range(0, size, lengths[0]))
+        (each,) = lengths
+        require(each > 0, f"its parts have the length {each}")
+        # ONNX ignores `keepdims` if a length is given. ONNX Runtime and PyTorch's unbind do not.
+        if each == 1:
+            rows = _axis_moved(b, x, axis, 0)
+            return call.sequence_of_rows(with_new_axis(b, rows, axis + 1) if keepdims else rows)
+        whole = _known_length(b, size // each)
+        rest = _known_length(b, size - whole * each)
+        lengths = (each,) * whole + (rest,) * (rest > 0)
     require(min(lengths, default=0) >= 0, "a part has a negative length")
     b.require_equal(size, sum(lengths))
     starts = itertools.accumulate(lengths, initial=0)
     parts = [b.sliced(x, axis, start, 1, n) for start, n in zip(starts, lengths, strict=False)]
-    return _sequence(call, *(y if split or keepdims else without_axis(b, y, axis) for y in parts))
+    return _sequence(call, *parts)
 
 
 def _concat(
     call: StructureCall, sequence: PaddedTensor, *, axis: int, new_axis: int = 0
 ) -> PaddedTensor:
-    items = _items(sequence)
+    if rows := _rows(sequence):
+        axis = axis_of(rows.node, axis, rows.node.rank - (not new_axis))
+        y = _axis_moved(call.b, rows, 0, axis)
+        if new_axis:
+            return y
+        joined = axis_of_digits(*y.axes[axis], *y.axes[axis + 1])
+        return call.b.with_axes(y, (*y.axes[:axis], joined, *y.axes[axis + 2 :]))
+    items = items_of(call, sequence)
     require(bool(items), "its sequence is empty")
     axis = axis_of(items[0].node, axis, items[0].node.rank + bool(new_axis))
     return stacked(call.b, items, axis) if new_axis else call.b.concat(items, axis)
 
 
 def _map(call: StructureCall, *operands: PaddedTensor, body: onnx.GraphProto) -> Tensors:
-    length = len(_items(operands[0]))
-    columns = [_items(x) if isinstance(x.node.op, Container) else [x] * length for x in operands]
+    length = len(items_of(call, operands[0]))
+    columns = [
+        items_of(call, x) if isinstance(x.node.op, Container) else [x] * length for x in operands
+    ]
     require(all(len(own) == length for own in columns), "its sequences differ in length")
     results = [call.run(body, arguments, None) for arguments in zip(*columns, strict=True)]
     return [_sequence(call, *(own[at] for own in results)) for at in range(len(body.output))]

@@ -26,6 +26,8 @@ class Container(Op):
     """
 
     items: Tensors | None
+    # In place of the items: all of them along a first axis, whose size may be a run-time one.
+    rows: PaddedTensor | None = None
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType((), "optional" if self.items is None else "sequence")
@@ -57,6 +59,9 @@ class StructureCall:
 
     def container(self, items: Tensors | None) -> PaddedTensor:
         return PaddedTensor.fixed(apply(self.g.name, Container(items)))
+
+    def sequence_of_rows(self, rows: PaddedTensor) -> PaddedTensor:
+        return PaddedTensor.fixed(apply(self.g.name, Container((), rows)))
 
     @contextmanager
     def block(self, count: Node | int, condition: Node | None = None) -> Iterator[BlockBuilder]:

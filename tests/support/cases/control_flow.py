@@ -167,6 +167,19 @@ def list_that_a_loop_fills(n, x, k):
     return [n.ConcatFromSequence(n.SequenceErase(found, np.int64(-2)), axis=-1, new_axis=1)]
 
 
+def list_over_a_length(n, x, k):
+    """As TorchScript writes `unbind` and `append`."""
+    rows = n.SplitToSequence(x, np.int64(1), axis=1, keepdims=0)
+
+    def body(i, going, found, total):
+        total = n.Add(total, n.SequenceAt(rows, i))
+        return [going, n.SequenceInsert(found, total), total]
+
+    firsts = [n.SequenceEmpty(), n.SequenceAt(rows, np.int64(-1))]
+    found, _ = loop(n, n.SequenceLength(rows), "", firsts, body, 2, ["sequence", "float32"])
+    return [n.ConcatFromSequence(found, axis=-1, new_axis=own) for own in (0, 1)]
+
+
 def sequences(n, x, k):
     parts = n.SplitToSequence(x, np.int64(4), axis=-1)
     body = subgraph(n, lambda a, b: [n.Mul(a, n.ReduceMax(b))], "float32", "float32")
@@ -226,7 +239,7 @@ CASES = [
     *(counted_loop, count_at_run_time, loop_with_a_condition, loop_that_breaks, nested),
     *(growing_value, slice_at_the_index, many_slices_at_the_index, loop_over_a_length),
     *(list_that_a_loop_fills, sequences, scan_in_every_direction, halves, reversed_sequences),
-    recurrent_layers,
+    *(list_over_a_length, recurrent_layers),
 ]
 
 
