@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.ir.builder import ALIGNMENT, aligned
 from tilewright.codegen.link.program import Jump, Place
-from tilewright.compiler.steps import Steps, viewed
+from tilewright.compiler.steps import Steps
 from tilewright.graph.builder import Builder
-from tilewright.graph.model import Graph, Node
+from tilewright.graph.model import Graph, Node, viewed
 from tilewright.graph.ops.control import Collect
 from tilewright.graph.rewrites.in_place import Undo, undo_of
 from tilewright.search_space.schedule import FAULT_BYTES

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tilewright.graph.model import Block, Graph, Node, apply, unreshaped
+from tilewright.graph.model import Block, Graph, Node, apply, is_view, viewed
 from tilewright.graph.ops.basic import Concat, Reshape
 from tilewright.graph.ops.control import Advance, Captured, Carried, End, Final
 from tilewright.graph.ops.elementwise import Elementwise
@@ -40,7 +40,7 @@ class Steps:
                 steps.nodes.append(node)
             elif node in ends:
                 steps._end(ends[node])
-            elif isinstance(node.op, Captured | Final) and not _is_view(node):
+            elif isinstance(node.op, Captured | Final) and not is_view(node):
                 steps.copy(node.inputs[0], into=node)
         return steps
 
@@ -105,20 +105,6 @@ class Steps:
             and not (x.access or x.layout or x.within)
             for x in (task.result, *(task.inputs[at] for at in read))
         )
-
-
-def viewed(node: Node) -> Node:
-    """The value that a node is a view of, also across the edges of blocks."""
-    while _is_view(node):
-        node = node.inputs[0]
-    return node
-
-
-def _is_view(node: Node) -> bool:
-    """Whether a node lies where its operand does. Only a reshape can lie among the constants."""
-    if isinstance(node.op, Captured | Final):
-        return unreshaped(node.inputs[0]).value is None
-    return isinstance(node.op, Reshape)
 
 
 def _needs_kernel(node: Node) -> bool:

@@ -136,7 +136,7 @@ def either(g: Builder, condition: Node, first: Node, second: Node) -> Node:
     )
     if first is second or not first.size:
         return first
-    wide = "float32" if first.dtype.endswith("float16") else first.dtype
+    wide = "float32" if "float" in first.dtype and first.operand.itemsize < 4 else first.dtype
     chosen = g.math("where", g.reshape(condition, ()), g.cast(first, wide), g.cast(second, wide))
     return g.cast(chosen, first.dtype)
 

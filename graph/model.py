@@ -9,7 +9,16 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.graph.ops.basic import Constant, Input, Reshape
-from tilewright.graph.ops.control import STOPPED, Advance, Begin, Carried, Collect, End, Final
+from tilewright.graph.ops.control import (
+    STOPPED,
+    Advance,
+    Begin,
+    Captured,
+    Carried,
+    Collect,
+    End,
+    Final,
+)
 from tilewright.graph.ops.padded import ComputedSize, SizeInput
 from tilewright.graph.ops.random import RandomState
 from tilewright.graph.sizes import Size, bounds
@@ -86,6 +95,20 @@ def unreshaped(node: Node) -> Node:
     while isinstance(node.op, Reshape):
         node = node.inputs[0]
     return node
+
+
+def viewed(node: Node) -> Node:
+    """The value that a node is a view of, also across the edges of blocks."""
+    while is_view(node):
+        node = node.inputs[0]
+    return node
+
+
+def is_view(node: Node) -> bool:
+    """Whether a node lies where its operand does. Only a reshape can lie among the constants."""
+    if isinstance(node.op, Captured | Final):
+        return unreshaped(node.inputs[0]).value is None
+    return isinstance(node.op, Reshape)
 
 
 def in_order(results: Iterable[Node]) -> list[Node]:

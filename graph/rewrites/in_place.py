@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilewright.graph.model import Graph, Node, unreshaped
+from tilewright.graph.model import Graph, Node, unreshaped, viewed
 from tilewright.graph.ops.basic import Input, Reshape
 from tilewright.graph.ops.padded import Append, SizeInput
 from tilewright.graph.ops.scatter import Overwritten, Scatter
@@ -49,7 +49,7 @@ def updates_in_place(graph: Graph, input_name: str, output_name: str) -> bool:
         *(x for node in later if not isinstance(node.op, Reshape) for x in node.inputs),
         *graph.outputs.values(),
     ]
-    return state not in map(unreshaped, read_later)
+    return state not in map(viewed, read_later)
 
 
 @dataclass(frozen=True)

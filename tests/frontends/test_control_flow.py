@@ -7,7 +7,7 @@ import tilewright
 from support import arm, in_process
 from support.cases import control_flow as cases
 from support.cases.control_flow import branches, ints, loop, net_of, subgraph
-from support.nets import assert_same, onnxruntime_outputs
+from support.nets import Net, assert_same, onnxruntime_outputs
 
 NUMBERS = (0, 1, 3, 9)
 
@@ -98,6 +98,17 @@ def test_a_fixed_batch_cannot_change_through_a_condition(build, tmp_path):
     n = net_of(build, (1, 4, 6))
     with pytest.raises(tilewright.InputError, match="cannot be followed through the branch or"):
         in_process.outputs(n.save(tmp_path / "net.onnx"), {}, input_shapes="x:[3,4,6]")
+
+
+def test_a_branch_gives_the_state_from_before_its_update(tmp_path):
+    n = Net()
+    state, k = n.input(3, 8, name="state"), n.input(name="n", dtype="int64", values=0)
+    rows = n.Reshape(k, ints(1, 1)), np.ones((1, 8), np.float32)
+    updated = n.ScatterND(state, *rows, output="next")
+    (y,) = branches(n, n.Less(k, np.int64(2)), lambda: [state], lambda: [n.Neg(updated)])
+    with library(n.returning(y, updated), tmp_path, state="state=next") as model:
+        firsts = [model.run({"n": np.array(at)})[y][:, 0].tolist() for at in range(3)]
+    assert firsts == [[0, 0, 0], [1, 0, 0], [-1, -1, -1]]
 
 
 def test_each_iteration_draws_other_numbers(tmp_path):
