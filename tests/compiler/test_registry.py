@@ -77,11 +77,9 @@ def test_its_key_is_read_back_only_where_it_is_registered():
     assert BUILT_IN.read_task(task.key) is None
 
 
-def test_a_target_that_it_has_no_template_for_is_refused_by_name(tmp_path):
-    gpu = make_target("cuda:sm_90")
-    workload = Workload.of(gated_model(), target=gpu, registry=REGISTRY)
-    with pytest.raises(tilewright.InputError, match=r"computes test\.gated_product .* on a GPU"):
-        write_library(CompileJob(tmp_path, tmp_path / "m.so"), [CompilePlan(workload, gpu, {})])
+def test_a_target_that_it_has_no_template_for_is_refused_by_name():
+    with pytest.raises(tilewright.InputError, match=r"no kernel for the test\.gated_product in '"):
+        Workload.of(gated_model(), target=make_target("cuda:sm_90"), registry=REGISTRY)
 
 
 def test_a_name_cannot_be_taken_twice():
