@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.codegen import ir
@@ -14,20 +15,24 @@ from tilewright.graph.ops.rowwise import LONG_ROW
 from tilewright.graph.strided import joined
 from tilewright.graph.task import Task
 from tilewright.graph.tensor import ceil_div
-from tilewright.search_space.cpu.tiling import sweep, widths
+from tilewright.search_space.cpu.tiling import Tiling, parallel_over, sweep, widths
 from tilewright.search_space.elements import finished, reduced, reducer
 from tilewright.search_space.row import Row, as_rows
 
 CHAINS = 4  # vectors side by side, since each addition waits for the one before
 CACHE_LINE = 16  # floats
 PASSES = 4  # about how often a kernel reads each element
+BANDS = 64  # into which long interleaved rows are divided, whatever the number of threads
 
 
 def emit_rowwise(
     b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int, threads: int
 ) -> None:
     inputs, output = as_rows(task, inputs, output)
-    if output.shape[1] > 1:
+    _, rows, length = output.shape
+    if rows > 1 and length > LONG_ROW and threads > 1:
+        _rows_in_bands(b, task, inputs, output, lanes)
+    elif rows > 1:
         _rows_abreast(b, task, inputs, output, lanes, threads)
     else:
         _row_by_row(b, task, inputs, output, lanes)
@@ -63,6 +68,51 @@ def _rows_abreast(
             row.totals[position] = _total_abreast(b, row, position, op, source, count)
         with b.loop(length) as column:
             output.store((plane, first, column), row.value(row.last, column, count), along=1)
+
+
+def _rows_in_bands(
+    b: KernelBuilder, task: Task, inputs: list[View], output: Output, lanes: int
+) -> None:
+    """Emits a stage for each pass over long interleaved rows, as in an InstanceNorm of a volume.
+
+    Such rows are too few to divide among threads, so each thread takes bands of their columns. A
+    reduction leaves a total for each band, and the later stages combine those.
+    """
+    planes, rows, length = output.shape
+    bands = Tiling(length, ceil_div(length, BANDS), even=True)
+    earlier: dict[int, tuple[Reduce, View]] = {}  # by position, with totals [plane, row, band]
+
+    def each_band() -> Iterator[tuple[Row, tuple[Index, Index, Index], int, Index, int]]:
+        """Yields some rows, their (plane, first row, band), their number, and the band's range."""
+        with parallel_over(b, (output.axis(0), bands.count), threads=0) as (plane, band):
+            for first, count in b.spans(rows, lanes * CHAINS):
+                row = Row(task, inputs, plane, first, abreast=count)
+                for position, (op, totals) in earlier.items():
+                    of_band = functools.partial(_load_abreast, totals, plane, first, count)
+                    total = reduced(b, op, ir.Type(totals.dtype, count), bands.count, of_band)
+                    row.totals[position] = finished(op, total, length)
+                for start, size in bands.cases(b, band):
+                    yield row, (plane, first, band), count, start, size
+
+    any_row = Row(task, inputs, 0, 0)
+    for position, op, source in any_row.reductions():
+        dtype = any_row.types[source].dtype
+        totals = View.scratch(b, dtype, (planes, bands.count, rows)).transposed((0, 2, 1))
+        for row, place, count, start, size in each_band():
+            term = functools.partial(_value_from, row, source, start, count)
+            totals.store(place, reduced(b, op, ir.Type(dtype, count), size, term), along=1)
+        earlier[position] = op, totals
+    for row, (plane, first, _), count, start, size in each_band():
+        with b.loop(start, start + size) as column:
+            output.store((plane, first, column), row.value(row.last, column, count), along=1)
+
+
+def _load_abreast(view: View, plane: Index, first: Index, count: int, column: Index) -> Value:
+    return view.load((plane, first, column), count, along=1)
+
+
+def _value_from(row: Row, position: int, start: Index, lanes: int, offset: Index) -> Value:
+    return row.value(position, start + offset, lanes)
 
 
 def _total_along(

@@ -161,6 +161,15 @@ def test_float16_weights_stay_compressed(tmp_path):
     n.check(tmp_path, levels=[3])
 
 
+@pytest.mark.parametrize("channels", [16, 70])
+def test_threads_share_the_normalisation_of_a_large_volume(channels, tmp_path):
+    n = Net()
+    x = n.Conv(n.input(2, 1, 25, 27, 29), n.weights(channels, 1, 1, 1, 1), n.weights(channels))
+    x = n.InstanceNormalization(x, n.weights(channels), n.weights(channels))
+    n.returning(n.MaxPool(n.Relu(x), kernel_shape=[2] * 3, strides=[2] * 3))
+    n.check(tmp_path, levels=[3], threads=2)
+
+
 def test_an_operator_can_be_named_for_tuning():
     (task,) = Workload.of(
         model_of_op("conv3d d=4 h=5 w=6 cin=2 cout=3 kernel=3x1x2 stride=2")
