@@ -131,7 +131,10 @@ def _layer_vectors(task: Task, rng: np.random.Generator) -> tuple[TestVector, ..
     shifted = _moved(extras, scale, shift)
     arrays = [data * scale, *stored, *shifted]
     searched = _test_vector(task, arrays, sums * scale)
-    opposite = _test_vector(task, [-data, *stored, *draw(*task.epilogue_operands)], -sums)
+    layer = task.op.unwrapped if isinstance(task.op, Layer) else None
+    is_odd = not isinstance(layer, Conv) or layer.leak is None  # as a LeakyReLU is not
+    negated = -sums if is_odd else task.op.evaluate(-data, *stored)
+    opposite = _test_vector(task, [-data, *stored, *draw(*task.epilogue_operands)], negated)
     return searched, opposite, _with_outliers(task, searched, arrays, sums * scale, rng)
 
 

@@ -18,10 +18,11 @@ from tilewright.search_space.cpu.microkernel import Panel
 from tilewright.search_space.cpu.rounded_operands import Rounder
 from tilewright.search_space.cpu.row_tiles import block_count, block_range
 from tilewright.search_space.cpu.scaled_tile import float_tile
-from tilewright.search_space.cpu.tiling import FLOAT, Tiling, parallel_over, share
+from tilewright.search_space.cpu.tiling import Tiling, parallel_over, share
 from tilewright.search_space.cpu.toom_cook import both_ways, input_transform, output_transform
 from tilewright.search_space.cpu.winograd_guard import DirectOutput, GuardTables, TileEnergy, unless
 from tilewright.search_space.cpu.winograd_plan import Plan, pitch
+from tilewright.search_space.cpu.winograd_prefetch import next_block, shares_of
 from tilewright.search_space.geometry import Sweep
 
 
@@ -85,7 +86,7 @@ def emit_winograd(
         with block.each_tile(spread, energies, *unrounded) as (inside, tile, views):
             inside.transform_input(image, tile, *views)
         with b.loop(*own_chunks) as chunk:
-            following = block.following(image, output)
+            following = next_block(plan, image, output.result, used.axis, first)
             block.multiply(weights, chunk, row_tiles, spread, products, following)
             for start, count in chunks.cases(b, chunk):
                 with block.each_tile(products, start) as (inside, tile, (view, channel)):
@@ -236,25 +237,6 @@ class _TileBlock:
                     spread.address(tile - self.first, at_point, 0),
                 )
 
-    def following(self, image: View, output: Output) -> list[tuple[Value, int]]:
-        """The start and the floats of what the next block reads and writes, along a long line.
-
-        With few channels the transforms would wait for memory, which is idle during the products.
-        """
-        plan, g = self.plan, self.plan.geometry
-        is_plain = g.is_line and math.prod(plan.batch) == g.x.stride == plan.column_parts == 1
-        if not is_plain or g.x.size * g.inputs * FLOAT < plan.target.machine.l2:
-            return []
-        n, _, _, tile = self._coordinates(self.first)
-        pixels = plan.turns * plan.rows.size * plan.x.outputs
-        ahead = tile * plan.x.outputs + (pixels + plan.x.outputs * (g.x.step - 1))
-        reach = (g.x.most_taps - 1) * g.x.step - g.x.before
-        return [
-            (view.address(n, 0, 0, x, 0), pixels * view.shape[-1])
-            for view, x in ((image, ahead + reach), (output.result, ahead))
-            if view.dtype == "float32" and view.stride(3) == view.shape[-1]
-        ]
-
     def multiply(
         self,
         weights: TransformedWeights,
@@ -273,19 +255,12 @@ class _TileBlock:
             else plan.chunk
         )
         for point, j, i, panel in weights.panels(self.phase_and_group, chunk, tiles, row_tiles):
-            if following:
-                turn = ((chunk * plan.points + point) * plan.chunk + j) * plan.turns + (
-                    i - row_tiles[0]
-                )
-                lines = plan.chunks * plan.points * plan.chunk * plan.turns * plan.steps
-                paces = ((start, ceil_div(size, lines)) for start, size in following)
-                streams = [(start + turn * (pace * plan.steps), pace) for start, pace in paces]
-                panel = replace(panel, streams=streams)
+            streams = shares_of(plan, following, (chunk, point, j, i - row_tiles[0]))
             for row, count in plan.rows.cases(b, i):
                 rows = [row - self.first + r for r in range(count)]
                 for _, columns in plan.columns.cases(b, before + j):
                     sums = float_tile(b, count, [lanes] * ceil_div(columns, lanes), plan.rounding)
-                    panel.multiply(
+                    replace(panel, streams=streams).multiply(
                         b, plan.config, sums, [spread.address(r, point, 0) for r in rows]
                     )
                     for offset, values in sums.results(sum(sums.lanes)):

@@ -15,6 +15,7 @@ from tilewright.graph.frontends.load import load_model, load_variants
 from tilewright.graph.ops.basic import Pad
 from tilewright.graph.ops.layers import Conv, Pool, WindowAxis
 from tilewright.graph.ops.padded import Mask
+from tilewright.graph.rewrites.number_formats import Formatter
 from tilewright.measure.local.runner import LocalRunner
 from tilewright.measure.outcome import Timing
 from tilewright.measure.requests import TimeKernel
@@ -119,3 +120,20 @@ def test_winograd_takes_dilated_and_long_filters(runner, template, kernel, dilat
         for schedule, built in zip(schedules, runner.build(schedules), strict=True):
             result = runner.call(TimeKernel(built, CacheState()))
             assert isinstance(result, Timing), (result, schedule.config)
+
+
+@pytest.mark.parametrize("storage", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+def test_every_template_passes_the_tuners_check_with_a_leaky_input(runner, storage, tmp_path):
+    n = Net()
+    x = conv(n, n.input(2, 4, "t"), 4, 32, 1)
+    weights = n.Cast(n.weights(32, 32, 7).astype(storage), to=1)
+    n.returning(n.Add(x, n.Conv(n.LeakyRelu(x), weights, dilations=[2], pads=[6, 6])))
+    variant = load_variants(n.save(tmp_path / "net.onnx"), "x0:[2,4,30..60]")[-1]
+    (node,) = (x for x in Workload.of(variant).graph.nodes if "leak" in x.op.attributes())
+    tasks = (node.task, Formatter().in_format(node, "int16").task)
+    spaces = (Space(task, make_target(threads=2)) for task in tasks)
+    schedules = [own for space in spaces for own in space.fallbacks.values()]
+    assert len(schedules) == 3  # direct, Winograd and rounded
+    for schedule in schedules:
+        result = runner.call(TimeKernel(*runner.build([schedule]), CacheState()))
+        assert isinstance(result, Timing), (result, schedule.template.name)
