@@ -16,7 +16,7 @@ int main(void) {
     static int first[CELLS], second[CELLS];
     void *arguments[] = {first, second, first};
     tw_stage stages[STAGES];
-    for (int i = 0; i < STAGES; i++) stages[i] = (tw_stage){shift, CELLS, i == 3 ? 2 : 0, i % 2};
+    for (int i = 0; i < STAGES; i++) stages[i] = (tw_stage){shift, CELLS, i == 3 ? 2 : 0, i % 2, 0};
     tw_pool *pool = tw_pool_create(4);
     for (int run = 0; run < RUNS; run++) {
         tw_pool_run(pool, stages, STAGES, arguments, NULL, NULL, 0, NULL);
