@@ -8,6 +8,7 @@ from support import arm, in_process
 from support.cases import control_flow as cases
 from support.cases.control_flow import branches, ints, loop, net_of, subgraph
 from support.nets import Net, assert_same, onnxruntime_outputs
+from tilewright.graph.frontends.load import load_variants
 
 NUMBERS = (0, 1, 3, 9)
 
@@ -109,6 +110,17 @@ def test_a_branch_gives_the_state_from_before_its_update(tmp_path):
     with library(n.returning(y, updated), tmp_path, state="state=next") as model:
         firsts = [model.run({"n": np.array(at)})[y][:, 0].tolist() for at in range(3)]
     assert firsts == [[0, 0, 0], [1, 0, 0], [-1, -1, -1]]
+
+
+@pytest.mark.parametrize(("other", "are_tied"), [("Sub", True), ("Concat", False)])
+def test_only_what_both_branches_need_of_the_sizes_is_always_required(other, are_tied, tmp_path):
+    n = Net()
+    x, y, k = n.input("a", 4, name="x"), n.input("b", 4, name="y"), n.input(1, dtype="bool")
+    flags = {"axis": 0} if other == "Concat" else {}
+    results = branches(n, k, lambda: [n.Add(x, y)], lambda: [getattr(n, other)(y, x, **flags)])
+    path = n.returning(*results).save(tmp_path / "net.onnx")
+    widest = load_variants(path, "x:[2..30,4] y:[2..30,4]")[-1]
+    assert (widest.signature.inputs["x"] == widest.signature.inputs["y"]) == are_tied
 
 
 def test_each_iteration_draws_other_numbers(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from tilewright.graph.builder import is_known
-from tilewright.graph.control_flow import either, negated
+from tilewright.graph.control_flow import BlockBuilder, either, negated
 from tilewright.graph.frontends.common.diagnostics import Diagnostics
 from tilewright.graph.frontends.onnx.converter import Converter
 from tilewright.graph.frontends.onnx.structure import StructureCall, SubgraphFailed, is_container
@@ -44,12 +44,16 @@ def convert_if(
     guards = (condition, negated(g, condition))
     results: dict[int, list[_Result]] = {}
     problems: list[Diagnostics] = []
+    blocks: list[BlockBuilder] = []
     for at in (0, 1):
         try:
-            results[at] = _guarded(call, graphs[at], guards[at])
+            with call.block(1, guards[at]) as block:
+                results[at] = _branch_results(call, graphs[at], block)
+            blocks.append(block)
         except SubgraphFailed as failed:
             problems += failed.problems
     if not problems:
+        call.b.sizes.require_common(*blocks)
         return [_either(call.b, condition, *pair) for pair in zip(*results.values(), strict=True)]
     if not results or not (misfit := problems[0].only_misfit):
         raise SubgraphFailed(*problems)
@@ -66,13 +70,13 @@ def convert_if(
     ]
 
 
-def _guarded(call: StructureCall, graph: onnx.GraphProto, guard: Node) -> list[_Result]:
-    """Converts a branch into a block that runs once if `guard` holds."""
-    b = call.b
-    with call.block(1, guard) as block:
-        inner = [_without_own_sizes(b, y) for y in call.run(graph, (), block)]
-        leaving = [x for y in inner for x in (y.tensor.node, *y.counts.values())]
-        final = dict(zip(leaving, block.close((), leaving)[1], strict=True))
+def _branch_results(
+    call: StructureCall, graph: onnx.GraphProto, block: BlockBuilder
+) -> list[_Result]:
+    """Converts a branch in a block, and closes that."""
+    inner = [_without_own_sizes(call.b, y) for y in call.run(graph, (), block)]
+    leaving = [x for y in inner for x in (y.tensor.node, *y.counts.values())]
+    final = dict(zip(leaving, block.close((), leaving)[1], strict=True))
     return [
         _Result(
             PaddedTensor(final[y.tensor.node], y.tensor.axes),

@@ -1,8 +1,8 @@
 """The run-time sizes of one import: their nodes, and their conditions."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tilewright.graph.builder import Builder, count_node, is_known
@@ -48,6 +48,7 @@ class SizeTable:
         self._data_symbols: list[DataSymbol] = []
         self._named = Counter[str]()  # how many symbols each node has made
         self.blocks: list[BlockBuilder] = []  # those that are open, the innermost last
+        self._checked_in: dict[BlockBuilder, list[SizeCondition]] = defaultdict(list)
         self._measured: dict[Dim, Dim] = {}  # by the estimate of its count
         self.values_of, self.estimates = SizeValues().of, Estimates()
         self.data_nodes: dict[str, None] = {}  # the names of those that measure or check the data
@@ -145,6 +146,20 @@ class SizeTable:
             self.blocks.pop()
             self._checks, self._data_symbols, self._measured = checks, symbols, measured
 
+    def require_common(self, first: BlockBuilder, second: BlockBuilder) -> None:
+        """Requires of the inputs' sizes what two blocks both do, one of which always runs."""
+
+        def meaning(own: SizeCondition) -> Hashable:
+            sides = (own.first, own.second)
+            return frozenset(sides) if own.is_equality else sides
+
+        others = set(map(meaning, self._checked_in[second]))
+        for condition in self._checked_in[first]:
+            if meaning(condition) in others and not depends_on_data(
+                condition.first, condition.second
+            ):
+                self.require(condition)
+
     def arose_in_block(self, size: Dim) -> bool:
         """Whether a size has a symbol that exists only in the innermost block."""
         return any(symbol in self._data_symbols for symbol in symbols_of(size))
@@ -206,6 +221,7 @@ class SizeTable:
             g, slack = Builder(condition.node), self.count(second - first)
             self.check(g, g.math("equal" if condition.is_equality else "less_equal", 0, slack))
             if self.blocks:  # which may not run, so other nodes cannot rely on the check
+                self._checked_in[self.blocks[-1]].append(condition)
                 return
         elif len(symbols) == 1:
             lengths = range(symbols[0].low, symbols[0].high + 1)
