@@ -104,7 +104,7 @@ def test_an_opset_out_of_range(opset, refused_model):
         ("image:[1,4,24,24]", ["'stem'", "gets 4", "declares image:[1,3,24,24]"]),
         ("image:[1,3,32,32]", ["'logits'", "expect 576 features"]),
         ("image:[3,24,24]", ["Give 4 sizes"]),
-        ("image:[1,3,0,24]", ["only an input with an open axis"]),
+        ("image:[1,3,0,24]", ["'stem'", "leaves it no output", "declares image:[1,3,24,24]"]),
         ("image:[1,3,?,24]", ["open size"]),
         ("image=1,3,24,24", ["Write them as"]),
         ("image:[100000,3,1000,1000]", ["over the limit"]),

@@ -33,8 +33,15 @@ def test_local_response_follows_tensorflow(tmp_path):
 
 def test_every_operator_has_a_case():
     used = {code.builtinCode for name in CASES for code in built(name).model.operatorCodes}
-    others = [name for name in OPERATORS if getattr(BuiltinOperator, name) not in used]
-    assert others == ["LOCAL_RESPONSE_NORMALIZATION"]
+    others = {name for name in OPERATORS if getattr(BuiltinOperator, name, None) not in used}
+    # These have tests of their own: below, and with those of detection and of random numbers.
+    assert others == {
+        *("LOCAL_RESPONSE_NORMALIZATION", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM"),
+        *("TOPK_V2", "SCATTER_ND", "SEGMENT_SUM"),
+        *(f"UNSORTED_SEGMENT_{function}" for function in ("MAX", "MIN", "PROD", "SUM")),
+        *("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
+        "TFLite_Detection_PostProcess (custom)",
+    }
 
 
 @pytest.mark.parametrize("target", ["x86-64-v2", None])

@@ -19,6 +19,7 @@ def top_k(
     sorted: int = 1,  # they always are
 ) -> list[Node]:
     require(not count or count.size == 1, "it needs one count")
+    require(x.dtype != "bool", "a boolean tensor is not valid as its input")
     axis, k = axis_of(x, axis), g.integers(count, "count")[0] if count else k
     positions = g.apply(ArgSort(axis, bool(largest), k), x)
     return [values_at(g, x, positions, axis), positions]
