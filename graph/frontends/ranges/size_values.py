@@ -54,7 +54,7 @@ class SizeValues:
             return [op.size]
         if node.value is not None and node.dtype in (*SIZE_TYPES, *FLOATS):
             return _ELEMENTWISE["whole"](node.value.astype(object))
-        is_cast = op in (Elementwise("cast", own) for own in FLOATS)  # as for a Range of floats
+        is_cast = op in [Elementwise("cast", own) for own in FLOATS]  # as for a Range of floats
         is_move = isinstance(op, Reshape | Transpose | Slice | Concat)
         if not node.inputs or not (node.dtype in SIZE_TYPES or is_cast or is_move):
             raise _Undecided
