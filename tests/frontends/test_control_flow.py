@@ -132,8 +132,27 @@ def test_each_iteration_draws_other_numbers(tmp_path):
     assert len(np.unique(drawn)) == drawn.size == 32
 
 
-def grows_at_run_time(n, x, k):
-    return loop(n, k, "", [x], lambda i, on, a: [on, n.Concat(a, x, axis=0)], 1)
+@pytest.mark.parametrize("doubles", [False, True])
+def test_a_value_that_grows_needs_a_bound_unless_the_loop_shows_one(doubles, tmp_path):
+    def build(n, x, k):
+        most = n.Min(k, np.int64(4)) if doubles else k
+        return loop(
+            n, most, "", [x], lambda i, on, a: [on, n.Concat(a, a if doubles else x, axis=0)], 1
+        )
+
+    n = net_of(build)
+    with pytest.raises(tilewright.InputError, match="--size-bound"):
+        library(n, tmp_path)
+    with library(n, tmp_path, size_bound=8) as model:
+        with pytest.raises(tilewright.InputError, match="passed its bound"):
+            model.run(n.feeds | {"n": np.array(4)})
+        for count in (0, 2):
+            n.feeds["n"] = np.array(count)
+            assert_same(list(model.run(n.feeds).values()), n.expected())
+
+
+def gains_an_axis(n, x, k):
+    return loop(n, k, "", [x], lambda i, on, a: [on, n.Unsqueeze(a, ints(0))], 1)
 
 
 def list_of_unknown_length(n, x, k):
@@ -156,7 +175,7 @@ def unknown_in_a_body(n, x, k):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (grows_at_run_time, "Loop with a carried value whose shape changes"),
+        (gains_an_axis, "Loop with a carried value whose number of axes changes"),
         (list_of_unknown_length, "Loop with a sequence or an optional that changes"),
         (two_ranks, "If with branches that give 3 and 1 axes"),
         (unknown_in_a_body, "the operator Unheard"),

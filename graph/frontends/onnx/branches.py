@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
 
 from tilewright.graph.builder import is_known
@@ -15,7 +14,7 @@ from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor, axis_of_size, size_inputs_of
 from tilewright.graph.model import Node
 from tilewright.graph.ops.faults import Checked, Fault
-from tilewright.graph.tensor import Unsupported, replaced, require
+from tilewright.graph.tensor import Unsupported, require
 from tilewright.notices import notices
 
 
@@ -117,22 +116,13 @@ def _either(b: PaddedBuilder, condition: Node, first: _Result, second: _Result) 
     for at, is_counted in enumerate(differs):
         if is_counted:
             room = max(x.node.shape[at], y.node.shape[at])
-            x, y = (_with_room(b, own, at, room) for own in (x, y))
+            x, y = (b.with_room(own, at, room) for own in (x, y))
         else:
             y = b.rearranged(y, at, x.axes[at])
     chosen = PaddedTensor(either(b.g, condition, x.node, y.node), x.axes)
     for at, count in sorted(first.counts.items()):
         chosen = b.counted(chosen, at, either(b.g, condition, count, second.counts[at]))
     return chosen
-
-
-def _with_room(b: PaddedBuilder, x: PaddedTensor, axis: int, room: int) -> PaddedTensor:
-    g, node = b.g, x.node
-    if not node.size:
-        node = g.constant(np.zeros(replaced(node.shape, axis, room), node.dtype))
-    elif room > node.shape[axis]:
-        node = g.padded(node, axis, 0, room - node.shape[axis])
-    return PaddedTensor(node, x.axes_with(axis, axis_of_size(room)))
 
 
 CONVERTERS = {

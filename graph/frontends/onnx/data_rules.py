@@ -11,16 +11,17 @@ from tilewright.graph.frontends.ranges.slicing import LONGEST_STRIDE, progressio
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor, axis_of_size
 from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.basic import Input
+from tilewright.graph.ops.control import Begin
 from tilewright.graph.ops.padded import SizeInput
 from tilewright.graph.sizes import Dim, bounds, depends_on_data, product
 from tilewright.graph.tensor import MAX_ELEMENTS, require
 
 
 def has_data_sizes(call: RangedCall) -> bool:
-    """Whether a node takes a size that follows from the data, and not from other sizes."""
+    """Whether a node takes a size that follows from the data or a loop, not from other sizes."""
     given = (call.operand(at).node for at in call.converter.size_operands if call.has(at))
     unknown = [x for x in given if call.b.sizes.values_of(x) is None]
-    sources = (x.op for x in in_order(unknown) if isinstance(x.op, Input))
+    sources = (x.op for x in in_order(unknown) if isinstance(x.op, Input | Begin))
     return not all(isinstance(op, SizeInput) for op in sources)
 
 

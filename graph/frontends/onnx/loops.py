@@ -1,7 +1,6 @@
-"""ONNX's Loop and Scan. Each becomes a block, or is unrolled if its iterations differ in shape."""
+"""ONNX's Loop and Scan. Each becomes a block, unless only unrolling gives it fixed shapes."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -9,6 +8,7 @@ import onnx
 from tilewright.graph.builder import axis_of, is_known
 from tilewright.graph.control_flow import BlockBuilder
 from tilewright.graph.frontends.common.import_options import LARGEST_COUNT
+from tilewright.graph.frontends.onnx.carried import CarriedValues, MustUnroll, Rooms
 from tilewright.graph.frontends.onnx.converter import Converter
 from tilewright.graph.frontends.onnx.declared import declared_shape
 from tilewright.graph.frontends.onnx.functions import all_nodes, subgraphs
@@ -20,62 +20,24 @@ from tilewright.graph.frontends.onnx.structure import (
     Tensors,
     is_container,
 )
-from tilewright.graph.frontends.ranges.operators import collected, laid_out_like
+from tilewright.graph.frontends.ranges.operators import collected
 from tilewright.graph.frontends.ranges.tensor import NeedsPadding, PaddedTensor
 from tilewright.graph.model import Node
 from tilewright.graph.ops.control import ENDLESS
 from tilewright.graph.ops.faults import Checked, Fault
-from tilewright.graph.sizes import Dim, bounds, depends_on_data, larger
+from tilewright.graph.sizes import Dim, bounds, larger
 from tilewright.graph.tensor import Shape, Unsupported, require
 
 MOST_UNROLLED = 1024  # iterations
 FEW_ITERATIONS = 32  # so many are unrolled to spare the model sizes that depend on the data
 
 
-class _MustUnroll(Unsupported):
-    """The iterations of a loop cannot all run the same kernels."""
+@dataclass
+class _NeedsRoom(Exception):
+    """A body must be converted again, since a carried value changes its length."""
 
-
-@dataclass(frozen=True)
-class _Carry:
-    """The values that a body in a block hands from one iteration to the next."""
-
-    call: StructureCall
-    block: BlockBuilder
-    firsts: Tensors
-    current: dict[int, PaddedTensor]  # by position, without those that the body leaves as they are
-
-    @staticmethod
-    def of(
-        call: StructureCall, block: BlockBuilder, firsts: Tensors, unchanged: Sequence[bool]
-    ) -> "_Carry":
-        changed = {at: x for at, x in enumerate(firsts) if not unchanged[at]}
-        if any(map(is_container, changed.values())):
-            raise _MustUnroll("a sequence or an optional that changes")
-        current = {at: PaddedTensor(block.carry(x.node), x.axes) for at, x in changed.items()}
-        return _Carry(call, block, firsts, current)
-
-    @property
-    def arguments(self) -> list[PaddedTensor]:
-        return [
-            self.current.get(at) or PaddedTensor(self.block.capture(x.node), x.axes)
-            for at, x in enumerate(self.firsts)
-        ]
-
-    def nexts(self, results: Tensors) -> list[Node]:
-        pairs = [(x, results[at]) for at, x in self.current.items()]
-        for x, y in pairs:
-            # Sizes from the data may be equal although they have different symbols.
-            sizes = zip(x.dims, y.dims, strict=False)
-            if x.node.rank != y.node.rank or any(
-                a != b and not depends_on_data(b) for a, b in sizes
-            ):
-                raise _MustUnroll("a carried value whose shape changes")
-        return [laid_out_like(self.call.b, y, x).node for x, y in pairs]
-
-    def lasts(self, finals: Sequence[Node]) -> list[PaddedTensor]:
-        nodes = dict(zip(self.current, finals, strict=False))
-        return [PaddedTensor(nodes.get(at, x.node), x.axes) for at, x in enumerate(self.firsts)]
+    rooms: Rooms
+    changes_with_data: bool
 
 
 def loop(
@@ -91,7 +53,7 @@ def loop(
     count = most.node if most else g.constant(ENDLESS, "int64")
     start = condition.node if condition else g.constant(True)
     try:
-        return _loop_as_block(call, count, start, firsts, body)
+        return _loop_with_room(call, count, start, firsts, body)
     except NeedsPadding:  # as from a slice at the index
         if not is_known(count) or g.known(count, "count").item() > FEW_ITERATIONS:
             raise
@@ -100,7 +62,7 @@ def loop(
     except SubgraphFailed:  # perhaps only because the index is no constant
         if (results := _unrolled_loop(call, count, start, firsts, body)) is None:
             raise
-    except _MustUnroll as reason:
+    except MustUnroll as reason:
         if (results := _unrolled_loop(call, count, start, firsts, body)) is None:
             raise Unsupported(
                 f"{reason}, unless it is known to end within {MOST_UNROLLED:,} iterations"
@@ -108,8 +70,30 @@ def loop(
     return results
 
 
-def _loop_as_block(
+def _loop_with_room(
     call: StructureCall, count: Node, start: Node, firsts: Tensors, body: onnx.GraphProto
+) -> list[PaddedTensor]:
+    """The results of a loop whose carried values may change their lengths."""
+    rooms: Rooms = {}
+    while True:
+        try:
+            return _loop_as_block(call, count, start, firsts, body, rooms)
+        except _NeedsRoom as needs:
+            may_unroll = not (rooms or needs.changes_with_data)  # which keeps the shapes fixed
+            rooms = needs.rooms
+        if may_unroll and (results := _unrolled_loop(call, count, start, firsts, body)):
+            return results
+        if not call.follows_sizes:
+            raise NeedsPadding(call.g.name)
+
+
+def _loop_as_block(
+    call: StructureCall,
+    count: Node,
+    start: Node,
+    firsts: Tensors,
+    body: onnx.GraphProto,
+    rooms: Rooms,
 ) -> list[PaddedTensor]:
     g, b = call.g, call.b
     given = b.sizes.values_of(g.constant(g.known(count, "count")) if is_known(count) else count)
@@ -118,19 +102,24 @@ def _loop_as_block(
         fixed = None
     with call.block(count, start) as block:
         # A list that only grows at its end is collected as an output is.
-        lists = [at for at, x in enumerate(firsts) if _is_empty_sequence(x) and _appends(body, at)]
+        lists = [at for at, x in enumerate(firsts) if _is_list(x) and _appends(body, at)]
         kept = [is_same or at in lists for at, is_same in enumerate(_unchanged(body, 2, 1))]
-        carry = _Carry.of(call, block, firsts, kept)
+        carry = CarriedValues.of(call, block, firsts, kept, rooms)
         arguments = [*_counters(call, body, block.index), *carry.arguments]
         goes_on, *results = call.run(body, arguments, block)
-        appended = [x for at in lists for x in items_of(call, results[at])]
+        if (needed := carry.rooms_for(results, b.sizes.bound_of(g, count))) != rooms:
+            raise _NeedsRoom(needed, carry.changes_with_data(results))
+        appended = [items_of(call, results[at])[-1] for at in lists]
+        for at, y in zip(lists, appended, strict=True):
+            if any(x.dims != y.dims for x in items_of(call, firsts[at])):
+                raise MustUnroll("a sequence that gets a tensor of another shape")
         nexts, outputs = carry.nexts(results), [*appended, *results[len(firsts) :]]
         rows = fixed if _is_true(call, start) and _is_true(call, goes_on.node) else None
         is_measured = rows is None and bool(outputs)
         if is_measured:
             block.carry(g.constant([0], "int64"))
             nexts.append(g.math("add", block.index, 1))
-            rows = b.sizes.room_for(g, count)
+            rows = b.sizes.room_up_to(g, b.sizes.bound_of(g, count))
         every = [_collected(call, block, y, block.index, rows or 0, 0) for y in outputs]
         limit = call.loop_limit if fixed is None else ENDLESS
         finals, stacks = block.close(nexts, [y.node for y in every], goes_on.node, limit)
@@ -139,7 +128,10 @@ def _loop_as_block(
         done = g.math("min", finals[-1], every[0].node.shape[0])
         done = g.apply(Checked(Fault.OVER_BOUND), done, g.math("equal", done, finals[-1]))
         every = [b.counted(y, 0, done) for y in every]
-    filled = dict(zip(lists, map(call.sequence_of_rows, every), strict=False))
+    filled = {}
+    for at, added in zip(lists, every, strict=False):
+        earlier = [with_new_axis(b, x, 0) for x in items_of(call, firsts[at])]
+        filled[at] = call.sequence_of_rows(b.concat([*earlier, added], 0) if earlier else added)
     return [*(filled.get(at, x) for at, x in enumerate(carry.lasts(finals))), *every[len(lists) :]]
 
 
@@ -197,8 +189,9 @@ def _unchanged(body: onnx.GraphProto, first_input: int, first_output: int) -> li
     return [sources.get(y.name, y.name) == x.name for x, y in pairs]
 
 
-def _is_empty_sequence(x: PaddedTensor) -> bool:
-    return isinstance(x.node.op, Container) and x.node.op.items == () and not x.node.op.rows
+def _is_list(x: PaddedTensor) -> bool:
+    """Whether a value is a sequence that is kept as separate tensors."""
+    return isinstance(x.node.op, Container) and x.node.op.items is not None and not x.node.op.rows
 
 
 def _appends(body: onnx.GraphProto, position: int) -> bool:
@@ -223,7 +216,7 @@ def _collected(
     """An output of all iterations, along a new axis."""
     require(not is_container(y), "it collects a sequence")
     if any(map(call.b.sizes.arose_in_block, y.dims)):
-        raise _MustUnroll("an output whose size depends on the iteration's data")
+        raise MustUnroll("an output whose size depends on the iteration's data")
     axis = axis_of(y.node, axis, y.node.rank + 1)
     others = map(PaddedTensor.fixed, (position, block.count))
     return collected(call.b, axis, rows, with_new_axis(call.b, y, axis), *others)
@@ -249,7 +242,7 @@ def scan(
     for x, axis in zip(sequences, axes, strict=True):
         b.require_equal(x.dims[axis], steps)
     with call.block(b.sizes.count(steps)) as block:
-        carry = _Carry.of(call, block, operands[:states], _unchanged(body, 0, 0))
+        carry = CarriedValues.of(call, block, operands[:states], _unchanged(body, 0, 0), {})
         positions = [block.position(backwards) for backwards in (False, True)]
         rows = [
             _row(call, block, x, positions[backwards], axis)
@@ -285,7 +278,7 @@ def _ways(count: int, axes: Shape, directions: Shape) -> list[tuple[int, bool]]:
 CONVERTERS = {
     "Loop": Converter(
         loop,
-        limits=f"If a carried value changes its shape, a known count of up to {MOST_UNROLLED:,}",
+        limits=f"If a carried value changes its rank, a known count of up to {MOST_UNROLLED:,}",
         is_structural=True,
     ),
     "Scan": Converter(scan, limits="States keep their shapes", since=9, is_structural=True),

@@ -54,6 +54,7 @@ class StructureCall:
     g: Scope
     b: PaddedBuilder
     loop_limit: int
+    follows_sizes: bool  # if not, a size that depends on the data needs another import
     # Converts a subgraph on some arguments, in a block or else in line. It raises SubgraphFailed.
     run: Callable[[onnx.GraphProto, Tensors, BlockBuilder | None], list[PaddedTensor]]
 

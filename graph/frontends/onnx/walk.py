@@ -34,12 +34,24 @@ from tilewright.graph.frontends.onnx.structure import (
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.size_table import SizeTable, matches
 from tilewright.graph.frontends.ranges.tensor import Axes, NeedsPadding, PaddedTensor
-from tilewright.graph.model import Node
+from tilewright.graph.model import Node, in_order
 from tilewright.graph.ops.padded import Truncate
 from tilewright.graph.tensor import Unsupported, require
 
 Values = Mapping[str, Node | None]  # None stands for one that comes from something unsupported
 Nodes = Sequence[Node | None]
+# The operators that fail a run if their second operand is out of range.
+TAKE_INDICES = frozenset(
+    {
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Scatter",
+        "ScatterElements",
+        "ScatterND",
+        "SequenceAt",
+    }
+)
 
 
 class Walk:
@@ -73,9 +85,10 @@ class Walk:
 
     def _try(self, node: onnx.NodeProto, name: str, values: Values) -> Nodes:
         problems = list(self._problems(node))
-        operands = [self._look_up(values, x) if x else None for x in node.input]
+        operands: Nodes = [self._look_up(values, x) if x else None for x in node.input]
         if not problems and all(x or not n for x, n in zip(operands, node.input, strict=True)):
             with self._diagnostics.converting(node.op_type, name), self._reporting_subgraphs():
+                operands = self._with_indices_in_block(node, operands)
                 if _full_name(node) not in CONVERTERS:
                     return self._through_definition(node, name, operands, values)
                 if CONVERTERS[_full_name(node)].is_structural:
@@ -86,6 +99,19 @@ class Walk:
         for problem in problems:
             self._diagnostics.refuse(problem, name)
         return []
+
+    def _with_indices_in_block(self, node: onnx.NodeProto, operands: Nodes) -> Nodes:
+        """A node's operands, such that an index can fail only the runs that reach the node.
+
+        What reads only sizes and constants would else be computed before the blocks around it.
+        """
+        indices = operands[1] if node.op_type in TAKE_INDICES and len(operands) > 1 else None
+        if not (self.sizes.blocks and indices and indices.size) or is_known(indices):
+            return operands
+        sources = set(in_order(filter(None, operands)))
+        for block in self.sizes.blocks:
+            indices = indices if block.index in sources else block.bind(indices)
+        return [operands[0], indices, *operands[2:]]
 
     def _problems(self, node: onnx.NodeProto) -> Iterator[str]:
         """What rules a node out, whatever its operands are."""
@@ -120,7 +146,8 @@ class Walk:
             self._check(node, name)
         g = self._scope(node, name, operands)
         run = partial(self._through_subgraph, values)
-        call = StructureCall(g, PaddedBuilder(g, self.sizes), self._file.options.loop_limit, run)
+        b, limit = PaddedBuilder(g, self.sizes), self._file.options.loop_limit
+        call = StructureCall(g, b, limit, self.follows_sizes, run)
         tensors = [x and self.tensor(own, x) for own, x in zip(node.input, operands, strict=True)]
         attributes = {a.name: self._file.attribute(a) for a in node.attribute}
         with well_formed():

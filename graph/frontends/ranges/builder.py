@@ -82,6 +82,17 @@ class PaddedBuilder:
             node = g.apply(Truncate(position), node, self.sizes.count(size)) if node.size else node
         return PaddedTensor(node, x.axes_with(position, axis_of_digits(wanted)))
 
+    def with_room(self, x: PaddedTensor, position: int, room: int) -> PaddedTensor:
+        """A tensor whose axis has a fixed length, and starts with as many true elements as fit."""
+        x, g = self.without_gaps(x, position), self.g
+        if not x.node.size:
+            node = g.constant(np.zeros(replaced(x.node.shape, position, room), x.node.dtype))
+        elif room > x.node.shape[position]:
+            node = g.padded(x.node, position, 0, room - x.node.shape[position])
+        else:
+            node = g.sliced(x.node, {position: range(room)})
+        return PaddedTensor(node, x.axes_with(position, axis_of_size(room)))
+
     def counted(self, x: PaddedTensor, position: int, count: Node) -> PaddedTensor:
         """As many elements along an axis as a node says, which is between none and all."""
         size = self.sizes.measured(self.g, count, most=x.node.shape[position])
@@ -217,6 +228,8 @@ class PaddedBuilder:
         index = g.math("sub", places, self.number(before))
         is_before_end = g.math("less", index, self.number(x.dims[position]))
         inside = g.math("and", g.math("less_equal", 0, index), is_before_end)
+        # It must pick no padding, since whatever is computed from padding may be skipped.
+        index = g.math("where", inside, index, 0)
         inside = g.reshape(inside, replaced((1,) * x.node.rank, position, inside.size))
         node = g.math("where", inside, self._picked(x.node, position, index), fill)
         return PaddedTensor(node, x.axes_with(position, axis))

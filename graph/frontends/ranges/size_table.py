@@ -127,10 +127,13 @@ class SizeTable:
             anchor = self.blocks[-1].index if self.blocks else self.count(0)
             self._checks.append(g.apply(Checked(Fault.SHAPE_MISMATCH), anchor, holds))
 
-    def room_for(self, g: Builder, most: Node) -> int:
-        """The bound of a count that does not exist yet, and that will be at most a node's value."""
-        estimate = self.estimates.single(g.reshape(most, COUNT.shape))
-        high = min(bounds(estimate)[1], self._given_bound(g.name))
+    def bound_of(self, g: Builder, count: Node) -> int:
+        """The most that a node's one integer can be, as far as the graph shows."""
+        return bounds(self.estimates.single(g.reshape(count, COUNT.shape)))[1]
+
+    def room_up_to(self, g: Builder, most: int) -> int:
+        """The bound of a count that does not exist yet, and that will be at most `most`."""
+        high = min(most, self._given_bound(g.name))
         return max(high if high < MAX_ELEMENTS else self._default_bound(g.name), LEAST_ROOM)
 
     @contextmanager

@@ -59,6 +59,16 @@ def index_that_only_its_branch_may_use(n, x, k):
     return branches(n, n.Less(k, np.int64(6)), *picked)
 
 
+def size_that_only_its_branch_may_use(n, x, k):
+    steps, table = n.Gather(n.Shape(x), np.int64(1)), n.weights(4, 6)
+
+    def added(a):
+        return n.Add(a, n.Gather(table, steps))
+
+    (y,) = branches(n, n.Less(steps, np.int64(4)), lambda: [added(x)], lambda: [n.Neg(x)])
+    return loop(n, n.Sub(np.int64(4), steps), "", [y], lambda i, on, a: [on, added(a)], 1)
+
+
 def branches_of_two_sizes(n, x, k):
     cut = (lambda: [n.Slice(x, ints(1), ints(3), ints(2))], lambda: [n.Exp(x)])
     (y,) = branches(n, n.Less(k, np.int64(2)), *cut)
@@ -136,6 +146,42 @@ def growing_value(n, x, k):
     return loop(n, np.int64(3), "", [x], body, 1)
 
 
+def growing_until_a_condition(n, x, k):
+    """As a decoder, which reads all that it has written."""
+
+    def body(i, going, a, b):
+        row = n.Tanh(n.Add(n.ReduceMean(a, axes=[1]), n.Slice(b, ints(-1), ints(99), ints(1))))
+        return [n.Less(i, k), n.Concat(a, row, axis=1), n.Concat(b, row, row, axis=1)]
+
+    return loop(n, np.int64(6), n.Less(np.int64(0), k), [x, n.ReduceMax(x, axes=[1])], body, 2)
+
+
+def shrinking_with_the_data(n, x, k):
+    def body(i, going, a):
+        return [going, n.Compress(a, n.Greater(a, n.ReduceMin(a)), axis=0)]
+
+    return loop(n, n.Min(k, np.int64(4)), "", [n.Reshape(x, ints(-1))], body, 1)
+
+
+def growing_with_the_data(n, x, k):
+    flat = n.Reshape(x, ints(-1))
+
+    def body(i, going, found):
+        above = n.Compress(flat, n.Greater(flat, n.Cast(i, to=1)), axis=0)
+        return [going, n.Concat(found, above, axis=0)]
+
+    return loop(n, np.int64(3), "", [np.zeros(0, np.float32)], body, 1)
+
+
+def list_with_a_first_item(n, x, k):
+    def body(i, going, found, a):
+        return [n.Less(i, k), n.SequenceInsert(found, a), n.Cos(a)]
+
+    firsts, types = [n.SequenceConstruct(n.Neg(x)), x], ["sequence", "float32"]
+    found, _ = loop(n, np.int64(5), n.Less(np.int64(0), k), firsts, body, 2, types)
+    return [n.ConcatFromSequence(found, axis=2)]
+
+
 def slice_at_the_index(n, x, k, count=5):
     def body(i, going, a):
         start = n.Unsqueeze(n.Mod(i, np.int64(6)), ints(0))
@@ -155,6 +201,17 @@ def loop_over_a_length(n, x, k):
 
     steps = n.Gather(n.Shape(x), np.int64(1))
     return loop(n, steps, np.array(True), [n.ReduceMax(x, axes=[1], keepdims=0)], body, 2)
+
+
+def slices_over_a_length(n, x, k):
+    """As TorchScript writes x[:, i:i+1] and x[:, :i+1]."""
+
+    def body(i, going, a):
+        start, end = (n.Unsqueeze(own, ints(0)) for own in (i, n.Add(i, np.int64(1))))
+        row, prefix = (n.Slice(x, own, end, ints(1)) for own in (start, ints(0)))
+        return [going, n.Add(n.Mul(a, row), n.ReduceMean(prefix, axes=[1]))]
+
+    return loop(n, n.Gather(n.Shape(x), np.int64(1)), "", [n.ReduceMax(x, axes=[1])], body, 1)
 
 
 def list_that_a_loop_fills(n, x, k):
@@ -239,7 +296,9 @@ CASES = [
     *(counted_loop, count_at_run_time, loop_with_a_condition, loop_that_breaks, nested),
     *(growing_value, slice_at_the_index, many_slices_at_the_index, loop_over_a_length),
     *(list_that_a_loop_fills, sequences, scan_in_every_direction, halves, reversed_sequences),
-    *(list_over_a_length, recurrent_layers),
+    *(list_over_a_length, recurrent_layers, size_that_only_its_branch_may_use),
+    *(growing_until_a_condition, shrinking_with_the_data, growing_with_the_data),
+    *(list_with_a_first_item, slices_over_a_length),
 ]
 
 

@@ -256,6 +256,13 @@ def truncated_and_padded(n):
     return n.ReduceMean(first, ints(1)), n.Transpose(last), n.ReduceSum(windows, ints(2))
 
 
+@case(b=(1, 2), t=(1, 9))
+def padded_or_cropped_to_one_length(n):
+    x = n.input("b", 2, "t")
+    y = n.Pad(x, shape(n, 0, 0, 0, 0, 0, n.Sub(ints(6), size(n, x, 2))), np.float32(7))
+    return y, n.Conv(y, n.weights(4, 2, 3))
+
+
 @case(p=(0, 20))
 def reductions_of_nothing(n):
     x = n.input(2, "p")
