@@ -192,6 +192,17 @@ class Builder:
         op = Elementwise(function, "bool" if function in COMPARISONS else dtype)
         return self.apply(op, *(self.with_rank(x, rank) for x in nodes))
 
+    def clamped(self, x: Node, low: Node | float, high: Node | float) -> Node:
+        """`x` kept between two bounds. Where they cross, `high` holds."""
+        return self.math("min", self.math("max", x, low), high)
+
+    def invalid_if_negative(self, indices: Node, size: int) -> Node:
+        """Indices along an axis of this size, of which a negative one fails the run.
+
+        A gather or a scatter would otherwise count it from the end.
+        """
+        return self.math("where", self.math("less", indices, 0), size, indices)
+
     def quantise(self, x: Node, zero: Node) -> Node:
         """Quantises `x` to the type of the zero point."""
         return self.math("quantise", x, zero)

@@ -53,7 +53,7 @@ def requantise_in_integers(node: Node, sole: Callable[[Node], bool]) -> Node:
     y = g.math("rescale_once", y, g.constant(multipliers, "int32"), g.constant(shifts, "int32"))
     middle = int(g.known(zero, "zero").item())
     low, high = (int(np.clip(np.rint(end) + middle, 0, 255)) for end in (line.low, line.high))
-    return g.cast(g.math("min", g.math("max", g.math("add", y, middle), low), high), "uint8")
+    return g.cast(g.clamped(g.math("add", y, middle), low, high), "uint8")
 
 
 def _line(g: Builder, x: Node, steps: int) -> _Line | None:

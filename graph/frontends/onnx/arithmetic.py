@@ -151,7 +151,7 @@ def converted(g: Scope, x: Node, dtype: str, saturate: int) -> Node:
         raise Unsupported(f"a cast from {x.dtype} to {dtype}")
     if saturate and dtype in FLOAT8S:
         limit = float(ml_dtypes.finfo(dtype).max)
-        x = g.math("min", g.math("max", g.cast(x, "float32"), -limit), limit)
+        x = g.clamped(g.cast(x, "float32"), -limit, limit)
     return g.cast(x, dtype)
 
 

@@ -37,7 +37,7 @@ def grid_sample(
         point = g.math("add", g.sliced(grid, {grid.rank - 1: range(column, column + 1)}), 1)
         point = g.math("sub", g.math("mul", point, (size - 1) / 2 + margin), margin)
         if padding_mode != "reflection":  # all that is further out reads the same, even infinity
-            point = g.math("min", g.math("max", point, -reach - 1), size + reach - 1)
+            point = g.clamped(point, -reach - 1, size + reach - 1)
         if mode == "nearest":
             near = [(g.math("round", point), g.number(1, x.dtype))]
         elif TAPS[mode] == 4:
@@ -87,7 +87,7 @@ def _padded(g: Scope, at: Node, size: int, margin: float, mode: str) -> Node:
         at = g.math(
             "sub", g.math("abs", g.math("sub", at, g.math("mul", periods, 2 * span))), margin
         )
-    return at if mode == "zeros" else g.math("min", g.math("max", at, 0), size - 1)
+    return at if mode == "zeros" else g.clamped(at, 0, size - 1)
 
 
 CONVERTERS = {

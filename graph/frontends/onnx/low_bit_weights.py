@@ -136,7 +136,7 @@ def gather_block_quantized(
     table = _dequantised(g, codes, zero_points, steps, along, block_size)
 
     size = table.shape[axis]
-    clamped = g.math("min", g.math("max", indices, -size), size - 1)
+    clamped = g.clamped(indices, -size, size - 1)
     inside = g.math("equal", clamped, indices)
     inside = g.reshape(inside, replaced((1,) * table.rank, axis, *indices.shape))
     return g.math("where", inside, g.gather(table, clamped, axis), 0)

@@ -143,7 +143,7 @@ def table_rows(g: Scope, table: Node, ids: Node) -> Node:
     """Looks up the rows of a table. Unlike in a Gather, a negative id makes the run fail."""
     require(table.rank == 2, f"its table {list(table.shape)} is no matrix")
     if ids.value is None or (ids.value < 0).any():
-        ids = g.math("where", g.math("less", ids, 0), table.shape[0], ids)
+        ids = g.invalid_if_negative(ids, table.shape[0])
     return g.gather(table, ids, 0)
 
 

@@ -71,8 +71,7 @@ def max_unpool(
     shape = g.integers(output_shape, "output shape") if output_shape else shape
     require(len(shape) == x.rank and min(shape) > 0, f"its result would be {list(shape)}")
     size = math.prod(shape)
-    listed = g.reshape(positions, (x.size, 1))
-    listed = g.math("where", g.math("less", listed, 0), size, listed)  # none counts from the end
+    listed = g.invalid_if_negative(g.reshape(positions, (x.size, 1)), size)
     zeros = g.expand(g.constant(0, x.dtype), (size,))
     return g.reshape(g.apply(Scatter((0,)), zeros, listed, g.reshape(x, (x.size,))), shape)
 

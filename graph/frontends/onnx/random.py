@@ -79,7 +79,7 @@ def uniform(g: Scope, shape: Shape, dtype: str, low: float, high: float, seed: o
     y = g.math("add", g.math("mul", rest, low), g.math("mul", fraction, high))
     types = ("float32", _result_type(dtype))
     last = min(float(np.nextafter(*np.array([high, low], own))) for own in types)
-    return g.cast(g.math("min", g.math("max", y, low), last), dtype)  # rounding must not give high
+    return g.cast(g.clamped(y, low, last), dtype)  # rounding must not give high
 
 
 def normal(g: Scope, shape: Shape, dtype: str, mean: float, scale: float, seed: object) -> Node:

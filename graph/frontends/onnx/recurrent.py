@@ -37,7 +37,7 @@ def _sized(g: Scope, x: Node | None, *shape: int, dtype: str = "float32") -> Nod
 def _checked(g: Scope, lengths: Node, steps: int) -> Node:
     """The lengths, looked up in a table of the valid ones so that any other makes the run fail."""
     valid = g.constant(np.arange(steps + 1), lengths.dtype)
-    return g.gather(valid, g.math("where", g.math("less", lengths, 0), valid.size, lengths), 0)
+    return g.gather(valid, g.invalid_if_negative(lengths, valid.size), 0)
 
 
 def _layer(cell: Cell, products: Sequence[tuple[Product, Product]] = ()) -> Converter:

@@ -34,7 +34,7 @@ def log_sum_exp(g: Builder, x: Node, axes: Shape) -> Node:
     only_floats(x)
     # Taking the largest out avoids overflow, unless that is infinite itself.
     limit = float(np.finfo(x.dtype).max)
-    top = g.math("min", g.math("max", g.reduce("max", x, axes), -limit), limit)
+    top = g.clamped(g.reduce("max", x, axes), -limit, limit)
     total = g.reduce("sum", g.math("exp", g.math("sub", x, top)), axes)
     return g.math("add", g.math("log", total), top)
 

@@ -129,7 +129,7 @@ def tensor_scatter(
     if mode == "circular":  # a negative remainder counts from the end
         at = g.math("sub", at, g.math("mul", g.math("div", at, length), length))
     else:
-        at = g.math("where", g.math("less", at, 0), length, at)
+        at = g.invalid_if_negative(at, length)
     places = g.concat([g.expand(g.coordinates(at, 0), at.shape), at], 2)
     # Each step of each sample is one update.
     op, others = Scatter((0, axis)), [own for own in range(1, cache.rank) if own != axis]

@@ -101,7 +101,7 @@ class SizeTable:
             high = self._default_bound(g.name)
         low, high = max(min(low, high), 0), max(high, 0)
         if (low, high) != (0, most):  # an estimate may be wrong, as after an overflow
-            clamped = g.math("min", g.math("max", count, low), high)
+            clamped = g.clamped(count, low, high)
             count = g.apply(Checked(Fault.OVER_BOUND), clamped, g.math("equal", clamped, count))
         size = self._measured[estimate] = self._new_symbol(g, count, low, high)
         return size

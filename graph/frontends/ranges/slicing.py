@@ -58,7 +58,7 @@ def _clamped(b: PaddedBuilder, index: Dim | Node, size: Dim, low: int, beyond: i
             raise b.refusal((index,), f"its bound {index} counts from the end at only some sizes")
     g, given = b.g, _as_node(b, index)
     given = g.math("where", g.math("less", given, 0), g.math("add", given, b.number(size)), given)
-    return g.math("min", g.math("max", given, low), b.number(size + beyond))
+    return g.clamped(given, low, b.number(size + beyond))
 
 
 def _longest(low: Dim, high: Dim) -> int:

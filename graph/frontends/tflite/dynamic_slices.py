@@ -25,8 +25,8 @@ def window_at(g: OnnxOpBuilder, x: Node, begin: Node, sizes: Shape) -> Node:
         if size == -1:
             size = x.shape[axis] - g.integers(start, "a start, up to the end of its axis,")[0]
         if not (is_known(start) and size == x.shape[axis] and g.integers(start, "start") == (0,)):
-            places = g.math("add", _not_negative(g, start, x.shape[axis]), _range(g, size, start))
-            x = g.gather(x, places, axis)
+            first = g.invalid_if_negative(start, x.shape[axis])
+            x = g.gather(x, g.math("add", first, _range(g, size, start)), axis)
     return x
 
 
@@ -38,7 +38,7 @@ def update_slice(g: OnnxOpBuilder, x: Node, update: Node, begin: Node) -> Node:
     axes = tuple(axis for axis in range(x.rank) if room[axis])
     if not axes:
         return update
-    first = [g.math("min", g.math("max", starts[axis], 0), room[axis]) for axis in axes]
+    first = [g.clamped(starts[axis], 0, room[axis]) for axis in axes]
     offsets = np.indices([update.shape[axis] for axis in axes]).reshape(len(axes), -1).T
     indices = g.math("add", g.concat(first, 0), g.constant(offsets, begin.dtype))
     later = (axis for axis in range(axes[0], x.rank) if axis not in axes)
@@ -48,12 +48,8 @@ def update_slice(g: OnnxOpBuilder, x: Node, update: Node, begin: Node) -> Node:
 
 def update_row(g: OnnxOpBuilder, x: Node, row: Node, index: Node) -> Node:
     """x with another row at an index on its first axis. A run fails if it has no such row."""
-    return g.apply(Scatter((0,)), x, g.reshape(_not_negative(g, index, x.shape[0]), (1, 1)), row)
-
-
-def _not_negative(g: OnnxOpBuilder, index: Node, size: int) -> Node:
-    """An index that is out of range if it was negative, which would else count from the end."""
-    return g.math("where", g.math("less", index, 0), size, index)
+    place = g.reshape(g.invalid_if_negative(index, x.shape[0]), (1, 1))
+    return g.apply(Scatter((0,)), x, place, row)
 
 
 def _range(g: OnnxOpBuilder, size: int, like: Node) -> Node:

@@ -107,4 +107,4 @@ class FloatCell:
         return node_of(activated(self.g, x, self.activation))
 
     def _clipped(self, x: Node, limit: float) -> Node:
-        return self.g.math("min", self.g.math("max", x, -limit), limit) if limit > 0 else x
+        return self.g.clamped(x, -limit, limit) if limit > 0 else x

@@ -55,14 +55,14 @@ class IntegerCell:
         biases = None if weights.norms else self._merged(weights.biases.values(), "int32")
         factors = self._factors(weights.from_input.values(), self.data)
         y = self._product(x, _zero(self.data), weights.from_input.values(), biases, factors)
-        return self.g.cast(self._clamped(y, *INT16), "int16")
+        return self.g.cast(self.g.clamped(y, *INT16), "int16")
 
     def step(self, given: Node, h: Node, c: Node) -> list[Node]:
         """The next output and cell, from one step's rows of `from_input`."""
         g, weights, recurrent = self.g, self.weights, self.weights.recurrent.values()
         factors = self._factors(recurrent, self.output_state)
         recalled = self._product(h, _zero(self.output_state), recurrent, None, factors)
-        merged = self._clamped(g.math("add", recalled, g.cast(given, "int32")), *INT16)
+        merged = g.clamped(g.math("add", recalled, g.cast(given, "int32")), *INT16)
         totals, c = weights.split(g, merged), g.cast(c, "int32")
 
         def opening(gate: str, cell: Node, curve: str = "fixed_sigmoid") -> Node:
@@ -75,7 +75,7 @@ class IntegerCell:
         kept = shifted_down(g, g.math("mul", forget, c), CURVE_POINT)
         limit = _quantised_clip(self.cell_clip, self.cell_state)
         bounds = (-limit, limit) if limit > 0 else INT16
-        cell = g.cast(self._clamped(g.math("add", kept, taken), *bounds), "int16")
+        cell = g.cast(self.g.clamped(g.math("add", kept, taken), *bounds), "int16")
         c = g.cast(cell, "int32")
         squashed = self._curve("fixed_tanh", c, self._cell_point)
         return [self._output(g.math("mul", opening("output", c), squashed)), cell]
@@ -111,7 +111,7 @@ class IntegerCell:
             product = g.math("mul", cell, g.constant(self._merged([peephole], "int16"), "int32"))
             factor = 2.0**-self._cell_point * float(scale_of(peephole.tensor))
             share = rescaled(g, product, float(np.float32(factor / float(self._scale(gate)))))
-            total = self._clamped(g.math("add", total, share), *INT16)
+            total = g.clamped(g.math("add", total, share), *INT16)
         return self._normalised(gate, total) if weights.norms else total
 
     def _normalised(self, gate: str, total: Node) -> Node:
@@ -127,7 +127,7 @@ class IntegerCell:
         y = g.math("mul", by_inverse_root(g, centred, variance, 0), factors)
         y = g.math("add", y, g.constant(self._merged([self.weights.biases[gate]], "int32")))
         y = rescaled(g, shifted_down(g, y, NORM_POINT), float(scale) * 2**GATE_POINT)
-        return self._clamped(y, *INT16)
+        return g.clamped(y, *INT16)
 
     def _scale(self, gate: str) -> np.float32:
         """The scale of a gate's total, before any normalisation."""
@@ -165,10 +165,7 @@ class IntegerCell:
         return self.g.math(function, self.g.math("mul", x, 1 << (CURVE_POINT - point)))
 
     def _codes(self, steps: Node, zero: int, low: int = 0, high: int = HIGHEST) -> Node:
-        return self.g.cast(self._clamped(self.g.math("add", steps, zero), low, high), "uint8")
-
-    def _clamped(self, x: Node, low: int, high: int) -> Node:
-        return self.g.math("min", self.g.math("max", x, low), high)
+        return self.g.cast(self.g.clamped(self.g.math("add", steps, zero), low, high), "uint8")
 
 
 def _quantised_clip(limit: float, tensor: Tensor) -> int:

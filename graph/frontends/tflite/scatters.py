@@ -16,8 +16,7 @@ LIMIT = "Not on a GPU"
 def scatter_nd(g: OnnxOpBuilder, indices: Node, updates: Node, shape: Node) -> Node:
     sizes = g.integers(shape, "shape")
     require(min(sizes, default=0) > 0, f"its shape is {list(sizes)}")
-    # A negative index does not count from the end, so it is made one that fails.
-    indices = g.math("where", g.math("less", indices, 0), max(sizes), indices)
+    indices = g.invalid_if_negative(indices, max(sizes))
     zeros = g.expand(g.constant(0, updates.dtype), sizes)
     return g.onnx("ScatterND", zeros, indices, updates, reduction="add")
 
