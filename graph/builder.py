@@ -155,6 +155,10 @@ class Builder:
         none = (0,) * x.rank
         return self.apply(Pad(replaced(none, axis, before), replaced(none, axis, after), 0), x)
 
+    def padded_to(self, x: Node, axis: int, length: int) -> Node:
+        """`x` with zeros at the end of an axis, if that is shorter than `length`."""
+        return self.padded(x, axis, 0, length - x.shape[axis]) if x.shape[axis] < length else x
+
     def concat(self, parts: Sequence[Node], axis: int) -> Node:
         return parts[0] if len(parts) == 1 else self.apply(Concat(axis), *parts)
 

@@ -1,6 +1,6 @@
 """Cuts an ONNX file at named tensors, and finds the types of those that become inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from onnx import TensorProto, defs
 from tilewright.graph.frontends.common.dataflow import Dataflow, FileNode
 from tilewright.graph.frontends.onnx.declared import declared_dtype, declared_shape, dtype_name
 from tilewright.graph.frontends.onnx.file import OnnxFile
-from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, subgraphs
+from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, all_nodes, subgraphs
 from tilewright.graph.frontends.onnx.inference import inferred_values
 from tilewright.graph.tensor import Shape
 
@@ -26,7 +26,7 @@ def dataflow_of(file: OnnxFile) -> Dataflow:
 
 
 def _file_node(node: onnx.NodeProto) -> FileNode:
-    nodes = list(_with_inner_nodes(node))
+    nodes = list(all_nodes([node]))
     inner_outputs = [y.name for own in nodes for graph in subgraphs(own) for y in graph.output]
     # A subgraph's own values count as read too. No outer node makes them, so they do no harm.
     reads = (*(name for own in nodes for name in own.input), *inner_outputs)
@@ -37,13 +37,6 @@ def _file_node(node: onnx.NodeProto) -> FileNode:
         layers=sum(any(word in str(own.op_type) for word in LAYER_WORDS) for own in nodes),
         reads_only_shapes=node.op_type in ("Shape", "Size"),
     )
-
-
-def _with_inner_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    yield node
-    for graph in subgraphs(node):
-        for inner in graph.node:
-            yield from _with_inner_nodes(inner)
 
 
 def cut_onnx(file: OnnxFile) -> tuple[OnnxFile, list[str]]:

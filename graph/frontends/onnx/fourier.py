@@ -60,7 +60,7 @@ class Fourier:
         if factors is not None:
             x = g.math("mul", x, g.constant(factors[:, None], x.dtype))
         x = _swapped(g, x, len(outer))
-        return self._factored(g, _lengthened(g, x, self.length))
+        return self._factored(g, g.padded_to(x, x.rank - 1, self.length))
 
     def _factored(self, g: Scope, x: Node) -> Node:
         """Transforms [..., parts, length] into [..., bins, parts]."""
@@ -90,7 +90,9 @@ class Fourier:
         kernel = np.zeros(size, complex)
         offsets = np.arange(1 - self.length, self.bins)
         kernel[offsets] = chirp[np.abs(offsets)].conj() / size
-        spectrum = Fourier(size, size)._factored(g, _lengthened(g, _times(g, x, chirp), size))
+        spectrum = Fourier(size, size)._factored(
+            g, g.padded_to(_times(g, x, chirp), axis + 1, size)
+        )
         filtered = _times(g, _swapped(g, spectrum, axis), np.fft.fft(kernel))
         convolved = _swapped(g, Fourier(size, self.bins, 1)._factored(g, filtered), axis)
         y = _times(g, convolved, chirp[: self.bins])
@@ -134,9 +136,3 @@ def _product(g: Scope, x: Node, matrix: Array) -> Node:
 def _swapped(g: Scope, x: Node, axis: int) -> Node:
     """Exchanges an axis with the next."""
     return g.transpose(x, (*range(axis), axis + 1, axis, *range(axis + 2, x.rank)))
-
-
-def _lengthened(g: Scope, x: Node, length: int) -> Node:
-    """Fills the last axis up with zeros."""
-    missing = length - x.shape[-1]
-    return g.padded(x, x.rank - 1, 0, missing) if missing else x

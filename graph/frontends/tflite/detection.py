@@ -59,9 +59,9 @@ def post_process(
     width = 1 if use_regular_nms else each
     results = []
     for x in (corners, g.cast(kinds, "float32"), values):
-        x = _extended(g, _first(g, x, count), width, axis=1)
+        x = g.padded_to(_first_rows(g, x, count), 1, width)
         x = g.reshape(x, (1, x.shape[0] * width, *x.shape[2:]))
-        results.append(_extended(g, x, most * each, axis=1))
+        results.append(g.padded_to(x, 1, most * each))
     return [*results, g.cast(count, "float32")]
 
 
@@ -93,7 +93,7 @@ def _by_best_class(
     """The fast form: one suppression by each box's best score, and then its `each` best classes."""
     best = g.reshape(g.reduce("max", scores, [1]), (1, 1, scores.shape[0]))
     rows, count = selected_boxes(g, boxes, best, g.constant(most, "int64"), thresholds)
-    places = g.indexed(_first(g, rows, count), [..., 2])
+    places = g.indexed(_first_rows(g, rows, count), [..., 2])
     values, kinds = top_k(g, g.gather(scores, places, 0), k=min(each, scores.shape[1]))
     return places, kinds, values, count
 
@@ -105,8 +105,8 @@ def _by_class(
     by_class = g.with_rank(g.transpose(scores, (1, 0)), 3)
     limit = g.constant(min(each, most), "int64")
     rows, count = selected_boxes(g, boxes, by_class, limit, thresholds)
-    rows = _first(g, rows, count)
-    values = _first(g, g.onnx("GatherND", by_class, rows), count, -math.inf)
+    rows = _first_rows(g, rows, count)
+    values = _first_rows(g, g.onnx("GatherND", by_class, rows), count, -math.inf)
     values, order = top_k(g, values, k=min(most, values.size))
     rows = g.gather(rows, order, 0)
     kinds, values = g.indexed(rows, [..., slice(1, 2)]), g.indexed(values, [..., None])
@@ -133,21 +133,16 @@ def non_max_suppression(
     else:
         listed = g.with_rank(boxes, 3), g.with_rank(scores, 3)
         rows, count = selected_boxes(g, *listed, most, thresholds, inclusive=True)
-        places = g.indexed(_first(g, rows, count), [..., 2])
+        places = g.indexed(_first_rows(g, rows, count), [..., 2])
         values = g.gather(scores, places, 0)
     lists = [g.cast(places, "int32"), values] if sigma else [g.cast(places, "int32")]
-    lists = [_extended(g, _first(g, x, count), room, axis=0) for x in lists]
+    lists = [g.padded_to(_first_rows(g, x, count), 0, room) for x in lists]
     return [*lists, g.cast(g.reshape(count, ()), "int32")]
 
 
-def _first(g: OnnxOpBuilder, x: Node, count: Node, rest: float = 0) -> Node:
+def _first_rows(g: OnnxOpBuilder, x: Node, count: Node, rest: float = 0) -> Node:
     """A tensor with a number in place of all but its first `count` rows."""
     return g.math("where", g.math("less", g.coordinates(x, 0), count), x, rest)
-
-
-def _extended(g: OnnxOpBuilder, x: Node, length: int, axis: int) -> Node:
-    """A tensor with zeros at the end of an axis, up to a length."""
-    return g.padded(x, axis, 0, length - x.shape[axis]) if x.shape[axis] < length else x
 
 
 OPERATORS = {
