@@ -7,6 +7,7 @@ from functools import partial
 
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Reshape
+from tilewright.graph.ops.scatter import Scatter
 from tilewright.graph.rewrites.access import read_in_place, store_in_place
 from tilewright.graph.rewrites.attention import attention_regions
 from tilewright.graph.rewrites.broadcasts import sink_broadcast
@@ -61,7 +62,9 @@ def simplify(
         else:
             graph = graph.rewrite(fold_constant)
         graph = graph.rewrite(sink_transpose).rewrite(drop_idle_transpose)
-        graph = graph.rewrite(sink_broadcast).rewrite(scatter_rows)
+        graph = graph.rewrite(sink_broadcast)
+        if any(isinstance(node.op, Scatter) for node in graph.nodes):
+            graph = graph.rewrite(scatter_rows)
     if level >= 2:
         graph = graph.rewrite(fold_padding)
     exact = ExactLayers(graph)

@@ -5,6 +5,7 @@ The time of a 1-D convolution then follows the true length, however long the pad
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache, partial
 
 from tilewright.graph.model import Graph, Node, unreshaped
 from tilewright.graph.ops.basic import Reshape
@@ -20,7 +21,7 @@ def shorten_masks(graph: Graph, signature: Signature | None) -> Graph:
     """Gives a halo to each mask that only 1-D windows read."""
     if signature is None:
         return graph
-    padding = padding_bounds(graph, signature)
+    padding = cache(partial(padding_bounds, graph, signature))  # few models need it
     halos: dict[Node, list[int | None]] = defaultdict(list)
     for y in graph.outputs.values():
         halos[y].append(None)
@@ -33,7 +34,7 @@ def shorten_masks(graph: Graph, signature: Signature | None) -> Graph:
         op, needed = node.op, halos[node]
         if not isinstance(op, Mask) or op.axis != 1 or node.task.epilogue or None in needed:
             return node
-        in_place = _may_overwrite(graph, node, padding)
+        in_place = _may_overwrite(graph, node, padding())
         own = replace(op, halo=max(filter(None, needed)), in_place=in_place)
         return replace(node, task=replace(node.task, op=own))
 

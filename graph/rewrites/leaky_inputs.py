@@ -36,7 +36,7 @@ def fuse_leaky_inputs(graph: Graph) -> Graph:
         task = replace(node.task, op=replace(node.op, leak=slope))
         return replace(node, task=task).reading((x, weights))
 
-    return graph.rewrite(fused)
+    return graph.rewrite(fused) if needed_twice else graph
 
 
 def _activated_data(node: Node) -> tuple[Node, float] | None:
