@@ -9,10 +9,10 @@ from tilewright.graph.ops.control import Captured, Carried, Collect, End, Final
 from tilewright.graph.ops.padded import COUNT
 from tilewright.graph.tensor import ShapeError
 
-MOST_UNROLLED = 100_000  # nodes, beyond which a block stays one
+MOST_UNROLLED_NODES = 100_000  # beyond which a block stays one
 
 
-def unrolled(graph: Graph, most_iterations: int = MOST_UNROLLED) -> Graph:
+def unrolled(graph: Graph, most_iterations: int = MOST_UNROLLED_NODES) -> Graph:
     """The graph without the blocks that are known to run from once to `most_iterations` times."""
     if not graph.blocks:
         return graph
@@ -77,7 +77,7 @@ class _Copier:
         inside = (self._graph.nodes[at] for at in block.positions)
         copies = sum(self._graph.runs(x) for x in inside) if count > 1 else 0
         fills_rows = all(x.op.rows == count for x in block.results if isinstance(x.op, Collect))
-        return 0 < count <= self._most_iterations and copies <= MOST_UNROLLED and fills_rows
+        return 0 < count <= self._most_iterations and copies <= MOST_UNROLLED_NODES and fills_rows
 
     def _unroll(self, block: Block) -> None:
         new, g = self.new, Builder(block.begin.name)

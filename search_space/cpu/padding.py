@@ -82,7 +82,7 @@ def _copy_line(
     lanes: int,
     threads: int,
 ) -> None:
-    """The same for a 1-D image, in pieces, as far as the true outputs' windows reach."""
+    """Emits the padded copy of a 1-D image, in pieces, as far as the true outputs read."""
     (*_, width, channels), x = frame.shape, g.x
     pieces = Tiling(x.size, lanes * ceil_div(ITEM_ELEMENTS, lanes * channels))
     copy = Output.converting(frame, image.dtype)

@@ -20,9 +20,9 @@ MOST_THREADS = 512
 
 
 class GpuArgSort(GenericTemplate):
-    """Gives each row to a block, in which every thread offers the best that is left of its share.
+    """Gives each row to a block, in which every thread holds the best that is left of its share.
 
-    The block takes one offer in each round, and only the thread that made it looks again.
+    The block takes one candidate in each round, and only the thread that held it looks again.
     """
 
     name, operators = "cuda.generic.argsort", (ArgSort,)
@@ -43,14 +43,14 @@ class GpuArgSort(GenericTemplate):
             position, taken = b.variable(b.as_index(-1)), b.variable(b.as_index(-1))
             with b.loop(output.shape[1]) as rank:
                 with b.when(_equal(position.get(), taken.get())):
-                    self._next_offer(rows, thread.job, thread.rank, threads, key, position)
+                    self._next_candidate(rows, thread.job, thread.rank, threads, key, position)
                 best = thread.all_reduce(minimum, [key.get()])(0)
-                offer = ir.select(_equal(key.get(), best), position.get(), length)
-                taken.set(thread.all_reduce(minimum, [offer])(0))
+                candidate = ir.select(_equal(key.get(), best), position.get(), length)
+                taken.set(thread.all_reduce(minimum, [candidate])(0))
                 with b.when(thread.rank < 1):
                     output.store((thread.job, rank), ir.cast(taken.get(), "int64"))
 
-    def _next_offer(
+    def _next_candidate(
         self, rows: View, row: Index, first: Index, step: int, key: Variable, position: Variable
     ) -> None:
         """Sets a key and position to the next in order. A position past the row is none."""

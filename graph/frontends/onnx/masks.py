@@ -22,7 +22,7 @@ def true_places(g: Scope, mask: Node) -> tuple[Node, Node]:
 
 
 def true_indices(g: Scope, mask: Node) -> tuple[Node, Node]:
-    """The same for a mask with one axis, as indices whose padding is zeros."""
+    """The indices of the true elements of a list, with zeros as padding, and their count."""
     places, count = true_places(g, mask)
     indices = g.reshape(places, (places.size,))
     return indices if is_known(indices) else g.apply(Mask(0, 0), indices, count), count

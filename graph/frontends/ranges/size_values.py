@@ -33,7 +33,7 @@ class SizeValues:
         return None if values is None or any(size is None for size in values.flat) else values
 
     def _partly_known(self, node: Node) -> Array | None:
-        """The same, with None for each element that is undecided."""
+        """A small node's elements as sizes, with None for each that is undecided."""
         if node not in self._values:
             try:
                 values = np.asarray(self._evaluated(node), object)

@@ -18,7 +18,7 @@ def progression_length(start: Dim, stop: Dim, step: int) -> Dim:
 
 
 def progression_count(g: Builder, start: Node, stop: Node, step: int) -> Node:
-    """The same as a node, from nodes."""
+    """The length of a Python range whose start and stop are nodes."""
     distance = g.math("max", g.math("sub", *((stop, start) if step > 0 else (start, stop))), 0)
     if abs(step) == 1:
         return distance

@@ -49,21 +49,23 @@ class FloatCell:
         merged = g.math("add", self._product(h, list(weights.recurrent.values())), given)
         totals = weights.split(g, merged)
 
-        def opening(gate: str, cell: Node) -> Node:
-            return g.math("sigmoid", self._completed(gate, totals[gate], cell))
+        def gate_value(gate: str, cell: Node) -> Node:
+            return g.math("sigmoid", self._gate_total(gate, totals[gate], cell))
 
-        forget = opening("forget", c)
-        let_in = opening("input", c) if "input" in totals else g.math("sub", 1, forget)
-        taken = g.math("mul", let_in, self._activated(self._completed("cell", totals["cell"], c)))
-        c = self._clipped(g.math("add", g.math("mul", forget, c), taken), self.cell_clip)
-        h = g.math("mul", opening("output", c), self._activated(c))
+        forget = gate_value("forget", c)
+        input_gate = gate_value("input", c) if "input" in totals else g.math("sub", 1, forget)
+        added = g.math(
+            "mul", input_gate, self._activated(self._gate_total("cell", totals["cell"], c))
+        )
+        c = self._clipped(g.math("add", g.math("mul", forget, c), added), self.cell_clip)
+        h = g.math("mul", gate_value("output", c), self._activated(c))
         if weights.projection:
             h = self._product(h, [weights.projection])
             h = g.math("add", h, weights.projection_bias.node) if weights.projection_bias else h
             h = self._clipped(h, self.projection_clip)
         return [h, c]
 
-    def _completed(self, gate: str, total: Node, cell: Node) -> Node:
+    def _gate_total(self, gate: str, total: Node, cell: Node) -> Node:
         """A gate's total with its peephole and its normalisation."""
         g, weights = self.g, self.weights
         if peephole := weights.peepholes.get(gate):

@@ -1,7 +1,7 @@
 """The cell of TFLite's integer LSTM, with every rounding of LiteRT's kernel.
 
 Data and weights are int8, and the cell is int16. A gate's total is an int16 with three whole bits,
-and its opening one with none. All of them are computed in int32.
+and its value one with none. All of them are computed in int32.
 """
 
 import math
@@ -61,24 +61,26 @@ class IntegerCell:
         """The next output and cell, from one step's rows of `from_input`."""
         g, weights, recurrent = self.g, self.weights, self.weights.recurrent.values()
         factors = self._factors(recurrent, self.output_state)
-        recalled = self._product(h, _zero(self.output_state), recurrent, None, factors)
-        merged = g.clamped(g.math("add", recalled, g.cast(given, "int32")), *INT16)
+        from_state = self._product(h, _zero(self.output_state), recurrent, None, factors)
+        merged = g.clamped(g.math("add", from_state, g.cast(given, "int32")), *INT16)
         totals, c = weights.split(g, merged), g.cast(c, "int32")
 
-        def opening(gate: str, cell: Node, curve: str = "fixed_sigmoid") -> Node:
-            return self._curve(curve, self._completed(gate, totals[gate], cell), GATE_POINT)
+        def gate_value(gate: str, cell: Node, curve: str = "fixed_sigmoid") -> Node:
+            return self._curve(curve, self._gate_total(gate, totals[gate], cell), GATE_POINT)
 
-        forget = opening("forget", c)
-        let_in = opening("input", c) if "input" in totals else g.math("sub", CURVE_ONE - 1, forget)
-        taken = g.math("mul", let_in, opening("cell", c, "fixed_tanh"))
-        taken = shifted_down(g, taken, 2 * CURVE_POINT - self._cell_point)
+        forget = gate_value("forget", c)
+        input_gate = (
+            gate_value("input", c) if "input" in totals else g.math("sub", CURVE_ONE - 1, forget)
+        )
+        added = g.math("mul", input_gate, gate_value("cell", c, "fixed_tanh"))
+        added = shifted_down(g, added, 2 * CURVE_POINT - self._cell_point)
         kept = shifted_down(g, g.math("mul", forget, c), CURVE_POINT)
         limit = _quantised_clip(self.cell_clip, self.cell_state)
         bounds = (-limit, limit) if limit > 0 else INT16
-        cell = g.cast(self.g.clamped(g.math("add", kept, taken), *bounds), "int16")
+        cell = g.cast(self.g.clamped(g.math("add", kept, added), *bounds), "int16")
         c = g.cast(cell, "int32")
-        squashed = self._curve("fixed_tanh", c, self._cell_point)
-        return [self._output(g.math("mul", opening("output", c), squashed)), cell]
+        cell_tanh = self._curve("fixed_tanh", c, self._cell_point)
+        return [self._output(g.math("mul", gate_value("output", c), cell_tanh)), cell]
 
     @property
     def _cell_point(self) -> int:
@@ -104,7 +106,7 @@ class IntegerCell:
         bounds = (SIGN - limit, SIGN + limit) if limit > 0 else (0, HIGHEST)
         return self._codes(y, _zero(self.output_state), *bounds)
 
-    def _completed(self, gate: str, total: Node, cell: Node) -> Node:
+    def _gate_total(self, gate: str, total: Node, cell: Node) -> Node:
         """A gate's total with its peephole and its normalisation."""
         g, weights = self.g, self.weights
         if peephole := weights.peepholes.get(gate):

@@ -41,7 +41,7 @@ def state_operands(subgraph: Subgraph) -> list[int]:
 
 
 def variable_tensors(subgraph: Subgraph) -> dict[str, Tensor]:
-    """Those of them that are no inputs, each by the name that it has as state."""
+    """The LSTMs' variable tensors that are no inputs, each by the name that it has as state."""
     return {name: subgraph.tensors[at] for at, name in _state_names(subgraph).items()}
 
 

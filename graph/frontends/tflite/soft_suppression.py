@@ -16,7 +16,7 @@ def soft_suppression(
     """The positions and final scores of `steps` selections, and how many of those are true.
 
     The `settings` are the IoU threshold, the score threshold, and the Gaussian's sigma. A box that
-    is out of the running has the score minus infinity.
+    is selected or suppressed has the score minus infinity.
     """
     only_float32(boxes, scores, *settings)
     overlap, least, sigma = (g.reshape(x, (1,)) for x in settings)

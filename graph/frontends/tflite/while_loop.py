@@ -144,9 +144,9 @@ class _While:
             name: unknown(walk.variables[name]) for name in self._assigned
         }
         # What is unsupported is listed when the condition is converted again, for the loop.
-        unheard = replace(walk.context, diagnostics=Diagnostics(walk.context.file.path))
+        silent = replace(walk.context, diagnostics=Diagnostics(walk.context.file.path))
         try:
-            condition = self._holds(replace(walk, context=unheard), arguments, variables)
+            condition = self._holds(replace(walk, context=silent), arguments, variables)
         except OperandRefused:
             return None
         require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
