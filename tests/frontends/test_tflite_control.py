@@ -5,6 +5,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import tilewright
+from support import in_process
 from support.lite import Lite, invoked
 from support.lite_loops import (
     FIRST_TOTAL,
@@ -12,6 +13,7 @@ from support.lite_loops import (
     function,
     joined,
     like,
+    number,
     recurrent,
     repeated,
     updated,
@@ -98,3 +100,16 @@ def test_a_keras_lstm_through_the_converters_defaults(tmp_path):
         pytest.skip("it needs ../shared")
     outputs = load_model(folder / "model.tflite").graph.evaluate(np.load(folder / "inputs.npz"))
     assert_same(list(outputs.values()), list(np.load(folder / "expected.npz").values()))
+
+
+def test_a_body_that_returns_its_arguments_in_another_order_swaps_them(tmp_path):
+    m = Lite()
+    firsts = [number(m, 0), m.input(4), m.input(4)]
+    _, a, b = repeated(
+        m,
+        firsts,
+        lambda s, i, *_: s.LESS(i, 3, dtype="bool"),
+        lambda s, i, a, b: [s.ADD(i, 1), b, a],
+    )
+    path, (feeds,) = m.returning(a, b).save(tmp_path / "m.tflite"), m.stream(1)
+    assert_same(in_process.outputs(path, feeds), list(feeds.values())[::-1])
