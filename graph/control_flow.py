@@ -141,24 +141,6 @@ def either(g: Builder, condition: Node, first: Node, second: Node) -> Node:
     return g.cast(chosen, first.dtype)
 
 
-def repeat_while(
-    g: Builder,
-    condition: Callable[[Nodes, Nodes], Node],
-    body: Callable[[Nodes, Nodes], Nodes],
-    firsts: Nodes,
-    fixed: Nodes,
-    limit: int,
-) -> list[Node]:
-    """Applies `body` to some values while `condition` holds, at most `limit` times.
-
-    Both functions take the values, and then the `fixed` operands.
-    """
-    block = BlockBuilder(g, condition=condition(firsts, fixed))
-    inside = list(map(block.capture, fixed))
-    nexts = body(list(map(block.carry, firsts)), inside)
-    return block.close(nexts, (), condition(nexts, inside), limit)[0]
-
-
 def scan(
     g: Builder,
     step: Callable[[Nodes, Nodes], tuple[Nodes, Nodes]],

@@ -8,7 +8,7 @@ from tilewright.codegen.targets.target import make_target
 from tilewright.compiler.assemble import Assembler
 from tilewright.compiler.workload import Workload
 from tilewright.graph.builder import Builder
-from tilewright.graph.control_flow import branch, repeat_while, scan
+from tilewright.graph.control_flow import BlockBuilder, branch, scan
 from tilewright.graph.frontends.load import LoadedModel
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.basic import Input, Reshape
@@ -69,14 +69,13 @@ def nested(x, n):
         total, rows = values
         return scan(g, lambda s, r: ([g.math("add", s[0], r[0])], []), [total], [rows])[0]
 
-    def body(values, fixed):
-        i, total = values
-        is_even = g.math("equal", g.math("and", i, 1), 0)
-        (total,) = branch(g, is_even, summed, lambda v: [g.math("mul", v[0], 2)], [total, fixed[1]])
-        return [g.math("add", i, 1), total]
-
     firsts = [g.constant(0, "int64"), g.math("neg", row(x, 0))]
-    return repeat_while(g, lambda v, f: g.math("less", v[0], f[0]), body, firsts, [n, x], 10)
+    block = BlockBuilder(g, condition=g.math("less", firsts[0], n))
+    (n, x), (i, total) = map(block.capture, (n, x)), map(block.carry, firsts)
+    is_even = g.math("equal", g.math("and", i, 1), 0)
+    (total,) = branch(g, is_even, summed, lambda v: [g.math("mul", v[0], 2)], [total, x])
+    i = g.math("add", i, 1)
+    return block.close([i, total], (), g.math("less", i, n), limit=10)[0]
 
 
 def nested_in_numpy(x, n):

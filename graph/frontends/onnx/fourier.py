@@ -90,9 +90,8 @@ class Fourier:
         kernel = np.zeros(size, complex)
         offsets = np.arange(1 - self.length, self.bins)
         kernel[offsets] = chirp[np.abs(offsets)].conj() / size
-        spectrum = Fourier(size, size)._factored(
-            g, g.padded_to(_times(g, x, chirp), axis + 1, size)
-        )
+        chirped = g.padded_to(_times(g, x, chirp), axis + 1, size)
+        spectrum = Fourier(size, size)._factored(g, chirped)
         filtered = _times(g, _swapped(g, spectrum, axis), np.fft.fft(kernel))
         convolved = _swapped(g, Fourier(size, self.bins, 1)._factored(g, filtered), axis)
         y = _times(g, convolved, chirp[: self.bins])

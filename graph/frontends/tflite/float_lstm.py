@@ -54,9 +54,8 @@ class FloatCell:
 
         forget = gate_value("forget", c)
         input_gate = gate_value("input", c) if "input" in totals else g.math("sub", 1, forget)
-        added = g.math(
-            "mul", input_gate, self._activated(self._gate_total("cell", totals["cell"], c))
-        )
+        candidate = self._activated(self._gate_total("cell", totals["cell"], c))
+        added = g.math("mul", input_gate, candidate)
         c = self._clipped(g.math("add", g.math("mul", forget, c), added), self.cell_clip)
         h = g.math("mul", gate_value("output", c), self._activated(c))
         if weights.projection:

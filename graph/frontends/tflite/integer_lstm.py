@@ -1,7 +1,7 @@
 """The cell of TFLite's integer LSTM, with every rounding of LiteRT's kernel.
 
 Data and weights are int8, and the cell is int16. A gate's total is an int16 with three whole bits,
-and its value one with none. All of them are computed in int32.
+and its value an int16 with none. All of them are computed in int32.
 """
 
 import math
@@ -77,7 +77,7 @@ class IntegerCell:
         kept = shifted_down(g, g.math("mul", forget, c), CURVE_POINT)
         limit = _quantised_clip(self.cell_clip, self.cell_state)
         bounds = (-limit, limit) if limit > 0 else INT16
-        cell = g.cast(self.g.clamped(g.math("add", kept, added), *bounds), "int16")
+        cell = g.cast(g.clamped(g.math("add", kept, added), *bounds), "int16")
         c = g.cast(cell, "int32")
         cell_tanh = self._curve("fixed_tanh", c, self._cell_point)
         return [self._output(g.math("mul", gate_value("output", c), cell_tanh)), cell]
