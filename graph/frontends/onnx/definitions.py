@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import defs, helper
 
-from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, all_nodes, subgraphs
+from tilewright.graph.frontends.onnx.functions import DEFAULT_DOMAINS, all_graphs, all_nodes
 from tilewright.graph.tensor import ShapeError
 
 Schema = Any  # the stubs of `defs.OpSchema` lack its function bodies
@@ -98,18 +98,14 @@ def _function(
     return function
 
 
-def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
-
-
 def _made_in(graph: onnx.GraphProto) -> Iterator[str]:
-    for own in _graphs(graph):
+    for own in all_graphs(graph):
         yield from (value.name for value in (*own.input, *own.initializer))
         yield from (name for node in own.node for name in node.output)
 
 
 def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for own in _graphs(graph):
+    for own in all_graphs(graph):
         for value in (*own.input, *own.initializer, *own.output):
             value.name = names.get(value.name, value.name)
         for listed in (x for node in own.node for x in (node.input, node.output)):

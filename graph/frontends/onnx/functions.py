@@ -83,6 +83,11 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """A graph, and its subgraphs at any depth."""
+    return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
+
+
 def _adopt_opset(function: onnx.FunctionProto, opset: int) -> None:
     """Gives a function the model's opset, if its operators are the same in both opsets.
 

@@ -11,7 +11,7 @@ from tilewright.graph.frontends.common.import_options import LARGEST_COUNT
 from tilewright.graph.frontends.onnx.carried import CarriedValues, MustUnroll, Rooms
 from tilewright.graph.frontends.onnx.converter import Converter
 from tilewright.graph.frontends.onnx.declared import declared_shape
-from tilewright.graph.frontends.onnx.functions import all_nodes, subgraphs
+from tilewright.graph.frontends.onnx.functions import all_graphs, all_nodes
 from tilewright.graph.frontends.onnx.sequences import items_of, stacked, with_new_axis
 from tilewright.graph.frontends.onnx.structure import (
     Container,
@@ -198,8 +198,7 @@ def _appends(body: onnx.GraphProto, position: int) -> bool:
     """Whether all that a loop's body does with a carried sequence is to append one tensor."""
     name, last = body.input[2 + position].name, body.output[1 + position].name
     nodes = list(all_nodes(body.node))
-    graphs = [body, *(inner for node in nodes for inner in subgraphs(node))]
-    given = Counter(spec.name for graph in graphs for spec in graph.output)
+    given = Counter(spec.name for graph in all_graphs(body) for spec in graph.output)
     steps = []
     while len(readers := [x for x in nodes if name in x.input]) == 1 and not given[name]:
         if (reader := readers[0]) not in body.node or any(reader.input[2:]) or reader in steps:
@@ -236,7 +235,7 @@ def scan(
     fits = 0 <= states < len(operands) == len(body.input) and len(body.output) >= states
     require(fits, "its body has other inputs or outputs than it has")
     sequences = operands[states:]
-    inputs = _ways(len(sequences), scan_input_axes, scan_input_directions)
+    inputs = _axes_and_directions(len(sequences), scan_input_axes, scan_input_directions)
     axes = [axis_of(x.node, axis) for x, (axis, _) in zip(sequences, inputs, strict=True)]
     steps = sequences[0].dims[axes[0]]
     for x, axis in zip(sequences, axes, strict=True):
@@ -249,7 +248,9 @@ def scan(
             for x, axis, (_, backwards) in zip(sequences, axes, inputs, strict=True)
         ]
         results = call.run(body, [*carry.arguments, *rows], block)
-        outputs = _ways(len(results) - states, scan_output_axes, scan_output_directions)
+        outputs = _axes_and_directions(
+            len(results) - states, scan_output_axes, scan_output_directions
+        )
         every = [
             _collected(call, block, y, positions[backwards], steps, axis)
             for y, (axis, backwards) in zip(results[states:], outputs, strict=True)
@@ -267,7 +268,7 @@ def _row(
     return PaddedTensor(block.row(x.node, position, axis), x.axes_with(axis))
 
 
-def _ways(count: int, axes: Shape, directions: Shape) -> list[tuple[int, bool]]:
+def _axes_and_directions(count: int, axes: Shape, directions: Shape) -> list[tuple[int, bool]]:
     """The axis of each of a Scan's inputs or outputs, and whether it runs backwards."""
     axes, directions = axes or (0,) * count, directions or (0,) * count
     is_valid = len(axes) == len(directions) == count and set(directions) <= {0, 1}

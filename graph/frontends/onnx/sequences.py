@@ -7,7 +7,12 @@ import onnx
 
 from tilewright.graph.builder import axis_of, is_known
 from tilewright.graph.frontends.onnx.converter import Converter, Scope
-from tilewright.graph.frontends.onnx.structure import Container, StructureCall, Tensors
+from tilewright.graph.frontends.onnx.structure import (
+    Container,
+    StructureCall,
+    Tensors,
+    is_container,
+)
 from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor, axis_of_digits
 from tilewright.graph.model import Node
@@ -58,7 +63,7 @@ def _axis_moved(b: PaddedBuilder, x: PaddedTensor, source: int, destination: int
 
 def _sequence(call: StructureCall, *items: PaddedTensor) -> PaddedTensor:
     require(len({x.node.dtype for x in items}) <= 1, "its tensors differ in type")
-    require(not any(isinstance(x.node.op, Container) for x in items), "an item is no tensor")
+    require(not any(is_container(x) for x in items), "an item is no tensor")
     return call.container(items)
 
 
@@ -153,9 +158,7 @@ def _concat(
 
 def _map(call: StructureCall, *operands: PaddedTensor, body: onnx.GraphProto) -> Tensors:
     length = len(items_of(call, operands[0]))
-    columns = [
-        items_of(call, x) if isinstance(x.node.op, Container) else [x] * length for x in operands
-    ]
+    columns = [items_of(call, x) if is_container(x) else [x] * length for x in operands]
     require(all(len(own) == length for own in columns), "its sequences differ in length")
     results = [call.run(body, arguments, None) for arguments in zip(*columns, strict=True)]
     return [_sequence(call, *(own[at] for own in results)) for at in range(len(body.output))]

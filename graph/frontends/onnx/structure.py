@@ -49,7 +49,7 @@ class SubgraphFailed(Exception):
 
 @dataclass(frozen=True)
 class StructureCall:
-    """One such node of a file. Its operands and results are padded tensors, in any model."""
+    """A node with subgraphs or sequences. Its operands and results are always padded tensors."""
 
     g: Scope
     b: PaddedBuilder
