@@ -36,8 +36,9 @@ def with_measured_sizes(op_type: str, call: RangedCall) -> RangedCall:
         if op_type == "Expand" and back <= x.node.rank and x.dims[-back] != 1:
             _check_is_one_of(call, size, 1, x.dims[-back])
             sizes[at] = 1
-        elif op_type == "TopK":
-            room = x.node.shape[axis_of(x.node, call.attributes.get("axis", -1))]
+        elif op_type in ("Split", "TopK"):
+            axis = call.attributes.get("axis", 0 if op_type == "Split" else -1)
+            room = x.node.shape[axis_of(x.node, axis)]
             sizes[at] = _length(call, size, room)
         else:
             sizes[at] = _length(call, size)

@@ -127,6 +127,6 @@ CONVERTERS = {
     "GatherND": Converter(gather_nd),
     "OneHot": Converter(one_hot),
     "Slice": Converter(slice_, size_operands=(1, 2)),
-    "Split": Converter(split),
+    "Split": Converter(split, size_operands=(1,)),
     "Trilu": Converter(triangle),
 }

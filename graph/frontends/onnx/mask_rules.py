@@ -1,5 +1,6 @@
 """The ONNX operators that make or take lists whose lengths depend on the data, when padded."""
 
+import itertools
 from collections.abc import Callable, Mapping
 
 from tilewright.graph.builder import axes_of, axis_of
@@ -63,6 +64,22 @@ def _squeeze(call: RangedCall) -> Results:
     return [call.b.with_axes(x, tuple(axis for at, axis in enumerate(x.axes) if at not in named))]
 
 
+def _split(call: RangedCall) -> Results:
+    """Cuts an axis into parts whose sizes depend on the data, so that any of them may be empty."""
+    b, x = call.b, call.operand(0)
+    sizes = call.dims(1, "sizes") if call.has(1) else ()
+    if not depends_on_data(*sizes):
+        return None
+    axis = axis_of(x.node, call.attributes.get("axis", 0))
+    require(len(sizes) == call.g.outputs, f"it has {len(sizes)} sizes for {call.g.outputs} parts")
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    b.require_equal(total, x.dims[axis])
+    for size in sizes:
+        b.require_at_most(0, size)
+    x = b.without_gaps(x, axis)
+    return [b.sliced(x, axis, start, 1, size) for start, size in zip(starts, sizes, strict=True)]
+
+
 def with_equal_lists(op_type: str, call: RangedCall) -> RangedCall:
     """A scatter whose indices and updates have the same sizes, if those are equal only in a run."""
     if op_type not in ("ScatterND", "ScatterElements"):
@@ -77,6 +94,7 @@ def with_equal_lists(op_type: str, call: RangedCall) -> RangedCall:
 MASK_RULES: Mapping[str, Callable[[RangedCall], Results]] = {
     "Compress": _compress,
     "NonZero": _non_zero,
+    "Split": _split,
     "Squeeze": _squeeze,
     "Unique": _unique,
 }

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from support.cases.control_flow import loop
 from support.nets import Net
 
 INT64 = 7  # in ONNX's numbering
@@ -241,3 +242,49 @@ def frames_from_durations(n):
     y = n.Relu(n.Conv(y, n.weights(8, 4, 3), pads=[1, 1]))
     y = n.ConvTranspose(y, n.weights(8, 2, 4), strides=[2], pads=[1, 1])
     return Case(n.returning(y), ranges={"t": range(1, 17)})
+
+
+@case
+def splits(n):
+    """A part may be empty, whether its size follows from a count or is given."""
+    x = n.input(9, 3)
+    rows = n.Concat(n.weights(1, 3), positive_rows(n, x), axis=0)
+    rest = n.Sub(n.Shape(rows, end=1), ints(1))
+    ends = n.Split(rows, n.Concat(ints(1), rest, axis=0), count=2)
+    given = n.Split(x, integer(n, "sizes", 3), count=3)
+    sizes = [[2, 3, 4], [0, 9, 0], [9, 0, 0], [0, 0, 9], [1, 1, 7]]
+    return Case(n.returning(*ends, *given), {"sizes": sizes})
+
+
+@case
+def list_that_a_loop_shortens(n):
+    """As in a suppression that is written by hand: each iteration keeps some of what is left."""
+
+    def body(i, going, left):
+        first, rest = n.Gather(left, np.int64(0)), n.Slice(left, ints(1), ints(END), ints(0))
+        left = picked(n, rest, n.Greater(n.Abs(n.Sub(rest, first)), 0.4))
+        return [n.Greater(n.Size(left), np.int64(1)), left, first]
+
+    return Case(n.returning(*loop(n, np.int64(40), np.array(True), [n.input(20)], body, 2)))
+
+
+def list_that_a_loop_extends(n, count):
+    x = n.input(5, 3)
+
+    def body(i, going, found):
+        rows = positive_rows(n, n.Sub(x, n.Cast(i, to=1)))
+        return [going, n.Concat(found, rows, axis=0)]
+
+    (found,) = loop(n, count, np.array(True), [np.zeros((0, 3), np.float32)], body, 1)
+    return n.returning(found, n.Softmax(found, axis=0))
+
+
+@case
+def list_that_a_short_loop_extends(n):
+    return Case(list_that_a_loop_extends(n, np.int64(3)))
+
+
+@case
+def list_that_any_loop_extends(n):
+    net = list_that_a_loop_extends(n, integer(n, "count"))
+    return Case(net, {"count": [2, 4, 0, 1, 3]}, size_bound=20)
