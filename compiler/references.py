@@ -7,7 +7,7 @@ ArgMax turns their NaN into a plain answer.
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,7 @@ from tilewright.graph.frontends.variants import variants_of
 from tilewright.graph.model import Graph, Node
 from tilewright.graph.ops.faults import Fault, fault_of
 from tilewright.graph.ops.layers import Layer
+from tilewright.graph.signature import Signature
 from tilewright.graph.tensor import Array, Shape, ShapeError
 from tilewright.runtime.library import faults_text
 from tilewright.runtime.random_inputs import (
@@ -124,7 +125,9 @@ class Reference:
 
     @functools.cached_property
     def _file(self) -> ModelFile:
-        return read_model(self._path, self._model.options)
+        signature = self.dispatch.signatures[-1]
+        growing = tuple(name for name in signature.state if _grows(signature, name))
+        return read_model(self._path, replace(self._model.options, growing_state=growing))
 
     def _graph(self, call: SizedCall) -> Graph:
         if self._model.signature is None:
@@ -223,6 +226,10 @@ def unverifiable(cause: str) -> TilewrightError:
         f"The library cannot be verified: on every input that was tried, {cause}. "
         "Check the model, or give it real inputs with --samples."
     )
+
+
+def _grows(signature: Signature, state: str) -> bool:
+    return signature.inputs[state] != signature.outputs[signature.state[state]]
 
 
 def _next_state(ties: Mapping[str, str], results: Tensors) -> Tensors:

@@ -168,3 +168,31 @@ def test_a_decoder_converses(op_type, prompts, length, state, tmp_path):
             if not state:  # the first layer's cache does not depend on the results of padding
                 assert_same(results[1:3], presents[:2])
             pasts = dict(zip(pasts, presents, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", ["0..7", 8])
+def test_a_cache_is_verified_when_the_total_length_is_an_input(length, tmp_path):
+    n = Net(18)
+    widths = {"q": 16, "k": 8, "v": 8}
+    new = [n.input(1, "tokens", width, name=name) for name, width in widths.items()]
+    pasts = [n.input(1, 1, "past", 8, name=f"past_{at}") for at in (1, 2)]
+    lengths = n.input(1, name="last", dtype="int32"), n.input(name="total", dtype="int32")
+    heads = {"num_heads": 2, "kv_num_heads": 1}
+    outputs = own(n, "GroupQueryAttention", *new, *pasts, *lengths, output="y", count=3, **heads)
+    calls, total = {}, 0
+    for number, tokens in enumerate((2, 1, 1, 1)):
+        total += tokens
+        feeds = {x: n.rng.standard_normal((1, tokens, size), np.float32) for x, size in widths.items()}
+        feeds |= {"last": np.int32([total - 1]), "total": np.int32(total)}
+        calls |= {f"{number}/{name}": x for name, x in feeds.items()}
+    np.savez(tmp_path / "talk.npz", **calls)
+    result = tilewright.compile(
+        n.returning(*outputs).save(tmp_path / "net.onnx"),
+        tmp_path / "net.so",
+        input_shapes=f"q:[1,1..2,16] past_1:[1,1,{length},8]",
+        state="past_*=y_*",
+        verify=True,
+        samples=tmp_path / "talk.npz",
+    )
+    assert result.verified

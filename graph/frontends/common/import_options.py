@@ -27,6 +27,8 @@ class ImportOptions:
     loop_limit: int = DEFAULT_LOOP_LIMIT  # of the iterations of a loop that has no fixed count
     # Patterns for the inputs that --state ties. A signature shows those, so `changed` does not.
     state_inputs: tuple[str, ...] = field(default=(), compare=False)
+    # The names of those that grow from call to call, for an import at the fixed shapes of one call.
+    growing_state: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def cuts(self) -> bool:

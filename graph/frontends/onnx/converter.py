@@ -29,6 +29,7 @@ class Scope(Builder):
     expansion: Expansion = field(default_factory=Expansion, kw_only=True)
     decoded: dict[Hashable, Node] = field(default_factory=dict, kw_only=True)  # see `OnnxFile`
     updates_state: bool = field(default=False, kw_only=True)  # an operand is tied by --state
+    grows_state: bool = field(default=False, kw_only=True)  # it is longer in the next call
     # Tells this conversion from every other in the model, and is the same at all sizes.
     identity: Hashable = field(default=None, kw_only=True)
 

@@ -38,7 +38,7 @@ class CacheKind(Enum):
 
     @staticmethod
     def of(g: Scope, total: Node, past_length: int) -> "CacheKind":
-        if not past_length:
+        if not past_length or g.grows_state:
             return CacheKind.GROWING
         if is_known(total):
             (length,) = g.integers(total, "total_sequence_length")

@@ -263,6 +263,7 @@ class Walk:
                 for pattern in self._file.options.state_inputs
                 for x in node.input
             ),
+            grows_state=any(x in self._file.options.growing_state for x in node.input),
             identity=self._expansion.new_identity(tuple(node.output)),
         )
 
