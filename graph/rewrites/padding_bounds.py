@@ -59,7 +59,7 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
     task, shape = node.task, node.task.result.shape
     for position, x in enumerate(node.inputs):
         if padding[x]:
-            yield from all_through(padding[x], _as_result(task, position))
+            yield from _inherited(task, position, padding[x])
     match task.op:
         case Mask(axis) if (count := count_in(node.inputs[1])) is not None:
             yield replace(on_axis(shape, axis, count), is_filled=True)
@@ -92,15 +92,20 @@ def _result_bounds(node: Node, padding: Padding) -> Iterator[Bound]:
             yield from _window_bounds(node, padding)
 
 
-def _as_result(task: Task, position: int) -> Strided:
-    """For each element of a task's result, one element of an input that it is computed from."""
+def _inherited(task: Task, position: int, bounds: Sequence[Bound]) -> list[Bound]:
+    """The bounds of one of a task's inputs that hold for its result too."""
     access, shape = access_of(task.inputs[position]), task.result.shape
     match task.op, position:
         case Transpose(order), 0:
-            return access.transposed(order)
+            return all_through(bounds, access.transposed(order))
         case Slice(starts, steps), 0 if sliced := access.sliced(starts, steps, shape):
-            return sliced
-    return with_only_axes(access, aligned_axes(task, position), shape)
+            return all_through(bounds, sliced)
+    aligned = aligned_axes(task, position)
+    kept = with_only_axes(Strided.whole(access.shape), aligned, shape)
+    # The bound of n rows that were flattened covers the columns too, which are padding if n is 0.
+    # It says nothing about a result that mixes the rows, such as their sum.
+    bounds = [x for x in bounds if not (own := x.through(access)) or own.through(kept)]
+    return all_through(bounds, with_only_axes(access, aligned, shape))
 
 
 def _of_whole_axes(node: Node, padding: Padding) -> Iterator[tuple[int, Bound]]:

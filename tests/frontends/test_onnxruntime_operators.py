@@ -183,7 +183,9 @@ def test_a_cache_is_verified_when_the_total_length_is_an_input(length, tmp_path)
     calls, total = {}, 0
     for number, tokens in enumerate((2, 1, 1, 1)):
         total += tokens
-        feeds = {x: n.rng.standard_normal((1, tokens, size), np.float32) for x, size in widths.items()}
+        feeds = {
+            x: n.rng.standard_normal((1, tokens, size), np.float32) for x, size in widths.items()
+        }
         feeds |= {"last": np.int32([total - 1]), "total": np.int32(total)}
         calls |= {f"{number}/{name}": x for name, x in feeds.items()}
     np.savez(tmp_path / "talk.npz", **calls)

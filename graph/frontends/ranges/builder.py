@@ -231,6 +231,8 @@ class PaddedBuilder:
         # It must pick no padding, since whatever is computed from padding may be skipped.
         index = g.math("where", inside, index, 0)
         inside = g.reshape(inside, replaced((1,) * x.node.rank, position, inside.size))
+        # Padding is never picked, since whatever is computed from it may be skipped.
+        index = g.math("min", index, self.number(x.dims[position] - 1))
         node = g.math("where", inside, self._picked(x.node, position, index), fill)
         return PaddedTensor(node, x.axes_with(position, axis))
 

@@ -288,3 +288,22 @@ def list_that_a_short_loop_extends(n):
 def list_that_any_loop_extends(n):
     net = list_that_a_loop_extends(n, integer(n, "count"))
     return Case(net, {"count": [2, 4, 0, 1, 3]}, size_bound=20)
+
+
+@case
+def padded_or_cropped_to_a_fixed_length(n):
+    rows = positive_rows(n, n.input(12, 3))
+    missing = n.Sub(ints(8), n.Shape(rows, end=1))
+    fixed = n.Pad(rows, n.Concat(ints(0, 0), missing, ints(0), axis=0), 0.5)
+    line = n.Unsqueeze(n.Transpose(fixed), ints(0))
+    return Case(n.returning(fixed, n.Conv(line, n.weights(4, 3, 3))))
+
+
+@case
+def rows_that_were_flattened(n):
+    """With no rows, every column is padding. A sum over the rows, or a longer list, is not."""
+    size = n.Unsqueeze(n.Size(positive_rows(n, n.input(13, 16))), ints(0))
+    flat = n.Slice(n.input(13 * 16), ints(0), size)
+    rows = n.Reshape(n.Sin(flat), ints(-1, 16))
+    longer = n.Concat(rows, n.input(2, 16), axis=0)
+    return Case(n.returning(n.Cos(n.ReduceSum(rows, ints(0))), n.Cos(longer)))
