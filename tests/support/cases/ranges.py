@@ -258,9 +258,9 @@ def truncated_and_padded(n):
 
 @case(b=(1, 2), t=(1, 9))
 def padded_or_cropped_to_one_length(n):
-    x = n.input("b", 2, "t")
-    y = n.Pad(x, shape(n, 0, 0, 0, 0, 0, n.Sub(ints(6), size(n, x, 2))), np.float32(7))
-    return y, n.Conv(y, n.weights(4, 2, 3))
+    x = n.input("b", "t", 16)  # rows so long that a kernel skips them one by one
+    y = n.Pad(x, shape(n, 0, 0, 0, 0, n.Sub(ints(6), size(n, x, 1)), 0), np.float32(7))
+    return y, n.Conv(n.Transpose(y, perm=[0, 2, 1]), n.weights(4, 16, 3))
 
 
 @case(p=(0, 20))
