@@ -32,7 +32,7 @@ from tilewright.graph.frontends.state import (
     parse_state,
     tied_outputs,
 )
-from tilewright.graph.frontends.variants import variants_of
+from tilewright.graph.frontends.variants import range_with_later_start, variants_of
 from tilewright.graph.model import Graph
 from tilewright.graph.ops.layers import Layer
 from tilewright.graph.signature import LSTM_PREFIX, Signature
@@ -247,6 +247,11 @@ def _imported(file: ModelFile, inputs: RangedInputs, overridden: bool) -> list[P
             [error.place],
         ) from None
     except RangeRefused as error:
+        if axis := range_with_later_start(file, inputs):
+            raise InputError(
+                f"{path}: {error}. The model needs {axis.name!r} to be at least {axis.low}, so "
+                f"give that axis the range {axis.low}..{axis.high} in --input-shapes."
+            ) from None
         raise InputError(
             f"{path}: {error}. Give that axis one size or a range that works, or repeat "
             "--input-shapes for each size that you need."

@@ -4,10 +4,12 @@ The widest takes every size. The others let small inputs have kernels of their o
 for one row, and bound the cost of any kernel that cannot skip its padding.
 """
 
+import bisect
 import itertools
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tilewright.errors import InputError
 from tilewright.graph.builder import Builder, TooLarge
@@ -48,6 +50,34 @@ def variants_of(file: ModelFile, inputs: RangedInputs) -> list[PaddedModel]:
             narrowed = {s: replace(s, high=high) for s, high in highs.items()}
             narrower.append(_imported(file, inputs.with_symbols(narrowed)))
     return [*narrower, widest]
+
+
+def range_with_later_start(file: ModelFile, inputs: RangedInputs) -> Symbol | None:
+    """An axis of refused inputs with the least start that works, if its range starts too low.
+
+    That start follows from all the windows and strides of a stack, and a refusal shows only one.
+    """
+
+    def works(symbol: Symbol, start: int) -> bool:
+        try:
+            _widest(file, inputs.with_symbols({symbol: replace(symbol, low=start)}))
+        except (ShapeError, InputError):
+            return False
+        return True
+
+    for symbol in inputs.symbols:
+        # Nearer to the end, so few sizes are left that a model may take them by chance.
+        starts = range(symbol.low + 1, (symbol.low + 3 * symbol.high) // 4 + 1)
+        if symbol in inputs.state_symbols or not starts or not works(symbol, starts[-1]):
+            continue
+        # The start is usually small, and an import that fails ends early. So go up from there.
+        failed, step = 0, 1
+        while step < len(starts) and not works(symbol, starts[step - 1]):
+            failed, step = step, 2 * step
+        last = min(step, len(starts)) - 1
+        at = bisect.bisect_left(starts, True, failed, last, key=partial(works, symbol))
+        return replace(symbol, low=starts[at])
+    return None
 
 
 def _widest(file: ModelFile, inputs: RangedInputs) -> tuple[RangedInputs, PaddedModel]:

@@ -84,6 +84,12 @@ REFUSED = {
         "",
     ),
 }
+LEAST_STARTS = {
+    "reflection": 2,
+    "squeeze of any axis": 2,
+    "too few to take": 3,
+    "bound of either sign": 9,
+}
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -92,8 +98,22 @@ def test_an_axis_that_cannot_have_a_range_is_refused_with_the_node_and_a_remedy(
     path = net.returning(build(net, net.input(1, 4, "t"))).save(tmp_path / "net.onnx")
     with pytest.raises(InputError) as refusal:
         load_variants(path, "x0:[1,4,1..40]")
-    for part in ("'culprit'", "the axis 't' cannot have a range", cause, "repeat --input-shapes"):
+    remedy = f"range {LEAST_STARTS[name]}..40" if name in LEAST_STARTS else "repeat --input-shapes"
+    for part in ("'culprit'", "the axis 't' cannot have a range", cause, remedy):
         assert part in str(refusal.value)
+
+
+@pytest.mark.parametrize(("layers", "least"), [(1, 10), (2, 20), (3, 40), (4, 80)])
+def test_a_range_that_starts_too_low_is_refused_with_the_least_start(layers, least, tmp_path):
+    net = Net(18)
+    y = net.input("b", 4, "t")
+    for taps, stride in [(10, 5), (3, 2), (3, 2), (3, 2)][:layers]:
+        y = net.Conv(y, net.weights(4, 4, taps), strides=[stride])
+    path = net.returning(y).save(tmp_path / "net.onnx")
+    for start in (1, least - 1):
+        with pytest.raises(InputError, match=rf"'t' to be at least {least}, .* {least}\.\.120 in"):
+            load_variants(path, f"x0:[1..2,4,{start}..120]")
+    assert load_variants(path, f"x0:[1..2,4,{least}..120]")
 
 
 def test_axes_that_must_be_equal_share_one_range(tmp_path):
