@@ -1,14 +1,46 @@
-"""ONNX's GridSample, as one gather of whole pixels for each corner around a point."""
+"""ONNX's AffineGrid, and GridSample as one gather of pixels for each corner around a point."""
 
 import itertools
 import math
 
+import numpy as np
+
 from tilewright.graph.frontends.onnx.converter import Converter, Scope, only_floats
 from tilewright.graph.model import Node
-from tilewright.graph.tensor import require
+from tilewright.graph.tensor import replaced, require
 
 TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # along each axis
 CUBIC_COEFFICIENT = -0.75
+
+
+def affine_grid(g: Scope, theta: Node, size: Node, *, align_corners: int = 0) -> Node:
+    """The centres of an image's pixels, each moved by the matrix of its sample.
+
+    ONNX's own definition fails for a batch of 1, and divides by zero for a side of 1.
+    """
+    only_floats(theta)
+    shape = g.integers(size, "size")
+    require(len(shape) in (4, 5) and min(shape) >= 0, f"its size {list(shape)} is no image's")
+    batch, _, *sides = shape
+    axes = len(sides)
+    fits = theta.shape == (batch, axes, axes + 1)
+    require(fits, f"its theta {list(theta.shape)} does not fit the size {list(shape)}")
+    g.check_size((batch, *sides, axes))
+
+    def column(at: int) -> Node:
+        return g.reshape(g.sliced(theta, {2: range(at, at + 1)}), (batch, *[1] * axes, axes))
+
+    grid = column(axes)
+    for axis, side in enumerate(sides):
+        g.check_constant((side,), "float64")
+        if not align_corners:
+            centres = (2 * np.arange(side) + 1 - side) / max(side, 1)
+        else:  # a single pixel is in both corners, and ONNX Runtime takes the last
+            centres = np.linspace(1, -1, side)[::-1]
+        along = g.constant(centres.reshape(replaced((1,) * (axes + 1), axis, side)), theta.dtype)
+        # The matrix names the last axis first.
+        grid = g.math("add", grid, g.math("mul", column(axes - 1 - axis), along))
+    return grid
 
 
 def grid_sample(
@@ -91,11 +123,12 @@ def _padded(g: Scope, at: Node, size: int, margin: float, mode: str) -> Node:
 
 
 CONVERTERS = {
+    "AffineGrid": Converter(affine_grid),
     "GridSample": Converter(
         grid_sample,
         {
             "mode": tuple(TAPS),
             "padding_mode": ("zeros", "border", "reflection"),
         },
-    )
+    ),
 }
