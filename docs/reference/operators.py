@@ -15,7 +15,7 @@ from tilewright.graph.frontends.tflite.importer import STATEFUL_OPERATORS
 HEAD = """\
 # Operators
 
-`make operators` generates this page from the code. [Models](../guide/models.md#operators) has the
+`make operators` generates this page from the code. [The guide](../guide/operators.md) has the
 rules that hold for all of them."""
 
 
