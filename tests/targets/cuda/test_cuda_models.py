@@ -71,7 +71,13 @@ def test_no_node_test_of_a_sample_is_wrong(target):
         outcomes = list(threads.map(lambda case: outcome(case, target=target), cases))
     assert [(c.name, o) for c, o in zip(cases, outcomes, strict=True) if o[0] == "wrong"] == []
     passed = {c.name for c, o in zip(cases, outcomes, strict=True) if o[0] == "passed"}
-    assert passed == passing_names() & {case.name for case in cases}
+    lacking = ("not support float64", "not support sizes", "a scatter with a reduction")
+    only_on_cpus = {
+        c.name
+        for c, (_, why) in zip(cases, outcomes, strict=True)
+        if any(words in why for words in lacking)
+    }
+    assert passed == (passing_names() & {case.name for case in cases}) - only_on_cpus
 
 
 @pytest.mark.parametrize("axis", [0, 1])
