@@ -43,7 +43,7 @@ def shared_input_regions(graph: Graph, with_biases: bool, settled: bool) -> Iter
                 # Weights of different storages could only be merged in float32.
                 storage = weights.op.encoded and weights.op.encoded.storage
                 groups[_source(data), data.shape, weights.shape[:-1], storage].append(node)
-    # Every step of a recurrent layer has the same constants.
+    # Every step of an unrolled recurrent layer has the same constants.
     weights_of, bias_of = functools.cache(_joined_weights), functools.cache(_joined_biases)
     for (source, shape, *_), layers in groups.items():
         if len(layers) > 1 and sum(layer.size for layer in layers) <= MAX_ELEMENTS:

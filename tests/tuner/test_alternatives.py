@@ -40,9 +40,12 @@ def two_regions():
 
 
 def recurrent():
+    """A gated cell that its exporter has unrolled, with a product for each gate."""
     n = Net()
-    weights = (n.weights(1, 15, 4), n.weights(1, 15, 5), n.weights(1, 30))
-    return n.returning(n.GRU(n.input(6, 2, 4), *weights, hidden_size=5))
+    h, gate, update = n.input(2, 5), n.weights(5, 5), n.weights(5, 5)
+    for _ in range(6):
+        h = n.Mul(n.Sigmoid(n.MatMul(h, gate)), n.Tanh(n.MatMul(h, update)))
+    return n.returning(h)
 
 
 @pytest.mark.parametrize("build", [heads, encoder, two_regions, recurrent])
