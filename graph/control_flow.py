@@ -12,7 +12,7 @@ from tilewright.graph.builder import Builder, is_known
 from tilewright.graph.model import Node, unreshaped
 from tilewright.graph.ops.control import ENDLESS, Begin, Captured, Carried, Collect, End, Final
 from tilewright.graph.ops.padded import COUNT, ComputedSize, SizeInput
-from tilewright.graph.tensor import replaced, require
+from tilewright.graph.tensor import replaced, require, require_condition
 
 Nodes = Sequence[Node]
 
@@ -111,7 +111,7 @@ def branch(
     operands: Nodes,
 ) -> list[Node]:
     """The results of one of two functions of the operands. Only that one runs."""
-    require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+    require_condition(condition.operand)
     if is_known(condition):
         return list((then if g.known(condition, "a condition").item() else otherwise)(operands))
 

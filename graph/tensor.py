@@ -111,6 +111,11 @@ def require(condition: bool, problem: str) -> None:
         raise ShapeError(problem)
 
 
+def require_condition(x: TensorType) -> None:
+    """Refuses the condition of a branch, a loop or a check unless it is one boolean."""
+    require((x.size, x.dtype) == (1, "bool"), "its condition is no boolean")
+
+
 def broadcast(*shapes: Shape) -> Shape:
     try:
         return tuple(np.broadcast_shapes(*shapes))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.graph.ops.faults import Fault, fault_error
 from tilewright.graph.ops.padded import COUNT
-from tilewright.graph.tensor import Array, Op, TensorType, replaced, require
+from tilewright.graph.tensor import Array, Op, TensorType, replaced, require, require_condition
 
 ENDLESS = 2**63 - 1  # the count of a loop that only its condition ends
 STOPPED = -1  # the index of a block that does not run, or runs no more
@@ -36,7 +36,7 @@ class Begin(Control):
     def infer(self, *operands: TensorType) -> TensorType:
         count, condition = operands
         require((count.size, count.dtype) == (1, "int64"), "its count is no single int64")
-        require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+        require_condition(condition)
         return COUNT
 
     def evaluate(self, *operands: Array) -> Array:
@@ -91,8 +91,7 @@ class End(Control):
     limit: int = ENDLESS  # of the iterations; a run that needs more fails
 
     def infer(self, *operands: TensorType) -> TensorType:
-        condition = operands[1]
-        require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+        require_condition(operands[1])
         return COUNT
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tilewright.graph.tensor import Array, Op, ShapeError, TensorType, require
+from tilewright.graph.tensor import Array, Op, ShapeError, TensorType, require_condition
 
 
 class Fault(IntEnum):
@@ -45,7 +45,7 @@ class Checked(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, condition = operands
-        require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+        require_condition(condition)
         return TensorType(x.shape, x.dtype)
 
     def evaluate(self, *operands: Array) -> Array:

@@ -14,7 +14,7 @@ from tilewright.graph.frontends.ranges.builder import PaddedBuilder
 from tilewright.graph.frontends.ranges.tensor import PaddedTensor, axis_of_size, size_inputs_of
 from tilewright.graph.model import Node
 from tilewright.graph.ops.faults import Checked, Fault
-from tilewright.graph.tensor import Unsupported, require
+from tilewright.graph.tensor import Unsupported, require, require_condition
 from tilewright.notices import notices
 
 
@@ -34,7 +34,7 @@ def convert_if(
     else_branch: onnx.GraphProto,
 ) -> list[PaddedTensor]:
     g, condition = call.g, given.node
-    require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+    require_condition(condition.operand)
     graphs = (then_branch, else_branch)
     require(all(len(x.output) == g.outputs for x in graphs), "its branch has other outputs than it")
     if is_known(condition):  # exporters write an If that asks about shapes

@@ -143,7 +143,7 @@ def _range_count(call: RangedCall, start: Node, stop: Node, step: Node) -> Node:
         count = g.math("max", g.math("ceil", g.math("div", distance, step)), 0)
         return g.math("min", count, 2 * MAX_ELEMENTS)  # so that it fits an integer
     forwards = g.math("where", g.math("less", step, 0), g.math("neg", distance), distance)
-    stride = g.math("min", g.math("max", g.math("abs", step), 1), LONGEST_STRIDE)
+    stride = g.clamped(g.math("abs", step), 1, LONGEST_STRIDE)
     return g.math(
         "max", g.math("div", g.math("add", forwards, g.math("sub", stride, 1)), stride), 0
     )

@@ -68,7 +68,7 @@ class _Lengths:
             )
             require(least == 1 or length == least, f"it has {least} keys, and not {length}")
         else:
-            fits = g.math("equal", g.math("min", g.math("max", total, least), most), total)
+            fits = g.math("equal", g.clamped(total, least, most), total)
             total = g.apply(Checked(Fault.SHAPE_MISMATCH), total, fits)
         is_prompt = g.math("equal", total, tokens)
         starts = g.math("where", is_prompt, 0, g.math("sub", ends, tokens))
@@ -187,7 +187,7 @@ def _convert(
     if kind is CacheKind.BUFFER:
         k, v = (_used_part(g, x, total) for x in presents)
     elif kind is CacheKind.UNDECIDED and g.outputs > 1:
-        count = g.reshape(g.math("min", g.math("max", lengths.total, past_length), most), (1,))
+        count = g.reshape(g.clamped(lengths.total, past_length, most), (1,))
         presents = [g.apply(Truncate(2), x, count) for x in presents]
 
     scores = scaled_products(g, q, k, scale)

@@ -325,9 +325,7 @@ class PaddedBuilder:
 
     def _picked(self, x: Node, position: int, index: Node) -> Node:
         """Gathers by computed indices, of which only those for padding can be out of range."""
-        g = self.g
-        clamped = g.math("min", g.math("max", index, 0), x.shape[position] - 1)
-        return g.gather(x, clamped, position)
+        return self.g.gather(x, self.g.clamped(index, 0, x.shape[position] - 1), position)
 
 
 def _precedence(x: PaddedTensor, position: int) -> tuple[float, ...]:

@@ -28,7 +28,7 @@ from tilewright.graph.frontends.tflite.walk import (
 from tilewright.graph.model import Node
 from tilewright.graph.ops.basic import Input
 from tilewright.graph.ops.control import ENDLESS
-from tilewright.graph.tensor import TensorType, Unsupported, require
+from tilewright.graph.tensor import TensorType, Unsupported, require, require_condition
 
 STEP_NUMBER = LoopCounter(0, 1)
 Arguments = Sequence[Value | Handle]
@@ -149,7 +149,7 @@ class _While:
             condition = self._holds(replace(walk, context=silent), arguments, variables)
         except OperandRefused:
             return None
-        require((condition.size, condition.dtype) == (1, "bool"), "its condition is no boolean")
+        require_condition(condition.operand)
         counters = {node_of(changing[at]): own for at, own in self._counters.items()}
         return trip_count(condition, counters)
 
